@@ -1,0 +1,93 @@
+"""Linear layers on the fastest kernel at hand. No weight is cached, so none can go stale.
+
+Shapes: T = rows, I = input width, O = output width.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .capabilities import compute_dtype, cpu_has_bf16, is_eager_cpu, is_plain_linear, onednn_beats_blas
+
+# Below these sizes, setting up a oneDNN call or joining weights costs more than it saves.
+ONEDNN_MIN_MULTIPLICATIONS = 1 << 20
+JOIN_MIN_ROWS = 512
+
+
+def project(linear: nn.Module, rows: Tensor) -> Tensor:
+    """`linear(rows)` for rows [T, I]."""
+    if is_eager_cpu(rows) and is_plain_linear(linear):
+        assert isinstance(linear, nn.Linear)
+        return product(rows, linear.weight, linear.bias)
+    return linear(rows)
+
+
+def project_together(linears: Sequence[nn.Linear], rows: Tensor) -> Sequence[Tensor]:
+    """Apply equally wide layers to the same rows, as one product where that is faster."""
+    if is_eager_cpu(rows) and len(rows) >= JOIN_MIN_ROWS and all(map(is_plain_linear, linears)):
+        weight = torch.cat([linear.weight for linear in linears])
+        bias = torch.cat([linear.bias for linear in linears])
+        return product(rows, weight, bias).chunk(len(linears), dim=-1)
+    return [project(linear, rows) for linear in linears]
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` on the CPU: [T, I] and [O, I] give [T, O]."""
+    dtype = compute_dtype(rows)
+    if dtype == torch.bfloat16 and not cpu_has_bf16():
+        # Native bf16 also sums in fp32, so this gives its numbers, many times faster than torch's emulation.
+        with torch.autocast("cpu", enabled=False):
+            operands = [x.to(dtype).float() for x in (rows, weight, bias) if x is not None]
+            return product(*operands).to(dtype)
+    if (
+        dtype == rows.dtype == weight.dtype == torch.float32
+        and len(rows) * weight.numel() >= ONEDNN_MIN_MULTIPLICATIONS
+        and onednn_beats_blas()
+        and _onednn_works()
+    ):
+        return _OneDnnProduct.apply(rows, weight, bias)
+    return functional.linear(rows, weight, bias)
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return _onednn_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        with torch.autocast("cpu", enabled=False):
+            return (
+                product(grad, weight.T) if for_rows else None,
+                product(grad.T, rows.T) if for_weight else None,
+                grad.sum(0) if for_bias else None,
+            )
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # oneDNN has fast kernels for a dense matrix and for its transpose, and for no other strides.
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+@functools.cache
+def _onednn_works() -> bool:
+    """Try the private operator once: checkpoints carry this file to torch releases it has never met."""
+    square = torch.arange(16, dtype=torch.float32, device="cpu").view(4, 4)
+    try:
+        with torch.no_grad():
+            return all(
+                torch.equal(_onednn_linear(x, x, square[0]), functional.linear(x, x, square[0]))
+                for x in (square, square.T)
+            )
+    except Exception:
+        return False
