@@ -64,13 +64,14 @@ def inference(text: str, seed: int) -> Contenders:
     batch = tokenizer([s.strip() for s in sentences], padding=True, truncation=True, return_tensors="pt")
     real = batch["attention_mask"].bool()
     print(f"mixed lengths, seed {seed}: {real.shape[1]} wide, {real.float().mean():.0%} real tokens")
-    models = {"stock": RobertaModel, "ours": RobertaReproModel}
-    runs = {
-        name: partial(torch.inference_mode()(model.from_pretrained(OFFICIAL, add_pooling_layer=False)), **batch)
-        for name, model in models.items()
-    }
-    torch.testing.assert_close(runs["ours"]()[0][real], runs["stock"]()[0][real], atol=1e-4, rtol=0)
-    return dict(runs)
+    stock, ours = (
+        torch.inference_mode()(model.from_pretrained(OFFICIAL, add_pooling_layer=False))
+        for model in (RobertaModel, RobertaReproModel)
+    )
+    # Stock's masked kernel rounds more than its unmasked one, so the reference is each sentence alone.
+    alone = torch.cat([stock(ids[kept][None])[0][0] for ids, kept in zip(batch["input_ids"], real, strict=True)])
+    torch.testing.assert_close(ours(**batch)[0][real], alone, atol=1e-4, rtol=0)
+    return {"stock": partial(stock, **batch), "ours": partial(ours, **batch)}
 
 
 def race(work: str, contenders: Contenders, rounds: int) -> None:

@@ -20,9 +20,7 @@ from .padding import Layout
 BLOCK_SCORES = 1 << 20
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
-) -> tuple[Tensor, Tensor | None]:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float) -> tuple[Tensor, Tensor | None]:
     """Map [T, H, d] inputs to the context [T, H, d] and, for an explicit layout, the maps [S, H, L, L]."""
     if layout.lengths is None:
         return _attend_densely(query, key, value, layout, dropout)

@@ -97,9 +97,7 @@ class Attention(nn.Module):
         self.self = SelfAttention(config)
         self.output = AddAndNorm(config, config.hidden_size)
 
-    def forward(
-        self, hidden: Tensor, layout: Layout, rows: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, hidden: Tensor, layout: Layout, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
         context, maps = self.self(hidden, layout)
         if rows is not None:
             context, hidden = context.index_select(0, rows), hidden.index_select(0, rows)

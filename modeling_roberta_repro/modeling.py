@@ -147,7 +147,9 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         hidden = self.embeddings(input_ids, token_type_ids, position_ids, inputs_embeds, layout.tokens)  # [T, D]
         hidden = computed.scatter(self.encoder(hidden, layout, rows, states, maps))  # [S, L, D]
 
-        pooled = None if self.pooler is None else self.pooler(take_columns(hidden, first_tokens(attention_mask, padded)))
+        pooled = (
+            None if self.pooler is None else self.pooler(take_columns(hidden, first_tokens(attention_mask, padded)))
+        )
         output = BaseModelOutputWithPoolingAndCrossAttentions(
             last_hidden_state=hidden,
             pooler_output=pooled,
@@ -320,7 +322,9 @@ class RobertaReproForQuestionAnswering(RobertaReproPreTrainedModel):
         if start_positions is not None and end_positions is not None:
             # `Trainer` counts only `labels`, so it sends no count here and divides this mean itself.
             first = first_tokens(attention_mask, logits)
-            loss = (boundary_loss(start, start_positions, real, first) + boundary_loss(end, end_positions, real, first)) / 2
+            loss = (
+                boundary_loss(start, start_positions, real, first) + boundary_loss(end, end_positions, real, first)
+            ) / 2
         output = QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end, **extras)
         return self._returned(output, kwargs)
 

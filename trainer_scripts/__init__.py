@@ -1,0 +1,3 @@
+"""The `roberta-repro` command. The command line is this package's only public interface."""
+
+__all__: list[str] = []

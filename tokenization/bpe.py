@@ -1,0 +1,157 @@
+"""Training and extending byte-level BPE, and judging how well it suits a corpus."""
+
+import functools
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import regex
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerBase, RobertaTokenizer
+
+from .corpus import CorpusText
+from .errors import InputError
+from .packing import literal_encoder
+
+OFFICIAL_VOCAB_SIZE = 50265
+DEFAULT_NEW_TOKENS = 8000
+LEADING_SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
+SMALLEST_VOCAB_SIZE = len(LEADING_SPECIAL_TOKENS) + 256 + 1
+
+# The trainer's memory follows the bytes of distinct words, and its time the length of the sample.
+MOST_DISTINCT_BYTES, MOST_SAMPLE_CHARACTERS = 8_000_000, 1_000_000_000
+# Merging inside one word takes time quadratic in its length.
+LONGEST_WORD = 256
+_OVERLONG = re.compile(rf"\S{{{LONGEST_WORD}}}| {{{LONGEST_WORD}}}")
+# Where stand-in characters for existing tokens begin: nothing from here up counts as a space.
+FIRST_STAND_IN = 0x10000
+
+
+def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = None) -> None:
+    if base is None and vocab_size < SMALLEST_VOCAB_SIZE:
+        raise InputError(
+            f"--vocab-size {vocab_size} cannot hold the 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
+        )
+    if base is not None and not isinstance(base, RobertaTokenizer):
+        raise InputError(
+            f"{base.name_or_path} is a {type(base).__name__}, and --extend needs RoBERTa's byte-level BPE. "
+            "Use it as it is, or extend FacebookAI/roberta-base."
+        )
+    if base is not None and vocab_size <= len(base):
+        raise InputError(
+            f"--vocab-size {vocab_size} is the total, and {base.name_or_path} has {len(base)} entries already. "
+            f"Ask for more, such as {len(base) + DEFAULT_NEW_TOKENS}."
+        )
+
+
+def train_tokenizer(text: CorpusText, vocab_size: int) -> RobertaTokenizer:
+    """The special ids are the official ones: `<s>`, `<pad>`, `</s>` and `<unk>` first, `<mask>` last."""
+    learned = _learn(
+        _sample(text),
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        vocab_size=vocab_size - 1,
+        special_tokens=LEADING_SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    vocab = {**learned["vocab"], "<mask>": len(learned["vocab"])}
+    return _as_roberta_tokenizer(vocab, learned["merges"], model_max_length=512)
+
+
+def extend_tokenizer(base: RobertaTokenizer, text: CorpusText, vocab_size: int) -> RobertaTokenizer:
+    """Carry on merging from where `base` stopped. Every old token keeps its id.
+
+    The library can only start from single characters, so each old token is shown to it as one.
+    """
+    backend, vocab = base.backend_tokenizer, base.get_vocab()
+    tokens = {chr(FIRST_STAND_IN + token_id): token for token, token_id in vocab.items()}
+
+    @functools.lru_cache(maxsize=1 << 18)
+    def stand_ins(word: str) -> str:
+        return "".join(chr(FIRST_STAND_IN + piece.id) for piece in backend.model.tokenize(word))
+
+    def rewritten(paragraphs: list[str]) -> list[str]:
+        words = (word for paragraph in paragraphs for word, _ in backend.pre_tokenizer.pre_tokenize_str(paragraph))
+        return [" ".join(map(stand_ins, words))]
+
+    # Some merges spell a token that exists and add no entry, so learn more than are needed.
+    spare = 2 * (vocab_size - len(vocab))
+    learned = _learn(
+        map(rewritten, _sample(text)),
+        pre_tokenizers.WhitespaceSplit(),
+        vocab_size=len(tokens) + spare,
+        initial_alphabet=list(tokens),
+    )
+    merges = json.loads(backend.to_str())["model"]["merges"]
+    for pair in learned["merges"]:
+        if len(vocab) == vocab_size:
+            break
+        left, right = ("".join(tokens[stand_in] for stand_in in side) for side in pair)
+        vocab.setdefault(left + right, len(vocab))
+        merges.append([left, right])
+    extended = _as_roberta_tokenizer(
+        vocab, merges, model_max_length=base.model_max_length, add_prefix_space=base.add_prefix_space
+    )
+    extended.add_tokens([token for token in base.added_tokens_decoder.values() if token.content != "<mask>"])
+    return extended
+
+
+def describe_fit(tokenizer: PreTrainedTokenizerBase, text: CorpusText) -> dict[str, Any]:
+    """Tokens per word on a sample of about a million characters, and what to beware of."""
+    sample, size = [], 0
+    for passage in itertools.takewhile(lambda _: size < 1_000_000, text.shuffled_passages()):
+        sample += filter(None, passage.split("\n"))
+        size += len(passage)
+    tokens = sum(map(len, literal_encoder(tokenizer).encode_batch_fast(sample)))
+    joined = " ".join(sample)
+    words, marks = len(joined.split()), len(regex.findall(r"\p{M}", joined))
+    warnings = []
+    if marks > 0.2 * words and isinstance(tokenizer, RobertaTokenizer):
+        warnings.append(
+            f"This text has {marks / words:.1f} combining marks a word (vowel signs, accents), and RoBERTa's BPE "
+            "splits a word at every one, so no vocabulary size will make it compact. Consider the tokenizer of "
+            "FacebookAI/xlm-roberta-base or, if these are decomposed accents, convert the text to NFC."
+        )
+    if len(joined) > 20 * words:
+        warnings.append(
+            "This text has few spaces, so RoBERTa's BPE sees whole phrases as words and tokens per word says "
+            "little. Judge it by characters per token."
+        )
+    return {
+        "vocab_size": len(tokenizer),
+        "tokens_per_word": round(tokens / words, 3),
+        "characters_per_token": round(len(joined) / max(tokens, 1), 3),
+        "warnings": warnings,
+    }
+
+
+def _sample(text: CorpusText) -> Iterator[list[str]]:
+    """The paragraphs of passages from all over the corpus: all of them, unless a bound is reached."""
+    seen, distinct_bytes, characters = set[str](), 0, 0
+    for passage in text.shuffled_passages():
+        new_words = set(passage.split()) - seen
+        seen |= new_words
+        distinct_bytes += len("".join(new_words).encode())
+        characters += len(passage)
+        if max(map(len, new_words), default=0) > LONGEST_WORD or " " * LONGEST_WORD in passage:
+            passage = _OVERLONG.sub("\\g<0>\n", passage)
+        yield passage.split("\n")
+        if distinct_bytes > MOST_DISTINCT_BYTES or characters > MOST_SAMPLE_CHARACTERS:
+            print(f"Learning from a random sample of {characters:,} of {len(text):,} characters.", file=sys.stderr)
+            return
+
+
+def _learn(batches: Iterable[list[str]], splitter: pre_tokenizers.PreTokenizer, **settings: Any) -> dict[str, Any]:
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = splitter
+    # The library's own progress bar writes to standard output.
+    learner.train_from_iterator(batches, trainers.BpeTrainer(show_progress=False, **settings))
+    return dict(json.loads(learner.to_str())["model"])
+
+
+def _as_roberta_tokenizer(vocab: dict[str, int], merges: list[list[str]], **settings: Any) -> RobertaTokenizer:
+    # `lstrip` makes "a <mask>" stand for "a" and a word with its leading space, as in training.
+    mask = AddedToken("<mask>", lstrip=True, normalized=False, special=True)
+    return RobertaTokenizer(vocab=vocab, merges=[tuple(pair) for pair in merges], mask_token=mask, **settings)

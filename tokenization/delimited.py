@@ -1,0 +1,116 @@
+"""Rows of CSV and TSV files, as spreadsheets and scripts write them."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .errors import InputError
+from .files import LONGEST_RECORD, read_lines, too_long
+
+DELIMITERS = ",;\t|"
+SAMPLE_ROWS = 50
+
+NumberedRow = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class DelimitedFile:
+    path: Path
+    encoding: str | None
+    delimiter: str
+    quoted: bool = True
+
+    @classmethod
+    def open(cls, path: Path, encoding: str | None, usual_delimiter: str) -> "DelimitedFile":
+        candidates = [cls(path, encoding, d, quoted=d != "\t") for d in dict.fromkeys(usual_delimiter + DELIMITERS)]
+        file = max(candidates, key=cls._fit)
+        if file.delimiter != "\t":
+            return file
+        # Most TSV files mean their quotes literally, and honouring those would swallow rows.
+        quoted = replace(file, quoted=True)
+        quoted_rows = quoted._count_even_rows()
+        if quoted_rows is None:
+            return file
+        return file if (file._count_even_rows() or 0) > quoted_rows and len(file.start()[1]) > 1 else quoted
+
+    def start(self) -> NumberedRow:
+        """The table's first row, after any title lines."""
+        sample = list(itertools.islice(self._filled_rows(), SAMPLE_ROWS))
+        if not sample:
+            return 1, []
+        widths = Counter(len(cells) for _, cells in sample)
+        width = max(widths, key=lambda width: (widths[width], width))
+        for number, cells in sample:
+            # A title fills one cell at most. Spreadsheets pad it with empty ones.
+            if sum(bool(cell.strip()) for cell in cells) > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
+                return number, cells
+        return sample[0]
+
+    def rows(self) -> Iterator[NumberedRow]:
+        """Every row that is not blank, from the first, with the line on which it starts."""
+        first_line, first = self.start()
+        for number, cells in self._filled_rows():
+            if number < first_line:
+                continue
+            if any(cell.strip() for cell in cells[len(first) :]):
+                raise InputError(
+                    f"{self.path}, line {number}: has {len(cells)} fields, but line {first_line} has {len(first)}. "
+                    f"Put quotes around text that contains {self.delimiter!r}."
+                )
+            yield number, cells
+
+    def _filled_rows(self) -> Iterator[NumberedRow]:
+        csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
+        reader = csv.reader(
+            _without_excel_hint(read_lines(self.path, self.encoding)),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        number = 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield number, cells
+                number = reader.line_num + 1
+        except csv.Error as error:
+            place = f"{self.path}, line {number}"
+            if "field limit" in str(error):
+                raise too_long(place, "Look for a quote that is never closed.") from None
+            if "end of data" in str(error):
+                raise _QuotingError(f"{place}: a quote is never closed. Close it, or the file is truncated.") from None
+            raise _QuotingError(f'{place}: text follows a closing quote. Write a quote inside a field as "".') from None
+
+    def _fit(self) -> tuple[bool, float]:
+        """Whether this delimiter gives most of the first rows one width above one, and what share of them."""
+        widths: Counter[int] = Counter()
+        try:
+            widths.update(len(cells) for _, cells in itertools.islice(self._filled_rows(), SAMPLE_ROWS))
+        except _QuotingError:
+            widths[0] += 1
+        width, rows = max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+        splits = width > 1 and rows >= 0.5 * widths.total()
+        return splits, rows / widths.total() if splits else 0.0
+
+    def _count_even_rows(self) -> int | None:
+        """How many rows there are, or None unless all are well formed and equally wide."""
+        try:
+            first_line, _ = self.start()
+            widths = Counter(len(cells) for number, cells in self._filled_rows() if number >= first_line)
+        except _QuotingError:
+            return None
+        return widths.total() if len(widths) == 1 else None
+
+
+class _QuotingError(InputError):
+    pass
+
+
+def _without_excel_hint(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines):
+        yield "\n" if number == 0 and re.fullmatch(r"sep=.\n", line) else line

@@ -1,0 +1,106 @@
+"""Lines to paragraphs and documents, with hard-wrapped prose rejoined.
+
+The result is a stream of text in fairseq's layout: a newline ends a paragraph, a blank line a document.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import regex
+
+DocumentRule = Literal["file", "line", "blank-line"]
+
+DOCUMENT_END = "\n\n"
+# Wrapping is judged anew for each stretch of a file, since files are often pieced together.
+WINDOW_LINES, WINDOW_CHARACTERS = 400, 1 << 20
+WRAP_WIDTHS = range(20, 141)
+
+SENTENCE_END = regex.compile(r"(?r)[\p{Sentence_Terminal}…:][\p{Pe}\p{Pf}\p{Pi}\"'_*]*$")
+UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u3000-\u303f\uff00-\uffef]"
+)
+DIALOGUE_DASHES = ("—", "–", "―")
+
+
+class Paragraphs:
+    """Lays out one file or record. Afterwards, `rejoined` says whether it was hard-wrapped."""
+
+    def __init__(self, rule: DocumentRule) -> None:
+        self.rule, self.rejoined = rule, False
+
+    def of_text(self, text: str) -> Iterable[str]:
+        if "\n" not in text and "\r" not in text:
+            return [text.strip(), DOCUMENT_END]
+        return self.of_lines(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
+
+    def of_lines(self, lines: Iterable[str]) -> Iterator[str]:
+        after_line = DOCUMENT_END if self.rule == "line" else "\n"
+        after_blank = "\n" if self.rule == "file" else DOCUMENT_END
+        previous, blank, width = "", False, None
+        for window in _windows(lines):
+            # A short last window says too little to overrule the one before it.
+            if self.rule != "line" and (len(window) > WINDOW_LINES // 4 or not previous):
+                width = _wrap_width(window)
+            pieces = []
+            for line in window:
+                if not line:
+                    blank = True
+                    continue
+                if previous and blank:
+                    pieces.append(after_blank)
+                elif previous and width and _continues(previous, line, width):
+                    pieces.append(_joint(previous, line))
+                    self.rejoined = True
+                elif previous:
+                    pieces.append(after_line)
+                pieces.append(line)
+                previous, blank = line, False
+            yield "".join(pieces)
+        if previous:
+            yield DOCUMENT_END
+
+
+def _windows(lines: Iterable[str]) -> Iterator[list[str]]:
+    window, size = [], 0
+    for line in itertools.dropwhile(lambda line: not line, map(str.strip, lines)):
+        window.append(line)
+        size += len(line)
+        if len(window) == WINDOW_LINES or size > WINDOW_CHARACTERS:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+def _wrap_width(window: list[str]) -> int | None:
+    """The margin, if many lines run up to one and mostly stop there in mid-sentence."""
+    lengths = sorted(len(line) for line in window if line)
+    width = lengths[len(lengths) * 9 // 10] if lengths else 0
+    if width not in WRAP_WIDTHS:
+        return None
+    full = [line for line, following in itertools.pairwise(window) if following and len(line) >= 0.8 * width]
+    if len(full) < 0.3 * len(lengths):
+        return None
+    sample = full[:40]
+    mid_sentence = sum(not SENTENCE_END.match(line) for line in sample)
+    # Lines of even length that never end a sentence are a list, not prose.
+    is_prose = any(map(SENTENCE_END.match, window))
+    return width if is_prose and mid_sentence > 0.6 * len(sample) else None
+
+
+def _continues(line: str, following: str, width: int) -> bool:
+    if following[0].islower():
+        return True
+    # The wrapper broke the line here only if the next word would not have fitted.
+    next_word = 1 if UNSPACED.match(following) else len(following.partition(" ")[0])
+    full = len(line) + 1 + next_word >= 0.9 * width
+    if SENTENCE_END.match(line):
+        return full and len(line) < 1.5 * width and not following.startswith(DIALOGUE_DASHES)
+    return full or len(line) >= 0.6 * width or line.endswith((",", ";"))  # Shorter still, it is a heading.
+
+
+def _joint(line: str, following: str) -> str:
+    if line[-1] == "-" and line[-2:-1].isalpha() and following[0].islower():
+        return ""
+    return "" if not line[-1].isascii() and UNSPACED.match(line[-1]) and UNSPACED.match(following) else " "

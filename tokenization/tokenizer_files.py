@@ -1,0 +1,55 @@
+"""Loading and saving tokenizers."""
+
+import json
+from pathlib import Path
+
+import xxhash
+from tokenizers.models import BPE
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from .errors import InputError, first_line
+
+# `AutoTokenizer` finds nothing in a folder without this file.
+TOKENIZER_MARKER = "tokenizer_config.json"
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    check_folder_or_hub_name(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
+        raise InputError(
+            f"Cannot load a tokenizer from {name}: {first_line(error)}. Give a folder made by `roberta-repro "
+            "tokenizer`, a model's folder, or a Hub name such as FacebookAI/roberta-base."
+        ) from None
+    # Given a model's folder with no tokenizer files, Transformers builds one of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
+        raise InputError(f"{name} holds no tokenizer files. Save the model's tokenizer there with save_pretrained.")
+    missing = [role for role in ("cls", "sep", "pad", "mask") if getattr(tokenizer, f"{role}_token_id") is None]
+    if missing or not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>. Train one with "
+            "`roberta-repro tokenizer`, or use FacebookAI/roberta-base."
+        )
+    return tokenizer
+
+
+def check_folder_or_hub_name(name: str) -> None:
+    """Catch a mistyped path here, since the Hub's client would call it a badly formed repository name."""
+    path = Path(name)
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the folder that holds it.")
+    if not path.is_dir() and (path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2):
+        raise InputError(f"{name}: no such folder. Check the path; a name on the Hub looks like owner/name.")
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    if isinstance(tokenizer.backend_tokenizer.model, BPE):
+        tokenizer.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt, for older tools.
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Equal for tokenizers that give text the same ids, whichever release saved them."""
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges")
+    return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges]).encode())

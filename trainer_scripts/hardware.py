@@ -1,0 +1,43 @@
+"""Choosing the device and the precision."""
+
+import psutil
+import torch
+
+from modeling_roberta_repro.capabilities import cpu_has_bf16
+from tokenization.errors import InputError
+
+
+def choose_device(name: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    present = ["cpu"]
+    if accelerator:
+        present += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
+    if name not in present:
+        raise InputError(f"--device {name} is not available to torch here. Choose from: {', '.join(present)}.")
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and cpu_has_bf16()
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
+
+
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return int(psutil.Process().memory_info().rss)
+
+
+def wait_for(device: torch.device) -> None:
+    """Accelerators run behind the program, so timing has to wait for them."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()

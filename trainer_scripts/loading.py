@@ -1,0 +1,54 @@
+"""Loading a MODEL argument, with a short error for whatever it lacks."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from modeling_roberta_repro import RobertaReproConfig, modeling
+from tokenization.errors import InputError, first_line
+from tokenization.tokenizer_files import check_folder_or_hub_name
+
+# Class names after "RobertaRepro", or after stock's "Roberta", "XLMRoberta" and "Camembert".
+HEADS = tuple(name.removeprefix("RobertaRepro") for name in modeling.AUTO_CLASSES.values())
+
+
+def load_config(name: str) -> RobertaReproConfig:
+    check_folder_or_hub_name(name)
+    try:
+        fields, _ = RobertaReproConfig.get_config_dict(name)
+        if not fields:
+            raise OSError("it has no config.json")
+        return RobertaReproConfig.from_dict(fields)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. Give a finished model's folder, or a Hub name such as "
+            "FacebookAI/roberta-base."
+        ) from None
+
+
+def saved_head(config: RobertaReproConfig) -> str:
+    architecture = (config.architectures or ["Model"])[0]
+    return next((head for head in HEADS if architecture.endswith(head)), "Model")
+
+
+def load_model(name: str, head: str | None = None, **options: Any) -> PreTrainedModel:
+    """Load `name` with the given head, or the one it was saved with. No weight is ever left random."""
+    saved = saved_head(load_config(name))
+    model_class = getattr(modeling, f"RobertaRepro{head or saved}")
+    try:
+        model, info = model_class.from_pretrained(name, output_loading_info=True, **options)
+    except Exception as error:  # safetensors, pickle and the Hub's client each have their own types.
+        raise InputError(
+            f"Cannot load the weights of {name}: {first_line(error)}. Copy or download it again."
+        ) from None
+    missing = sorted(info["missing_keys"])
+    if missing and all(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    elif missing and all(key.startswith("lm_head.") for key in missing):
+        raise InputError(
+            f"{name} has no language-model head (it was saved as {model.config.architectures or 'an encoder'}), so "
+            "it cannot predict masked tokens. Use the pretrained model that it was fine-tuned from."
+        )
+    elif missing:
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+    return model

@@ -1,0 +1,49 @@
+"""Dividing a batch among processes and micro-batches."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from .hardware import total_memory
+
+# A CPU gains nothing from more tokens at once.
+MOST_TOKENS = {"cpu": 4096}
+MOST_ACCELERATOR_TOKENS = 65_536
+MEMORY_SHARE = 0.6
+# Weights, gradients, Adam's two moments and a working copy, all in fp32.
+BYTES_A_PARAMETER = 20
+
+
+@dataclass(frozen=True)
+class Division:
+    processes: int
+    accumulation: int
+    micro_batch: int
+
+    @property
+    def slots(self) -> int:
+        return self.processes * self.accumulation * self.micro_batch
+
+
+def divide(batch_size: int, processes: int, most_rows: int, accumulation: int | None = None) -> Division:
+    """The fewest, most even micro-batches of at most `most_rows`, unless their number is given."""
+    share = math.ceil(batch_size / processes)
+    accumulation = accumulation or math.ceil(share / most_rows)
+    return Division(processes, accumulation, math.ceil(share / accumulation))
+
+
+def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device) -> int:
+    """From total memory, not free memory, so that the same machine always divides a batch the same way."""
+    config = model.config
+    memory = MEMORY_SHARE * total_memory(device)
+    if device.type == "cpu":
+        memory /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    layer_bytes = 4 * (12 * config.hidden_size + 2 * config.intermediate_size) + config.num_attention_heads * max_length
+    logit_bytes = 0.15 * 4 * 4 * config.vocab_size
+    tokens = (memory - BYTES_A_PARAMETER * model.num_parameters()) / (
+        config.num_hidden_layers * layer_bytes + logit_bytes
+    )
+    return max(1, int(min(tokens, MOST_TOKENS.get(device.type, MOST_ACCELERATOR_TOKENS)) // max_length))

@@ -1,0 +1,184 @@
+"""The `pretrain` command: set up, train, save and upload."""
+
+import os
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from tokenization.errors import InputError
+from tokenization.folders import emptied, publish
+from tokenization.prepared import is_prepared, load_prepared
+
+from .hardware import choose_device, has_bf16
+from .loss_curve import CURVE_FILE, draw_loss_curve
+from .model_card import write_model_card
+from .processes import Processes
+from .progress import evaluations
+from .results import Result, list_fields, say
+from .run_folder import RunFolder, RunRecord
+from .run_setup import set_up
+from .saving import MODEL_MARKER, loading_example, save_model
+from .text_commands import quoted
+from .timing import Timing
+from .trainer_flags import parse_trainer_flags, training_arguments
+from .training import Training
+from .upload import upload
+
+
+def run(options: Namespace) -> Result | None:
+    fields = _trainer_fields(options)
+    # Built early, since it checks the flags and joins the other processes.
+    hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
+    processes, folder = Processes(), RunFolder(options.out)
+    with ExitStack() as stack:
+        stack.callback(processes.close)
+        processes.on_first(lambda: stack.enter_context(folder.claimed()))
+        record, data_folder = processes.on_first(lambda: set_up(options, fields, folder, processes.count))
+        if record.results is None:
+            training = _open_training(record, data_folder, folder, fields, hardware, processes)
+            if options.dry_run:
+                timing = training.time_step()
+                plan = _describe(training, record.steps or training.count_steps(timing), timing)
+                return Result(plan) if processes.is_first else None
+            _train(training, record, folder)
+        elif processes.is_first:
+            say(f"{folder.path} is already finished.")
+        return _closing_result(options, fields, record, folder) if processes.is_first else None
+
+
+def _trainer_fields(options: Namespace) -> dict[str, Any]:
+    fields = parse_trainer_flags(options.trainer_flags)
+    device = choose_device("cpu" if fields.get("use_cpu") else options.device)
+    if device.index:
+        raise InputError(f"pretrain takes the first visible device. Set CUDA_VISIBLE_DEVICES={device.index} instead.")
+    bf16 = options.precision == "bf16" if options.precision else has_bf16(device) and not fields.get("fp16")
+    if options.save_every:
+        fields["save_steps"] = options.save_every
+    hardware = {"use_cpu": device.type == "cpu", "bf16": bf16}
+    if device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        hardware["ddp_backend"] = "gloo"  # type: ignore[assignment]
+    return {**hardware, **fields}
+
+
+def _open_training(
+    record: RunRecord,
+    data_folder: Path,
+    folder: RunFolder,
+    fields: dict[str, Any],
+    hardware: TrainingArguments,
+    processes: Processes,
+) -> Training:
+    if processes.sum([not (is_prepared(data_folder) and folder.work.is_dir())])[0]:
+        raise InputError(
+            f"Not every machine can see {folder.path} and {data_folder}. Put them on a shared file system."
+        )
+    if hardware.n_gpu > 1:
+        raise InputError(
+            f"One process sees {hardware.n_gpu} GPUs. Use them all with `torchrun --nproc-per-node {hardware.n_gpu} -m "
+            "trainer_scripts pretrain ...`, or one with CUDA_VISIBLE_DEVICES=0."
+        )
+    data = load_prepared(data_folder)
+    checkpoint = processes.on_first(folder.latest_checkpoint)
+    if checkpoint and record.data_digest != data.report["digest"]:
+        raise InputError(
+            f"The blocks in {data_folder} are not the ones that this run began with. Restore that folder, or start a "
+            f"new run with --from {checkpoint}."
+        )
+    return Training(record.plan, data, checkpoint, fields, hardware, processes)
+
+
+def _train(training: Training, record: RunRecord, folder: RunFolder) -> None:
+    processes = training.processes
+    record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
+    processes.on_first(lambda: folder.write(record))
+    if processes.is_first:
+        say(
+            f"Resuming from {training.checkpoint}."
+            if training.checkpoint
+            else list_fields(_describe(training, record.steps))
+        )
+    history = training.train(record.steps, folder)
+    if processes.is_first:
+        _save_finished(training, history, record, folder)
+
+
+def _describe(training: Training, steps: int, timing: Timing | None = None) -> dict[str, Any]:
+    plan, division = training.plan, training.division
+    fields = {
+        "recipe": plan.recipe,
+        "size": plan.size,
+        "from": plan.start_from,
+        "parameters": training.model.num_parameters(),
+        "vocab_size": training.model.config.vocab_size,
+        "max_length": plan.max_length,
+        "steps": steps,
+        "batch_size": plan.batch_size,
+        "processes": division.processes,
+        "micro_batch": division.micro_batch,
+        "accumulation": division.accumulation,
+        "tokens": round(steps * training.tokens_a_step),
+        "passes": round(steps * training.passes_a_step, 3),
+        "device": training.hardware.device.type,
+        "precision": "bf16" if training.hardware.bf16 else "fp16" if training.hardware.fp16 else "fp32",
+    }
+    if timing is None:
+        return fields
+    return {
+        **fields,
+        **plan.arguments,
+        "warmup_steps": training.warmup_steps(steps),
+        "dropout": training.model.roberta.embeddings.dropout.p,
+        "memory_gb": round(timing.memory_bytes / 1e9, 2),
+        "seconds_per_step": round(timing.step_seconds, 3),
+        "expected_seconds": round(steps * timing.step_seconds),
+        "expected_duration": _duration(steps * timing.step_seconds),
+    }
+
+
+def _duration(seconds: float) -> str:
+    units = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "seconds")
+    return f"{seconds / units.get(unit, 1):,.1f} {unit}"
+
+
+def _save_finished(training: Training, history: list[dict[str, Any]], record: RunRecord, folder: RunFolder) -> None:
+    assert record.steps is not None
+    first, last = evaluations(history)[0], evaluations(history)[-1]
+    results = {
+        **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
+        "masked_loss": round(last["eval_masked_loss"], 4),
+        "unigram_loss": round(last["eval_unigram_loss"], 4),
+        "steps": record.steps,
+        "tokens_per_second": round(last["tokens_per_second"]),
+    }
+    staging = emptied(folder.trainer_output / "final")
+    save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
+    draw_loss_curve(history, staging / CURVE_FILE)
+    described = {**_describe(training, record.steps), "warmup_steps": training.warmup_steps(record.steps)}
+    write_model_card(staging, str(folder.path), record.plan, described, training.data.report, results)
+    record.files = sorted(file.name for file in staging.iterdir())
+    publish(staging, folder.path, MODEL_MARKER)
+    record.results = results
+    folder.write(record)
+
+
+def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecord, folder: RunFolder) -> Result:
+    assert record.results is not None and record.files is not None
+    if missing := [
+        name for name in record.files if not (folder.path / name).exists() and name.endswith((".json", ".safetensors"))
+    ]:
+        raise InputError(f"{folder.path} was finished, but {missing[0]} is gone. Restore it, or give another --out.")
+    result = Result({**record.results, "loss_curve": str(folder.path / CURVE_FILE), "out": str(folder.path)})
+    result.advice = (
+        f'Try it:\n\nroberta-repro fill-mask {quoted(folder.path)} "This is a <mask>."\n\n'
+        f"Or in Python:\n\n{loading_example(str(folder.path), record.plan.save_as)}"
+    )
+    if options.push_to_hub and not options.dry_run:
+        try:
+            result.fields["hub"] = upload(options.push_to_hub, folder.path, record.files, fields)
+        except InputError as error:
+            result.failure = str(error)
+    return result

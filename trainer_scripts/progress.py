@@ -1,0 +1,69 @@
+"""The progress bar, and the warning for a run that is not learning."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+# Knowing frequencies and noticing a rare word's repeats is worth about this much without real use of context.
+STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
+STALL_ADVICE = (
+    "warning: masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
+    "not using context yet. Try --recipe fast, a lower --learning_rate, a longer --warmup_steps or a larger "
+    "--batch-size, and check that the corpus is running text."
+)
+
+
+def evaluations(history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [entry for entry in history if "eval_masked_loss" in entry]
+
+
+def has_stalled(history: Sequence[dict[str, Any]]) -> bool:
+    scored = evaluations(history)
+    earlier = [entry for entry in scored if entry["step"] <= scored[-1]["step"] - STALL_STEPS]
+    if not earlier:
+        return False
+    now = scored[-1]["eval_masked_loss"]
+    return bool(
+        now > scored[-1]["eval_unigram_loss"] - STALL_GAP and earlier[-1]["eval_masked_loss"] - now < STALL_GAIN
+    )
+
+
+class Progress(TrainerCallback):
+    """Replaces `Trainer`'s own, which prints every log entry to standard output."""
+
+    def __init__(self, show_bar: bool) -> None:
+        self.show_bar, self.warned = show_bar, False
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar = tqdm(
+            total=state.max_steps,
+            initial=state.global_step,
+            desc="Training",
+            unit="step",
+            dynamic_ncols=True,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            maxinterval=60,
+            disable=not self.show_bar,
+        )
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar.update()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+    ) -> None:
+        if "loss" in logs:
+            self.bar.set_postfix(loss=f"{logs['loss']:.2f}", refresh=False)
+        if "eval_masked_loss" not in logs:
+            return
+        masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
+        tqdm.write(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}", sys.stderr)
+        if not self.warned and has_stalled(state.log_history):
+            self.warned = True
+            tqdm.write(STALL_ADVICE.format(masked=masked, unigram=unigram), sys.stderr)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,74 @@
+"""Pretraining recipes, as data."""
+
+from dataclasses import dataclass, replace
+
+from tokenization.bpe import OFFICIAL_VOCAB_SIZE
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float
+    warmup_share: float
+    batch_size: int
+    max_length: int
+    vocab_size: int
+    dropout: float | None  # None keeps the model's own.
+    max_grad_norm: float  # Zero is no clipping.
+    neighbour_initialisation: bool
+    # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
+    steps: int | None = None
+    minutes: float = 10.0
+    most_passes: int = 40
+    # Liu et al. (2019), table 9, like the linear decay that all recipes use.
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.98
+    adam_epsilon: float = 1e-6
+    weight_decay: float = 0.01
+
+
+# Liu et al. (2019), table 9.
+PAPER_BASE = Recipe(
+    learning_rate=6e-4,
+    warmup_share=24_000 / 500_000,
+    batch_size=8192,
+    max_length=512,
+    vocab_size=OFFICIAL_VOCAB_SIZE,
+    dropout=0.1,
+    max_grad_norm=0.0,
+    neighbour_initialisation=False,
+    steps=500_000,
+)
+PAPER_LARGE = replace(PAPER_BASE, learning_rate=4e-4, warmup_share=30_000 / 500_000)
+
+# Ours. A short run sees its data too few times to need dropout, and small batches need clipping.
+FAST_SMALL = Recipe(
+    learning_rate=1e-3,
+    warmup_share=0.06,
+    batch_size=16,
+    max_length=128,
+    vocab_size=8192,
+    dropout=0.0,
+    max_grad_norm=1.0,
+    neighbour_initialisation=True,
+)
+FAST_TINY = replace(FAST_SMALL, learning_rate=3e-3)
+FAST_BASE = replace(FAST_SMALL, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
+FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
+
+FROM_SCRATCH = {
+    "paper": {"tiny": PAPER_BASE, "small": PAPER_BASE, "base": PAPER_BASE, "large": PAPER_LARGE},
+    "fast": {"tiny": FAST_TINY, "small": FAST_SMALL, "base": FAST_BASE, "large": FAST_LARGE},
+}
+DEFAULT_SIZE = {"paper": "base", "fast": "small"}
+
+# For `--from`, by the size nearest to the model's. Lower rates keep what it has learned.
+ADAPTING = replace(FAST_SMALL, dropout=None, neighbour_initialisation=False, most_passes=10)
+CONTINUING = {
+    "paper": FROM_SCRATCH["paper"],
+    "fast": {
+        "tiny": replace(ADAPTING, learning_rate=1e-3),
+        "small": replace(ADAPTING, learning_rate=3e-4),
+        "base": replace(ADAPTING, learning_rate=5e-5, batch_size=8),
+        "large": replace(ADAPTING, learning_rate=2e-5, batch_size=8),
+    },
+}

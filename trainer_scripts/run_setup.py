@@ -1,0 +1,66 @@
+"""Everything the first process does before training: check the request against the folder, and prepare data."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from tokenization.corpus import Reading, read_corpus
+from tokenization.errors import InputError
+from tokenization.folders import emptied, flush, scratch_beside
+from tokenization.prepared import is_prepared, load_prepared, write_prepared
+from tokenization.sources import Corpus, find_corpus
+
+from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
+from .results import list_fields, say
+from .run_folder import RunFolder, RunRecord
+from .text_commands import learn_tokenizer
+from .upload import check_can_upload
+
+
+def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, processes: int) -> tuple[RunRecord, Path]:
+    """The run's record, new or resumed, and the folder of its prepared data."""
+    given = Path(options.corpus[0])
+    prepared = load_prepared(given) if len(options.corpus) == 1 and is_prepared(given) else None
+    corpus = None if prepared else find_corpus(options.corpus)
+    tokenizer = given_tokenizer(options, prepared)
+    digest = prepared.report["digest"] if prepared else corpus.digest() if corpus else ""
+    plan = make_plan(options, fields, digest, tokenizer, prepared, processes)
+    record = RunRecord(requested_settings(options, fields, plan), plan)
+
+    earlier = folder.read()
+    if earlier and not (differences := earlier.differences(record.requested, plan)):
+        record = earlier
+    elif earlier and (earlier.results or folder.checkpoints()):
+        start = folder.path if earlier.results else folder.checkpoints()[-1]
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
+            f"it, or give another --out (with --from {start} to build on its weights)."
+        )
+    if options.push_to_hub and not options.dry_run:
+        check_can_upload(options.push_to_hub, fields)
+    if corpus is None or record.results:
+        return record, given
+
+    same_data = earlier and all(getattr(earlier.plan, name) == getattr(record.plan, name) for name in DATA_SETTINGS)
+    if not (same_data and is_prepared(folder.data)):
+        _prepare(corpus, record, tokenizer, folder)
+    return record, folder.data
+
+
+def _prepare(corpus: Corpus, record: RunRecord, tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder) -> None:
+    plan: Plan = record.plan
+    staging = emptied(folder.trainer_output / "data")
+    with scratch_beside(staging) as scratch:
+        text = read_corpus(corpus, Reading(plan.text, plan.encoding, plan.document), scratch)
+        tokenizer = tokenizer or learn_tokenizer(text, plan.vocab_size)[0]
+        report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
+    flush(staging)
+    # In this order, a kill never leaves a record beside data that was made for another.
+    if folder.data.exists():
+        shutil.rmtree(folder.data.rename(folder.trainer_output / "old-data"))
+    folder.write(record)
+    staging.rename(folder.data)
+    say(list_fields({name: value for name, value in report.items() if name != "digest"}))

@@ -1,0 +1,52 @@
+"""Uploading a finished model to the Hub.
+
+`Trainer`'s own push sends whatever lies in the folder and replaces the model card. This sends a list.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+
+from tokenization.errors import InputError, first_line
+
+from .model_card import CARD_FILE
+from .saving import model_line
+
+
+def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
+    """Create the repository if need be, and return its full name."""
+    token = fields.get("hub_token") or get_token()
+    if not token:
+        raise InputError(f"--push-to-hub {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")
+    api = HfApi(token=token)
+    try:
+        name = api.create_repo(repository, private=fields.get("hub_private_repo"), exist_ok=True).repo_id
+        api.auth_check(name, write=True)  # Creating succeeds for anyone if the repository exists.
+    except Exception as error:  # HTTP, network and naming errors share no base class.
+        raise InputError(
+            f"Cannot write to {repository} on the Hub: {first_line(error)}. Check the name and that your token may "
+            "write there, or leave --push-to-hub out and add it once the run has finished."
+        ) from None
+    return str(name)
+
+
+def upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
+    """Send `files` in one commit, and return the repository's address."""
+    api = HfApi(token=fields.get("hub_token"))
+    try:
+        name = check_can_upload(repository, fields)
+        contents: dict[str, Path | bytes] = {file: folder / file for file in files if (folder / file).exists()}
+        if CARD_FILE in contents:
+            # The card's example loads a local folder. On the Hub it should load the repository.
+            card = (folder / CARD_FILE).read_text(encoding="utf-8")
+            contents[CARD_FILE] = re.sub(r"(?m)^name = .*$", model_line(name), card, count=1).encode()
+        operations = [CommitOperationAdd(file, content) for file, content in contents.items()]
+        api.create_commit(name, operations, commit_message="Upload the model trained with roberta-repro")
+    except Exception as error:
+        raise InputError(
+            f"The upload to {repository} failed: {first_line(error)}. The model is whole in {folder}. Run the same "
+            "command again to retry the upload; it will not train again."
+        ) from None
+    return f"{api.endpoint}/{name}"
