@@ -110,10 +110,12 @@ class _VocabularyLoss(torch.autograd.Function):
             if any(ctx.needs_input_grad):
                 slices.append(logits)
         all_peaks = torch.cat(peaks, dim=1)  # [R, slices]
-        normaliser = (all_peaks + torch.cat(sums, dim=1).log()).logsumexp(1, keepdim=True)
+        peak = all_peaks.amax(1, keepdim=True)
+        factors = (all_peaks - peak).exp()
+        total = (factors * torch.cat(sums, dim=1)).sum(1, keepdim=True)
         # A slice times its factor is that slice of the softmax.
-        ctx.save_for_backward(rows, weight, targets, (all_peaks - normaliser).exp(), *slices)
-        return (normaliser.squeeze(1) - target_logits).sum()
+        ctx.save_for_backward(rows, weight, targets, factors / total, *slices)
+        return (peak.squeeze(1) - target_logits + total.squeeze(1).log()).sum()
 
     @staticmethod
     @once_differentiable

@@ -1,7 +1,6 @@
 """Training and extending byte-level BPE, and judging how well it suits a corpus."""
 
 import functools
-import itertools
 import json
 import re
 import sys
@@ -33,7 +32,7 @@ FIRST_STAND_IN = 0x10000
 def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = None) -> None:
     if base is None and vocab_size < SMALLEST_VOCAB_SIZE:
         raise InputError(
-            f"--vocab-size {vocab_size} cannot hold the 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
+            f"--vocab-size {vocab_size} cannot hold 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
         )
     if base is not None and not isinstance(base, RobertaTokenizer):
         raise InputError(
@@ -101,9 +100,10 @@ def extend_tokenizer(base: RobertaTokenizer, text: CorpusText, vocab_size: int) 
 def describe_fit(tokenizer: PreTrainedTokenizerBase, text: CorpusText) -> dict[str, Any]:
     """Tokens per word on a sample of about a million characters, and what to beware of."""
     sample, size = [], 0
-    for passage in itertools.takewhile(lambda _: size < 1_000_000, text.shuffled_passages()):
+    for passage in text.shuffled_passages():
         sample += filter(None, passage.split("\n"))
-        size += len(passage)
+        if (size := size + len(passage)) > 1_000_000:
+            break
     tokens = sum(map(len, literal_encoder(tokenizer).encode_batch_fast(sample)))
     joined = " ".join(sample)
     words, marks = len(joined.split()), len(regex.findall(r"\p{M}", joined))

@@ -55,7 +55,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             elif re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):
                 yield bz2.BZ2File(raw)
             elif magic.startswith(b"\xfd7zXZ\x00"):
-                yield lzma.LZMAFile(raw)
+                yield lzma.LZMAFile(raw)  # noqa: SIM115 (closing `raw` is enough)
             elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
                 yield io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
             else:

@@ -63,7 +63,7 @@ def run(options: Namespace) -> Result:
     failure = ""
     if failed:
         failure = (
-            f"{options.model} differs from stock in {len(failed)} places, first in {failed[0].quantity} on "
+            f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in {failed[0].quantity} on "
             f"{failed[0].input} input. Use stock Transformers for this model, and please report it."
         )
     return Result(fields, text=_table(comparisons), failure=failure)
@@ -97,7 +97,8 @@ def _with_labels(
     if head == "ForMaskedLM":
         target = real & (columns % 6 == 2)
         masked = ids.masked_fill(target, tokenizer.mask_token_id)
-        return {**batch, "input_ids": masked, "labels": ids.masked_fill(~target, -100)}
+        # Wrong answers, on purpose: for answers that the model is sure of, the gradient is nothing but rounding.
+        return {**batch, "input_ids": masked, "labels": ids.roll(1, 1).masked_fill(~target, -100)}
     if head == "ForTokenClassification":
         return {**batch, "labels": (columns % classes).masked_fill(~real, -100)}
     if head == "ForQuestionAnswering":
@@ -158,7 +159,7 @@ def _loss(output: transformers.utils.ModelOutput, real: Tensor) -> Tensor:
 
 
 def _gradients(model: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
-    parameters = dict(model.named_parameters())
+    parameters = dict(model.named_parameters(remove_duplicate=False))  # Tied weights go by either name.
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 

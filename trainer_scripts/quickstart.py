@@ -14,7 +14,7 @@ from .python_docs import python_documents
 from .results import Result, list_fields, say
 from .text_commands import quoted
 
-SETTINGS = ["--document=blank-line", "--size=tiny", "--vocab-size=4096", "--max-length=64", "--steps=3000"]
+SETTINGS = ["--document=blank-line", "--size=tiny", "--vocab-size=4096", "--max-length=64", "--steps=2500"]
 EXAMPLES = [
     "Return True if the file <mask> not exist.",
     "Return a list <mask> all the names in the module.",

@@ -51,7 +51,7 @@ FAST_SMALL = Recipe(
     max_grad_norm=1.0,
     neighbour_initialisation=True,
 )
-FAST_TINY = replace(FAST_SMALL, learning_rate=3e-3)
+FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
 FAST_BASE = replace(FAST_SMALL, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
 

@@ -1,6 +1,7 @@
 """Flags that `pretrain` passes through to `TrainingArguments`."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -55,6 +56,10 @@ def parse_trainer_flags(flags: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"--{name} cannot be set here: {REFUSED[name]}.")
         if name.startswith(("per_device_", "gradient_accumulation", "max_steps", "num_train_epochs")) and value <= 0:
             raise InputError(f"--{name} is {value}. Give a number above zero.")
+        if name.startswith(("learning_rate", "weight_decay", "adam_", "warmup_")) and not 0 <= value < (
+            1 if name.startswith("adam_") else math.inf
+        ):
+            raise InputError(f"--{name} is {value}, which is out of range. Leave it out to get the recipe's value.")
     return vars(given)
 
 

@@ -1,0 +1,42 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+# Seven sequences do not divide between two processes, so one micro-batch of every step is empty.
+FLAGS = ["--size", "tiny", "--vocab-size", "360", "--max-length", "32", "--steps", "4", "--batch-size", "7"]
+FLAGS += ["--per_device_train_batch_size", "1", "--save-every", "2", "--precision", "fp32", "--device", "cpu", "--json"]
+# Adam would hide a wrong scale of the gradient, and plain descent shows it.
+FLAGS += ["--optim", "sgd", "--learning_rate", "0.1", "--max_grad_norm", "0"]
+
+
+@pytest.fixture(scope="module")
+def runs(cli, corpus, tmp_path_factory):
+    one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "trainer_scripts"]
+    done = subprocess.run(
+        [*launcher, "pretrain", corpus, "--out", two, *FLAGS], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return one, cli("pretrain", corpus, "--out", one, *FLAGS).json, two, done
+
+
+def test_two_processes_make_the_update_of_one(runs):
+    one, alone, two, done = runs
+    assert_close(load_file(two / "model.safetensors"), load_file(one / "model.safetensors"), atol=1e-6, rtol=1e-5)
+    assert json.loads(done.stdout)["masked_loss"] == pytest.approx(alone["masked_loss"], abs=2e-4)
+    assert done.stderr.count("Learning a vocabulary") == 1
+
+
+def test_one_process_resumes_what_two_began(cli, corpus, runs, tmp_path):
+    one, _, two, _ = runs
+    out = shutil.copytree(two, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint-4"))
+    record = json.loads((out / "_work/run.json").read_text())
+    (out / "_work/run.json").write_text(json.dumps({**record, "results": None}))
+    assert "checkpoint-2" in cli("pretrain", corpus, "--out", out, *FLAGS).err
+    assert_close(load_file(out / "model.safetensors"), load_file(one / "model.safetensors"), atol=1e-6, rtol=1e-5)

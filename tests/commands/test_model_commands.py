@@ -1,0 +1,85 @@
+import pytest
+import torch
+import transformers
+from support.models import HEADS, SMALL, our_model
+from support.processes import run_python
+
+from modeling_roberta_repro import layers
+
+
+def test_help_answers_without_torch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None\nfrom trainer_scripts.cli import main; main(['pretrain', '--help'])"
+    assert "--batch-size" in run_python(code, cwd=tmp_path).stdout
+
+
+def test_fill_mask_gives_roberta_bases_known_answers(cli, download):
+    name = download("FacebookAI/roberta-base")
+    [candidates] = cli("fill-mask", name, "Hello I'm a <mask> model.", "--top", 2, "--json").json["masks"]
+    assert [(c["token"], round(c["probability"], 4)) for c in candidates] == [(" male", 0.3307), (" female", 0.0466)]
+
+
+def test_fill_mask_answers_each_mask(cli, pretrained):
+    outcome = cli("fill-mask", pretrained[0], "The old <mask> wrote about the <mask> river.", "--precision", "bf16")
+    assert outcome.code == 0 and "mask 2" in outcome.out and len(outcome.out.splitlines()) == 13
+
+
+def test_fill_mask_refuses_what_it_cannot_do(cli, pretrained, tokenizer, tmp_path):
+    cli("fill-mask", pretrained[0], "No gap.").refused("has no <mask>")
+    cli("fill-mask", pretrained[0], "<mask>" * 600).refused("602 tokens", "512")
+    cli("fill-mask", tmp_path, "<mask>").refused("Cannot load", "config.json")
+    our_model("ForMaskedLM").save_pretrained(tmp_path)
+    cli("fill-mask", tmp_path, "<mask>").refused("tokenizer")
+    tokenizer.save_pretrained(tmp_path)
+    our_model("ForSequenceClassification").save_pretrained(tmp_path)
+    cli("fill-mask", tmp_path, "<mask>").refused("no language-model head")
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    cli("fill-mask", tmp_path, "<mask>").refused("Cannot load the weights")
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_verify_passes_for_every_head(cli, tokenizer, tmp_path, head):
+    our_model(head).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    report = cli("verify", tmp_path, "--json").json
+    assert report["passed"] and {"layer 2", "loss", "gradients"} <= {c["quantity"] for c in report["comparisons"]}
+
+
+def test_verify_fails_on_a_slightly_wrong_model(cli, pretrained, monkeypatch):
+    def tanh_gelu(self, hidden):
+        return torch.nn.functional.gelu(self.dense(hidden), approximate="tanh")
+
+    monkeypatch.setattr(layers.Intermediate, "forward", tanh_gelu)
+    outcome = cli("verify", pretrained[0])
+    assert outcome.code == 1 and "FAIL" in outcome.out and "differs from stock" in outcome.err
+
+
+def test_verify_passes_for_roberta_base(cli, download):
+    download("FacebookAI/roberta-base")
+    comparisons = cli("verify", "--json").json["comparisons"]
+    assert {c["input"] for c in comparisons} == {"padded", "unpadded", "512 tokens"}
+    assert max(c["difference"] for c in comparisons if c["quantity"].startswith("layer")) <= 1e-4
+    assert max(c["difference"] for c in comparisons if c["quantity"] == "logits") <= 1e-3
+
+
+@pytest.mark.parametrize("family", ["XLMRoberta", "Camembert"])
+def test_relatives_keep_their_tokenizers_through_every_command(cli, corpus, tmp_path, family):
+    pieces = [
+        (piece, -3.0) for piece in ["▁", "▁the", *sorted(set((corpus / "00.txt").read_text("utf-8")) - set(" \n"))]
+    ]
+    specials = ["<s>", "<pad>", "</s>", "<unk>"]
+    if family == "Camembert":
+        specials = ["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED", "<s>", "</s>"]
+    tokenizer = getattr(transformers, f"{family}Tokenizer")(
+        vocab=[*((s, 0.0) for s in specials), *pieces, ("<mask>", 0.0)]
+    )
+    config = getattr(transformers, f"{family}Config")(**{**SMALL, "vocab_size": len(tokenizer)})
+    getattr(transformers, f"{family}ForMaskedLM")(config).save_pretrained(tmp_path / "source")
+    tokenizer.save_pretrained(tmp_path / "source")
+
+    assert cli("verify", tmp_path / "source").code == 0
+    assert cli("pretrain", corpus, "--from", tmp_path / "source", "--out", tmp_path / "adapted", "--steps", 2).code == 0
+    assert cli("export", tmp_path / "adapted", "--to", "roberta", "--out", tmp_path / "plain").code == 0
+    for folder in ("adapted", "plain"):
+        loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
+        assert type(loaded) is type(tokenizer) and loaded("the <mask> river") == tokenizer("the <mask> river")
+        assert cli("fill-mask", tmp_path / folder, "the <mask> river").code == 0

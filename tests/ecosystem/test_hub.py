@@ -1,0 +1,187 @@
+"""Uploads and downloads through the real client, against a server on the loopback interface."""
+
+import json
+import re
+
+import pytest
+from huggingface_hub import ModelCard
+from support.hub_server import TOKEN, Hub
+from support.models import HEADS
+from support.processes import WITHOUT_US, run_python
+from support.text import QUICK, prose
+
+# The client reads its endpoint on import, so everything here happens in one fresh process.
+AUTHOR = """
+import contextlib, io, json, os, sys
+import datasets, torch, transformers
+from modeling_roberta_repro import DataCollatorForDynamicMasking
+from trainer_scripts.cli import main
+
+datasets.config.USE_PARQUET_EXPORT = False  # It would ask a server other than the endpoint.
+corpus, *quick = sys.argv[1:]
+outcomes = {}
+
+def cli(name, *arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main(arguments)
+        except SystemExit as exit:
+            outcomes[name] = {"code": exit.code, "out": out.getvalue(), "err": err.getvalue()}
+
+def pretrain(name, out, *flags):
+    cli(name, "pretrain", corpus, "--out", out, *quick, "--steps", "2", *flags)
+
+token = os.environ.pop("HF_TOKEN")
+pretrain("no token", "refused", "--push-to-hub", "me/model")
+pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token)
+os.environ["HF_TOKEN"] = token
+pretrain("not mine", "refused", "--push-to-hub", "other/model")
+pretrain("failed", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
+open("plain/notes.txt", "w").write("private")
+pretrain("retried", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
+cli("data set", "prepare", "other/stories", "--tokenizer", "me/model", "--out", "blocks", "--json")
+cli("no data set", "prepare", "other/nothing", "--tokenizer", "me/model", "--out", "refused")
+cli("no model", "fill-mask", "other/nothing", "<mask>")
+
+model = transformers.AutoModelForMaskedLM.from_pretrained("model")
+tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+model.push_to_hub("me/by-hand")
+tokenizer.push_to_hub("me/by-hand")
+batch = tokenizer(["The old <mask>.", "A young sailor sang."], padding=True, return_tensors="pt")
+expected = {"me/model": model(**batch).logits, "me/by-hand": model(**batch).logits}
+arguments = transformers.TrainingArguments("trained", max_steps=2, push_to_hub=True, hub_model_id="me/trained", use_cpu=True)
+rows = datasets.load_from_disk("model/_work/data")["train"]
+trainer = transformers.Trainer(model, arguments, DataCollatorForDynamicMasking(tokenizer), rows, processing_class=tokenizer)
+trainer.train()
+trainer.push_to_hub()
+expected["me/trained"] = model.eval()(**batch).logits
+for name, logits in expected.items():
+    torch.testing.assert_close(transformers.AutoModelForMaskedLM.from_pretrained(name)(**batch).logits, logits)
+torch.save((dict(batch), expected), "expected.pt")
+exec(open("model/README.md").read().split("```")[1].removeprefix("python"))
+json.dump(outcomes, open("outcomes.json", "w"))
+"""
+
+STRANGER = """
+import sys, torch, transformers
+
+batch, expected = torch.load("expected.pt")
+trusting = {"trust_remote_code": True}
+
+def load_with_every_head(name):
+    models = {}
+    for head in sys.argv[1:]:
+        model = getattr(transformers, "AutoModel" + head.removeprefix("Model")).from_pretrained(name, **trusting)
+        assert type(model).__name__ == "RobertaRepro" + head and type(model).__module__.startswith("transformers_modules")
+        model(**{k: x[None] if head == "ForMultipleChoice" else x for k, x in batch.items()})
+        models[head] = model
+    return models
+
+for name, logits in {**expected, "model": expected["me/model"]}.items():
+    models = load_with_every_head(name)
+    torch.testing.assert_close(models["ForMaskedLM"](**batch).logits, logits)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trusting)
+    assert type(tokenizer) is transformers.RobertaTokenizer and len(tokenizer) == 360
+
+model = models["ForSequenceClassification"].train()
+model(**batch, labels=torch.tensor([0, 1])).loss.backward()
+torch.optim.SGD(model.parameters(), 0.1).step()
+model.save_pretrained("tuned")
+model.push_to_hub("me/tuned")
+torch.save((batch, model.eval()(**batch).logits), "tuned.pt")
+"""
+
+NEXT_STRANGER = (
+    STRANGER[: STRANGER.index("for name, logits")]
+    + """
+for name in ["tuned", "me/tuned"]:
+    logits = load_with_every_head(name)["ForSequenceClassification"](**batch).logits
+    torch.testing.assert_close(logits, torch.load("tuned.pt")[1])
+"""
+)
+
+
+@pytest.fixture(scope="module")
+def hub():
+    server = Hub()
+    rows = "".join(json.dumps({"text": text}) + "\n" for text in prose(5, 60)).encode()
+    server.repositories = {"other/model": {}, "other/stories": {"train.jsonl": rows, "test.jsonl": rows}}
+    yield server
+    server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def home(hub, corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("author")
+    run_python(AUTHOR, corpus, *QUICK, cwd=folder, env=hub.environment(folder / "cache"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outcomes(home):
+    return json.loads((home / "outcomes.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("case", "phrase"),
+    [
+        ("no token", "needs a token"),
+        ("not mine", "Cannot write to other/model"),
+        ("no data set", "other/nothing is not a file"),
+        ("no model", "Cannot load other/nothing"),
+    ],
+)
+def test_trouble_is_reported_before_any_work(outcomes, home, case, phrase):
+    assert outcomes[case]["code"] == 1 and phrase in outcomes[case]["err"]
+    assert "Learning" not in outcomes[case]["err"] and not (home / "refused").exists()
+
+
+def test_a_failed_upload_keeps_the_result_and_can_be_retried(outcomes, hub, home):
+    assert outcomes["failed"]["code"] == 1 and "same command again" in outcomes["failed"]["err"]
+    assert outcomes["retried"]["code"] == 0 and "already finished" in outcomes["retried"]["err"]
+    assert hub.repositories["me/flaky"]["model.safetensors"] == (home / "plain/model.safetensors").read_bytes()
+
+
+def test_nothing_of_the_corpus_reaches_the_server(outcomes, hub, home):
+    assert set(hub.repositories["me/flaky"]) == {
+        *("README.md", "loss_curve.png", "config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    }
+    received = b"".join(hub.received)
+    blocks = next((home / "model/_work/data/train").glob("*.arrow")).read_bytes()
+    assert b"frozen river" not in received and blocks[-3000:-2900] not in received
+    assert str(home).encode() not in hub.repositories["me/model"]["README.md"]
+    assert not [file for file in (home / "model").rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
+
+
+def test_our_model_card_survives_the_push(outcomes, hub, home):
+    uploaded = hub.repositories["me/model"]["README.md"].decode()
+    assert uploaded == (home / "model/README.md").read_text().replace("name = 'model'", "name = 'me/model'")
+    card = ModelCard(uploaded)
+    assert (card.data.pipeline_tag, card.data.library_name) == ("fill-mask", "transformers")
+    assert all(word in card.text for word in ("masked_loss", "learning_rate", "documents", "(loss_curve.png)"))
+
+
+def test_a_hub_data_set_is_a_corpus(outcomes):
+    assert outcomes["data set"]["code"] == 0, outcomes["data set"]["err"]
+    report = json.loads(outcomes["data set"]["out"])
+    assert report["documents"] == 60 and report["skipped"] == ["other/stories: the test split"]
+
+
+def test_people_without_our_package_load_every_head_tune_and_pass_it_on(hub, home):
+    for number, script in enumerate([STRANGER, NEXT_STRANGER]):
+        environment = {**hub.environment(home / f"cache{number}"), "HF_MODULES_CACHE": str(home / f"code{number}")}
+        run_python(WITHOUT_US + script, *HEADS, cwd=home, env=environment)
+    assert "modeling.py" in hub.repositories["me/tuned"]
+
+
+def test_a_plain_models_card_example_runs_on_stock_without_a_warning(hub, home):
+    example = re.search(r"```python\n(.*?)```", hub.repositories["me/flaky"]["README.md"].decode(), re.DOTALL)[1]
+    environment = {
+        **hub.environment(home / "cache9"),
+        "TRANSFORMERS_VERBOSITY": "warning",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    done = run_python(WITHOUT_US + example, cwd=home, env=environment)
+    assert "token_str" in done.stdout and done.stderr == ""
