@@ -19,7 +19,7 @@ logger = logging.get_logger("transformers.roberta_repro")
 DECODER_ARGUMENTS = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache")
 FLATTENING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 FLATTENED_BATCH = (
-    "This looks like a flattened batch: several sequences in one row. They would attend to each other. "
+    "This is a flattened batch (sequence boundaries, or jumps in position_ids with no attention_mask). "
     "Pass a padded batch with an attention_mask (DataCollatorWithPadding); padding costs nothing here."
 )
 
@@ -68,14 +68,13 @@ def number_positions(padded: Tensor, real: Tensor | None, pad_token_id: int) -> 
     return counted.cumsum(1) * counted + pad_token_id
 
 
-def check_given_positions(position_ids: Tensor, real: Tensor | None, config: PreTrainedConfig) -> None:
+def check_given_positions(position_ids: Tensor, attention_mask: Tensor | None, config: PreTrainedConfig) -> None:
     if not _has_values(position_ids):
         return
     first = config.pad_token_id + 1
     rows = position_ids.reshape(-1, position_ids.shape[-1])
-    advances, restarts = rows[:, 1:] == rows[:, :-1] + 1, rows[:, 1:] == rows[:, :1]
-    flattened = (advances | restarts).all(1) & advances.any(1) & restarts.any(1) & (rows[:, 0] <= first)
-    if flattened.any() and (real is None or real.all()):
+    # With no attention mask, Transformers takes any jump in the positions to start a new sequence.
+    if attention_mask is None and (rows.diff() != 1).any():
         raise ValueError(FLATTENED_BATCH)
     if (rows[:, 0] == 0).all():
         logger.warning_once(  # type: ignore[attr-defined]

@@ -137,7 +137,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         check_extra_arguments(kwargs)
         padded = padded_input(input_ids, inputs_embeds, attention_mask)
         if position_ids is not None:
-            check_given_positions(position_ids, real_tokens(attention_mask), self.config)
+            check_given_positions(position_ids, attention_mask, self.config)
         states: list[Tensor] | None = [] if self._option("output_hidden_states", kwargs) else None
         maps: list[Tensor] | None = [] if self._option("output_attentions", kwargs) else None
         explicit = maps is not None or self.config._attn_implementation == "eager"
@@ -155,6 +155,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
             pooler_output=pooled,
             hidden_states=None if states is None else (*map(layout.tokens.scatter, states), hidden),
             attentions=None if maps is None else tuple(maps),
+            cross_attentions=None if maps is None else (),  # As in stock, so that tuples are equally long.
         )
         return self._returned(output, kwargs)
 
@@ -163,7 +164,8 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         if read is None or not self.encoder.layer:
             return tokens, None
         wanted = Selection.of(read if tokens.chosen is None else read & tokens.chosen, read)
-        if wanted.index is None or any(map(is_hooked, [self, self.encoder, *self.encoder.layer[-1].modules()])):
+        watchers: list[nn.Module] = [self, self.encoder, *self.encoder.layer[-1].modules()]
+        if wanted.index is None or any(map(is_hooked, watchers)):
             return tokens, None
         return wanted, tokens.gather(read).nonzero().squeeze(1)
 
@@ -217,8 +219,8 @@ class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
             is_target = labels != IGNORED
             targets = Selection.of(is_target, padded)
             encoded, extras = self._encode(*inputs, kwargs, read=is_target)
-            loss = target_loss(self.lm_head, targets.gather(encoded[0]), targets.gather(labels), count)
-            return MaskedLMOutput(loss=loss, **extras)
+            rows = targets.gather(encoded[0])
+            return MaskedLMOutput(loss=target_loss(self.lm_head, rows, targets.gather(labels), count), **extras)
 
         encoded, extras = self._encode(*inputs, kwargs)
         tokens = Selection.of(real, padded)

@@ -6,13 +6,13 @@ from . import modeling
 
 
 class RobertaModel(modeling.RobertaReproModel):
-    config: RobertaConfig  # type: ignore[assignment]
-    _auto_class = None
+    config: RobertaConfig
+    _auto_class: str | None = None
 
 
 class _PlainHead(modeling.RobertaReproPreTrainedModel):
-    config: RobertaConfig  # type: ignore[assignment]
-    _auto_class = None
+    config: RobertaConfig
+    _auto_class: str | None = None
 
     def _new_encoder(self, add_pooling_layer: bool = False) -> RobertaModel:
         return RobertaModel(self.config, add_pooling_layer)

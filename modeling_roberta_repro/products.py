@@ -60,7 +60,7 @@ class _OneDnnProduct(torch.autograd.Function):
         return _onednn_linear(rows, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         with torch.autocast("cpu", enabled=False):

@@ -99,12 +99,12 @@ def extend_tokenizer(base: RobertaTokenizer, text: CorpusText, vocab_size: int) 
 
 def describe_fit(tokenizer: PreTrainedTokenizerBase, text: CorpusText) -> dict[str, Any]:
     """Tokens per word on a sample of about a million characters, and what to beware of."""
-    sample, size = [], 0
+    sample, size = list[str](), 0
     for passage in text.shuffled_passages():
         sample += filter(None, passage.split("\n"))
         if (size := size + len(passage)) > 1_000_000:
             break
-    tokens = sum(map(len, literal_encoder(tokenizer).encode_batch_fast(sample)))
+    tokens = sum(len(encoding.ids) for encoding in literal_encoder(tokenizer).encode_batch_fast(sample))
     joined = " ".join(sample)
     words, marks = len(joined.split()), len(regex.findall(r"\p{M}", joined))
     warnings = []

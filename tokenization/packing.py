@@ -113,7 +113,9 @@ class _Cuts:
         return cut if cut > start else None
 
     def _offset(self, token: int) -> int:
-        return int(self.encoding.token_to_chars(token)[0])
+        span = self.encoding.token_to_chars(token)
+        assert span is not None  # Only added special tokens have none.
+        return span[0]
 
 
 _QUOTES_TO_BLANKS = dict.fromkeys(map(ord, "\"'“”‘’„«»‹›「」『』《》()[]（）"), " ")

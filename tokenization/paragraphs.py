@@ -37,23 +37,23 @@ class Paragraphs:
     def of_lines(self, lines: Iterable[str]) -> Iterator[str]:
         after_line = DOCUMENT_END if self.rule == "line" else "\n"
         after_blank = "\n" if self.rule == "file" else DOCUMENT_END
-        previous, blank, width = "", False, None
+        previous, blank, width, capitalised = "", False, None, False
         for window in _windows(lines):
             # A short last window says too little to overrule the one before it.
             if self.rule != "line" and (len(window) > WINDOW_LINES // 4 or not previous):
-                width = _wrap_width(window)
+                width, capitalised = _wrap_width(window), _starts_sentences_with_capitals(window)
             pieces = []
             for line in window:
                 if not line:
                     blank = True
                     continue
-                if previous and blank:
-                    pieces.append(after_blank)
-                elif previous and width and _continues(previous, line, width):
-                    pieces.append(_joint(previous, line))
-                    self.rejoined = True
-                elif previous:
-                    pieces.append(after_line)
+                if previous:
+                    ending = after_blank if blank else after_line
+                    if (width and not blank and _continues(previous, line, width)) or (
+                        capitalised and ending != DOCUMENT_END and _breaks_a_sentence(previous, line)
+                    ):
+                        ending, self.rejoined = _joint(previous, line), True
+                    pieces.append(ending)
                 pieces.append(line)
                 previous, blank = line, False
             yield "".join(pieces)
@@ -89,6 +89,17 @@ def _wrap_width(window: list[str]) -> int | None:
     return width if is_prose and mid_sentence > 0.6 * len(sample) else None
 
 
+def _starts_sentences_with_capitals(window: list[str]) -> bool:
+    pairs = itertools.pairwise(filter(None, window))
+    openings = list(itertools.islice((following[0] for line, following in pairs if line[-1] in ".!?"), 40))
+    return len(openings) >= 5 and sum(map(str.islower, openings)) <= 0.05 * len(openings)
+
+
+def _breaks_a_sentence(line: str, following: str) -> bool:
+    """Catches what a margin does not: a wrapped letter inside a novel, or double spacing."""
+    return following[0].islower() and len(line) >= WRAP_WIDTHS.start and not SENTENCE_END.match(line)
+
+
 def _continues(line: str, following: str, width: int) -> bool:
     if following[0].islower():
         return True
@@ -96,7 +107,9 @@ def _continues(line: str, following: str, width: int) -> bool:
     next_word = 1 if UNSPACED.match(following) else len(following.partition(" ")[0])
     full = len(line) + 1 + next_word >= 0.9 * width
     if SENTENCE_END.match(line):
-        return full and len(line) < 1.5 * width and not following.startswith(DIALOGUE_DASHES)
+        return (
+            full and len(line) < 1.5 * width and not following.startswith(DIALOGUE_DASHES) and not following.isupper()
+        )
     return full or len(line) >= 0.6 * width or line.endswith((",", ";"))  # Shorter still, it is a heading.
 
 

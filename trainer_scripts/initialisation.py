@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from modeling_roberta_repro import RobertaReproForMaskedLM
+from modeling_roberta_repro.layers import SelfAttention
 
 FREQUENCIES, FASTEST, SLOWEST = 8, 1.7, 0.05  # In radians a token.
 RESERVED = 2 * FREQUENCIES  # The first hidden dimensions hold a cosine and a sine of each.
@@ -36,8 +37,7 @@ def start_with_neighbours(model: RobertaReproForMaskedLM, log_frequencies: Tenso
     position_energy = config.hidden_size * POSITION_TO_WORD_LENGTH**2 / (1 + POSITION_TO_WORD_LENGTH**2)
     head_width = config.hidden_size // config.num_attention_heads
     gain = math.sqrt(PEAK_LOGIT * math.sqrt(head_width) / position_energy)
-    for layer in model.roberta.encoder.layer:
-        attention = layer.attention.self
+    for attention in (module for module in model.modules() if isinstance(module, SelfAttention)):
         for head, offset in enumerate(OFFSETS):
             rows = slice(head * head_width, head * head_width + RESERVED)
             # Turning position i's waves by `offset` gives those of position i + offset, whose key then matches best.

@@ -16,7 +16,7 @@ def write_model_card(
     folder: Path, name: str, plan: Plan, run: dict[str, Any], data: dict[str, Any], results: dict[str, Any]
 ) -> None:
     origin = plan.start_from
-    on_hub = origin is not None and not Path(origin).is_absolute()
+    on_hub = origin is not None and not Path(origin).is_dir()
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="fill-mask",
@@ -24,7 +24,11 @@ def write_model_card(
         base_model=origin if on_hub else None,
         datasets=data["hub_datasets"] or None,
     )
-    start = f"further pretrained from `{origin if on_hub else Path(origin).name}`" if origin else "trained from scratch"
+    start = (
+        f"further pretrained from `{origin if on_hub else Path(origin).resolve().name}`"
+        if origin
+        else "trained from scratch"
+    )
     corpus = {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
     recipe = {
         **plan.arguments,

@@ -47,7 +47,7 @@ class Comparison:
 
 def run(options: Namespace) -> Result:
     device = choose_device(options.device)
-    ours = load_model(options.model, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
+    ours = load_model(options.model, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
     head = saved_head(ours.config)
     tokenizer = load_tokenizer(options.model)
     stock = _load_stock(options.model, head, ours).to(device)
@@ -63,8 +63,8 @@ def run(options: Namespace) -> Result:
     failure = ""
     if failed:
         failure = (
-            f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in {failed[0].quantity} on "
-            f"{failed[0].input} input. Use stock Transformers for this model, and please report it."
+            f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
+            f"{failed[0].quantity} on {failed[0].input} input. Use stock Transformers for it, and please report this."
         )
     return Result(fields, text=_table(comparisons), failure=failure)
 
@@ -134,7 +134,7 @@ def _compare(
 
     # Training mode with no hidden states asked for takes every shortcut, so the gradients check those.
     losses = [_loss(result, real) for result in (ours.train()(**inputs), expected)]
-    yield compare("loss", "loss", *losses, floor=1.0)
+    yield compare("loss", "loss", losses[0], losses[1], floor=1.0)
     mine, reference = (_gradients(model, loss) for model, loss in zip((ours, stock), losses, strict=True))
     # Some gradients, such as the key bias's, are zero but for rounding. They are judged on the others' scale.
     floor = 0.01 * max(gradient.abs().max().item() for gradient in reference.values())

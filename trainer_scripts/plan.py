@@ -5,9 +5,9 @@ The plan is stored with the run, so a release with other defaults still resumes 
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
+import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import SIZES, longest_sequence
@@ -43,6 +43,7 @@ class Plan:
     recipe: str
     size: str | None
     start_from: str | None
+    start_digest: str | None  # Of the starting weights, so that their folder may move but not change.
     steps: int | None
     minutes: float | None
     most_passes: int | None
@@ -55,7 +56,7 @@ class Plan:
     arguments: dict[str, Any]  # For `TrainingArguments`.
 
     def settings(self) -> dict[str, Any]:
-        return {**asdict(self), **self.arguments}
+        return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
 
 
 def requested_settings(options: Namespace, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def requested_settings(options: Namespace, fields: dict[str, Any], plan: Plan) -
     identities = {
         "corpus": plan.corpus,
         "tokenizer": options.tokenizer and plan.tokenizer,
-        "start_from": plan.start_from,
+        "start_from": plan.start_digest,
     }
     return {**typed, **identities, **binding(fields)}
 
@@ -82,7 +83,6 @@ def given_tokenizer(options: Namespace, prepared: Prepared | None) -> PreTrained
                 f"--vocab-size cannot change {options.start_from}'s vocabulary. Grow it with `roberta-repro "
                 f"tokenizer CORPUS --extend {options.start_from} --out T`, then pass --tokenizer T."
             )
-        load_model(options.start_from, "ForMaskedLM")  # To complain before the data is prepared, not after.
         own = load_tokenizer(options.start_from)
         tokenizer = tokenizer or own
         check_keeps_ids(own, tokenizer, options.start_from)
@@ -131,7 +131,8 @@ def make_plan(
         max_length=max_length or recipe.max_length,
         recipe=recipe_name,
         size=size,
-        start_from=_identity(options.start_from) if options.start_from else None,
+        start_from=options.start_from,
+        start_digest=_weights_digest(options.start_from) if options.start_from else None,
         steps=recipe.steps if by_default else options.steps or fields.get("max_steps"),
         minutes=recipe.minutes if by_the_clock else options.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
@@ -176,8 +177,11 @@ def _check_agrees_with_prepared(options: Namespace, prepared: Prepared) -> None:
             )
 
 
-def _identity(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+def _weights_digest(name: str) -> str:
+    digest = xxhash.xxh3_128()
+    for _, weight in sorted(load_model(name, "ForMaskedLM").state_dict().items()):
+        digest.update(weight.float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def flag(name: str) -> str:

@@ -59,7 +59,7 @@ def _trainer_fields(options: Namespace) -> dict[str, Any]:
         fields["save_steps"] = options.save_every
     hardware = {"use_cpu": device.type == "cpu", "bf16": bf16}
     if device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        hardware["ddp_backend"] = "gloo"  # type: ignore[assignment]
+        hardware["ddp_backend"] = "gloo"
     return {**hardware, **fields}
 
 

@@ -18,6 +18,11 @@ from .plan import Plan, flag
 from .results import say
 
 FORMAT_VERSION = 1
+CONTENT_DIFFERS = {
+    "corpus": "the corpus has other content",
+    "tokenizer": "the tokenizer is another",
+    "start_from": "--from gives other starting weights",
+}
 
 
 @dataclass
@@ -32,18 +37,12 @@ class RunRecord:
     def differences(self, requested: dict[str, Any], plan: Plan) -> list[str]:
         """A flag differs only if it was typed differently and that makes a difference."""
         was, now = self.plan.settings(), plan.settings()
-        changed = [
-            name
-            for name in dict.fromkeys([*self.requested, *requested])
-            if self.requested.get(name) != requested.get(name)
-            and was.get("steps" if name == "max_steps" else name) != now.get("steps" if name == "max_steps" else name)
-        ]
         return [
-            f"the {name} has other content"
-            if name in ("corpus", "tokenizer")
-            else f"{flag(name)} was {_shown(self.requested.get(name), was.get(name))} "
+            CONTENT_DIFFERS.get(name)
+            or f"{flag(name)} was {_shown(self.requested.get(name), was.get(name))} "
             f"and is now {_shown(requested.get(name), now.get(name))}"
-            for name in changed
+            for name in dict.fromkeys([*self.requested, *requested])
+            if self.requested.get(name) != requested.get(name) and was.get(name) != now.get(name)
         ]
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tokenization.folders import emptied, flush, scratch_beside
 from tokenization.prepared import is_prepared, load_prepared, write_prepared
 from tokenization.sources import Corpus, find_corpus
 
-from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
+from .plan import DATA_SETTINGS, given_tokenizer, make_plan, requested_settings
 from .results import list_fields, say
 from .run_folder import RunFolder, RunRecord
 from .text_commands import learn_tokenizer
@@ -32,7 +33,7 @@ def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, proces
 
     earlier = folder.read()
     if earlier and not (differences := earlier.differences(record.requested, plan)):
-        record = earlier
+        record = replace(earlier, plan=replace(earlier.plan, start_from=plan.start_from))
     elif earlier and (earlier.results or folder.checkpoints()):
         start = folder.path if earlier.results else folder.checkpoints()[-1]
         raise InputError(
@@ -51,7 +52,7 @@ def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, proces
 
 
 def _prepare(corpus: Corpus, record: RunRecord, tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder) -> None:
-    plan: Plan = record.plan
+    plan = record.plan
     staging = emptied(folder.trainer_output / "data")
     with scratch_beside(staging) as scratch:
         text = read_corpus(corpus, Reading(plan.text, plan.encoding, plan.document), scratch)

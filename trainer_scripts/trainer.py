@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer
+from transformers import PrinterCallback, Trainer, TrainerControl
 
 from .held_out import HeldOut
 from .processes import Processes
@@ -14,6 +14,8 @@ from .safeguards import Safeguards
 
 
 class PretrainingTrainer(Trainer):
+    control: TrainerControl
+
     def __init__(
         self, held_out: HeldOut, safeguards: Safeguards, processes: Processes, passes_a_step: float, **options: Any
     ) -> None:

@@ -1,11 +1,11 @@
 """One pretraining run on prepared data, from its first or latest step to its last."""
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import Prepared
@@ -80,7 +80,6 @@ class Training:
         keep = self.fields.get("save_total_limit", KEPT_CHECKPOINTS)
         by_the_clock = not {"save_steps", "save_strategy"} & set(self.fields)
         safeguards = Safeguards(folder, self.processes, keep, by_the_clock)
-        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder.path / "runs"))
         trainer = PretrainingTrainer(
             held_out,
             safeguards,
@@ -93,6 +92,9 @@ class Training:
             processing_class=self.data.tokenizer,
             callbacks=[Progress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
         )
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):  # Its default is inside `Trainer`'s own, temporary folder.
+                callback.logging_dir = callback.logging_dir or str(folder.path / "runs")
         with safeguards.catching_signals(), explaining_write_errors(folder.path, safeguards.last_good):
             trainer.train(resume_from_checkpoint=str(self.checkpoint) if self.checkpoint else None)
         if safeguards.stopping:

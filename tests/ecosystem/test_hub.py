@@ -50,9 +50,10 @@ model.push_to_hub("me/by-hand")
 tokenizer.push_to_hub("me/by-hand")
 batch = tokenizer(["The old <mask>.", "A young sailor sang."], padding=True, return_tensors="pt")
 expected = {"me/model": model(**batch).logits, "me/by-hand": model(**batch).logits}
-arguments = transformers.TrainingArguments("trained", max_steps=2, push_to_hub=True, hub_model_id="me/trained", use_cpu=True)
+arguments = transformers.TrainingArguments("trained", max_steps=2, push_to_hub=True, use_cpu=True)
 rows = datasets.load_from_disk("model/_work/data")["train"]
-trainer = transformers.Trainer(model, arguments, DataCollatorForDynamicMasking(tokenizer), rows, processing_class=tokenizer)
+collator = DataCollatorForDynamicMasking(tokenizer)
+trainer = transformers.Trainer(model, arguments, collator, rows, processing_class=tokenizer)
 trainer.train()
 trainer.push_to_hub()
 expected["me/trained"] = model.eval()(**batch).logits
@@ -73,7 +74,8 @@ def load_with_every_head(name):
     models = {}
     for head in sys.argv[1:]:
         model = getattr(transformers, "AutoModel" + head.removeprefix("Model")).from_pretrained(name, **trusting)
-        assert type(model).__name__ == "RobertaRepro" + head and type(model).__module__.startswith("transformers_modules")
+        assert type(model).__name__ == "RobertaRepro" + head
+        assert type(model).__module__.startswith("transformers_modules")
         model(**{k: x[None] if head == "ForMultipleChoice" else x for k, x in batch.items()})
         models[head] = model
     return models

@@ -87,7 +87,7 @@ def test_hidden_states_attention_maps_and_tuples_match_stock():
     stock.set_attn_implementation("eager")
     batch = {**padded_batch(), "output_hidden_states": True, "output_attentions": True, "return_dict": False}
     real = batch["attention_mask"].bool()
-    (_, pooled, states, maps), (_, stock_pooled, stock_states, stock_maps) = model(**batch), stock(**batch)
+    (_, pooled, states, maps, _), (_, stock_pooled, stock_states, stock_maps, _) = model(**batch), stock(**batch)
     assert_close(pooled, stock_pooled, **CLOSE)
     assert_close([x[real] for x in states], [x[real] for x in stock_states], **CLOSE)
     assert_close([x.transpose(1, 2)[real] for x in maps], [x.transpose(1, 2)[real] for x in stock_maps], **CLOSE)
@@ -96,7 +96,8 @@ def test_hidden_states_attention_maps_and_tuples_match_stock():
 @pytest.mark.parametrize(
     "extra",
     [
-        {"position_ids": torch.tensor([[7, 3, 9, 20, 4]])},
+        {"position_ids": torch.arange(7, 12)[None]},
+        {"position_ids": torch.tensor([[7, 3, 9, 20, 4]]), "attention_mask": torch.ones(2, 5)},
         {"token_type_ids": torch.tensor([[0, 0, 1, 1, 1]] * 2)},
         {"attention_mask": torch.tensor([[1, 0, 1, 0, 1], [1, 1, 1, 1, 1]])},
         {"attention_mask": torch.ones(2, 1, 5, 5).tril().bool()},

@@ -13,7 +13,7 @@ def test_the_trained_file_is_a_stock_roberta_tokenizer(tokenizer):
     assert type(tokenizer) is RobertaTokenizer and (len(tokenizer), tokenizer.model_max_length) == (360, 512)
     assert tokenizer.convert_tokens_to_ids(["<s>", "<pad>", "</s>", "<unk>", "<mask>"]) == [0, 1, 2, 3, 359]
     assert tokenizer.decode(tokenizer("a", "b")["input_ids"]) == "<s>a</s></s>b</s>"
-    assert tokenizer.tokenize("a <mask>") == ["a", "<mask>"]
+    assert tokenizer.encode("a <mask>") == [0, tokenizer.convert_tokens_to_ids("a"), 359, 2]
 
 
 @given(st.text(st.characters(codec="utf-8")))

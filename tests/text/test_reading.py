@@ -186,6 +186,14 @@ def test_hard_wrapped_prose_is_rejoined(read, width):
     assert all(paragraph[-1] in ".!?" for paragraph in found)
 
 
+def test_a_wrapped_or_double_spaced_passage_in_unwrapped_prose_is_rejoined(read):
+    paragraphs, letter = (
+        prose(0, 50),
+        "My dear friend, I write to you from\nthe harbour, where all of the ships\n\nare frozen in.",
+    )
+    assert read("a.txt", "\n".join([*paragraphs, letter])).split("\n")[:-2] == [*paragraphs, " ".join(letter.split())]
+
+
 def test_wrapped_chinese_is_rejoined_without_spaces(read):
     text = "天地玄黄宇宙洪荒日月盈昃辰宿列张寒。" * 40
     assert read("a.txt", textwrap.fill(text, 35)) == f"{text}\n\n"
