@@ -77,7 +77,7 @@ def check_given_positions(position_ids: Tensor, attention_mask: Tensor | None, c
     if attention_mask is None and (rows.diff() != 1).any():
         raise ValueError(FLATTENED_BATCH)
     if (rows[:, 0] == 0).all():
-        logger.warning_once(  # type: ignore[attr-defined]
+        logger.warning_once(
             f"position_ids start at 0, but RoBERTa was trained with positions from {first}. "
             "Leave position_ids out to get those."
         )

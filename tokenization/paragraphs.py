@@ -97,7 +97,7 @@ def _starts_sentences_with_capitals(window: list[str]) -> bool:
 
 def _breaks_a_sentence(line: str, following: str) -> bool:
     """Catches what a margin does not: a wrapped letter inside a novel, or double spacing."""
-    return following[0].islower() and len(line) >= WRAP_WIDTHS.start and not SENTENCE_END.match(line)
+    return following[0].islower() and len(line) in WRAP_WIDTHS and not SENTENCE_END.match(line)
 
 
 def _continues(line: str, following: str, width: int) -> bool:
