@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,11 +22,17 @@ class DelimitedFile:
     path: Path
     encoding: str | None
     delimiter: str
+    names_the_columns: Callable[[list[str]], bool]  # Whether the caller recognises a row as the header.
     quoted: bool = True
 
     @classmethod
-    def open(cls, path: Path, encoding: str | None, usual_delimiter: str) -> "DelimitedFile":
-        candidates = [cls(path, encoding, d, quoted=d != "\t") for d in dict.fromkeys(usual_delimiter + DELIMITERS)]
+    def open(
+        cls, path: Path, encoding: str | None, usual_delimiter: str, names_the_columns: Callable[[list[str]], bool]
+    ) -> "DelimitedFile":
+        candidates = [
+            cls(path, encoding, d, names_the_columns, quoted=d != "\t")
+            for d in dict.fromkeys(usual_delimiter + DELIMITERS)
+        ]
         file = max(candidates, key=cls._fit)
         if file.delimiter != "\t":
             return file
@@ -42,11 +48,15 @@ class DelimitedFile:
         sample = list(itertools.islice(self._filled_rows(), SAMPLE_ROWS))
         if not sample:
             return 1, []
+        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
+        for row, (number, cells) in enumerate(sample):
+            if filled[row] > max(filled[:row], default=1) and self.names_the_columns(cells):
+                return number, cells
         widths = Counter(len(cells) for _, cells in sample)
         width = max(widths, key=lambda width: (widths[width], width))
-        for number, cells in sample:
+        for count, (number, cells) in zip(filled, sample, strict=True):
             # A title fills one cell at most. Spreadsheets pad it with empty ones.
-            if sum(bool(cell.strip()) for cell in cells) > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
+            if count > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
                 return number, cells
         return sample[0]
 
@@ -81,7 +91,7 @@ class DelimitedFile:
         except csv.Error as error:
             place = f"{self.path}, line {number}"
             if "field limit" in str(error):
-                raise too_long(place, "Look for a quote that is never closed.") from None
+                raise _QuotingError(too_long(place, "Look for a quote that is never closed.")) from None
             if "end of data" in str(error):
                 raise _QuotingError(f"{place}: a quote is never closed. Close it, or the file is truncated.") from None
             raise _QuotingError(f'{place}: text follows a closing quote. Write a quote inside a field as "".') from None

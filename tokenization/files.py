@@ -77,9 +77,10 @@ def find_encoding(path: Path, fallback: str | None) -> str:
             if head.startswith(mark):
                 return name
         wide = fallback is not None and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32"))
-        if b"\0" in head or len(head.translate(None, CONTROL_BYTES)) < 0.95 * len(head):
-            if fallback and wide:
-                return fallback
+        binary = len(head.translate(None, CONTROL_BYTES)) < 0.95 * len(head)
+        if fallback and wide and (binary or b"\0" in head):
+            return fallback
+        if binary:
             raise BinaryFileError(
                 f"{path} is a binary file, not text. Leave it out or, if it is UTF-16 without a byte order mark, "
                 "pass --encoding utf-16-le."

@@ -33,12 +33,15 @@ class TextColumn:
         self.title_lines = 0
 
     def of_delimited(self, path: Path, usual_delimiter: str) -> Iterator[Record]:
-        rows = DelimitedFile.open(path, self.encoding, usual_delimiter).rows()
+        numbered = (self.wanted or "").isdecimal()
+        rows = DelimitedFile.open(
+            path, self.encoding, usual_delimiter, lambda cells: not numbered and self._obvious(cells) is not None
+        ).rows()
         if (first := next(rows, None)) is None:
             return
         line, header = first
         self.title_lines = line - 1
-        if self.wanted and self.wanted.isdecimal() and self.wanted not in header:
+        if self.wanted and numbered and self.wanted not in header:
             column, self.name = int(self.wanted) - 1, self.wanted
             if not 0 <= column < len(header):
                 raise InputError(f"{path} has columns 1 to {len(header)}. Give --text one of those numbers.")
@@ -54,6 +57,8 @@ class TextColumn:
             yield f"line {line}", cells[column]
 
     def of_json_lines(self, path: Path) -> Iterator[Record]:
+        if next(filter(str.strip, read_lines(path, self.encoding)), "").strip() in ("[", "{"):
+            return self.of_json(path)  # One indented document, whatever the name says.
         lines = enumerate(read_lines(path, self.encoding), start=1)
         return self._of_objects((f"line {n}", _parse(line, path, n)) for n, line in lines if line.strip())
 
@@ -81,6 +86,7 @@ class TextColumn:
             try:
                 file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 name = self._choose_from_schema(file.schema_arrow)
+                _check_row_sizes(file.metadata, name, path)
                 yield from self._of_batches(file.iter_batches(ROWS_AT_ONCE, columns=[name]), name)
             except (pyarrow.ArrowException, OSError) as error:
                 raise InputError(
@@ -96,17 +102,30 @@ class TextColumn:
         return ((f"row {n}", value) for n, value in enumerate(values, start=1))
 
     def _of_objects(self, items: Iterable[Record]) -> Iterator[Record]:
-        for place, item in items:
+        items = iter(items)
+        for place, item in itertools.chain(self._choose_from_first(items), items):
             if not isinstance(item, dict):
                 yield place, item
-                continue
-            if self.name is None:
-                self._choose(list(item), [key for key, value in item.items() if isinstance(value, str)])
-            if self.name in item:
+            elif self.name in item:
                 yield place, item[self.name]
             else:
+                if self.name is None:
+                    self._choose_from_first(iter([(place, item)]))
                 spellings = (value for key, value in item.items() if _plain(key) == _plain(self.name or ""))
                 yield place, next(spellings, None)
+
+    def _choose_from_first(self, items: Iterator[Record]) -> list[Record]:
+        """Read ahead until the column is clear, since the first object may lack it. Returns what was read."""
+        read, holds_text = [], dict[str, bool]()
+        for place, item in items:
+            read.append((place, item))
+            for key, value in item.items() if isinstance(item, dict) else ():
+                holds_text[key] = holds_text.get(key, False) or isinstance(value, str)
+            if len(read) == ROWS_AT_ONCE or self._obvious(list(holds_text)):
+                break
+        if holds_text:
+            self._choose(list(holds_text), [key for key, is_text in holds_text.items() if is_text])
+        return read
 
     def _items(self, document: object) -> list[object]:
         """The records of a JSON document: a list, a list under some key, or pandas' table of columns."""
@@ -144,6 +163,17 @@ class TextColumn:
             if matches := [name for name in names if _plain(name) in accepted]:
                 return matches[0] if len(matches) == 1 else None
         return None
+
+
+def _check_row_sizes(metadata: pyarrow.parquet.FileMetaData, name: str, path: Path) -> None:
+    """Refuse a huge row from the footer, without unpacking it. A character takes four bytes at most."""
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema == name and column.total_uncompressed_size > 4 * LONGEST_RECORD * max(
+                group.num_rows, 1
+            ):
+                raise too_long(f"{path}, row group {number + 1}", "Split its text into more rows.")
 
 
 def _plain(name: str) -> str:

@@ -75,6 +75,14 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(cli, prepared, tmp_path):
     assert not (tmp_path / "config.json").exists() and not list(tmp_path.glob("checkpoint-*"))
 
 
+def test_bf16_training_keeps_fp32_weights_and_follows_fp32(cli, prepared, tmp_path):
+    flags = ["--size", "tiny", "--steps", 10, "--json", "--precision"]
+    exact, rough = (cli("pretrain", prepared, "--out", tmp_path / p, *flags, p).json for p in ("fp32", "bf16"))
+    assert rough["masked_loss"] == pytest.approx(exact["masked_loss"], abs=0.02)
+    models = [AutoModelForMaskedLM.from_pretrained(tmp_path / p) for p in ("fp32", "bf16")]
+    assert models[1].dtype == torch.float32 and not torch.equal(*(model.lm_head.bias for model in models))
+
+
 def test_minutes_become_a_stored_step_count(cli, prepared, tmp_path):
     command = ["pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--minutes", 0.005, "--json"]
     result = cli(*command).json

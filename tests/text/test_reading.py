@@ -30,9 +30,9 @@ def delimited(delimiter, **options):
     return stream.getvalue()
 
 
-def parquet():
+def parquet(rows=ROWS):
     stream = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), stream)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream)
     return stream.getvalue()
 
 
@@ -91,6 +91,13 @@ def test_compressed_files_are_read_whole_or_refused(read, name, suffix):
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.json", json.dumps({"id": {}, "text": dict(enumerate(TEXTS))})),
         ("a.jsonl", "\n\n".join(json.dumps({"n": 1, "story": text}) for text in TEXTS)),
+        ("a.jsonl", '{"id": "a row that lacks its text"}\n' + FILES["a.jsonl"]),
+        ("a.jsonl", FILES["a.json"]),
+        (
+            "a.csv",
+            "Stories, 2024\n"
+            + "".join(f'{n},x,"{text.replace(chr(34), 2 * chr(34))}"\n' for n, text in enumerate(["text", *TEXTS])),
+        ),
         ("a.csv", delimited(";")),
         ("a.csv", "sep=;\n" + delimited(";")),
         ("a.csv", delimited(",", quoting=csv.QUOTE_ALL)),
@@ -145,7 +152,11 @@ def test_bad_files_are_named(read, name, content, message):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt.gz", gzip.compress(b"x" * 5000)), ("a.json", json.dumps(["x"] * 500, indent=1))],
+    [
+        ("a.txt.gz", gzip.compress(b"x" * 5000)),
+        ("a.json", json.dumps(["x"] * 500, indent=1)),
+        ("a.parquet", parquet([{"text": "x" * 5000}])),
+    ],
 )
 def test_a_record_over_the_limit_is_refused(read, monkeypatch, name, content):
     for module in (files, records):
