@@ -167,10 +167,6 @@ def _save_finished(training: Training, history: list[dict[str, Any]], record: Ru
 
 def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecord, folder: RunFolder) -> Result:
     assert record.results is not None and record.files is not None
-    if missing := [
-        name for name in record.files if not (folder.path / name).exists() and name.endswith((".json", ".safetensors"))
-    ]:
-        raise InputError(f"{folder.path} was finished, but {missing[0]} is gone. Restore it, or give another --out.")
     result = Result({**record.results, "loss_curve": str(folder.path / CURVE_FILE), "out": str(folder.path)})
     result.advice = (
         f'Try it:\n\nroberta-repro fill-mask {quoted(folder.path)} "This is a <mask>."\n\n'

@@ -61,14 +61,15 @@ FROM_SCRATCH = {
 }
 DEFAULT_SIZE = {"paper": "base", "fast": "small"}
 
-# For `--from`, by the size nearest to the model's. Lower rates keep what it has learned.
+# For `--from`, by the size nearest to the model's. Lower rates keep what it has learned:
+# with batches this small, 5e-5 already leaves roberta-base worse on held-out text than it began.
 ADAPTING = replace(FAST_SMALL, dropout=None, neighbour_initialisation=False, most_passes=10)
 CONTINUING = {
     "paper": FROM_SCRATCH["paper"],
     "fast": {
         "tiny": replace(ADAPTING, learning_rate=1e-3),
         "small": replace(ADAPTING, learning_rate=3e-4),
-        "base": replace(ADAPTING, learning_rate=5e-5, batch_size=8),
-        "large": replace(ADAPTING, learning_rate=2e-5, batch_size=8),
+        "base": replace(ADAPTING, learning_rate=1e-5, batch_size=8),
+        "large": replace(ADAPTING, learning_rate=5e-6, batch_size=8),
     },
 }

@@ -84,6 +84,9 @@ class RunFolder:
     def write(self, record: RunRecord) -> None:
         write_record(self._record, FORMAT_VERSION, asdict(record))
 
+    def holds_model(self) -> bool:
+        return all((self.path / name).exists() for name in ("config.json", "model.safetensors"))
+
     def checkpoints(self) -> list[Path]:
         """The whole ones, oldest first."""
         numbered = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]

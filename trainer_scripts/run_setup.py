@@ -34,6 +34,8 @@ def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, proces
     earlier = folder.read()
     if earlier and not (differences := earlier.differences(record.requested, plan)):
         record = replace(earlier, plan=replace(earlier.plan, start_from=plan.start_from))
+        if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
+            record.results = None
     elif earlier and (earlier.results or folder.checkpoints()):
         start = folder.path if earlier.results else folder.checkpoints()[-1]
         raise InputError(

@@ -36,7 +36,6 @@ def test_two_processes_make_the_update_of_one(runs):
 def test_one_process_resumes_what_two_began(cli, corpus, runs, tmp_path):
     one, _, two, _ = runs
     out = shutil.copytree(two, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoint-4"))
-    record = json.loads((out / "_work/run.json").read_text())
-    (out / "_work/run.json").write_text(json.dumps({**record, "results": None}))
+    (out / "model.safetensors").unlink()
     assert "checkpoint-2" in cli("pretrain", corpus, "--out", out, *FLAGS).err
     assert_close(load_file(out / "model.safetensors"), load_file(one / "model.safetensors"), atol=1e-6, rtol=1e-5)

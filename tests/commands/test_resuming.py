@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import shutil
 import signal
@@ -116,8 +115,6 @@ def test_a_run_cut_off_at_its_end_is_finished_from_a_whole_checkpoint(
     unbroken, tmp_path, assert_resumes, damaged, step
 ):
     shutil.copytree(unbroken[0], tmp_path, dirs_exist_ok=True)
-    record = json.loads((tmp_path / "_work/run.json").read_text())
-    (tmp_path / "_work/run.json").write_text(json.dumps({**record, "results": None}))
     (tmp_path / "model.safetensors").unlink()
     if damaged:
         os.truncate(tmp_path / "checkpoint-12" / damaged, 5000)
