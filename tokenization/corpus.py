@@ -2,8 +2,9 @@
 
 import json
 import os
+import sys
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from .sources import Corpus, FileSource, HubSource, Source
 PASSAGE_CHARACTERS = 1 << 16
 # Starting worker processes pays off from about this many bytes or characters.
 PARALLEL_FROM = 4_000_000
+HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
 PASSAGE_COLUMNS = Features(
     text=Value("string"),
@@ -84,6 +86,10 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         size = sum(s.path.stat().st_size if isinstance(s, FileSource) else 0 for s in corpus.sources)
         workers = available_cores() if size >= PARALLEL_FROM else 1
     workers = min(workers, len(corpus.sources))
+    print(f"Reading {len(corpus.sources):,} source(s).", file=sys.stderr)
+    # The library's bar would count passages and call them examples.
+    had_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
     passages = datasets.Dataset.from_generator(
         _rows,
         features=PASSAGE_COLUMNS,
@@ -93,13 +99,17 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         num_proc=workers if workers > 1 else None,
         writer_batch_size=64,
     )
+    if had_bars:
+        datasets.enable_progress_bars()
 
-    assumed, skipped = Counter[str](), list(corpus.skipped)
-    for encoded in passages.data["notes"].drop_null().to_pylist():
+    assumed, skipped = defaultdict[str, list[Source]](list), list(corpus.skipped)
+    # Each source leaves one row of notes, and the first error comes before any that are missing.
+    for source, encoded in zip(corpus.sources, passages.data["notes"].drop_null().to_pylist(), strict=False):
         notes = _SourceNotes(**json.loads(encoded))
         if notes.error:
             raise InputError(notes.error)
-        assumed.update(notes.assumed)
+        for what in notes.assumed:
+            assumed[what].append(source)
         skipped.extend(notes.skipped)
     documents = sum(len(keys.flatten()) for keys in passages.data["document_keys"].chunks)
     if not documents:
@@ -107,11 +117,16 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
     report = {
         "corpus": corpus.names,
         "hub_datasets": [source.name.partition(":")[0] for source in corpus.sources if isinstance(source, HubSource)],
-        "assumed": [f"{what} ({count} of {len(corpus.sources)})" for what, count in assumed.items()],
+        "assumed": [f"{what} ({_which(sources, len(corpus.sources))})" for what, sources in assumed.items()],
         "skipped": skipped,
         "documents": documents,
     }
     return CorpusText(passages, report)
+
+
+def _which(sources: list[Source], total: int) -> str:
+    names = f": {', '.join(Path(str(source)).name for source in sources)}" if len(sources) < min(4, total) else ""
+    return f"{len(sources)} of {total}{names}"
 
 
 def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any]]:
@@ -179,12 +194,7 @@ def _records(source: Source, column: TextColumn) -> Iterator[Record]:
 
 
 def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes) -> Iterator[str]:
-    counts, firsts = Counter[str](), dict[str, str]()
-
-    def note(kind: str, place: str) -> None:
-        counts[kind] += 1
-        firsts.setdefault(kind, place)
-
+    blank_rows, first_blank = 0, ""
     for place, text in records:
         if isinstance(text, list) and all(isinstance(paragraph, str) for paragraph in text):
             text = "\n".join(text)
@@ -193,7 +203,7 @@ def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes
                 f"{source}, {place}: holds {type(text).__name__}, not text. Name another column with --text."
             )
         if not text or text.isspace():
-            note("row(s) without text", place)
+            blank_rows, first_blank = blank_rows + 1, first_blank or place
             continue
         if len(text) > LONGEST_RECORD:
             raise too_long(f"{source}, {place}", "Split it into several rows.")
@@ -201,9 +211,11 @@ def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes
             text.encode()
         except UnicodeEncodeError:  # JSON can hold half an emoji, and scraped text often does.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            note("row(s) where half a surrogate pair became U+FFFD", place)
+            if HALF_PAIRS not in notes.assumed:
+                notes.assumed.append(HALF_PAIRS)
         yield text
-    notes.skipped.extend(f"{source}: {count} {kind}, the first at {firsts[kind]}" for kind, count in counts.items())
+    if blank_rows:
+        notes.skipped.append(f"{source}: {blank_rows} row(s) without text, the first at {first_blank}")
 
 
 def _passages(pieces: Iterable[str]) -> Iterator[str]:

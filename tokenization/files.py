@@ -77,7 +77,7 @@ def find_encoding(path: Path, fallback: str | None) -> str:
             if head.startswith(mark):
                 return name
         wide = fallback is not None and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32"))
-        binary = len(head.translate(None, CONTROL_BYTES)) < 0.95 * len(head)
+        binary = head.startswith(b"%PDF-") or len(head.translate(None, CONTROL_BYTES)) < 0.95 * len(head)
         if fallback and wide and (binary or b"\0" in head):
             return fallback
         if binary:
@@ -87,15 +87,19 @@ def find_encoding(path: Path, fallback: str | None) -> str:
             )
         if fallback is None:
             return "utf-8"
-        decoder, beyond_ascii = codecs.getincrementaldecoder("utf-8")(), False
-        try:
-            while head and not beyond_ascii:
-                beyond_ascii = not decoder.decode(head).isascii()
-                head = stream.read(READ_SIZE)
-            decoder.decode(head, final=len(head) < READ_SIZE)
-        except UnicodeDecodeError:
-            return fallback
-    return "utf-8" if beyond_ascii else fallback
+        while head.isascii() and (head := stream.read(READ_SIZE)):
+            pass
+        if not head or _is_mostly_utf8(head + stream.read(READ_SIZE)):
+            return "utf-8" if head else fallback
+    # As in browsers: files said to be Latin-1 have cp1252's quotes and dashes where Latin-1 has control codes.
+    return "cp1252" if codecs.lookup(fallback).name == "iso8859-1" else fallback
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Tells UTF-8 with a few damaged bytes from a legacy encoding, which is seldom valid UTF-8 by chance."""
+    text = data.decode("utf-8", "replace")
+    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
+    return len(text) - len(text.encode("ascii", "ignore")) - damaged > 2 * damaged
 
 
 def read_lines(path: Path, fallback_encoding: str | None) -> Iterator[str]:
@@ -133,6 +137,8 @@ def _undecodable(path: Path, encoding: str, lines_read: int, error: UnicodeError
                 f"{place}: ends in the middle of a character, so it is truncated. Copy it again or, if it is not "
                 f"{encoding}, name its encoding with --encoding."
             )
+        if encoding == "utf-8-sig" or (encoding == "utf-8" and _is_mostly_utf8(error.object)):
+            return InputError(f"{place}: {cause} is damage in a file that is otherwise UTF-8. Correct or remove it.")
     return InputError(
         f"{place}: not valid {encoding.removesuffix('-sig')} ({cause}). Name the file's encoding with --encoding, "
         "for example cp1252, cp1251 or shift_jis, or convert it to UTF-8."

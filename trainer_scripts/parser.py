@@ -85,6 +85,13 @@ def build_parser() -> Parser:
     return parser
 
 
+def pretrain_flags() -> list[str]:
+    sub = Parser()
+    _add_corpus(sub)
+    _add_pretraining(sub)
+    return list(sub._option_string_actions)
+
+
 def _add_corpus(sub: Parser, more_help: str = "") -> None:
     sub.add_argument("corpus", nargs="+", metavar="CORPUS", help=CORPUS_HELP + more_help)
     sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the result goes")

@@ -1,6 +1,7 @@
 """Flags that `pretrain` passes through to `TrainingArguments`."""
 
 import argparse
+import difflib
 import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,6 +10,8 @@ from transformers import HfArgumentParser, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from tokenization.errors import InputError, first_line
+
+from .parser import pretrain_flags
 
 _FIXED_ORDER = "the order of the data follows from --seed alone"
 _RESUMING = "it would break resuming"
@@ -47,9 +50,13 @@ def parse_trainer_flags(flags: Sequence[str]) -> dict[str, Any]:
         action.default = argparse.SUPPRESS
     given, unknown = parser.parse_known_args(flags)
     if unknown:
+        flag = unknown[0].partition("=")[0]
+        known = [*parser._option_string_actions, *pretrain_flags()]
+        similar = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
+        remedy = f"Did you mean {similar[0]}?" if similar else "See `roberta-repro pretrain --help`."
         raise InputError(
-            f"{unknown[0]} is neither a flag of pretrain nor a field of TrainingArguments. See `roberta-repro "
-            "pretrain --help`, and name the corpus before the flags."
+            f"{flag} is neither a flag of pretrain nor a field of TrainingArguments. "
+            + (remedy if flag.startswith("-") else "If it is part of the corpus, name it before the flags.")
         )
     for name, value in vars(given).items():
         if name in REFUSED:

@@ -102,7 +102,8 @@ def test_trainer_fields_pass_through_and_logs_reach_tensorboard(cli, prepared, t
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        (["--learnin_rate", "1"], "neither a flag"),
+        (["--learnin_rate", "1"], "Did you mean --learning_rate?"),
+        (["--step", "1"], "Did you mean --steps?"),
         (["--learning_rate", "fast"], "invalid float"),
         (["--learning_rate", "-1"], "--learning_rate"),
         (["--save_only_model"], "break resuming"),

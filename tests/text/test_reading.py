@@ -125,6 +125,14 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
         read("b.txt", ("One.\n" * 3000 + "Ação boa.").encode("cp1252"))
     (tmp_path / "c.txt").write_text("Coração.", encoding="utf-8")
     assert read("?.txt", encoding="cp1252").endswith("One.\nAção boa.\n\nCoração.\n\n")
+    assert read("e.txt", "“Olá” – sim.".encode("cp1252"), encoding="latin-1") == "“Olá” – sim.\n\n"
+    for encoding, text in {
+        "gbk": "人人生而自由，在尊严和权利上一律平等。",
+        "cp1251": "Все люди рождаются свободными.",
+    }.items():
+        assert read("f.txt", text.encode(encoding), encoding=encoding) == f"{text}\n\n"
+    with pytest.raises(InputError, match="line 2: byte 0xE9 is damage"):
+        read("g.txt", "Coração é ótimo.\n".encode() + b"Caf\xe9 bom.", encoding="cp1252")
     assert read("d.txt", "Ação.".encode("utf-16-le"), encoding="utf-16-le") == "Ação.\n\n"
 
 
@@ -133,6 +141,7 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
     [
         ("a.txt", b"", "a.txt: empty"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.txt is a binary file"),
+        ("a.pdf", b"%PDF-1.4\n1 0 obj", "a.pdf is a binary file"),
         ("a.txt", "Olá".encode()[:-1], "a.txt, line 1.*truncated"),
         ("a.txt", "Words.\n" * 20000 + "\0", "line 20001: holds NUL"),
         ("a.jsonl", '{"text": "One."}\n{"text": "Tw', "a.jsonl, line 2: not valid JSON"),
@@ -173,8 +182,9 @@ def test_all_that_is_skipped_in_a_folder_is_named(read, tmp_path):
         (folder / name).write_bytes(data)
     assert read("corpus") == "One.\n\nTwo \ufffd\n\n"
     skipped = "\n".join(read.report["skipped"])
-    for phrase in ["blank.txt: empty", "photo.jpg: binary", ".DS_Store: hidden", "2 row(s) without text", "U+FFFD"]:
+    for phrase in ["blank.txt: empty", "photo.jpg: binary", ".DS_Store: hidden", "2 row(s) without text"]:
         assert phrase in skipped
+    assert "half a surrogate pair stands for U+FFFD (1 of 4: rows.jsonl)" in read.report["assumed"]
 
 
 @pytest.mark.parametrize(
