@@ -51,7 +51,7 @@ class Plan:
     masking: Masking
     seed: int
     save_as: str
-    dropout: float | None
+    dropout: float
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
 

@@ -130,7 +130,7 @@ def _describe(training: Training, steps: int, timing: Timing | None = None) -> d
         **fields,
         **plan.arguments,
         "warmup_steps": training.warmup_steps(steps),
-        "dropout": training.model.roberta.embeddings.dropout.p,
+        "dropout": plan.dropout,
         "memory_gb": round(timing.memory_bytes / 1e9, 2),
         "seconds_per_step": round(timing.step_seconds, 3),
         "expected_seconds": round(steps * timing.step_seconds),

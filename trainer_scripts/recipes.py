@@ -12,7 +12,7 @@ class Recipe:
     batch_size: int
     max_length: int
     vocab_size: int
-    dropout: float | None  # None keeps the model's own.
+    dropout: float
     max_grad_norm: float  # Zero is no clipping.
     neighbour_initialisation: bool
     # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
@@ -63,7 +63,7 @@ DEFAULT_SIZE = {"paper": "base", "fast": "small"}
 
 # For `--from`, by the size nearest to the model's. Lower rates keep what it has learned:
 # with batches this small, 5e-5 already leaves roberta-base worse on held-out text than it began.
-ADAPTING = replace(FAST_SMALL, dropout=None, neighbour_initialisation=False, most_passes=10)
+ADAPTING = replace(FAST_SMALL, neighbour_initialisation=False, most_passes=10)
 CONTINUING = {
     "paper": FROM_SCRATCH["paper"],
     "fast": {

@@ -27,11 +27,10 @@ def starting_model(plan: Plan, data: Prepared, checkpoint: Path | None) -> PreTr
         add_new_tokens(model, load_tokenizer(plan.start_from), data.tokenizer)
     else:
         model = _fresh(plan, data)
-    if plan.dropout is not None:
-        # Set on the modules, so that every saved config keeps its dropout for fine-tuning.
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = plan.dropout
+    # Set on the modules, so that every saved config keeps its dropout for fine-tuning.
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = plan.dropout
     return model
 
 
