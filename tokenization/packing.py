@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal
 
@@ -12,6 +13,9 @@ from .paragraphs import DOCUMENT_END
 from .sentences import sentence_ends
 
 Packing = Literal["full", "doc"]
+
+# An encoding takes some 100 bytes a token. Few at a time stay in the processor's cache and reuse their memory.
+LINES_AT_ONCE = 64
 
 
 def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
@@ -41,7 +45,7 @@ class Packer:
         """Pack text in which a newline ends a paragraph and a blank line ends a document."""
         self.encoder.encode_special_tokens = True  # Pickling for a worker process forgets this.
         documents = [[line for line in part.split("\n") if line] for part in text.split(DOCUMENT_END)]
-        encodings = iter(self.encoder.encode_batch([line for lines in documents for line in lines]))
+        encodings = self._encode([line for lines in documents for line in lines])
         blocks = [[self.start_id]]
         for lines in documents:
             if self.packing == "doc" and len(blocks[-1]) > 1:
@@ -53,6 +57,10 @@ class Packer:
                     self._add(blocks, line, encoding, ids, separator)
                     separator = []
         return [block for block in blocks if len(block) > 1]
+
+    def _encode(self, lines: list[str]) -> Iterator[Encoding]:
+        for start in range(0, len(lines), LINES_AT_ONCE):
+            yield from self.encoder.encode_batch(lines[start : start + LINES_AT_ONCE])
 
     def _add(
         self, blocks: list[list[int]], text: str, encoding: Encoding, ids: list[int], separator: list[int]

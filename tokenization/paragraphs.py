@@ -47,7 +47,10 @@ class Paragraphs:
                 if not line:
                     blank = True
                     continue
-                if previous:
+                if width and previous and not blank and "a" <= line[0] <= "z" and "a" <= previous[-1] <= "z":
+                    pieces.append(" ")  # Most wrapped lines, settled without the calls below.
+                    self.rejoined = True
+                elif previous:
                     ending = after_blank if blank else after_line
                     if (width and not blank and _continues(previous, line, width)) or (
                         capitalised and ending != DOCUMENT_END and _breaks_a_sentence(previous, line)
