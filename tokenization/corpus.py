@@ -16,8 +16,9 @@ from datasets import Features, List, Value
 
 from .errors import InputError
 from .files import LONGEST_RECORD, BinaryFileError, check_encoding, find_encoding, read_lines, too_long
+from .json_files import Record, without_half_pairs
 from .paragraphs import DOCUMENT_END, DocumentRule, Paragraphs
-from .records import Record, TextColumn
+from .records import TextColumn
 from .sentences import sentence_ends
 from .sources import Corpus, FileSource, HubSource, Source
 
@@ -189,8 +190,9 @@ def _records(source: Source, column: TextColumn) -> Iterator[Record]:
         return column.of_dataset(source.dataset)
     if source.format in ("CSV", "TSV"):
         return column.of_delimited(source.path, "," if source.format == "CSV" else "\t")
-    readers = {"JSON": column.of_json, "JSON Lines": column.of_json_lines, "Parquet": column.of_parquet}
-    return readers[source.format](source.path)
+    if source.format == "Parquet":
+        return column.of_parquet(source.path)
+    return column.of_json(source.path, named_lines=source.format == "JSON Lines")
 
 
 def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes) -> Iterator[str]:
@@ -207,13 +209,10 @@ def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes
             continue
         if len(text) > LONGEST_RECORD:
             raise too_long(f"{source}, {place}", "Split it into several rows.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # JSON can hold half an emoji, and scraped text often does.
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            if HALF_PAIRS not in notes.assumed:
-                notes.assumed.append(HALF_PAIRS)
-        yield text
+        mended = without_half_pairs(text)
+        if mended is not text and HALF_PAIRS not in notes.assumed:
+            notes.assumed.append(HALF_PAIRS)
+        yield mended
     if blank_rows:
         notes.skipped.append(f"{source}: {blank_rows} row(s) without text, the first at {first_blank}")
 

@@ -44,21 +44,7 @@ class DelimitedFile:
         return file if (file._count_even_rows() or 0) > quoted_rows and len(file.start()[1]) > 1 else quoted
 
     def start(self) -> NumberedRow:
-        """The table's first row, after any title lines."""
-        sample = list(itertools.islice(self._filled_rows(), SAMPLE_ROWS))
-        if not sample:
-            return 1, []
-        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
-        for row, (number, cells) in enumerate(sample):
-            if filled[row] > max(filled[:row], default=1) and self.names_the_columns(cells):
-                return number, cells
-        widths = Counter(len(cells) for _, cells in sample)
-        width = max(widths, key=lambda width: (widths[width], width))
-        for count, (number, cells) in zip(filled, sample, strict=True):
-            # A title fills one cell at most. Spreadsheets pad it with empty ones.
-            if count > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
-                return number, cells
-        return sample[0]
+        return find_start(list(itertools.islice(self._filled_rows(), SAMPLE_ROWS)), self.names_the_columns)
 
     def rows(self) -> Iterator[NumberedRow]:
         """Every row that is not blank, from the first, with the line on which it starts."""
@@ -115,6 +101,23 @@ class DelimitedFile:
         except _QuotingError:
             return None
         return widths.total() if len(widths) == 1 else None
+
+
+def find_start(sample: list[NumberedRow], names_the_columns: Callable[[list[str]], bool]) -> NumberedRow:
+    """The table's first row, after any title lines."""
+    if not sample:
+        return 1, []
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
+    for row, (number, cells) in enumerate(sample):
+        if filled[row] > max(filled[:row], default=1) and names_the_columns(cells):
+            return number, cells
+    widths = Counter(len(cells) for _, cells in sample)
+    width = max(widths, key=lambda width: (widths[width], width))
+    for count, (number, cells) in zip(filled, sample, strict=True):
+        # A title fills one cell at most. Spreadsheets pad it with empty ones.
+        if count > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
+            return number, cells
+    return sample[0]
 
 
 class _QuotingError(InputError):

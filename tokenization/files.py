@@ -106,32 +106,34 @@ def read_lines(path: Path, fallback_encoding: str | None) -> Iterator[str]:
     """The file's lines, each ending in "\\n" whatever the file used, except perhaps the last."""
     encoding = find_encoding(path, fallback_encoding)
     with open_bytes(path) as stream:
-        text = io.TextIOWrapper(stream, encoding)
-        number = 0
-        try:
-            while line := text.readline(LONGEST_RECORD + 1):
-                number += 1
-                if len(line) > LONGEST_RECORD:
-                    raise too_long(f"{path}, line {number}", "Break it into lines.")
-                if "\0" in line:
-                    raise InputError(
-                        f"{path}, line {number}: holds NUL bytes, so it is binary or damaged. Remove them."
-                    )
-                yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
-        except UnicodeError as error:
-            raise _undecodable(path, encoding, number, error) from None
+        yield from decode_lines(stream, encoding, str(path))
+
+
+def decode_lines(stream: IO[bytes], encoding: str, source: str) -> Iterator[str]:
+    text = io.TextIOWrapper(stream, encoding)
+    number = 0
+    try:
+        while line := text.readline(LONGEST_RECORD + 1):
+            number += 1
+            if len(line) > LONGEST_RECORD:
+                raise too_long(f"{source}, line {number}", "Break it into lines.")
+            if "\0" in line:
+                raise InputError(f"{source}, line {number}: holds NUL bytes, so it is binary or damaged. Remove them.")
+            yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
+    except UnicodeError as error:
+        raise _undecodable(source, encoding, number, error) from None
 
 
 def too_long(place: str, remedy: str) -> InputError:
     return InputError(f"{place}: longer than {LONGEST_RECORD:,} characters, the limit for one record. {remedy}")
 
 
-def _undecodable(path: Path, encoding: str, lines_read: int, error: UnicodeError) -> InputError:
-    place, cause = str(path), first_line(error)
+def _undecodable(source: str, encoding: str, lines_read: int, error: UnicodeError) -> InputError:
+    place, cause = source, first_line(error)
     if isinstance(error, UnicodeDecodeError):
         # The decoder works a buffer ahead of the last line that it gave out.
         number = lines_read + 1 + error.object[: error.start].decode(error.encoding, "replace").count("\n")
-        place, cause = f"{path}, line {number}", f"byte 0x{error.object[error.start]:02X}"
+        place, cause = f"{source}, line {number}", f"byte 0x{error.object[error.start]:02X}"
         if error.reason in ("unexpected end of data", "truncated data"):
             return InputError(
                 f"{place}: ends in the middle of a character, so it is truncated. Copy it again or, if it is not "

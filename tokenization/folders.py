@@ -33,6 +33,31 @@ def new_folder(out: Path, marker: str) -> Iterator[Path]:
 
 
 @contextmanager
+def new_file(out: Path) -> Iterator[Path]:
+    """Yield a staging file that becomes `out` on success."""
+    _check_absent(out)
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out a place you can write to.") from None
+    try:
+        yield partial
+        with partial.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        _check_absent(out)
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _check_absent(out: Path) -> None:
+    if out.exists():
+        raise InputError(f"{out} already exists. Remove it, or give --out another name.")
+
+
+@contextmanager
 def scratch_beside(staging: Path) -> Iterator[Path]:
     """Room for intermediate files on the output's disk, since the system's temporary folder may be small."""
     scratch = emptied(staging.with_name("scratch"))

@@ -2,20 +2,17 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from .paragraph_encoder import ParagraphEncoder
 from .paragraphs import DOCUMENT_END
 from .sentences import sentence_ends
 
 Packing = Literal["full", "doc"]
-
-# An encoding takes some 100 bytes a token. Few at a time stay in the processor's cache and reuse their memory.
-LINES_AT_ONCE = 64
 
 
 def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
@@ -38,33 +35,24 @@ def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
 
 class Packer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, packing: Packing) -> None:
-        self.encoder, self.max_length, self.packing = literal_encoder(tokenizer), max_length, packing
+        self.encoder, self.max_length, self.packing = ParagraphEncoder(literal_encoder(tokenizer)), max_length, packing
         self.start_id, self.end_id = tokenizer.cls_token_id, tokenizer.sep_token_id
 
     def __call__(self, text: str) -> list[list[int]]:
         """Pack text in which a newline ends a paragraph and a blank line ends a document."""
-        self.encoder.encode_special_tokens = True  # Pickling for a worker process forgets this.
         documents = [[line for line in part.split("\n") if line] for part in text.split(DOCUMENT_END)]
-        encodings = self._encode([line for lines in documents for line in lines])
         blocks = [[self.start_id]]
         for lines in documents:
             if self.packing == "doc" and len(blocks[-1]) > 1:
                 blocks.append([self.start_id])
             separator = [self.end_id]
             for line in lines:
-                encoding = next(encodings)
-                if ids := encoding.ids:
-                    self._add(blocks, line, encoding, ids, separator)
+                if ids := self.encoder.encode(line):
+                    self._add(blocks, line, ids, separator)
                     separator = []
         return [block for block in blocks if len(block) > 1]
 
-    def _encode(self, lines: list[str]) -> Iterator[Encoding]:
-        for start in range(0, len(lines), LINES_AT_ONCE):
-            yield from self.encoder.encode_batch(lines[start : start + LINES_AT_ONCE])
-
-    def _add(
-        self, blocks: list[list[int]], text: str, encoding: Encoding, ids: list[int], separator: list[int]
-    ) -> None:
+    def _add(self, blocks: list[list[int]], text: str, ids: list[int], separator: list[int]) -> None:
         """Append a paragraph, after `separator` unless it opens a block. What does not fit opens new ones."""
         start, cuts = 0, None
         while True:
@@ -75,7 +63,7 @@ class Packer:
             if limit >= len(ids):
                 block += [*lead, *ids[start:], self.end_id]
                 return
-            cuts = cuts or _Cuts(text, encoding)
+            cuts = cuts or _Cuts(text, self.encoder.starts(text, ids))
             end = cuts.at_sentence(start, limit) or (None if is_open else cuts.within_sentence(start, limit))
             if end:
                 block += [*lead, *ids[start:end], self.end_id]
@@ -86,8 +74,8 @@ class Packer:
 class _Cuts:
     """Finds the best token index in (start, limit] at which to cut one paragraph."""
 
-    def __init__(self, text: str, encoding: Encoding) -> None:
-        self.text, self.encoding = text, encoding
+    def __init__(self, text: str, token_starts: list[int]) -> None:
+        self.text, self.token_starts = text, token_starts
 
     @cached_property
     def ends(self) -> list[int]:
@@ -97,7 +85,7 @@ class _Cuts:
         return self._last_of(self.ends, start, limit) if limit > start else None
 
     def within_sentence(self, start: int, limit: int) -> int:
-        first, last = self._offset(start), self._offset(limit)
+        first, last = self.token_starts[start], self.token_starts[limit]
         # The splitter keeps a quotation whole. With the quotes blanked, it finds the sentences inside.
         window = self.text[first : last + 20].translate(_QUOTES_TO_BLANKS)
         inner_ends = [self._past_closing_marks(first + end) for end in sentence_ends(window)]
@@ -114,16 +102,11 @@ class _Cuts:
         return offset
 
     def _last_of(self, offsets: list[int], start: int, limit: int) -> int | None:
-        fitting = bisect_right(offsets, self._offset(limit))
+        fitting = bisect_right(offsets, self.token_starts[limit])
         if not fitting:
             return None
-        cut = bisect_left(range(limit + 1), offsets[fitting - 1], lo=start, key=self._offset)
+        cut = bisect_left(self.token_starts, offsets[fitting - 1], start, limit + 1)
         return cut if cut > start else None
-
-    def _offset(self, token: int) -> int:
-        span = self.encoding.token_to_chars(token)
-        assert span is not None  # Only added special tokens have none.
-        return span[0]
 
 
 _QUOTES_TO_BLANKS = dict.fromkeys(map(ord, "\"'“”‘’„«»‹›「」『』《》()[]（）"), " ")

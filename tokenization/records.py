@@ -1,27 +1,20 @@
 """The text column of JSON, JSON Lines, CSV, TSV and Parquet files, and of Hub data sets."""
 
 import itertools
-import json
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import datasets
 import pyarrow
-import pyarrow.parquet
 
 from .delimited import DelimitedFile
-from .errors import InputError, first_line
-from .files import LONGEST_RECORD, open_bytes, read_lines, too_long
+from .errors import InputError
+from .files import read_lines
+from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
+from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
 
 USUAL_TEXT_COLUMNS = ("content", "body", "sentence", "document", "paragraph", "article", "raw_content")
-ROWS_AT_ONCE = 64
-
-# Where a record is ("line 7") and what its text column holds.
-Record = tuple[str, object]
 
 
 class TextColumn:
@@ -56,42 +49,16 @@ class TextColumn:
                 )
             yield f"line {line}", cells[column]
 
-    def of_json_lines(self, path: Path) -> Iterator[Record]:
-        if next(filter(str.strip, read_lines(path, self.encoding)), "").strip() in ("[", "{"):
-            return self.of_json(path)  # One indented document, whatever the name says.
-        lines = enumerate(read_lines(path, self.encoding), start=1)
-        return self._of_objects((f"line {n}", _parse(line, path, n)) for n, line in lines if line.strip())
-
-    def of_json(self, path: Path) -> Iterator[Record]:
-        if _is_json_lines(path, self.encoding):
-            return self.of_json_lines(path)
-        lines, size = [], 0
-        for line in read_lines(path, self.encoding):
-            lines.append(line)
-            if (size := size + len(line)) > LONGEST_RECORD:
-                raise too_long(str(path), "A JSON file is read whole: save it as JSON Lines instead.")
-        text = "".join(lines)
-        items = self._items(_parse(text, path, 1)) if text.strip() else []
-        return self._of_objects((f"item {n}", item) for n, item in enumerate(items, start=1))
+    def of_json(self, path: Path, named_lines: bool) -> Iterator[Record]:
+        if is_json_lines(path, self.encoding, named_lines):
+            return self._of_objects(parse_lines(read_lines(path, self.encoding), str(path)))
+        return self._of_objects(numbered_items(self._items(read_document(path, self.encoding))))
 
     def of_parquet(self, path: Path) -> Iterator[Record]:
-        with ExitStack() as stack:
-            stream: IO[bytes] = stack.enter_context(path.open("rb"))
-            if stream.read(4) != b"PAR1":  # Parquet needs to seek, which a compressed stream cannot.
-                stream = stack.enter_context(tempfile.TemporaryFile())
-                with open_bytes(path) as compressed:
-                    shutil.copyfileobj(compressed, stream)
-            if not stream.tell():
-                return
-            try:
-                file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        with open_parquet(path) as file:
+            if file is not None:
                 name = self._choose_from_schema(file.schema_arrow)
-                _check_row_sizes(file.metadata, name, path)
-                yield from self._of_batches(file.iter_batches(ROWS_AT_ONCE, columns=[name]), name)
-            except (pyarrow.ArrowException, OSError) as error:
-                raise InputError(
-                    f"{path} is truncated, or is not Parquet ({first_line(error)}). Copy or download it again."
-                ) from None
+                yield from self._of_batches(read_batches(file, [name], path), name)
 
     def of_dataset(self, dataset: datasets.Dataset) -> Iterator[Record]:
         name = self._choose_from_schema(dataset.data.schema)
@@ -128,20 +95,11 @@ class TextColumn:
         return read
 
     def _items(self, document: object) -> list[object]:
-        """The records of a JSON document: a list, a list under some key, or pandas' table of columns."""
-        if isinstance(document, list):
-            return document
-        if not isinstance(document, dict):
-            return [document]
-        if (name := self._obvious(list(document))) is not None:
-            self.name, column = name, document[name]
-            return (
-                list(column.values()) if isinstance(column, dict) else column if isinstance(column, list) else [column]
-            )
-        if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-            return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
-        lists = [value for value in document.values() if isinstance(value, list) and value]
-        return lists[0] if len(lists) == 1 else [document]
+        """The records of a JSON document, which may also be pandas' table of columns."""
+        if not isinstance(document, dict) or (name := self._obvious(list(document))) is None:
+            return items_of(document)
+        self.name, column = name, document[name]
+        return list(column.values()) if isinstance(column, dict) else column if isinstance(column, list) else [column]
 
     def _choose_from_schema(self, schema: pyarrow.Schema) -> str:
         return self._choose(schema.names, [field.name for field in schema if "string" in str(field.type)])
@@ -165,42 +123,5 @@ class TextColumn:
         return None
 
 
-def _check_row_sizes(metadata: pyarrow.parquet.FileMetaData, name: str, path: Path) -> None:
-    """Refuse a huge row from the footer, without unpacking it. A character takes four bytes at most."""
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
-        for column in map(group.column, range(group.num_columns)):
-            if column.path_in_schema == name and column.total_uncompressed_size > 4 * LONGEST_RECORD * max(
-                group.num_rows, 1
-            ):
-                raise too_long(f"{path}, row group {number + 1}", "Split its text into more rows.")
-
-
 def _plain(name: str) -> str:
     return name.strip().casefold()
-
-
-def _parse(text: str, path: Path, first_line_number: int) -> object:
-    try:
-        return json.loads(text.rstrip(), strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {first_line_number + error.lineno - 1}: not valid JSON at column {error.colno} "
-            f"({error.msg}). Correct it or, if the file is truncated, copy it again."
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise InputError(
-            f"{path}, line {first_line_number}: unreadable JSON ({first_line(error)}). Remove it."
-        ) from None
-
-
-def _is_json_lines(path: Path, encoding: str | None) -> bool:
-    """Many corpora, C4 among them, keep JSON Lines in files named `.json`."""
-    lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 2))
-    if len(lines) < 2:
-        return False
-    try:
-        _parse(lines[0], path, 1)
-    except InputError:
-        return False
-    return True

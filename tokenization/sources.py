@@ -25,6 +25,7 @@ FORMATS = {
     ".parquet": "Parquet",
     ".pq": "Parquet",
 }
+TASK_SUFFIXES = (".xlsx", ".conll", ".conllu")
 PREPARED_RECORD = "prepared.json"
 # A folder that holds one of these is a model, a tokenizer or prepared data.
 OUTPUT_MARKS = (PREPARED_RECORD, "tokenizer_config.json", "_work/lock", f"{PARTIAL}/lock")
@@ -105,10 +106,7 @@ def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Pa
         return
     seen.add(resolved)
     if not path.is_dir():
-        if not path.is_file():
-            raise InputError(f"{path} is a pipe, a device or a broken link. Save the text to an ordinary file.")
-        if not os.access(path, os.R_OK):
-            raise InputError(f"{path} cannot be read: permission denied. Change its permissions, or leave it out.")
+        check_readable(path)
         yield path
         return
     for entry in sorted(path.iterdir()):
@@ -120,20 +118,31 @@ def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Pa
             yield from _files_under(entry, skipped, seen)
 
 
-def _from_hub(argument: str, skipped: list[str]) -> HubSource:
-    """Load `owner/name` or `owner/name:configuration`, and take its training split."""
+def check_readable(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe, a device or a broken link. Save the text to an ordinary file.")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"{path} cannot be read: permission denied. Change its permissions, or leave it out.")
+
+
+def load_from_hub(argument: str) -> datasets.DatasetDict:
+    """Load `owner/name` or `owner/name:configuration`."""
     named = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", argument)
     path = Path(argument)
-    if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES):
+    if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES, *TASK_SUFFIXES):
         raise InputError(f"{argument}: no such file or folder. Check the path; a Hub data set is named owner/name.")
     try:
-        splits = datasets.load_dataset(named[1], named[2])
+        return datasets.load_dataset(named[1], named[2])
     except Exception as error:  # The library raises a dozen unrelated types.
         cause = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".") or first_line(error)
         raise InputError(
             f"{argument} is not a file or folder, and loading it from the Hub failed: {cause}. Check the name "
             "(owner/name, or owner/name:configuration), and run `hf auth login` for a private data set."
         ) from None
+
+
+def _from_hub(argument: str, skipped: list[str]) -> HubSource:
+    splits = load_from_hub(argument)
     if "train" not in splits and len(splits) > 1:
         raise InputError(f"{argument} has splits {', '.join(splits)} but no 'train'. Download the files you want.")
     chosen = "train" if "train" in splits else next(iter(splits))

@@ -13,10 +13,10 @@ from .errors import InputError, first_line
 TOKENIZER_MARKER = "tokenizer_config.json"
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
     check_folder_or_hub_name(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
         raise InputError(
             f"Cannot load a tokenizer from {name}: {first_line(error)}. Give a folder made by `roberta-repro "

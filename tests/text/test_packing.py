@@ -12,6 +12,7 @@ from tokenization import corpus as corpus_module
 from tokenization import holdout
 from tokenization.corpus import Reading, read_corpus
 from tokenization.packing import Packer, literal_encoder
+from tokenization.paragraph_encoder import ParagraphEncoder
 from tokenization.prepared import write_prepared
 from tokenization.sources import find_corpus
 
@@ -145,3 +146,13 @@ def test_prepare_overwrites_nothing_and_leaves_nothing_half_made(cli, prepared, 
         "too few"
     )
     assert not (tmp_path / "out").exists()
+
+
+@given(
+    st.lists(st.sampled_from(["the", " ", "  ", "'s", "'", "\t", "\xa0", "É", "天", "🦜", "1", ".", "<s>"]), min_size=1)
+)
+def test_encoding_word_by_word_gives_the_tokenizers_ids_and_offsets(tokenizer, parts):
+    line, encoder = "".join(parts), ParagraphEncoder(literal_encoder(tokenizer))
+    expected = encoder.encoder.encode(line)
+    assert encoder.by_words and encoder.encode(line) == expected.ids
+    assert encoder.starts(line, expected.ids) == [start for start, _ in expected.offsets]

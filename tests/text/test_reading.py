@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from support.text import prose
 
-from tokenization import corpus, files, records
+from tokenization import corpus, files, json_files, parquet_files
 from tokenization.corpus import Reading, read_corpus
 from tokenization.errors import InputError
 from tokenization.sources import find_corpus
@@ -168,7 +168,7 @@ def test_bad_files_are_named(read, name, content, message):
     ],
 )
 def test_a_record_over_the_limit_is_refused(read, monkeypatch, name, content):
-    for module in (files, records):
+    for module in (files, json_files, parquet_files):
         monkeypatch.setattr(module, "LONGEST_RECORD", 1000)
     with pytest.raises(InputError, match="longer than 1,000 characters"):
         read(name, content)

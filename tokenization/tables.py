@@ -1,0 +1,218 @@
+"""Files of rows, whatever their format, as named columns. Values stay as they were typed."""
+
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+
+from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
+from .errors import InputError
+from .excel_files import read_sheet
+from .files import check_encoding, decode_lines, read_lines
+from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
+from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
+from .sources import FileSource, check_readable, load_from_hub
+
+STANDARD_INPUT = ("-", "/dev/stdin")
+Cells = tuple[int, list[Any]]
+
+
+class Row(NamedTuple):
+    place: str  # The file and the line, to open a message with.
+    values: dict[str, Any]
+
+
+@dataclass
+class Table:
+    source: str
+    form: str
+    columns: list[str]
+    rows: Callable[[], Iterator[Row]]  # Starts again on each call, except for standard input.
+    sample: list[Row] = field(default_factory=list)
+    header: str = "certain"  # Or "assumed", when a first row may as well be data, or "none".
+    delimiter: str | None = None
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # For columns that store classes as numbers.
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.sample = self.sample or list(itertools.islice(self.rows(), SAMPLE_ROWS))
+        self.columns = self.columns or list(dict.fromkeys(name for row in self.sample for name in row.values))
+        if not self.sample:
+            raise InputError(f"{self.source} has no rows. Check that it is the right file, and that it is whole.")
+
+    @property
+    def is_stream(self) -> bool:
+        return self.form == "standard input"
+
+
+@dataclass(frozen=True)
+class TableReading:
+    encoding: str | None
+    is_header: Callable[[list[str]], bool]  # Whether the caller recognises a row as naming the columns.
+    by_number: Callable[[list[str]], bool]  # Given a first row that it does not recognise, whether that is data.
+    splits: Sequence[str] = ("train",)  # Which split of a Hub data set, in order of preference.
+    unnest: Callable[[object], Iterable[Record] | None] = lambda document: None  # For JSON of a known layout.
+
+
+def table_format(argument: str) -> str:
+    path = Path(argument).expanduser()
+    if argument in STANDARD_INPUT:
+        return "standard input"
+    if not path.exists():
+        return "Hub data set"
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the file in it that holds the rows.")
+    check_readable(path)
+    if path.suffix.lower() in (".xls", ".ods", ".numbers", ".xlsb"):
+        raise InputError(f"{path} is in a spreadsheet format that cannot be read here. Save it as .xlsx or CSV.")
+    return "Excel" if path.suffix.lower() in (".xlsx", ".xlsm") else FileSource(path, False).format
+
+
+def open_table(argument: str, reading: TableReading, form: str | None = None) -> Table:
+    """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
+    if reading.encoding:
+        check_encoding(reading.encoding)
+    form, path = form or table_format(argument), Path(argument).expanduser()
+    if form == "standard input":
+        return _of_stream(reading.encoding)
+    if form == "Hub data set":
+        return _of_hub(argument, reading.splits)
+    if form == "text":
+        return Table(str(path), form, ["text"], lambda: _of_lines(read_lines(path, reading.encoding), str(path)))
+    if form == "Parquet":
+        return _of_parquet(path)
+    if form in ("JSON", "JSON Lines"):
+        return _of_json(path, form, reading)
+    if form == "Excel":
+        notes: list[str] = []
+        sample = [(n, list(map(str, cells))) for n, cells in itertools.islice(read_sheet(path, notes), SAMPLE_ROWS)]
+        start = find_start(sample, reading.is_header)
+        width = max((len(cells) for number, cells in sample if number >= start[0]), default=0)
+        start = (start[0], start[1] + [""] * (width - len(start[1])))
+        return _of_cells(path, form, lambda: read_sheet(path, notes), start, reading, notes)
+    file = DelimitedFile.open(path, reading.encoding, "," if form == "CSV" else "\t", reading.is_header)
+    table = _of_cells(path, form, file.rows, file.start(), reading, [])
+    table.delimiter = file.delimiter
+    return table
+
+
+def _of_lines(lines: Iterable[str], source: str) -> Iterator[Row]:
+    return (Row(f"{source}, line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1))
+
+
+def _of_stream(encoding: str | None) -> Table:
+    """Plain lines, or JSON Lines if the first line opens an object. Nothing is read ahead of that line."""
+    source = "standard input"
+    lines = decode_lines(sys.stdin.buffer, encoding or "utf-8", source)
+    first = list(itertools.islice(lines, 1))
+    lines = itertools.chain(first, lines)
+    is_json = bool(first and re.match(r'\s*\{\s*"', first[0]))
+    rows = _of_records(parse_lines(lines, source), source) if is_json else _of_lines(lines, source)
+    sample = list(itertools.islice(rows, 1))
+    return Table(source, "standard input", [], lambda: itertools.chain(sample, rows), sample)
+
+
+def _of_cells(
+    path: Path, form: str, read: Callable[[], Iterator[Cells]], start: Cells, reading: TableReading, notes: list[str]
+) -> Table:
+    first_line, first = start
+    header = "certain" if reading.is_header(first) else "none" if reading.by_number(first) else "assumed"
+    names = _distinct([""] * len(first) if header == "none" else first)
+    unit = "row" if form == "Excel" else "line"
+    if first_line > 1:
+        notes.append(f"the table starts on {unit} {first_line}")
+
+    def rows() -> Iterator[Row]:
+        for number, cells in read():
+            if number < first_line or (header != "none" and (number == first_line or cells == first)):
+                continue  # Files joined with `cat` repeat their header.
+            beyond = {str(n): cell for n, cell in enumerate(cells, start=1) if n > len(names) and str(cell).strip()}
+            named = dict(itertools.zip_longest(names, cells[: len(names)]))
+            yield Row(f"{path}, {unit} {number}", named | beyond)
+
+    return Table(str(path), form, names, rows, header=header, notes=notes)
+
+
+def _distinct(header: list[str]) -> list[str]:
+    """A column without a name goes by its number, which is also added to a name that is taken."""
+    names: list[str] = []
+    for number, cell in enumerate(header, start=1):
+        name = cell.strip() or str(number)
+        while name in names:
+            name = f"{name} ({number})"
+        names.append(name)
+    return names
+
+
+def _of_json(path: Path, form: str, reading: TableReading) -> Table:
+    source = str(path)
+    if is_json_lines(path, reading.encoding, named_so=form == "JSON Lines"):
+        return Table(
+            source, form, [], lambda: _of_records(parse_lines(read_lines(path, reading.encoding), source), source)
+        )
+    document = read_document(path, reading.encoding)
+    records = list(reading.unnest(document) or numbered_items(_objects_of(document, reading.is_header)))
+    return Table(source, form, [], lambda: _of_records(records, source))
+
+
+def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> list[Any]:
+    if not isinstance(document, dict) or not document:
+        return items_of(document)
+    values = list(document.values())
+    if not is_header(list(document)):
+        return values if all(isinstance(value, dict) for value in values) else items_of(document)
+    # A column under each key, as pandas writes by default, or else a single row.
+    if all(isinstance(value, dict) for value in values):
+        keys = dict.fromkeys(key for column in values for key in column)
+        return [{name: column.get(key) for name, column in document.items()} for key in keys]
+    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    return [document]
+
+
+def _of_records(records: Iterable[Record], source: str) -> Iterator[Row]:
+    for place, item in records:
+        if not isinstance(item, dict | str):
+            raise InputError(f'{source}, {place}: is not an object. Write each row like {{"text": "..."}}.')
+        yield Row(f"{source}, {place}", item if isinstance(item, dict) else {"text": item})
+
+
+def _of_parquet(path: Path) -> Table:
+    def rows() -> Iterator[Row]:
+        with open_parquet(path) as file:
+            if file is not None:
+                yield from _of_batches(read_batches(file, file.schema_arrow.names, path), str(path))
+
+    table = Table(str(path), "Parquet", [], rows)
+    with open_parquet(path) as file:
+        if file is not None and b"huggingface" in (file.schema_arrow.metadata or {}):
+            table.class_names = _class_names(datasets.Features.from_arrow_schema(file.schema_arrow))
+    return table
+
+
+def _of_hub(argument: str, preferred: Sequence[str]) -> Table:
+    name, _, named_split = argument.partition("@")
+    splits = load_from_hub(name)
+    wanted = [named_split] if named_split else [*preferred, *(splits if len(splits) == 1 else [])]
+    split = next((split for split in wanted if split in splits), None)
+    if split is None:
+        raise InputError(f"{name} has the splits {', '.join(splits)}. Name one, as in {name}@{next(iter(splits))}.")
+    source, dataset = f"{name}@{split}", splits[split].with_format("arrow")
+    table = Table(source, "Hub data set", [], lambda: _of_batches(dataset.iter(ROWS_AT_ONCE), source))
+    table.class_names = _class_names(dataset.features)
+    return table
+
+
+def _of_batches(batches: Iterable[Any], source: str) -> Iterator[Row]:
+    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+    return (Row(f"{source}, row {n}", values) for n, values in enumerate(rows, start=1))
+
+
+def _class_names(features: datasets.Features) -> dict[str, list[str]]:
+    elements = {name: getattr(feature, "feature", feature) for name, feature in features.items()}
+    return {name: list(kind.names) for name, kind in elements.items() if isinstance(kind, datasets.ClassLabel)}
