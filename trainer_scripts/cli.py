@@ -19,9 +19,9 @@ from .results import Result, RunStopped, say
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     parser = build_parser()
     options, others = parser.parse_known_args(arguments)
-    if others and options.command != "pretrain":
+    if others and options.command not in ("pretrain", "finetune"):
         parser.error(f"{options.command} does not take {' '.join(others)}")
-    options.trainer_flags = others
+    options.trainer_flags, options.stdout = others, sys.stdout
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid in any encoding.
     try:
@@ -31,11 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(str(stop), stop.exit_code)
     except InputError as error:
         _fail(f"error: {error}")
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except OSError as error:
         _fail(f"error: {error}. Check the path, its permissions and the free disk space, then run the command again.")
     except KeyboardInterrupt:
         _fail("Interrupted.", 130)
-    if result is None:  # A process other than the first of a distributed run.
+    if result is None:  # It streamed its rows, or is not the first process of a distributed run.
         sys.exit(0)
     print(json.dumps(result.fields) if options.json else result.as_text(), flush=True)
     if result.advice:

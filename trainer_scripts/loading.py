@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import xxhash
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproConfig, modeling
+from modeling_roberta_repro.configuration import SIZES
 from tokenization.errors import InputError, first_line
 from tokenization.tokenizer_files import check_folder_or_hub_name
 
@@ -31,17 +34,14 @@ def saved_head(config: RobertaReproConfig) -> str:
     return next((head for head in HEADS if architecture.endswith(head)), "Model")
 
 
+def nearest_size(config: RobertaReproConfig) -> str:
+    return min(SIZES, key=lambda size: abs(SIZES[size]["hidden_size"] - config.hidden_size))
+
+
 def load_model(name: str, head: str | None = None, **options: Any) -> PreTrainedModel:
     """Load `name` with the given head, or the one it was saved with. No weight is ever left random."""
     saved = saved_head(load_config(name))
-    model_class = getattr(modeling, f"RobertaRepro{head or saved}")
-    try:
-        model, info = model_class.from_pretrained(name, output_loading_info=True, **options)
-    except Exception as error:  # safetensors, pickle and the Hub's client each have their own types.
-        raise InputError(
-            f"Cannot load the weights of {name}: {first_line(error)}. Copy or download it again."
-        ) from None
-    missing = sorted(info["missing_keys"])
+    model, missing = load_weights(name, head or saved, **options)
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
     elif missing and all(key.startswith("lm_head.") for key in missing):
@@ -49,6 +49,30 @@ def load_model(name: str, head: str | None = None, **options: Any) -> PreTrained
             f"{name} has no language-model head (it was saved as {model.config.architectures or 'an encoder'}), so "
             "it cannot predict masked tokens. Use the pretrained model that it was fine-tuned from."
         )
-    elif missing:
-        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+    else:
+        check_none_missing(name, missing)
     return model
+
+
+def load_weights(name: str, head: str, **options: Any) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the weights that the checkpoint did not supply."""
+    model_class = getattr(modeling, f"RobertaRepro{head}")
+    try:
+        model, info = model_class.from_pretrained(name, output_loading_info=True, **options)
+    except Exception as error:  # safetensors, pickle and the Hub's client each have their own types.
+        raise InputError(
+            f"Cannot load the weights of {name}: {first_line(error)}. Copy or download it again."
+        ) from None
+    return model, sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])])
+
+
+def check_none_missing(name: str, missing: list[str]) -> None:
+    if missing:
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+
+
+def weights_digest(weights: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128()
+    for _, weight in sorted(weights.items()):
+        digest.update(weight.float().numpy().tobytes())
+    return digest.hexdigest()

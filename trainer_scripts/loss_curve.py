@@ -20,3 +20,15 @@ def draw_loss_curve(history: list[dict[str, Any]], file: Path) -> None:
     axes.set(xlabel="step", ylabel="loss (nats a token)")
     axes.legend()
     figure.savefig(file, dpi=120)
+
+
+def draw_task_curve(history: list[dict[str, Any]], score: str, file: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    losses = figure.subplots()
+    scores = losses.twinx()
+    logged, scored = ([entry for entry in history if name in entry] for name in ("loss", f"eval_{score}"))
+    losses.plot([e["step"] for e in logged], [e["loss"] for e in logged], color="0.7")
+    scores.plot([e["step"] for e in scored], [e[f"eval_{score}"] for e in scored], "o-")
+    losses.set(xlabel="step", ylabel="training loss")
+    scores.set_ylabel(f"{score}, held out", color="tab:blue")
+    figure.savefig(file, dpi=120)

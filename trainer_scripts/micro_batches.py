@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from tokenization.errors import InputError
+
 from .hardware import total_memory
 
 # A CPU gains nothing from more tokens at once.
@@ -33,6 +35,18 @@ def divide(batch_size: int, processes: int, most_rows: int, accumulation: int | 
     share = math.ceil(batch_size / processes)
     accumulation = accumulation or math.ceil(share / most_rows)
     return Division(processes, accumulation, math.ceil(share / accumulation))
+
+
+def divide_evenly(batch_size: int, processes: int, most_rows: int, accumulation: int | None) -> Division:
+    """Equal micro-batches, without which the question-answering loss would not be the batch's mean."""
+    if batch_size % (processes * (accumulation or 1)):
+        raise InputError(
+            f"--batch-size {batch_size} cannot be split evenly over {processes} process(es) and {accumulation or 1} "
+            f"accumulation step(s). Make it a multiple of {processes * (accumulation or 1)}."
+        )
+    share = batch_size // processes
+    accumulation = accumulation or next(n for n in range(math.ceil(share / most_rows), share + 1) if share % n == 0)
+    return Division(processes, accumulation, share // accumulation)
 
 
 def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device) -> int:

@@ -7,9 +7,17 @@ from huggingface_hub import ModelCardData
 
 from .loss_curve import CURVE_FILE
 from .plan import Plan
-from .saving import loading_example
+from .reports import score_tables
+from .usage_examples import loading_example
 
 CARD_FILE = "README.md"
+PIPELINE_TAGS = {
+    "classify": "text-classification",
+    "regress": "text-classification",
+    "tag": "token-classification",
+    "qa": "question-answering",
+    "choice": "multiple-choice",
+}
 
 
 def write_model_card(
@@ -69,6 +77,57 @@ token frequencies alone score there, so the gap between them is what the model g
 ## Recipe
 
 {_table(recipe)}
+"""
+    (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
+
+
+def write_task_card(
+    folder: Path,
+    name: str,
+    origin: str,
+    example: str,
+    run: dict[str, Any],
+    data: dict[str, Any],
+    scores: dict[str, Any],
+) -> None:
+    on_hub = not Path(origin).is_dir()
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=PIPELINE_TAGS[run["task"]],
+        tags=["roberta", "roberta-repro"],
+        base_model=origin if on_hub else None,
+    )
+    plain_scores = {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
+    by_class = "".join(f"\n```text\n{table}\n```\n" for table in score_tables(scores))
+    card = f"""---
+{metadata.to_yaml()}
+---
+
+# {Path(name).resolve().name}
+
+`{origin if on_hub else Path(origin).resolve().name}`, fine-tuned with roberta-repro for the task `{run["task"]}`.
+
+## Use
+
+```python
+{example}
+```
+
+## Results
+
+These rows also picked the best epoch, so new rows may score a little lower.
+
+{_table(plain_scores)}
+{by_class}
+![Loss by step]({CURVE_FILE})
+
+## Data
+
+{_table(data)}
+
+## Recipe
+
+{_table(run)}
 """
     (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
 

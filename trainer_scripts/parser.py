@@ -9,9 +9,15 @@ from typing import NoReturn
 
 MODEL_HELP = "a folder or a Hub name"
 CORPUS_HELP = "files, folders, quoted globs or a Hub data set (owner/name[:configuration])"
+FILE_HELP = "CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set (owner/name[:configuration][@split])"
+TEXTS_HELP = "a text on each line, - for standard input, or a table in any format that finetune reads"
+ENCODING_HELP = "for files that are not UTF-8 and have no byte order mark"
+TRAINER_HELP = "Other flags go to TrainingArguments, as in --learning_rate 5e-5 or --report_to tensorboard."
 
 
 class Parser(argparse.ArgumentParser):
+    commands: dict[str, "Parser"]
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
@@ -25,6 +31,12 @@ def at_least(lowest: int) -> Callable[[str], int]:
     return parse
 
 
+def seed(text: str) -> int:
+    if at_least(0)(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text} is too large. Use a number below {2**32}")
+    return int(text)
+
+
 def minutes(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(text)
@@ -33,14 +45,15 @@ def minutes(text: str) -> float:
 
 def build_parser() -> Parser:
     parser = Parser(
-        prog="roberta-repro", description="Pretrain, check and export RoBERTa encoders.", allow_abbrev=False
+        prog="roberta-repro", description="Pretrain, fine-tune and run RoBERTa encoders.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=version("roberta-repro"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parser.commands = commands.choices
 
     def command(name: str, summary: str, runs: str, epilog: str | None = None) -> Parser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.add_argument("--json", action="store_true", help="print one JSON object, or one for each input row")
         sub.set_defaults(runs=runs)
         return sub
 
@@ -61,15 +74,37 @@ def build_parser() -> Parser:
         "pretrain",
         "Train a masked language model from raw text or prepared data. Run it again to resume.",
         "pretrain:run",
-        epilog="Other flags go to TrainingArguments, as in --learning_rate 5e-4 or --report_to tensorboard.",
+        epilog=TRAINER_HELP,
     )
     _add_corpus(sub, ", or one folder from `prepare`")
     _add_pretraining(sub)
 
+    summary = "Train a model for a task on labelled rows. Run it again to resume."
+    _add_finetuning(command("finetune", summary, "finetune:run", epilog=TRAINER_HELP))
+
+    sub = command("evaluate", "Score a fine-tuned model on labelled rows.", "evaluate:run")
+    _add_rows(sub, FILE_HELP, "--text-pair", "--choices", "--label")
+
+    sub = command("predict", "Add a fine-tuned model's predictions to each row.", "predict:run")
+    _add_rows(sub, TEXTS_HELP, "--text-pair", "--choices")
+    formats = "a new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file (default: JSON Lines on standard output)"
+    sub.add_argument("--out", type=Path, metavar="FILE", help=formats)
+
+    sub = command("embed", "Write a vector for each text.", "embed:run")
+    _add_rows(sub, TEXTS_HELP)
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE.npy", help="a new file")
+    sub.add_argument("--pooling", choices=["mean", "first"], default="mean", help="all tokens (default), or <s>")
+    sub.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
+
+    _add_rows(command("score", "Give each text's pseudo-log-likelihood.", "score:run"), TEXTS_HELP)
+
     sub = command("fill-mask", "Show the likeliest tokens for each <mask> in a text.", "fill_mask:run")
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("text", metavar="TEXT")
-    sub.add_argument("--top", type=at_least(1), default=5, metavar="N", help="candidates for each mask (default: 5)")
+    sub.add_argument(
+        "--top", type=at_least(1), metavar="N", help="candidates for each mask (default: 5, or all targets)"
+    )
+    sub.add_argument("--targets", nargs="+", metavar="WORD", help="rank these words instead of the whole vocabulary")
     _add_hardware(sub, "fp32")
 
     sub = command("verify", "Compare our outputs and gradients with stock Transformers'.", "parity:run")
@@ -85,11 +120,8 @@ def build_parser() -> Parser:
     return parser
 
 
-def pretrain_flags() -> list[str]:
-    sub = Parser()
-    _add_corpus(sub)
-    _add_pretraining(sub)
-    return list(sub._option_string_actions)
+def flags_of(command: str) -> list[str]:
+    return list(build_parser().commands[command]._option_string_actions)
 
 
 def _add_corpus(sub: Parser, more_help: str = "") -> None:
@@ -97,7 +129,7 @@ def _add_corpus(sub: Parser, more_help: str = "") -> None:
     sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the result goes")
     reading = sub.add_argument_group("reading a corpus")
     reading.add_argument("--text", metavar="COLUMN", help="a table's text column: its name, or its number from 1")
-    reading.add_argument("--encoding", metavar="NAME", help="for files that are not UTF-8 and have no byte order mark")
+    reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
     reading.add_argument(
         "--document", choices=["file", "line", "blank-line"], help="what makes a document (default: a file, or a row)"
     )
@@ -129,9 +161,48 @@ def _add_pretraining(sub: Parser) -> None:
     sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="sequences a step, over all processes")
     _add_packing(sub, "the recipe's")
     sub.add_argument("--masking", choices=["token", "word", "span"], help="default: token")
-    sub.add_argument("--seed", type=at_least(0), metavar="N", help="default: 0")
     sub.add_argument("--save-every", type=at_least(1), metavar="N", help="in steps (default: every ten minutes)")
+    sub.add_argument("--dry-run", action="store_true", help="prepare the data, time a few steps and print the plan")
+    _add_training(sub)
+
+
+def _add_training(sub: Parser) -> None:
+    sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
     sub.add_argument("--save-as", choices=["roberta-repro", "roberta"], help="model type (default: roberta-repro)")
     sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
-    sub.add_argument("--dry-run", action="store_true", help="prepare the data, time a few steps and print the plan")
     _add_hardware(sub, "bf16 where the hardware has it")
+
+
+def _add_finetuning(sub: Parser) -> None:
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("--task", required=True, choices=["classify", "regress", "tag", "qa", "choice"])
+    sub.add_argument("--train", required=True, metavar="FILE", help=FILE_HELP)
+    sub.add_argument("--eval", metavar="FILE", help="picks the best epoch (default: a tenth of --train is held out)")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the model goes")
+    sub.add_argument("--epochs", type=at_least(1), metavar="N", help="default: 2 to 10, by the size of data and model")
+    sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="examples a step (default: 16)")
+    sub.add_argument(
+        "--max-length", type=at_least(16), metavar="N", help="tokens an input (default: the model's limit)"
+    )
+    sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
+    _add_columns(sub, "--text-pair", "--choices", "--label")
+    _add_training(sub)
+
+
+def _add_rows(sub: Parser, file_help: str, *column_flags: str) -> None:
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("file", metavar="FILE", help=file_help)
+    _add_columns(sub, *column_flags)
+    _add_hardware(sub, "fp32")
+
+
+def _add_columns(sub: Parser, *flags: str) -> None:
+    reading = sub.add_argument_group("reading a file", "A COLUMN is a name, or a number from 1 if there is no header.")
+    reading.add_argument("--text", metavar="COLUMN", help="the text, the words or the question")
+    if "--text-pair" in flags:
+        reading.add_argument("--text-pair", metavar="COLUMN", help="the second text, or the context of a question")
+    if "--choices" in flags:
+        reading.add_argument("--choices", nargs="+", metavar="COLUMN", help="a column each, or one that holds a list")
+    if "--label" in flags:
+        reading.add_argument("--label", action="append", metavar="COLUMN", help="repeat it for columns of 1 and 0")
+    reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)

@@ -7,10 +7,9 @@ from argparse import Namespace
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from modeling_roberta_repro.configuration import SIZES, longest_sequence
+from modeling_roberta_repro.configuration import longest_sequence
 from modeling_roberta_repro.masking import Masking
 from tokenization.bpe import check_vocab_size
 from tokenization.errors import InputError
@@ -19,10 +18,10 @@ from tokenization.paragraphs import DocumentRule
 from tokenization.prepared import Prepared
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
-from .loading import load_config, load_model
+from .loading import load_config, load_model, nearest_size, weights_digest
 from .new_tokens import check_keeps_ids
 from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, Recipe
-from .trainer_flags import binding
+from .trainer_flags import binding, flag, given_batch_size
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
 # The flags that make up a plan. The first group decides the prepared data.
@@ -110,8 +109,6 @@ def make_plan(
     vocab_size = len(tokenizer) if tokenizer else options.vocab_size or recipe.vocab_size
     if not tokenizer:
         check_vocab_size(vocab_size)
-    if (options.seed or 0) >= 2**32:
-        raise InputError(f"--seed {options.seed} is too large. Use a number below {2**32}.")
 
     arguments = {name: getattr(recipe, name) for name in OPTIMIZER_FIELDS}
     arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": "linear", **binding(fields)}
@@ -132,11 +129,13 @@ def make_plan(
         recipe=recipe_name,
         size=size,
         start_from=options.start_from,
-        start_digest=_weights_digest(options.start_from) if options.start_from else None,
+        start_digest=weights_digest(load_model(options.start_from, "ForMaskedLM").state_dict())
+        if options.start_from
+        else None,
         steps=recipe.steps if by_default else options.steps or fields.get("max_steps"),
         minutes=recipe.minutes if by_the_clock else options.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
-        batch_size=_batch_size(options.batch_size, fields, processes) or recipe.batch_size,
+        batch_size=given_batch_size(options.batch_size, fields, processes) or recipe.batch_size,
         masking=options.masking or "token",
         seed=options.seed or 0,
         save_as=options.save_as or "roberta-repro",
@@ -151,20 +150,9 @@ def _continuing(name: str, recipe_name: str, max_length: int | None) -> tuple[Re
     limit = longest_sequence(config)
     if max_length and max_length > limit:
         raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use --max-length {limit} or less.")
-    nearest = min(SIZES, key=lambda size: abs(SIZES[size]["hidden_size"] - config.hidden_size))
-    return CONTINUING[recipe_name][nearest], max_length or min(limit, load_tokenizer(name).model_max_length)
-
-
-def _batch_size(given: int | None, fields: dict[str, Any], processes: int) -> int | None:
-    rows, accumulation = fields.get("per_device_train_batch_size"), fields.get("gradient_accumulation_steps")
-    if not (rows and accumulation):
-        return given
-    if given and given != rows * accumulation * processes:
-        raise InputError(
-            f"--batch-size {given} is not {rows} a device x {accumulation} accumulation steps x {processes} "
-            "process(es). Leave out --gradient_accumulation_steps, which is worked out."
-        )
-    return int(rows * accumulation * processes)
+    return CONTINUING[recipe_name][nearest_size(config)], max_length or min(
+        limit, load_tokenizer(name).model_max_length
+    )
 
 
 def _check_agrees_with_prepared(options: Namespace, prepared: Prepared) -> None:
@@ -175,16 +163,3 @@ def _check_agrees_with_prepared(options: Namespace, prepared: Prepared) -> None:
             raise InputError(
                 f"{options.corpus[0]} is already prepared{was}. Leave {flag(name)} out, or prepare it anew."
             )
-
-
-def _weights_digest(name: str) -> str:
-    digest = xxhash.xxh3_128()
-    for _, weight in sorted(load_model(name, "ForMaskedLM").state_dict().items()):
-        digest.update(weight.float().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def flag(name: str) -> str:
-    if name == "start_from":
-        return "--from"
-    return f"--{name.replace('_', '-') if name in DATA_SETTINGS + RUN_SETTINGS else name}"

@@ -1,6 +1,5 @@
 """The `pretrain` command: set up, train, save and upload."""
 
-import os
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,24 +11,28 @@ from tokenization.errors import InputError
 from tokenization.folders import emptied, publish
 from tokenization.prepared import is_prepared, load_prepared
 
-from .hardware import choose_device, has_bf16
 from .loss_curve import CURVE_FILE, draw_loss_curve
 from .model_card import write_model_card
+from .plan import Plan
 from .processes import Processes
 from .progress import evaluations
 from .results import Result, list_fields, say
-from .run_folder import RunFolder, RunRecord
+from .run_folder import RunFolder
+from .run_record import RunRecord
 from .run_setup import set_up
-from .saving import MODEL_MARKER, loading_example, save_model
+from .saving import MODEL_MARKER, save_model
 from .text_commands import quoted
 from .timing import Timing
-from .trainer_flags import parse_trainer_flags, training_arguments
+from .trainer_flags import check_one_device, trainer_fields, training_arguments
 from .training import Training
-from .upload import upload
+from .upload import add_upload
+from .usage_examples import loading_example
 
 
 def run(options: Namespace) -> Result | None:
-    fields = _trainer_fields(options)
+    fields = trainer_fields(options)
+    if options.save_every:
+        fields["save_steps"] = options.save_every
     # Built early, since it checks the flags and joins the other processes.
     hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
     processes, folder = Processes(), RunFolder(options.out)
@@ -49,22 +52,8 @@ def run(options: Namespace) -> Result | None:
         return _closing_result(options, fields, record, folder) if processes.is_first else None
 
 
-def _trainer_fields(options: Namespace) -> dict[str, Any]:
-    fields = parse_trainer_flags(options.trainer_flags)
-    device = choose_device("cpu" if fields.get("use_cpu") else options.device)
-    if device.index:
-        raise InputError(f"pretrain takes the first visible device. Set CUDA_VISIBLE_DEVICES={device.index} instead.")
-    bf16 = options.precision == "bf16" if options.precision else has_bf16(device) and not fields.get("fp16")
-    if options.save_every:
-        fields["save_steps"] = options.save_every
-    hardware = {"use_cpu": device.type == "cpu", "bf16": bf16}
-    if device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        hardware["ddp_backend"] = "gloo"
-    return {**hardware, **fields}
-
-
 def _open_training(
-    record: RunRecord,
+    record: RunRecord[Plan],
     data_folder: Path,
     folder: RunFolder,
     fields: dict[str, Any],
@@ -75,11 +64,7 @@ def _open_training(
         raise InputError(
             f"Not every machine can see {folder.path} and {data_folder}. Put them on a shared file system."
         )
-    if hardware.n_gpu > 1:
-        raise InputError(
-            f"One process sees {hardware.n_gpu} GPUs. Use them all with `torchrun --nproc-per-node {hardware.n_gpu} -m "
-            "trainer_scripts pretrain ...`, or one with CUDA_VISIBLE_DEVICES=0."
-        )
+    check_one_device(hardware, "pretrain")
     data = load_prepared(data_folder)
     checkpoint = processes.on_first(folder.latest_checkpoint)
     if checkpoint and record.data_digest != data.report["digest"]:
@@ -90,10 +75,10 @@ def _open_training(
     return Training(record.plan, data, checkpoint, fields, hardware, processes)
 
 
-def _train(training: Training, record: RunRecord, folder: RunFolder) -> None:
+def _train(training: Training, record: RunRecord[Plan], folder: RunFolder) -> None:
     processes = training.processes
     record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
-    processes.on_first(lambda: folder.write(record))
+    processes.on_first(lambda: record.write(folder))
     if processes.is_first:
         say(
             f"Resuming from {training.checkpoint}."
@@ -144,7 +129,9 @@ def _duration(seconds: float) -> str:
     return f"{seconds / units.get(unit, 1):,.1f} {unit}"
 
 
-def _save_finished(training: Training, history: list[dict[str, Any]], record: RunRecord, folder: RunFolder) -> None:
+def _save_finished(
+    training: Training, history: list[dict[str, Any]], record: RunRecord[Plan], folder: RunFolder
+) -> None:
     assert record.steps is not None
     first, last = evaluations(history)[0], evaluations(history)[-1]
     results = {
@@ -162,10 +149,10 @@ def _save_finished(training: Training, history: list[dict[str, Any]], record: Ru
     record.files = sorted(file.name for file in staging.iterdir())
     publish(staging, folder.path, MODEL_MARKER)
     record.results = results
-    folder.write(record)
+    record.write(folder)
 
 
-def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecord, folder: RunFolder) -> Result:
+def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecord[Plan], folder: RunFolder) -> Result:
     assert record.results is not None and record.files is not None
     result = Result({**record.results, "loss_curve": str(folder.path / CURVE_FILE), "out": str(folder.path)})
     result.advice = (
@@ -173,8 +160,5 @@ def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecor
         f"Or in Python:\n\n{loading_example(str(folder.path), record.plan.save_as)}"
     )
     if options.push_to_hub and not options.dry_run:
-        try:
-            result.fields["hub"] = upload(options.push_to_hub, folder.path, record.files, fields)
-        except InputError as error:
-            result.failure = str(error)
+        add_upload(result, options.push_to_hub, folder.path, record.files, fields)
     return result

@@ -35,7 +35,7 @@ class Progress(TrainerCallback):
     """Replaces `Trainer`'s own, which prints every log entry to standard output."""
 
     def __init__(self, show_bar: bool) -> None:
-        self.show_bar, self.warned = show_bar, False
+        self.show_bar = show_bar
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.bar = tqdm(
@@ -57,13 +57,23 @@ class Progress(TrainerCallback):
     ) -> None:
         if "loss" in logs:
             self.bar.set_postfix(loss=f"{logs['loss']:.2f}", refresh=False)
-        if "eval_masked_loss" not in logs:
-            return
+        if any(name.startswith("eval_") for name in logs):
+            self.show_scores(state, logs)
+
+    def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
+        scores = (f"{name.removeprefix('eval_')} {x:.4f}" for name, x in logs.items() if name.startswith("eval_"))
+        tqdm.write(f"epoch {state.epoch:.3g}: {', '.join(scores)}", sys.stderr)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar.close()
+
+
+class PretrainingProgress(Progress):
+    warned = False
+
+    def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
         masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
         tqdm.write(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}", sys.stderr)
         if not self.warned and has_stalled(state.log_history):
             self.warned = True
             tqdm.write(STALL_ADVICE.format(masked=masked, unigram=unigram), sys.stderr)
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.bar.close()

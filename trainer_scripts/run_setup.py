@@ -14,14 +14,17 @@ from tokenization.folders import emptied, flush, scratch_beside
 from tokenization.prepared import is_prepared, load_prepared, write_prepared
 from tokenization.sources import Corpus, find_corpus
 
-from .plan import DATA_SETTINGS, given_tokenizer, make_plan, requested_settings
+from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
 from .results import list_fields, say
-from .run_folder import RunFolder, RunRecord
+from .run_folder import RunFolder
+from .run_record import RunRecord, read_run_record
 from .text_commands import learn_tokenizer
 from .upload import check_can_upload
 
 
-def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, processes: int) -> tuple[RunRecord, Path]:
+def set_up(
+    options: Namespace, fields: dict[str, Any], folder: RunFolder, processes: int
+) -> tuple[RunRecord[Plan], Path]:
     """The run's record, new or resumed, and the folder of its prepared data."""
     given = Path(options.corpus[0])
     prepared = load_prepared(given) if len(options.corpus) == 1 and is_prepared(given) else None
@@ -31,7 +34,7 @@ def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, proces
     plan = make_plan(options, fields, digest, tokenizer, prepared, processes)
     record = RunRecord(requested_settings(options, fields, plan), plan)
 
-    earlier = folder.read()
+    earlier = read_run_record(folder, Plan)
     if earlier and not (differences := earlier.differences(record.requested, plan)):
         record = replace(earlier, plan=replace(earlier.plan, start_from=plan.start_from))
         if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
@@ -53,7 +56,9 @@ def set_up(options: Namespace, fields: dict[str, Any], folder: RunFolder, proces
     return record, folder.data
 
 
-def _prepare(corpus: Corpus, record: RunRecord, tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder) -> None:
+def _prepare(
+    corpus: Corpus, record: RunRecord[Plan], tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder
+) -> None:
     plan = record.plan
     staging = emptied(folder.trainer_output / "data")
     with scratch_beside(staging) as scratch:
@@ -64,6 +69,6 @@ def _prepare(corpus: Corpus, record: RunRecord, tokenizer: PreTrainedTokenizerBa
     # In this order, a kill never leaves a record beside data that was made for another.
     if folder.data.exists():
         shutil.rmtree(folder.data.rename(folder.trainer_output / "old-data"))
-    folder.write(record)
+    record.write(folder)
     staging.rename(folder.data)
     say(list_fields({name: value for name, value in report.items() if name != "digest"}))

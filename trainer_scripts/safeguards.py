@@ -24,6 +24,7 @@ class Safeguards(TrainerCallback):
         self.save_seconds = SAVE_SECONDS if save_by_the_clock else math.inf
         self.received_signal = 0
         self.stopping = False
+        self.best_step: int | None = None  # Its checkpoint is never pruned.
         self.step_loss: torch.Tensor | float = 0.0
         self.saved_step, self.saved_at = 0, time.monotonic()
 
@@ -77,18 +78,18 @@ class Safeguards(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
     ) -> None:
-        if not math.isfinite(metrics["eval_masked_loss"]):
+        if not all(map(math.isfinite, metrics.values())):
             raise self.diverged(state.global_step)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.processes.sum([0])  # Every process has written its part.
-        self.processes.on_first(lambda: self.folder.adopt_checkpoint(state.global_step, self.keep))
+        self.processes.on_first(lambda: self.folder.adopt_checkpoint(state.global_step, self.keep, self.best_step))
         self.saved_step, self.saved_at = state.global_step, time.monotonic()
 
     def diverged(self, step: int) -> RunStopped:
         return RunStopped(
             f"error: training diverged at step {step:,}: the loss or the weights are NaN or infinite. "
-            f"{self.last_good()}Start a new run with a lower --learning_rate, using --from to keep that checkpoint."
+            f"{self.last_good()}Start a new run with a lower --learning_rate. It can start from that checkpoint."
         )
 
     def _stop(self, state: TrainerState, control: TrainerControl) -> None:

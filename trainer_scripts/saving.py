@@ -47,17 +47,3 @@ def explaining_write_errors(folder: Path, comfort: Callable[[], str] = str) -> I
             f"Could not write to {folder}: {first_line(error)}. {comfort()}Free some disk space, then run the same "
             "command again."
         ) from None
-
-
-def loading_example(name: str, model_type: str) -> str:
-    """Python that fills a mask with the model called `name`."""
-    plugin = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"
-    return (
-        f"{'' if model_type == 'roberta' else plugin}from transformers import pipeline\n\n"
-        f"{model_line(name)}\n"
-        'print(pipeline("fill-mask", model=name)("This is a <mask>."))'
-    )
-
-
-def model_line(name: str) -> str:
-    return f"name = {name!r}"

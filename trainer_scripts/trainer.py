@@ -6,25 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer, TrainerControl
 
+from .guarded_trainer import GuardedTrainer
 from .held_out import HeldOut
-from .processes import Processes
-from .safeguards import Safeguards
 
 
-class PretrainingTrainer(Trainer):
-    control: TrainerControl
-
-    def __init__(
-        self, held_out: HeldOut, safeguards: Safeguards, processes: Processes, passes_a_step: float, **options: Any
-    ) -> None:
+class PretrainingTrainer(GuardedTrainer):
+    def __init__(self, held_out: HeldOut, **options: Any) -> None:
         super().__init__(eval_dataset=held_out.rows, **options)
-        self.held_out, self.safeguards, self.processes = held_out, safeguards, processes
-        self.passes_a_step = passes_a_step
+        self.held_out = held_out
         self.tokens, self.seconds = 0, 0.0
-        self.add_callback(safeguards)
-        self.remove_callback(PrinterCallback)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         self.step_started = time.perf_counter()
@@ -32,18 +23,12 @@ class PretrainingTrainer(Trainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
         self.tokens += int(inputs["attention_mask"].sum())
-        loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
-        self.safeguards.step_loss += loss
-        return loss
+        return super().training_step(model, inputs, num_items_in_batch)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self.seconds += time.perf_counter() - self.step_started
         super()._maybe_log_save_evaluate(*args, **kwargs)
         self.step_started = time.perf_counter()
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self.state.epoch = self.state.global_step * self.passes_a_step  # To `Trainer`, the whole run is one epoch.
-        super().log(logs, start_time)
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         masked_loss = self.held_out.masked_loss(self.model, self.args.per_device_eval_batch_size, self.processes)
@@ -54,6 +39,4 @@ class PretrainingTrainer(Trainer):
         }
         if self.seconds:
             metrics["tokens_per_second"] = self.processes.sum([self.tokens])[0] / self.seconds
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
+        return self.report(metrics)

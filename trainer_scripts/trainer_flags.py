@@ -1,8 +1,9 @@
-"""Flags that `pretrain` passes through to `TrainingArguments`."""
+"""Flags that `pretrain` and `finetune` pass through to `TrainingArguments`."""
 
 import argparse
 import difflib
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -11,21 +12,24 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from tokenization.errors import InputError, first_line
 
-from .parser import pretrain_flags
+from .hardware import choose_device, has_bf16
+from .parser import flags_of
 
 _FIXED_ORDER = "the order of the data follows from --seed alone"
 _RESUMING = "it would break resuming"
 _OWN_UPLOAD = "use --push-to-hub REPO"
 _SHARDING = "checkpoints are written whole by one process; use plain data parallelism"
+_STRAY_FILE = "If it is part of the corpus, name it before the flags."
 REFUSED = {
     "output_dir": "use --out",
-    "resume_from_checkpoint": "running the same command again resumes, and --from starts a new run from a checkpoint",
+    "resume_from_checkpoint": "running the same command again resumes",
     **dict.fromkeys(["train_sampling_strategy", "data_seed", "ignore_data_skip", "dataloader_in_order"], _FIXED_ORDER),
     **dict.fromkeys(["save_only_model", "save_on_each_node", "enable_jit_checkpoint"], _RESUMING),
     **dict.fromkeys(["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], _OWN_UPLOAD),
     **dict.fromkeys(["fsdp", "deepspeed", "parallelism_config"], _SHARDING),
     "auto_find_batch_size": "the micro-batch is worked out, and --per_device_train_batch_size lowers it",
-    "load_best_model_at_end": "the result is always the last step, and earlier ones stay in DIR/checkpoint-N",
+    "load_best_model_at_end": "pretrain always keeps the last step, and finetune the best epoch",
+    "greater_is_better": "which way a score is better is known",
     "remove_unused_columns": "the data has no unused columns",
     "average_tokens_across_devices": "the loss is always the mean over the whole step",
 }
@@ -43,20 +47,32 @@ class _Parser(HfArgumentParser):
         raise InputError(f"{message}. See the documentation of TrainingArguments.")
 
 
-def parse_trainer_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """Only the fields that were given."""
+def trainer_fields(options: argparse.Namespace) -> dict[str, Any]:
+    """The fields that were given, and those that --device and --precision stand for."""
+    fields = _parse(options.trainer_flags, options.command)
+    device = choose_device("cpu" if fields.get("use_cpu") else options.device)
+    if device.index:
+        raise InputError(f"Training takes the first visible device. Set CUDA_VISIBLE_DEVICES={device.index} instead.")
+    bf16 = options.precision == "bf16" if options.precision else has_bf16(device) and not fields.get("fp16")
+    hardware = {"use_cpu": device.type == "cpu", "bf16": bf16}
+    if device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        hardware["ddp_backend"] = "gloo"
+    return {**hardware, **fields}
+
+
+def _parse(flags: Sequence[str], command: str) -> dict[str, Any]:
     parser = _Parser(TrainingArguments, allow_abbrev=False, add_help=False)
     for action in parser._actions:
         action.default = argparse.SUPPRESS
     given, unknown = parser.parse_known_args(flags)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        known = [*parser._option_string_actions, *pretrain_flags()]
+        known = [*parser._option_string_actions, *flags_of(command)]
         similar = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
-        remedy = f"Did you mean {similar[0]}?" if similar else "See `roberta-repro pretrain --help`."
+        remedy = f"Did you mean {similar[0]}?" if similar else f"See `roberta-repro {command} --help`."
         raise InputError(
-            f"{flag} is neither a flag of pretrain nor a field of TrainingArguments. "
-            + (remedy if flag.startswith("-") else "If it is part of the corpus, name it before the flags.")
+            f"{flag} is neither a flag of {command} nor a field of TrainingArguments. "
+            + (remedy if flag.startswith("-") or command != "pretrain" else _STRAY_FILE)
         )
     for name, value in vars(given).items():
         if name in REFUSED:
@@ -73,6 +89,32 @@ def parse_trainer_flags(flags: Sequence[str]) -> dict[str, Any]:
 def binding(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields that decide what a run computes."""
     return {name: value for name, value in fields.items() if not name.startswith(FREE_PREFIXES)}
+
+
+def given_batch_size(given: int | None, fields: dict[str, Any], processes: int) -> int | None:
+    rows, accumulation = fields.get("per_device_train_batch_size"), fields.get("gradient_accumulation_steps")
+    if not (rows and accumulation):
+        return given
+    if given and given != rows * accumulation * processes:
+        raise InputError(
+            f"--batch-size {given} is not {rows} a device x {accumulation} accumulation steps x {processes} "
+            "process(es). Leave out --gradient_accumulation_steps, which is worked out."
+        )
+    return int(rows * accumulation * processes)
+
+
+def flag(name: str) -> str:
+    """How a setting is typed: our flags have hyphens, and those of `TrainingArguments` underscores."""
+    ours = "--from" if name == "start_from" else f"--{name.replace('_', '-')}"
+    return ours if ours in flags_of("pretrain") + flags_of("finetune") else f"--{name}"
+
+
+def check_one_device(hardware: TrainingArguments, command: str) -> None:
+    if hardware.n_gpu > 1:
+        raise InputError(
+            f"One process sees {hardware.n_gpu} GPUs. Use them all with `torchrun --nproc-per-node {hardware.n_gpu} -m "
+            f"trainer_scripts {command} ...`, or one with CUDA_VISIBLE_DEVICES=0."
+        )
 
 
 def training_arguments(**fields: Any) -> TrainingArguments:

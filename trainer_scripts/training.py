@@ -4,28 +4,25 @@ import math
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState, TrainingArguments
-from transformers.integrations import TensorBoardCallback
+from transformers import TrainingArguments
 
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import Prepared
 
+from .data_order import TrainingSteps
+from .guarded_trainer import KEPT_CHECKPOINTS, guarded_arguments, stored_history
 from .held_out import HeldOut
-from .masked_blocks import MaskedBlocks, RowPadder, TrainingSteps
+from .masked_blocks import MaskedBlocks, RowPadder
 from .micro_batches import divide, rows_that_fit
 from .plan import Plan
 from .processes import Processes
-from .progress import Progress
-from .results import RunStopped
+from .progress import PretrainingProgress
 from .run_folder import RunFolder, step_of
 from .safeguards import Safeguards
-from .saving import explaining_write_errors
 from .starting_model import starting_model, trained_length
 from .timing import Timing, time_step
 from .trainer import PretrainingTrainer
-from .trainer_flags import training_arguments
 
-KEPT_CHECKPOINTS = 2
 NEVER = 2**62
 
 
@@ -74,7 +71,7 @@ class Training:
         """Returns `Trainer`'s log of the whole run, earlier sittings included."""
         done = step_of(self.checkpoint) if self.checkpoint else 0
         if self.checkpoint and done >= steps:
-            return list(TrainerState.load_from_json(str(self.checkpoint / "trainer_state.json")).log_history)
+            return stored_history(self.checkpoint)
 
         held_out = HeldOut(self.data)
         keep = self.fields.get("save_total_limit", KEPT_CHECKPOINTS)
@@ -82,28 +79,16 @@ class Training:
         safeguards = Safeguards(folder, self.processes, keep, by_the_clock)
         trainer = PretrainingTrainer(
             held_out,
-            safeguards,
-            self.processes,
-            self.passes_a_step,
+            safeguards=safeguards,
+            passes_a_step=self.passes_a_step,
             model=self.model,
             args=self._arguments(steps, held_out, folder),
             train_dataset=TrainingSteps(self.items, self.plan.batch_size, self.division.slots, steps, done),
             data_collator=RowPadder(self.data.tokenizer),
             processing_class=self.data.tokenizer,
-            callbacks=[Progress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
+            callbacks=[PretrainingProgress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
         )
-        for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, TensorBoardCallback):  # Its default is inside `Trainer`'s own, temporary folder.
-                callback.logging_dir = callback.logging_dir or str(folder.path / "runs")
-        with safeguards.catching_signals(), explaining_write_errors(folder.path, safeguards.last_good):
-            trainer.train(resume_from_checkpoint=str(self.checkpoint) if self.checkpoint else None)
-        if safeguards.stopping:
-            raise RunStopped(
-                f"Stopped after step {trainer.state.global_step:,} of {steps:,}. {safeguards.last_good()}"
-                "Run the same command again to resume.",
-                exit_code=128 + (safeguards.received_signal or 15),
-            )
-        return list(trainer.state.log_history)
+        return trainer.train_safely(self.checkpoint)
 
     def _arguments(self, steps: int, held_out: HeldOut, folder: RunFolder) -> TrainingArguments:
         # Scoring a token costs a third of training on it, so this keeps evaluation near 5% of the time.
@@ -113,30 +98,8 @@ class Training:
             "eval_steps": max(affordable, min(steps // 20, 1000), 20),
             "eval_on_start": self.plan.start_from is not None,
             "per_device_eval_batch_size": self.division.micro_batch,
-            "logging_steps": min(max(steps // 200, 1), 100),
             "save_steps": NEVER,
-            "dataloader_pin_memory": self.hardware.device.type == "cuda",
-            "run_name": folder.path.resolve().name,
-            # Otherwise gradients are regrouped after each start's first step, and are summed in another order.
-            "ddp_find_unused_parameters": True,
         }
-        fields = {**defaults, **self.fields, **self.plan.arguments}
-        fields.pop("hub_token", None)  # `Trainer` would store it in every checkpoint.
-        fixed = {
-            "output_dir": str(folder.trainer_output),
-            "max_steps": steps,
-            "warmup_steps": self.warmup_steps(steps),
-            "seed": self.plan.seed,
-            "per_device_train_batch_size": self.division.micro_batch,
-            "gradient_accumulation_steps": self.division.accumulation,
-            "eval_on_start": fields["eval_on_start"] and self.checkpoint is None,
-            # The data set starts at the resumed step by itself.
-            "train_sampling_strategy": "sequential",
-            "ignore_data_skip": True,
-            "remove_unused_columns": False,
-            # `Safeguards` prunes and stops on NaN, and `Progress` draws the bar.
-            "save_total_limit": None,
-            "logging_nan_inf_filter": False,
-            "disable_tqdm": True,
-        }
-        return training_arguments(**{**fields, **fixed})
+        fields = {**defaults, **self.fields, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
+        fields["eval_on_start"] &= self.checkpoint is None
+        return guarded_arguments(fields, folder, steps, self.plan.seed, self.division)

@@ -12,7 +12,8 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from tokenization.errors import InputError, first_line
 
 from .model_card import CARD_FILE
-from .saving import model_line
+from .results import Result
+from .usage_examples import model_line
 
 
 def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
@@ -32,7 +33,15 @@ def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
     return str(name)
 
 
-def upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
+def add_upload(result: Result, repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> None:
+    """A failed upload fails the command, which still prints its result."""
+    try:
+        result.fields["hub"] = _upload(repository, folder, files, fields)
+    except InputError as error:
+        result.failure = str(error)
+
+
+def _upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
     """Send `files` in one commit, and return the repository's address."""
     api = HfApi(token=fields.get("hub_token"))
     try:

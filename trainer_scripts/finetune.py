@@ -1,0 +1,169 @@
+"""The `finetune` command: read, train, keep the best epoch, save and upload."""
+
+from argparse import Namespace
+from contextlib import ExitStack, redirect_stderr
+from dataclasses import replace
+from io import StringIO
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from modeling_roberta_repro.configuration import longest_sequence
+from tokenization.errors import InputError
+from tokenization.folders import emptied, publish
+from tokenization.tokenizer_files import load_tokenizer
+
+from .finetuning import Finetuning, best_entry
+from .finetuning_data import digest, read_data
+from .finetuning_model import check_can_use_lora, restored, with_adapters, with_task_head
+from .finetuning_plan import FinetuningPlan, make_plan, requested_settings
+from .guarded_trainer import History
+from .hardware import keep_freed_memory
+from .loading import load_config
+from .loss_curve import CURVE_FILE, draw_task_curve
+from .model_card import write_task_card
+from .processes import Processes
+from .reports import rounded, show_scores
+from .results import Result, list_fields, say
+from .run_folder import RunFolder
+from .run_record import RunRecord, read_run_record
+from .saving import MODEL_MARKER, save_model
+from .tasks.encoding import TextEncoder
+from .tasks.registry import TASKS
+from .text_commands import quoted
+from .trainer_flags import check_one_device, trainer_fields, training_arguments
+from .upload import add_upload, check_can_upload
+from .usage_examples import loading_example
+
+Record = RunRecord[FinetuningPlan]
+
+
+def run(options: Namespace) -> Result | None:
+    fields = trainer_fields(options)
+    # Built early, since it checks the flags and joins the other processes.
+    hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
+    check_one_device(hardware, "finetune")
+    if options.lora:
+        check_can_use_lora()
+    processes, folder = Processes(), RunFolder(options.out, "finetune.json")
+    with ExitStack() as stack:
+        stack.callback(processes.close)
+        processes.on_first(lambda: stack.enter_context(folder.claimed()))
+        if not processes.is_first:
+            stack.enter_context(redirect_stderr(StringIO()))
+        if options.push_to_hub:
+            processes.on_first(lambda: check_can_upload(options.push_to_hub, fields))
+        record, finetuning = _set_up(options, fields, folder, processes)
+        if record.results is None:
+            checkpoint = processes.on_first(folder.latest_checkpoint)
+            say(f"Resuming from {checkpoint}." if checkpoint else list_fields(_describe(finetuning)))
+            processes.on_first(lambda: record.write(folder))
+            keep_freed_memory()
+            history = finetuning.train(checkpoint, folder, hardware, processes)
+            if processes.is_first:
+                _save_best(options, finetuning, history, record, folder)
+        else:
+            say(f"{folder.path} is already finished.")
+        if not processes.is_first:
+            return None
+        folder.discard_checkpoints()
+        return _closing_result(options, finetuning, record, folder)
+
+
+def _set_up(
+    options: Namespace, fields: dict[str, Any], folder: RunFolder, processes: Processes
+) -> tuple[Record, Finetuning]:
+    config, tokenizer = load_config(options.model), _tokenizer(options)
+    task = TASKS[options.task](TextEncoder(tokenizer, config))
+    data = read_data(task, options)
+    model, model_digest = with_task_head(options.model, task, options.seed or 0)
+    plan = make_plan(options, fields, task, data, config, model_digest, processes.count)
+    record = RunRecord(requested_settings(options, fields, plan), plan, digest(data.rows))
+
+    earlier = processes.on_first(lambda: read_run_record(folder, FinetuningPlan))
+    if earlier and not (differences := earlier.differences(record.requested, plan)):
+        if not folder.holds_model():
+            earlier.results = None
+        if not earlier.results and folder.checkpoints() and earlier.data_digest != record.data_digest:
+            raise InputError(
+                f"{folder.path} holds a run that began with other tokens for these rows. Restore MODEL's tokenizer, "
+                "or give another --out."
+            )
+        record = replace(earlier, data_digest=record.data_digest)
+    elif earlier and (earlier.results or folder.checkpoints()):
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
+            "it, or give another --out."
+        )
+    if record.plan.lora_rank:
+        model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
+    return record, Finetuning(record.plan, task, data, model, tokenizer, fields)
+
+
+def _tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
+    # Every word is tagged with a space before it. Pipelines should give the first word one too.
+    tokenizer = load_tokenizer(options.model, **({"add_prefix_space": True} if options.task == "tag" else {}))
+    limit = longest_sequence(load_config(options.model))
+    if (options.max_length or 0) > limit:
+        raise InputError(f"Inputs of {options.max_length} tokens do not fit {options.model}. Use --max-length {limit}.")
+    tokenizer.model_max_length = options.max_length or min(limit, tokenizer.model_max_length)
+    return tokenizer
+
+
+def _describe(finetuning: Finetuning) -> dict[str, Any]:
+    plan = finetuning.plan
+    return {
+        "task": plan.task,
+        **{name: finetuning.data.report[name] for name in ("train_examples", "train_truncated")},
+        "eval_examples": len(finetuning.data.scored),
+        "max_length": plan.max_length,
+        "epochs": round(finetuning.steps / finetuning.epoch_steps, 2),
+        "steps": finetuning.steps,
+        "batch_size": plan.batch_size,
+        "learning_rate": plan.arguments["learning_rate"],
+        "lora_rank": plan.lora_rank,
+        "best_epoch_by": plan.chosen_by,
+        "precision": "bf16" if finetuning.fields["bf16"] else "fp16" if finetuning.fields.get("fp16") else "fp32",
+        "seed": plan.seed,
+    }
+
+
+def _save_best(options: Namespace, finetuning: Finetuning, history: History, record: Record, folder: RunFolder) -> None:
+    plan, report = record.plan, finetuning.data.report
+    kept = [entry for entry in history if folder.path / f"checkpoint-{entry['step']}" in folder.checkpoints()]
+    best = best_entry(kept, plan.chosen_by)
+    assert best is not None  # The last step is always scored and saved.
+    model = restored(finetuning.model, folder.path / f"checkpoint-{best['step']}")
+    finetuning.task.finish(model)
+    results = {
+        "task": plan.task,
+        **best["scores"],
+        **{name: report[name] for name in ("train_examples", "train_truncated")},
+        "best_epoch": round(best["step"] / finetuning.epoch_steps, 2),
+        **{name: _describe(finetuning)[name] for name in ("epochs", "seed")},
+    }
+    staging = emptied(folder.trainer_output / "final")
+    save_model(model, finetuning.tokenizer, staging, plan.save_as)
+    draw_task_curve(history, plan.chosen_by, staging / CURVE_FILE)
+    recipe, example = _describe(finetuning) | plan.arguments, _example(finetuning, folder)
+    write_task_card(staging, str(folder.path), options.model, example, recipe, report, rounded(best["scores"]))
+    record.files = sorted(file.name for file in staging.iterdir())
+    publish(staging, folder.path, MODEL_MARKER)
+    record.results, record.steps = results, finetuning.steps
+    record.write(folder)
+
+
+def _example(finetuning: Finetuning, folder: RunFolder) -> str:
+    pairs = bool(finetuning.task.remembered.columns["text_pair"])
+    return loading_example(str(folder.path), finetuning.plan.save_as, finetuning.plan.task, pairs)
+
+
+def _closing_result(options: Namespace, finetuning: Finetuning, record: Record, folder: RunFolder) -> Result:
+    assert record.results is not None and record.files is not None
+    result = Result({**record.results, "out": str(folder.path)})
+    command = f"roberta-repro predict {quoted(folder.path)} FILE"
+    result.advice = f"Use it:\n\n{command}\n\nOr in Python:\n\n{_example(finetuning, folder)}"
+    if options.push_to_hub:
+        add_upload(result, options.push_to_hub, folder.path, record.files, finetuning.fields)
+    result.text = show_scores(result.fields)
+    return result

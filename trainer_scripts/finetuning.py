@@ -1,0 +1,113 @@
+"""One fine-tuning run, for any task, from its first or latest step to its last."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+
+from tokenization.errors import InputError
+
+from .data_order import Epochs, TrainingSteps
+from .finetuning_data import FinetuningData, collate
+from .finetuning_plan import FinetuningPlan
+from .guarded_trainer import GuardedTrainer, History, guarded_arguments, stored_history
+from .inference import NotFiniteError
+from .micro_batches import Division, divide_evenly, rows_that_fit
+from .processes import Processes
+from .progress import Progress
+from .run_folder import RunFolder, step_of
+from .safeguards import Safeguards
+from .task_runs import score_examples
+from .tasks.task import Task
+
+SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
+
+
+def best_entry(history: History, chosen_by: str) -> dict[str, Any] | None:
+    """Of equal scores, the later wins."""
+    name, sign = f"eval_{chosen_by}", -1 if chosen_by == "rmse" else 1
+    scored = [entry for entry in history if name in entry and entry["step"]]
+    return max(scored, key=lambda entry: (sign * entry[name], entry["step"]), default=None)
+
+
+class Finetuning:
+    def __init__(
+        self,
+        plan: FinetuningPlan,
+        task: Task,
+        data: FinetuningData,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        fields: dict[str, Any],
+    ) -> None:
+        self.plan, self.task, self.data, self.fields = plan, task, data, fields
+        self.model, self.tokenizer = model, tokenizer
+        self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
+        if plan.chosen_by != task.chosen_by:
+            known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]
+            if plan.chosen_by not in known:
+                raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
+
+    def train(
+        self, checkpoint: Path | None, folder: RunFolder, hardware: TrainingArguments, processes: Processes
+    ) -> History:
+        done, history = (step_of(checkpoint), stored_history(checkpoint)) if checkpoint else (0, [])
+        if done >= self.steps:
+            return history
+        plan, best = self.plan, best_entry(history, self.plan.chosen_by)
+        safeguards = Safeguards(folder, processes, self.fields.get("save_total_limit", 1), save_by_the_clock=True)
+        safeguards.best_step = best and best["step"]
+        fields = {"eval_steps": self.epoch_steps, "save_steps": self.epoch_steps, **self.fields, **plan.arguments}
+        if checkpoint:  # A signal at the end of an epoch saves without waiting for its scores.
+            is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)
+            fields["eval_on_start"] = done % fields["eval_steps"] == 0 and not is_scored
+        # To `Trainer`, the whole run is one epoch.
+        fields |= {"eval_strategy": "steps", "save_strategy": "steps"}
+        fields["label_names"] = [name for name in self.data.rows[0] if name != "input_ids"]
+        epochs = Epochs(self.data.rows, self.epoch_steps * plan.batch_size, plan.seed)
+        trainer = _Trainer(
+            self,
+            safeguards=safeguards,
+            passes_a_step=1 / self.epoch_steps,
+            model=self.model,
+            args=guarded_arguments(fields, folder, self.steps, plan.seed, self._division(hardware, processes)),
+            train_dataset=TrainingSteps(epochs, plan.batch_size, plan.batch_size, self.steps, done),
+            data_collator=partial(collate, pad_token_id=self.tokenizer.pad_token_id),
+            processing_class=self.tokenizer,
+            callbacks=[Progress(not self.fields.get("disable_tqdm"))] if processes.is_first else [],
+        )
+        return trainer.train_safely(checkpoint)
+
+    def _division(self, hardware: TrainingArguments, processes: Processes) -> Division:
+        rows, device = self.data.rows, hardware.device
+        if device.type == "cpu":  # Padding takes no room there.
+            length = math.ceil(self.data.tokens / len(rows))
+        else:
+            length = max(collate([row], 0)["input_ids"].numel() for row in rows)
+        most_rows = self.fields.get("per_device_train_batch_size") or processes.on_first(
+            lambda: rows_that_fit(self.model, length, device)
+        )
+        accumulation = self.fields.get("gradient_accumulation_steps")
+        return divide_evenly(self.plan.batch_size, processes.count, most_rows, accumulation)
+
+
+class _Trainer(GuardedTrainer):
+    def __init__(self, run: Finetuning, **options: Any) -> None:
+        super().__init__(eval_dataset=run.data.scored, **options)
+        self.run = run
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        run, step = self.run, self.state.global_step
+        try:
+            scores = self.processes.on_first(lambda: score_examples(self.model.eval(), run.task, run.data.scored))
+        except NotFiniteError:
+            raise self.safeguards.diverged(step) from None
+        metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in SCORES})
+        # Kept with the checkpoint, so that the best epoch need not be scored again.
+        self.state.log_history[-1]["scores"] = scores
+        if best := best_entry(self.state.log_history, run.plan.chosen_by):
+            self.safeguards.best_step = best["step"]
+            self.control.should_save |= best["step"] == step
+        return metrics

@@ -1,0 +1,43 @@
+"""The `predict` command."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from tokenization.folders import new_file
+
+from .inference import load_for_inference
+from .results import Result
+from .row_stream import RowStream
+from .row_writers import Chunk, RowWriter, json_line, with_added
+from .task_runs import load_task, run_encoded
+from .tasks.registry import column_flags
+
+
+def run(options: Namespace) -> Result | None:
+    writer = RowWriter(options.out) if options.out else None
+    task = load_task(options.model)
+    table, columns = task.open(options.file, column_flags(options, task), options.encoding, "predict")
+    rows = RowStream(task, table, columns, writer.check) if writer else RowStream(task, table, columns)
+    truncated = 0
+
+    def predictions() -> Iterator[Chunk]:
+        nonlocal truncated
+        model = load_for_inference(options)
+        for chunk in rows.chunks():
+            texts = [inputs for _, inputs in chunk if inputs is not None]
+            encoded = list(map(task.encode, texts))
+            truncated += sum(item.truncated for item in encoded)
+            decoded = map(task.decode, texts, encoded, run_encoded(model, task, encoded))
+            yield [
+                with_added(row.values, dict.fromkeys(task.adds) if inputs is None else next(decoded), table.columns)
+                for row, inputs in chunk
+            ]
+        rows.warn(truncated, task.encoder.max_length)
+
+    if writer is None:
+        for chunk in predictions():
+            print("\n".join(map(json_line, chunk)), file=options.stdout, flush=True)
+        return None
+    with new_file(options.out) as staging:
+        writer.write(predictions(), staging)
+    return Result({"task": task.name, "examples": rows.done, "truncated": truncated, "out": str(options.out)})

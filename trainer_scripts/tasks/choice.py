@@ -1,0 +1,111 @@
+"""Multiple choice. Each choice is scored as a pair with the text, and the scores compete."""
+
+import re
+import string
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tokenization.errors import InputError
+from tokenization.tables import Row, Table
+
+from .columns import TEXT_NAMES, Columns, as_structure, as_text, cell, given, listed, not_found, obvious, plain
+from .labels import label_key, label_text
+from .metrics import Scores, majority_share
+from .task import Encoded, Example, Task
+
+CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
+
+
+class Choice(Task):
+    name, head, chosen_by = "choice", "ForMultipleChoice", "accuracy"
+    adds = ("label", "choice", "probability")
+    text_names = [["text", "premise", "question", "context"], *TEXT_NAMES]
+    pair_names = [(name, "question") for name in ("premise", "context", "article", "passage")]
+    label_names = [["label", "answer", "answerkey", "correct", "target"]]
+
+    def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
+        choices = [given(table, "--choices", name) for name in flags.choices or []]
+        choices = choices or [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
+        choices = choices or list(filter(None, [obvious(table, [["choices", "options", "endings"]])]))
+        if not choices:
+            raise not_found(table, "--choices", "has no obvious columns of choices")
+        return super().find_columns(table, replace(flags, choices=choices), labelled)
+
+    def inputs(self, row: Row, columns: Columns) -> tuple[str, list[str]] | None:
+        assert columns.choices
+        values = [cell(row, name) for name in columns.choices]
+        if len(values) == 1:
+            values = as_structure(values[0])
+            if not isinstance(values, list) or len(values) < 2:
+                raise InputError(f"{row.place}: has no list of two or more choices. Give --choices their columns.")
+        texts = super().inputs(row, columns)
+        choices = [as_text(value, row, columns.choices[0]).strip() for value in values]
+        return (" ".join(texts), choices) if texts and all(choices) else None
+
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+        assert columns.label and columns.choices
+        count, column = len(examples[0].inputs[1]), columns.label[0]
+        for example in examples:
+            if len(example.inputs[1]) != count:
+                raise InputError(
+                    f"{example.place}: has {len(example.inputs[1])} choices, but the first row has {count}. "
+                    "Give every row the same number."
+                )
+        table.class_names.pop(column, None)
+        keys = [label_key(label_text(cell(row, column), row, column, table)) for row in rows]
+        own_texts = [list(map(label_key, example.inputs[1])) for example in examples]
+        naming = self._naming(keys, own_texts, count, columns, table)
+        for example, key, texts in zip(examples, keys, own_texts, strict=True):
+            names = list(map(label_key, naming)) if naming else texts
+            if key not in names:
+                raise InputError(f"{example.place}: the label {key[:60]!r} is none of {listed(names)}. Correct it.")
+            example.target = names.index(key)
+        if not self.labels:
+            self.labels, self.remembered.choice_labels = ["choice"], naming
+            if len({example.target for example in examples}) == 1:
+                table.notes.append("the right choice is always in the same place, which the model cannot see")
+
+    def _naming(
+        self, keys: list[str], own_texts: list[list[str]], count: int, columns: Columns, table: Table
+    ) -> list[str] | None:
+        """How the labels name the choices: by number, letter or column. None means by the choice's own text."""
+        from_zero, from_one = ([str(first + n) for n in range(count)] for first in (0, 1))
+        namings = [from_zero, from_one, list(string.ascii_uppercase[:count]), list(columns.choices or [])]
+        fits = [sum(key in set(map(label_key, naming)) for key in keys) for naming in namings]
+        if sum(key in texts for key, texts in zip(keys, own_texts, strict=True)) > max(fits):
+            return None
+        best = [naming for naming, fit in zip(namings, fits, strict=True) if fit == max(fits)]
+        if self.remembered.choice_labels in best:
+            return self.remembered.choice_labels
+        if from_zero in best and from_one in best and max(fits) == len(keys):
+            raise InputError(f"{table.source}: its labels may count the choices from 0 or from 1. Use A, B and so on.")
+        return best[0]
+
+    def encode(self, inputs: tuple[str, list[str]]) -> Encoded:
+        sequences, cuts = zip(*(self.encoder.fitted(inputs[0], choice) for choice in inputs[1]), strict=True)
+        return Encoded(list(sequences), any(cuts))
+
+    def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
+        return [{"input_ids": encoded.sequences, "labels": example.target}]
+
+    def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
+        return super().outputs(model, {name: rows[:, None] for name, rows in batch.items()})
+
+    def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+        probability, best = torch.cat(outputs).softmax(0).max(0)
+        choice, naming = inputs[1][int(best)], self.remembered.choice_labels or []
+        label = naming[int(best)] if len(naming) == len(outputs) else choice
+        return {"label": label, "choice": choice, "probability": float(probability)}
+
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+        true = [example.target for example in examples]
+        accuracy = fmean(int(torch.cat(logits).argmax()) == right for logits, right in zip(outputs, true, strict=True))
+        return {"accuracy": accuracy, "majority_baseline": majority_share(true)}
+
+    def can_continue(self, config: PreTrainedConfig) -> bool:
+        return True

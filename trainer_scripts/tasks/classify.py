@@ -1,0 +1,126 @@
+"""Classifying texts and pairs: one class of several, or any number of labels."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from tokenization.errors import InputError
+from tokenization.tables import Row, Table
+
+from .columns import Columns, as_structure, cell, is_blank, listed
+from .encoding import TextEncoder
+from .labels import LabelIds, collect_labels, label_key, label_text
+from .metrics import Scores, class_scores, label_set_scores
+from .task import Encoded, Example, Task
+
+MULTI_LABEL = "multi_label_classification"
+MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
+
+
+class Classify(Task):
+    name, head = "classify", "ForSequenceClassification"
+    adds = ("label", "probability")
+
+    def __init__(self, encoder: TextEncoder, config: PreTrainedConfig | None = None) -> None:
+        super().__init__(encoder, config)
+        self.multi_label = config is not None and config.problem_type == MULTI_LABEL
+
+    @property
+    def chosen_by(self) -> str:
+        return "f1" if self.multi_label else "matthews"  # Accuracy would reward ignoring a rare class.
+
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+        assert columns.label
+        sets, several = self._label_sets(rows, table, columns.label)
+        if not self.labels:
+            self._learn(sets, several, rows, table)
+        ids = LabelIds(self.labels, by_index=self.is_foreign)
+        for example, names in zip(examples, sets, strict=True):
+            numbers = {ids(name, example.place) for name in names}
+            if self.multi_label:
+                example.target = [float(number in numbers) for number in range(len(self.labels))]
+            elif len(numbers) == 1:
+                example.target = numbers.pop()
+            else:
+                raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
+
+    def _learn(self, sets: list[list[str]], several: bool, rows: list[Row], table: Table) -> None:
+        self.multi_label = several and any(len(names) != 1 for names in sets)
+        self.has_one_class = not self.multi_label
+        self.labels = collect_labels((name for names in sets for name in names), table.notes)
+        if len(self.labels) < 2:
+            raise InputError(
+                f"{table.source}: from {rows[0].place.rpartition(', ')[2]} to the end, there is only one class "
+                f"({listed(self.labels)}). Add rows of another class, or check --label."
+            )
+        counts = Counter(label_key(name) for names in sets for name in names)
+        single = [name for name in self.labels if counts[label_key(name)] == 1]
+        if len(single) > max(20, len(rows) / 2):
+            raise InputError(
+                f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
+                f"{listed(single, 3)}. Check --label, or use --task regress for numbers."
+            )
+        if single:
+            first = next(row for row, names in zip(rows, sets, strict=True) if set(names) & set(single))
+            table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.place.rpartition(', ')[2]}")
+
+    def _label_sets(self, rows: list[Row], table: Table, columns: Sequence[str]) -> tuple[list[list[str]], bool]:
+        """Each row's labels, and whether the file's layout allows several."""
+        if len(columns) > 1:
+            return [[name for name in columns if _is_marked(row, name, table)] for row in rows], True
+        (column,) = columns
+        values = [as_structure(cell(row, column)) for row in rows]
+        if separator := self._separator({value.strip() for value in values if isinstance(value, str)}):
+            table.notes.append(f"labels are separated by {separator!r}")
+            values = [value.split(separator) if isinstance(value, str) and value.strip() else value for value in values]
+        sets = [
+            [label_text(item, row, column, table) for item in value if not is_blank(item)]
+            if isinstance(value, list)
+            else [label_text(value, row, column, table)]
+            for row, value in zip(rows, values, strict=True)
+        ]
+        return sets, any(isinstance(value, list) for value in values)
+
+    def _separator(self, cells: set[str]) -> str | None:
+        """A sign that joins labels which also occur apart. The comma in "Arts, culture" does not."""
+        for separator in "|;,":
+            joined = {text for text in cells if separator in text}
+            parts = Counter(part for text in cells for part in {label_key(p) for p in text.split(separator)} if part)
+            if self.labels:
+                if self.multi_label and joined - set(self.labels):
+                    return separator
+            elif joined and (len(parts) < len(cells) or (separator != "," and max(parts.values(), default=0) > 1)):
+                return separator
+        return None
+
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+        if not self.multi_label:
+            probability, best = outputs[0].softmax(0).max(0)
+            return {"label": self.labels[int(best)], "probability": float(probability)}
+        found = {name: p for name, p in zip(self.labels, outputs[0].sigmoid().tolist(), strict=True) if p > 0.5}
+        return {"label": list(found), "probability": list(found.values())}
+
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+        logits = torch.stack([output for (output,) in outputs])
+        if self.multi_label:
+            true = [list(map(int, example.target)) for example in examples]
+            return label_set_scores(true, (logits > 0).int().tolist(), self.labels)
+        return class_scores([example.target for example in examples], logits.argmax(1).tolist(), self.labels)
+
+    def classes_of(self, example: Example) -> Iterable[Hashable]:
+        return [n for n, marked in enumerate(example.target) if marked] if self.multi_label else [example.target]
+
+    def config_fields(self) -> dict[str, Any]:
+        problem = MULTI_LABEL if self.multi_label else "single_label_classification"
+        return {**super().config_fields(), "problem_type": problem}
+
+
+def _is_marked(row: Row, column: str, table: Table) -> bool:
+    mark = label_text(cell(row, column), row, column, table)
+    if label_key(mark) not in MARKS:
+        raise InputError(f"{row.place}: column {column!r} holds {mark[:40]!r}. With several --label, use 1 and 0.")
+    return MARKS[label_key(mark)]

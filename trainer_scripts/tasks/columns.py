@@ -1,0 +1,138 @@
+"""Finding the columns that a task needs, and reading their cells."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tokenization.errors import InputError
+from tokenization.json_files import without_half_pairs
+from tokenization.tables import Row, Table
+
+# Usual names, as `plain` spells them. A name in an earlier group wins over those in later ones.
+Names = Sequence[Sequence[str]]
+TEXT_NAMES: Names = [
+    ["text"],
+    ["sentence", "review", "reviewtext", "content", "body", "tweet", "comment", "commenttext", "message", "document"],
+]
+PAIR_NAMES = [
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")),
+    *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),
+    *[("text", "textpair"), ("premise", "hypothesis"), ("1string", "2string")],
+    *[("question", "sentence"), ("question", "passage"), ("query", "passage")],
+]
+LABEL_NAMES: Names = [
+    ["label", "labels"],
+    ["goldlabel", "target", "class", "category", "sentiment", "intent", "quality", "isduplicate", "score", "rating"],
+]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The column flags, or the columns that they came to mean."""
+
+    text: str | None = None
+    text_pair: str | None = None
+    label: Sequence[str] | None = None
+    choices: Sequence[str] | None = None
+
+    def names(self) -> list[str]:
+        return [*filter(None, [self.text, self.text_pair]), *(self.label or []), *(self.choices or [])]
+
+    def described(self) -> str:
+        chosen = ((field.name.replace("_", " "), getattr(self, field.name)) for field in fields(self))
+        return "; ".join(
+            f"{role}: {listed([name] if isinstance(name, str) else name)}" for role, name in chosen if name
+        )
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()) or name
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(repr(name[:40]) for name in names[:most]) + (" and more" if names[most:] else "")
+
+
+def named(table: Table, wanted: str) -> str | None:
+    """The column that a flag means: by its name, in any letter case, or by its number from 1."""
+    if wanted in table.columns:
+        return wanted
+    if len(matches := [name for name in table.columns if plain(name) == plain(wanted)]) == 1:
+        return matches[0]
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(table.columns):
+        return table.columns[int(wanted) - 1]
+    return None
+
+
+def given(table: Table, flag: str, wanted: str) -> str:
+    if (name := named(table, wanted)) is None:
+        raise not_found(table, flag, f"has no single column {wanted!r}")
+    return name
+
+
+def obvious(table: Table, usual: Names, taken: Sequence[str | None] = ()) -> str | None:
+    for group in usual:
+        if matches := [name for name in table.columns if plain(name) in group and name not in taken]:
+            return matches[0] if len(matches) == 1 else None
+    return None
+
+
+def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) -> str | None:
+    """The one column left, row numbers and ids aside. Not if the header may be a row of data."""
+    left = []
+    for name in table.columns if table.header == "certain" else []:
+        cells = [row.values[name] for row in table.sample if not is_blank(row.values.get(name))]
+        is_text = any(isinstance(cell, str) and re.search(r"[^\W\d]", cell) for cell in cells)
+        counts_rows = re.search(r"(^|[\W_])(id|idx|index|unnamed.*)$|^\d+$", name.casefold())
+        if name not in taken and cells and not counts_rows and (is_text or not holding_text):
+            left.append(name)
+    return left[0] if len(left) == 1 else None
+
+
+def not_found(table: Table, flag: str, cause: str) -> InputError:
+    numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
+    return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} a name{numbers}.")
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN too.
+
+
+def cell(row: Row, column: str) -> Any:
+    """The keys of JSON objects may change their spelling from row to row."""
+    if column in row.values:
+        return row.values[column]
+    return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
+
+
+def as_text(value: object, row: Row, column: str) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise InputError(
+            f"{row.place}: column {column!r} holds a {type(value).__name__}, not text. Name another with --text."
+        )
+    return "" if is_blank(value) else without_half_pairs(str(value))
+
+
+def text_in(row: Row, column: str) -> str:
+    return as_text(cell(row, column), row, column)
+
+
+def as_structure(value: Any) -> Any:
+    """A list or a mapping, also one that was written into a text cell as JSON or as Python shows it."""
+    if isinstance(value, str) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", value, re.DOTALL):
+        # NumPy leaves the commas out, and Python would read ['a' 'b'] as one string.
+        with_commas = re.sub(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d)\s+(?=['"\d])""", r"\1, ", value.strip())
+        for parse, text in [(json.loads, value), (ast.literal_eval, with_commas if "," not in value else value)]:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    parsed = parse(text.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            if isinstance(parsed, list | dict):
+                return parsed
+    return value

@@ -1,0 +1,46 @@
+"""From words to entities: splitting raw text into words, and reading spans off their tags."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import regex
+
+# Tagged corpora set punctuation and clitics apart. Scripts without spaces are tagged character by character.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+WORD = regex.compile(
+    rf"https?://\S*[\w/]|\d+(?:[.,:]\d+)+|(?<=\w)['’](?:s|re|ve|ll|d|m)\b|[@#]?[\w--{UNSPACED}]+|(?=\S)\X", regex.V1
+)
+PREFIXED = regex.compile(r"([BIESUL])[-_](.+)|([BI])", regex.IGNORECASE)
+
+
+class Span(NamedTuple):
+    kind: str
+    start: int
+    end: int
+
+
+def split_words(text: str) -> list[tuple[int, int]]:
+    return [match.span() for match in WORD.finditer(text)]
+
+
+def marks_entities(tag_set: Sequence[str]) -> bool:
+    """False for tags such as parts of speech, which every word has one of."""
+    return any(tag.upper() == "O" for tag in tag_set) or all(map(PREFIXED.fullmatch, tag_set))
+
+
+def entity_spans(tags: Sequence[str]) -> list[Span]:
+    """Word ranges under IO, BIO, BIOES or BILOU. As in CoNLL's scorer, a stray I- opens an entity."""
+    spans: list[Span] = []
+    is_open = False
+    for number, tag in enumerate(tags):
+        if tag.upper() == "O":
+            is_open = False
+            continue
+        match = PREFIXED.fullmatch(tag)
+        prefix, kind = ((match[1] or match[3]).upper(), match[2] or "entity") if match else ("I", tag)
+        if is_open and prefix in "IEL" and spans[-1].kind == kind:
+            spans[-1] = spans[-1]._replace(end=number + 1)
+        else:
+            spans.append(Span(kind, number, number + 1))
+        is_open = prefix in "BI"
+    return spans

@@ -1,0 +1,146 @@
+"""Extractive question answering, over sliding windows. `<s>` stands for no answer in this window."""
+
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tokenization.errors import InputError
+from tokenization.tables import Row, Table, TableReading
+
+from .columns import Columns, not_found, obvious, text_in
+from .encoding import windows
+from .metrics import Scores, answer_scores
+from .squad import read_answers, unnest_squad
+from .task import Encoded, Example, Task
+
+LONGEST_QUESTION = 64
+LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
+CONTEXT_NAMES = ["context", "passage", "paragraph", "text"]
+
+
+@dataclass
+class Windows:
+    lead: int  # How many tokens come before the context in each window.
+    starts: list[int]  # The context token with which each begins.
+    offsets: np.ndarray  # [context tokens, 2], in characters.
+
+
+class QuestionAnswering(Task):
+    name, head, chosen_by = "qa", "ForQuestionAnswering", "f1"
+    adds = ("answer", "start", "end", "probability")
+    text_names = [["question"]]
+    pair_names = [("question", name) for name in CONTEXT_NAMES]
+    label_names = [["answers", "answer", "answertext"]]
+    weight_decay = 0.01
+
+    def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
+        return super().open_table(argument, replace(reading, unnest=unnest_squad), purpose)
+
+    def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
+        if not flags.text_pair:
+            context = obvious(table, [[name] for name in CONTEXT_NAMES], flags.names())
+            if context is None or len(table.columns) < 2:
+                raise not_found(table, "--text-pair", "needs a question and a context in each row")
+            flags = replace(flags, text_pair=context)
+        return super().find_columns(table, flags, labelled)
+
+    def inputs(self, row: Row, columns: Columns) -> list[str] | None:
+        assert columns.text and columns.text_pair
+        # Offsets count from the start of the context as it was given.
+        question, context = text_in(row, columns.text).strip(), text_in(row, columns.text_pair)
+        return [question, context] if question and context else None
+
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+        assert columns.label
+        corrected = []
+        for example, row in zip(examples, rows, strict=True):
+            example.target, moved = read_answers(row, columns.label[0], example.inputs[1])
+            corrected += [row.place] * moved
+        if corrected:
+            table.notes.append(
+                f"{len(corrected):,} answer_start value(s) were off, and the nearest match is used; "
+                f"the first is {corrected[0].removeprefix(f'{table.source}, ')}"
+            )
+        if not self.labels:
+            if not any(example.target for example in examples):
+                raise InputError(f"{table.source}: no question has an answer. Add some that do, or check --label.")
+            self.labels = ["start", "end"]
+            self.remembered.always_answers = all(example.target for example in examples)
+
+    def encode(self, inputs: list[str]) -> Encoded:
+        question, context = (self.encoder.encode(text) for text in inputs)
+        asked, ids = question.ids[: min(LONGEST_QUESTION, (self.encoder.max_length - 4) // 2)], context.ids
+        parts = [seen for seen, _ in windows(len(ids), self.encoder.max_length - 4 - len(asked))]
+        return Encoded(
+            [self.encoder.joined(asked, ids[seen.start : seen.stop]) for seen in parts],
+            truncated=len(asked) < len(question.ids),
+            layout=Windows(len(asked) + 3, [seen.start for seen in parts], np.array(context.offsets).reshape(-1, 2)),
+        )
+
+    def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
+        layout, rows = encoded.layout, []
+        first = last = -1
+        if example.target:
+            text, start = example.target[0]
+            first = int(np.searchsorted(layout.offsets[:, 1], start, side="right"))
+            last = int(np.searchsorted(layout.offsets[:, 0], start + len(text))) - 1
+        for ids, begin in zip(encoded.sequences, layout.starts, strict=True):
+            shift = layout.lead - begin
+            inside = begin <= first <= last and last + shift < len(ids) - 1
+            start, end = (first + shift, last + shift) if inside else (0, 0)
+            rows.append({"input_ids": ids, "start_positions": start, "end_positions": end})
+        return rows
+
+    def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
+        output = model(**batch)
+        return torch.stack([output.start_logits, output.end_logits], dim=-1)
+
+    def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+        return _best_answer(inputs[1], encoded, outputs, may_abstain=not self.remembered.always_answers)
+
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+        unanswerable = fmean(not example.target for example in examples)
+        scores = [
+            answer_scores(
+                [answer.text for answer in example.target],
+                _best_answer(example.inputs[1], *parts, may_abstain=unanswerable > 0)["answer"],
+            )
+            for example, *parts in zip(examples, encoded, outputs, strict=True)
+        ]
+        exact, f1 = map(fmean, zip(*scores, strict=True))
+        return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
+
+    def can_continue(self, config: PreTrainedConfig) -> bool:
+        return True
+
+    def group_of(self, example: Example) -> object:
+        return example.inputs[1]
+
+
+def _best_answer(context: str, encoded: Encoded, outputs: list[Tensor], may_abstain: bool) -> dict[str, Any]:
+    """The best span of any window, unless even the window least inclined to it prefers no answer."""
+    layout, spans, abstentions = encoded.layout, [], []
+    for ids, begin, logits in zip(encoded.sequences, layout.starts, outputs, strict=True):
+        total = float(logits[[0, *range(layout.lead, len(ids) - 1)]].logsumexp(0).sum())
+        abstentions.append((float(logits[0].sum()), total))
+        offsets = layout.offsets[begin : begin + len(ids) - 1 - layout.lead].tolist()
+        blank = torch.tensor([not context[start:end].strip() for start, end in offsets], dtype=torch.bool)
+        if blank.all():
+            continue
+        starts, ends = logits[layout.lead : len(ids) - 1].masked_fill(blank[:, None], -torch.inf).T
+        following = torch.cat([ends, ends.new_full([LONGEST_ANSWER - 1], -torch.inf)]).unfold(0, LONGEST_ANSWER, 1)
+        scores = starts[:, None] + following  # [first token, length - 1]
+        first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
+        spans.append((float(scores[first, extra]), total, offsets[first][0], offsets[first + extra][1]))
+    none_score, none_total = min(abstentions)
+    if not spans or (may_abstain and none_score > max(spans)[0]):
+        return {"answer": "", "start": None, "end": None, "probability": float(np.exp(none_score - none_total))}
+    score, total, start, end = max(spans)
+    answer = context[start:end].strip()
+    start = context.index(answer, start)
+    return {"answer": answer, "start": start, "end": start + len(answer), "probability": float(np.exp(score - total))}

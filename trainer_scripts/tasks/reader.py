@@ -1,0 +1,126 @@
+"""Opening a task's file, and settling which columns hold its texts and labels."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar
+
+from tokenization.errors import InputError
+from tokenization.tables import STANDARD_INPUT, Row, Table, TableReading, open_table, table_format
+
+from .columns import (
+    LABEL_NAMES,
+    PAIR_NAMES,
+    TEXT_NAMES,
+    Columns,
+    Names,
+    given,
+    named,
+    not_found,
+    obvious,
+    only_other,
+    plain,
+    text_in,
+)
+
+SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
+
+
+@dataclass
+class Remembered:
+    """What a task learned from its training file, beyond the labels. Empty for other people's models."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    numbered_columns: int | None = None  # How many columns the file had, if it had no header.
+    choice_labels: list[str] | None = None
+    always_answers: bool = False
+
+
+class Reader:
+    text_names: ClassVar[Names] = TEXT_NAMES
+    pair_names: ClassVar[Sequence[tuple[str, str]]] = PAIR_NAMES
+    label_names: ClassVar[Names] = LABEL_NAMES
+
+    def __init__(self, remembered: Remembered | None = None) -> None:
+        self.remembered = remembered or Remembered()
+
+    def open(self, argument: str, flags: Columns, encoding: str | None, purpose: str) -> tuple[Table, Columns]:
+        """The table and its columns, for the purpose "train", "evaluate" or "predict"."""
+        if purpose != "predict" and argument in STANDARD_INPUT:
+            raise InputError("Labelled rows cannot come from standard input. Save them to a file.")
+        usual = [*self.text_names, *self.pair_names, *self.label_names]
+        typed = [*flags.names(), *Columns(**self.remembered.columns).names()]
+        known = {name for group in usual for name in group} | {plain(name) for name in typed if not name.isdecimal()}
+        by_number = bool(flags.names()) and all(name.isdecimal() for name in flags.names())
+        reading = TableReading(
+            encoding,
+            is_header=lambda cells: self._is_header(cells, known, flags if by_number else None),
+            by_number=lambda cells: by_number or (not flags.text and len(cells) == self.remembered.numbered_columns),
+            splits=SPLITS[purpose],
+        )
+        table = self.open_table(argument, reading, purpose)
+        columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
+        if len(set(columns.names())) < len(columns.names()):
+            raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Check the flags.")
+        if purpose == "train":
+            self.remembered.columns = asdict(columns)
+            self.remembered.numbered_columns = len(table.columns) if table.header == "none" else None
+        return table, columns
+
+    def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
+        form = table_format(argument)
+        return open_table(argument, reading, "TSV" if form == "text" and purpose != "predict" else form)
+
+    def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
+        label = [given(table, "--label", name) for name in flags.label or []] if labelled else []
+        taken = [*label, *(flags.choices or [])]
+        usual_label = None if label else obvious(table, self.label_names, [*taken, *flags.names()])
+        text, pair = self._find_texts(table, flags, [*taken, usual_label])
+        if labelled and not label:
+            found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
+            if found is None:
+                raise not_found(table, "--label", "has no obvious label column")
+            label = [found]
+        return Columns(text, pair, label or None, flags.choices)
+
+    def inputs(self, row: Row, columns: Columns) -> Any:
+        """None if the row lacks a text."""
+        texts = [text_in(row, name).strip() for name in (columns.text, columns.text_pair) if name]
+        return texts if all(texts) else None
+
+    @staticmethod
+    def _is_header(cells: list[str], known: set[str], numbers: Columns | None) -> bool:
+        recognised = [plain(cell) in known for cell in cells]
+        if numbers is None:
+            return any(recognised)
+        # In a file without a header, the first row's label may well be "quality".
+        return all(recognised[int(n) - 1 : int(n)] == [True] for n in numbers.names())
+
+    def _with_remembered(self, flags: Columns, table: Table) -> Columns:
+        """Fill the gaps in the flags with the training file's columns, where this table has them too."""
+        stored = Columns(**self.remembered.columns)
+        if self.remembered.numbered_columns not in (None, len(table.columns) if table.header == "none" else 0):
+            return flags
+        gaps: dict[str, Any] = {}
+        for roles in [("text", "text_pair"), ("label",), ("choices",)]:
+            part = {role: getattr(stored, role) for role in roles}
+            if not getattr(flags, roles[0]) and all(named(table, name) for name in Columns(**part).names()):
+                gaps |= {role: getattr(flags, role) or part[role] for role in roles}
+        return replace(flags, **gaps)
+
+    def _find_texts(self, table: Table, flags: Columns, taken: list[str | None]) -> tuple[str, str | None]:
+        text = given(table, "--text", flags.text) if flags.text else None
+        pair = given(table, "--text-pair", flags.text_pair) if flags.text_pair else None
+        trained_on = self.remembered.columns
+        if not text and not pair and (not trained_on or trained_on["text_pair"]):
+            pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
+            text, pair = next(filter(all, pairs), (None, None))
+        text = text or obvious(table, self.text_names, [*taken, pair]) or only_other(table, [*taken, pair], True)
+        if text is None:
+            raise not_found(table, "--text", "has no obvious text column")
+        if pair is None and trained_on.get("text_pair"):
+            raise not_found(table, "--text-pair", "has no obvious second text, and the model takes pairs")
+        return text, pair
+
+
+class SingleTexts(Reader):
+    pair_names = ()
