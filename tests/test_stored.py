@@ -28,3 +28,19 @@ def test_a_stored_model_and_tokenizer_give_the_same_outputs(stored):
     assert ids == stored["ids"]
     logits = AutoModelForMaskedLM.from_pretrained("source")(torch.tensor([ids])).logits
     assert logits[0, 1, :5].tolist() == pytest.approx(stored["logits"], abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["classify", "regress", "tag", "qa", "choice"])
+def test_a_stored_fine_tuning_run_is_recognised(cli, stored, task):
+    """Its rows must give the stored digests. The classifier has a checkpoint, and the others only a finished record."""
+    command = ["finetune", "source", "--task", task, "--train", f"tasks/{task}.jsonl", "--epochs", 2, "--batch-size", 8]
+    record = Path(f"tasks/{task}/_work/finetune.json")
+    before = json.loads(record.read_text())
+    outcome = cli(*command, "--out", f"tasks/{task}", "--precision", "fp32", "--device", "cpu")
+    after = json.loads(record.read_text())
+    assert outcome.code == 0 and ("Resuming from" in outcome.err) == (task == "classify")
+    assert (after["plan"], after["data_digest"]) == (before["plan"], before["data_digest"])
+
+
+def test_a_stored_fine_tuned_model_remembers_its_columns(cli, stored):
+    assert cli("evaluate", "tasks/model", "tasks/numbered.tsv", "--json").json["examples"] == 12

@@ -1,19 +1,21 @@
 """Rows of an Excel workbook."""
 
+import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import openpyxl
 
+from .delimited import SAMPLE_ROWS, NumberedRow
 from .errors import InputError, first_line
 
 
-def read_sheet(path: Path, notes: list[str]) -> Iterator[tuple[int, list[Any]]]:
-    """The numbered rows that are not blank, from the first visible sheet that has any."""
+def read_sheet(path: Path, is_header: Callable[[list[str]], bool], notes: list[str]) -> Iterator[tuple[int, list[Any]]]:
+    """The numbered rows that are not blank, from the first visible sheet with a header, or else with any row."""
     with path.open("rb") as stream:
         try:
             with warnings.catch_warnings(action="ignore"):  # About styles and extensions that it does not keep.
@@ -21,6 +23,7 @@ def read_sheet(path: Path, notes: list[str]) -> Iterator[tuple[int, list[Any]]]:
             with closing(workbook):
                 visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
                 filled = [sheet for sheet in visible if any(_filled_rows(sheet))]
+                filled.sort(key=lambda sheet: not any(is_header(cells) for _, cells in as_sample(_filled_rows(sheet))))
                 if len(filled) > 1 and (note := f"only the sheet {filled[0].title!r} is read") not in notes:
                     notes.append(note)
                 if filled:
@@ -29,6 +32,10 @@ def read_sheet(path: Path, notes: list[str]) -> Iterator[tuple[int, list[Any]]]:
             raise InputError(
                 f"{path} is damaged, or is not an .xlsx workbook ({first_line(error)}). Save it again as .xlsx or CSV."
             ) from None
+
+
+def as_sample(rows: Iterator[tuple[int, list[Any]]]) -> list[NumberedRow]:
+    return [(number, list(map(str, cells))) for number, cells in itertools.islice(rows, SAMPLE_ROWS)]
 
 
 def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import datasets
 
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .errors import InputError
-from .excel_files import read_sheet
+from .excel_files import as_sample, read_sheet
 from .files import check_encoding, decode_lines, read_lines
 from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
 from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
@@ -89,12 +90,7 @@ def open_table(argument: str, reading: TableReading, form: str | None = None) ->
     if form in ("JSON", "JSON Lines"):
         return _of_json(path, form, reading)
     if form == "Excel":
-        notes: list[str] = []
-        sample = [(n, list(map(str, cells))) for n, cells in itertools.islice(read_sheet(path, notes), SAMPLE_ROWS)]
-        start = find_start(sample, reading.is_header)
-        width = max((len(cells) for number, cells in sample if number >= start[0]), default=0)
-        start = (start[0], start[1] + [""] * (width - len(start[1])))
-        return _of_cells(path, form, lambda: read_sheet(path, notes), start, reading, notes)
+        return _of_excel(path, reading)
     file = DelimitedFile.open(path, reading.encoding, "," if form == "CSV" else "\t", reading.is_header)
     table = _of_cells(path, form, file.rows, file.start(), reading, [])
     table.delimiter = file.delimiter
@@ -115,6 +111,15 @@ def _of_stream(encoding: str | None) -> Table:
     rows = _of_records(parse_lines(lines, source), source) if is_json else _of_lines(lines, source)
     sample = list(itertools.islice(rows, 1))
     return Table(source, "standard input", [], lambda: itertools.chain(sample, rows), sample)
+
+
+def _of_excel(path: Path, reading: TableReading) -> Table:
+    notes: list[str] = []
+    read = partial(read_sheet, path, reading.is_header, notes)
+    sample = as_sample(read())
+    first_line, first = find_start(sample, reading.is_header)
+    width = max((len(cells) for number, cells in sample if number >= first_line), default=0)
+    return _of_cells(path, "Excel", read, (first_line, first + [""] * (width - len(first))), reading, notes)
 
 
 def _of_cells(

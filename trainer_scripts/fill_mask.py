@@ -48,7 +48,7 @@ def rank_targets(
     encoder, masks = literal_encoder(tokenizer), []
     places = [place for place, token in enumerate(ids) if token == mask]
     for place, before in zip(places, text.split(tokenizer.mask_token), strict=False):
-        candidates = []
+        candidates: list[dict[str, Any]] = []
         for word in words:
             token = f" {word}" if before[-1:].isspace() else word  # The mask swallowed that space.
             pieces = encoder.encode(token).ids

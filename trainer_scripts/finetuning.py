@@ -58,7 +58,7 @@ class Finetuning:
             return history
         plan, best = self.plan, best_entry(history, self.plan.chosen_by)
         safeguards = Safeguards(folder, processes, self.fields.get("save_total_limit", 1), save_by_the_clock=True)
-        safeguards.best_step = best and best["step"]
+        safeguards.best_step = best["step"] if best else None
         fields = {"eval_steps": self.epoch_steps, "save_steps": self.epoch_steps, **self.fields, **plan.arguments}
         if checkpoint:  # A signal at the end of an epoch saves without waiting for its scores.
             is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)

@@ -56,7 +56,7 @@ def run_sequences(
 ) -> list[Tensor]:
     """Each sequence's row of what `forward` returns. They run longest first, so that batches are even."""
     order = sorted(range(len(sequences)), key=lambda number: -len(sequences[number]))
-    outputs, start = {}, 0
+    outputs, start = dict[int, Tensor](), 0
     while start < len(order):
         numbers = order[start : start + max(1, batch_tokens(model) // len(sequences[order[start]]))]
         batch = as_batch([sequences[number] for number in numbers], model.config.pad_token_id, model.device)

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from tokenization.tables import Table
 from tokenization.tokenizer_files import load_tokenizer
 
-from .inference import run_sequences
+from .inference import batch_tokens, run_sequences
 from .loading import load_config, saved_head
-from .row_stream import CHUNK_ROWS, progress_bar, say_how_read
+from .row_stream import progress_bar, say_how_read
 from .tasks.encoding import TextEncoder
 from .tasks.metrics import Scores
 from .tasks.registry import column_flags, task_of
@@ -38,10 +38,10 @@ def run_encoded(model: PreTrainedModel, task: Task, encoded: Sequence[Encoded]) 
 
 def score_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> Scores:
     encoded: list[Encoded] = []
-    outputs = []
+    outputs, at_once = [], batch_tokens(model) // 16  # Enough to fill batches, and few enough for the bar to move.
     with progress_bar(len(examples), "Evaluating") as bar:
-        for start in range(0, len(examples), CHUNK_ROWS):
-            chunk = [task.encode(example.inputs) for example in examples[start : start + CHUNK_ROWS]]
+        for start in range(0, len(examples), at_once):
+            chunk = [task.encode(example.inputs) for example in examples[start : start + at_once]]
             encoded += chunk
             outputs += run_encoded(model, task, chunk)
             bar.update(len(chunk))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file
+from support.task_files import tag_rows, write_rows
 from torch.testing import assert_close
 
 # Seven sequences do not divide between two processes, so one micro-batch of every step is empty.
@@ -14,15 +15,18 @@ FLAGS += ["--per_device_train_batch_size", "1", "--save-every", "2", "--precisio
 FLAGS += ["--optim", "sgd", "--learning_rate", "0.1", "--max_grad_norm", "0"]
 
 
+def in_two_processes(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "trainer_scripts"]
+    done = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
 @pytest.fixture(scope="module")
 def runs(cli, corpus, tmp_path_factory):
     one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "trainer_scripts"]
-    done = subprocess.run(
-        [*launcher, "pretrain", corpus, "--out", two, *FLAGS], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = in_two_processes("pretrain", corpus, "--out", two, *FLAGS)
     return one, cli("pretrain", corpus, "--out", one, *FLAGS).json, two, done
 
 
@@ -39,3 +43,25 @@ def test_one_process_resumes_what_two_began(cli, corpus, runs, tmp_path):
     (out / "model.safetensors").unlink()
     assert "checkpoint-2" in cli("pretrain", corpus, "--out", out, *FLAGS).err
     assert_close(load_file(out / "model.safetensors"), load_file(one / "model.safetensors"), atol=1e-6, rtol=1e-5)
+
+
+def test_fine_tuning_makes_one_update_however_a_batch_is_divided(cli, runs, tmp_path):
+    start = shutil.copytree(runs[0], tmp_path / "start")
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(
+        json.dumps(config | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    )
+    command = [
+        "finetune",
+        start,
+        "--task",
+        "tag",
+        "--train",
+        write_rows(tmp_path / "a.jsonl", tag_rows(40)),
+        "--epochs",
+        1,
+    ]
+    command += FLAGS[FLAGS.index("--precision") :]
+    done = in_two_processes(*command, "--out", tmp_path / "two", "--per_device_train_batch_size", 3)
+    assert json.loads(done.stdout)["examples"] == cli(*command, "--out", tmp_path / "one").json["examples"]
+    assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")), atol=1e-6, rtol=1e-5)

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCard
 from support.hub_server import TOKEN, Hub
 from support.models import HEADS
 from support.processes import WITHOUT_US, run_python
+from support.task_files import classify_rows
 from support.text import QUICK, prose
 
 # The client reads its endpoint on import, so everything here happens in one fresh process.
@@ -42,6 +43,9 @@ open("plain/notes.txt", "w").write("private")
 pretrain("retried", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
 cli("data set", "prepare", "other/stories", "--tokenizer", "me/model", "--out", "blocks", "--json")
 cli("no data set", "prepare", "other/nothing", "--tokenizer", "me/model", "--out", "refused")
+tuning = ["finetune", "me/model", "--task", "classify", "--train", "other/reviews", "--epochs", "1", "--json"]
+cli("tuned", *tuning, "--eval", "other/reviews", "--out", "classifier", "--push-to-hub", "me/classifier")
+cli("evaluated", "evaluate", "me/classifier", "other/reviews@train", "--json")
 cli("no model", "fill-mask", "other/nothing", "<mask>")
 
 model = transformers.AutoModelForMaskedLM.from_pretrained("model")
@@ -109,6 +113,10 @@ def hub():
     server = Hub()
     rows = "".join(json.dumps({"text": text}) + "\n" for text in prose(5, 60)).encode()
     server.repositories = {"other/model": {}, "other/stories": {"train.jsonl": rows, "test.jsonl": rows}}
+    server.repositories["other/reviews"] = {
+        f"{split}.jsonl": "".join(json.dumps(row) + "\n" for row in classify_rows(count)).encode()
+        for split, count in [("train", 40), ("validation", 9)]
+    }
     yield server
     server.shutdown()
 
@@ -169,6 +177,14 @@ def test_a_hub_data_set_is_a_corpus(outcomes):
     assert outcomes["data set"]["code"] == 0, outcomes["data set"]["err"]
     report = json.loads(outcomes["data set"]["out"])
     assert report["documents"] == 60 and report["skipped"] == ["other/stories: the test split"]
+
+
+def test_fine_tuning_reads_splits_from_the_hub_and_uploads_its_model(outcomes, hub):
+    assert outcomes["tuned"]["code"] == outcomes["evaluated"]["code"] == 0, outcomes["tuned"]["err"]
+    assert [json.loads(outcomes[case]["out"])["examples"] for case in ("tuned", "evaluated")] == [9, 40]
+    card = ModelCard(hub.repositories["me/classifier"]["README.md"].decode())
+    assert (card.data.pipeline_tag, card.data.base_model) == ("text-classification", "me/model")
+    assert "name = 'me/classifier'" in card.text
 
 
 def test_people_without_our_package_load_every_head_tune_and_pass_it_on(hub, home):

@@ -30,7 +30,9 @@ class Choice(Task):
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         choices = [given(table, "--choices", name) for name in flags.choices or []]
-        choices = choices or [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
+        numbered = [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
+        # The labels count by these names, in whatever order the columns stand.
+        choices = choices or sorted(numbered, key=lambda name: (len(plain(name)), plain(name)))
         choices = choices or list(filter(None, [obvious(table, [["choices", "options", "endings"]])]))
         if not choices:
             raise not_found(table, "--choices", "has no obvious columns of choices")

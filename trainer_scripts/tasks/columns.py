@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -28,6 +28,7 @@ LABEL_NAMES: Names = [
     ["label", "labels"],
     ["goldlabel", "target", "class", "category", "sentiment", "intent", "quality", "isduplicate", "score", "rating"],
 ]
+LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?""")
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,9 @@ def as_structure(value: Any) -> Any:
     """A list or a mapping, also one that was written into a text cell as JSON or as Python shows it."""
     if isinstance(value, str) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", value, re.DOTALL):
         # NumPy leaves the commas out, and Python would read ['a' 'b'] as one string.
-        with_commas = re.sub(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d)\s+(?=['"\d])""", r"\1, ", value.strip())
-        for parse, text in [(json.loads, value), (ast.literal_eval, with_commas if "," not in value else value)]:
+        with_commas = re.sub(LIST_ITEM, lambda item: item[1] + (", " if item[2] else ""), value)
+        attempts: list[tuple[Callable[[str], Any], str]] = [(json.loads, value), (ast.literal_eval, with_commas)]
+        for parse, text in attempts:
             try:
                 with warnings.catch_warnings(action="ignore"):
                     parsed = parse(text.strip())

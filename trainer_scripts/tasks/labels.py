@@ -29,7 +29,8 @@ def label_text(value: object, row: Row, column: str, table: Table) -> str:
 
 def label_key(label: str) -> str:
     """Equal for spellings of one label. pandas writes 1 as 1.0, but 007 is not 7."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(unicodedata.normalize("NFC", label).casefold().split()))
+    folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return re.sub(r"^(-?\d+)[.,]0+$|(?<=\w)\.$", r"\1", folded)
 
 
 def collect_labels(labels: Iterable[str], notes: list[str]) -> list[str]:

@@ -108,9 +108,9 @@ class QuestionAnswering(Task):
         scores = [
             answer_scores(
                 [answer.text for answer in example.target],
-                _best_answer(example.inputs[1], *parts, may_abstain=unanswerable > 0)["answer"],
+                _best_answer(example.inputs[1], item, logits, may_abstain=unanswerable > 0)["answer"],
             )
-            for example, *parts in zip(examples, encoded, outputs, strict=True)
+            for example, item, logits in zip(examples, encoded, outputs, strict=True)
         ]
         exact, f1 = map(fmean, zip(*scores, strict=True))
         return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}

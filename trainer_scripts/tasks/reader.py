@@ -87,13 +87,12 @@ class Reader:
         texts = [text_in(row, name).strip() for name in (columns.text, columns.text_pair) if name]
         return texts if all(texts) else None
 
-    @staticmethod
-    def _is_header(cells: list[str], known: set[str], numbers: Columns | None) -> bool:
+    def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:
         recognised = [plain(cell) in known for cell in cells]
-        if numbers is None:
-            return any(recognised)
         # In a file without a header, the first row's label may well be "quality".
-        return all(recognised[int(n) - 1 : int(n)] == [True] for n in numbers.names())
+        if numbers:
+            return all(recognised[int(n) - 1 : int(n)] == [True] for n in numbers.names())
+        return sum(recognised) > (len(cells) == self.remembered.numbered_columns)
 
     def _with_remembered(self, flags: Columns, table: Table) -> Columns:
         """Fill the gaps in the flags with the training file's columns, where this table has them too."""

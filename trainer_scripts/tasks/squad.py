@@ -54,7 +54,7 @@ def read_answers(row: Row, column: str, context: str) -> tuple[list[Answer], boo
     if not (isinstance(value, str) and value.strip() in context):
         value = as_structure(value)
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # As the Hub stores SQuAD.
-        starts = value.get("answer_start") if isinstance(value.get("answer_start"), list) else []
+        starts = value["answer_start"] if isinstance(value.get("answer_start"), list) else []
         value = [{"text": text, "answer_start": (starts[n:] or [None])[0]} for n, text in enumerate(value["text"])]
     answers, corrected = [], False
     for item in value if isinstance(value, list) else [value]:

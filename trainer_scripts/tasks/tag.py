@@ -100,7 +100,7 @@ class Tag(Task):
         """The layout lists, for each window, where the words that it answers for begin."""
         # With its space, a word gets the tokens that it has in running text.
         pieces = self.encoder.backend.encode_batch_fast([f" {inputs.text[start:end]}" for start, end in inputs.spans])
-        ids, firsts = [], set()
+        ids, firsts = list[int](), set[int]()
         for piece in pieces:
             firsts.add(len(ids))
             ids += piece.ids or [self.encoder.unknown]
