@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ class DelimitedFile:
     delimiter: str
     names_the_columns: Callable[[list[str]], bool]  # Whether the caller recognises a row as the header.
     quoted: bool = True
+    headerless: bool = False  # Unless a row is recognised, the first is data and no title.
 
     @classmethod
     def open(
@@ -44,12 +46,13 @@ class DelimitedFile:
         return file if (file._count_even_rows() or 0) > quoted_rows and len(file.start()[1]) > 1 else quoted
 
     def start(self) -> NumberedRow:
-        return find_start(list(itertools.islice(self._filled_rows(), SAMPLE_ROWS)), self.names_the_columns)
+        sample = list(itertools.islice(self._filled_rows(), SAMPLE_ROWS))
+        return find_start(sample, self.names_the_columns, self.headerless)
 
     def rows(self) -> Iterator[NumberedRow]:
-        """Every row that is not blank, from the first, with the line on which it starts."""
+        """Every row from the first, blank ones too, with the line on which it starts."""
         first_line, first = self.start()
-        for number, cells in self._filled_rows():
+        for number, cells in self._all_rows():
             if number < first_line:
                 continue
             if any(cell.strip() for cell in cells[len(first) :]):
@@ -60,6 +63,10 @@ class DelimitedFile:
             yield number, cells
 
     def _filled_rows(self) -> Iterator[NumberedRow]:
+        return (row for row in self._all_rows() if row[1])
+
+    def _all_rows(self) -> Iterator[NumberedRow]:
+        """A blank row has no cells."""
         csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
         reader = csv.reader(
             _without_excel_hint(read_lines(self.path, self.encoding)),
@@ -71,8 +78,7 @@ class DelimitedFile:
         number = 1
         try:
             for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield number, cells
+                yield number, cells if any(map(str.strip, cells)) else []
                 number = reader.line_num + 1
         except csv.Error as error:
             place = f"{self.path}, line {number}"
@@ -103,7 +109,9 @@ class DelimitedFile:
         return widths.total() if len(widths) == 1 else None
 
 
-def find_start(sample: list[NumberedRow], names_the_columns: Callable[[list[str]], bool]) -> NumberedRow:
+def find_start(
+    sample: list[NumberedRow], names_the_columns: Callable[[list[str]], bool], headerless: bool
+) -> NumberedRow:
     """The table's first row, after any title lines."""
     if not sample:
         return 1, []
@@ -111,11 +119,15 @@ def find_start(sample: list[NumberedRow], names_the_columns: Callable[[list[str]
     for row, (number, cells) in enumerate(sample):
         if filled[row] > max(filled[:row], default=1) and names_the_columns(cells):
             return number, cells
+    if headerless or names_the_columns(sample[0][1]):
+        return sample[0]
+    reaches = [max(n for n, cell in enumerate(cells) if cell.strip()) for _, cells in sample]
+    usual_reach = statistics.mode(reversed(reaches))
     widths = Counter(len(cells) for _, cells in sample)
     width = max(widths, key=lambda width: (widths[width], width))
-    for count, (number, cells) in zip(filled, sample, strict=True):
-        # A title fills one cell at most. Spreadsheets pad it with empty ones.
-        if count > 1 or (len(cells) == width <= 2 and cells[-1].strip()):
+    for count, reach, (number, cells) in zip(filled, reaches, sample, strict=True):
+        # A title fills one cell, or stops short of the last column. Spreadsheets pad it with empty ones.
+        if (count > 1 and reach >= usual_reach) or (len(cells) == width <= 2 and cells[-1].strip()):
             return number, cells
     return sample[0]
 

@@ -14,20 +14,30 @@ from .delimited import SAMPLE_ROWS, NumberedRow
 from .errors import InputError, first_line
 
 
-def read_sheet(path: Path, is_header: Callable[[list[str]], bool], notes: list[str]) -> Iterator[tuple[int, list[Any]]]:
-    """The numbered rows that are not blank, from the first visible sheet with a header, or else with any row."""
+def read_sheet(
+    path: Path, wanted: str | None, is_header: Callable[[list[str]], bool], notes: list[str]
+) -> Iterator[tuple[int, list[Any]]]:
+    """The numbered rows of the wanted sheet, or of the first with a header. A blank row has no cells."""
     with path.open("rb") as stream:
         try:
             with warnings.catch_warnings(action="ignore"):  # About styles and extensions that it does not keep.
                 workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with closing(workbook):
                 visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-                filled = [sheet for sheet in visible if any(_filled_rows(sheet))]
-                filled.sort(key=lambda sheet: not any(is_header(cells) for _, cells in as_sample(_filled_rows(sheet))))
-                if len(filled) > 1 and (note := f"only the sheet {filled[0].title!r} is read") not in notes:
-                    notes.append(note)
+                filled = [sheet for sheet in visible if as_sample(_rows(sheet))]
+                if wanted:
+                    filled = [sheet for sheet in workbook.worksheets if sheet.title.casefold() == wanted.casefold()]
+                    if not filled:
+                        raise InputError(
+                            f"{path} has no sheet {wanted!r}. Name one of: {', '.join(workbook.sheetnames)}."
+                        )
+                filled.sort(key=lambda sheet: not any(is_header(cells) for _, cells in as_sample(_rows(sheet))))
+                if len(filled) > 1 and not notes:
+                    notes.append(f"only the sheet {filled[0].title!r} is read ({path.name}@SHEET names another)")
                 if filled:
-                    yield from _filled_rows(filled[0])
+                    yield from _rows(filled[0])
+        except InputError:
+            raise
         except Exception as error:  # Zip, XML and openpyxl each have their own types.
             raise InputError(
                 f"{path} is damaged, or is not an .xlsx workbook ({first_line(error)}). Save it again as .xlsx or CSV."
@@ -35,17 +45,16 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], notes: list[s
 
 
 def as_sample(rows: Iterator[tuple[int, list[Any]]]) -> list[NumberedRow]:
-    return [(number, list(map(str, cells))) for number, cells in itertools.islice(rows, SAMPLE_ROWS)]
+    return list(itertools.islice(((number, list(map(str, cells))) for number, cells in rows if cells), SAMPLE_ROWS))
 
 
-def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+def _rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
     sheet.reset_dimensions()  # Some programs state too small a range, which would hide rows.
     for number, cells in enumerate(sheet.iter_rows(), start=1):
         values = [_value(cell) for cell in cells]
         while values and not str(values[-1]).strip():
             values.pop()
-        if values:
-            yield number, values
+        yield number, values
 
 
 def _value(cell: Any) -> Any:

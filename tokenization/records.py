@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow
 
-from .delimited import DelimitedFile
+from .delimited import DelimitedFile, NumberedRow
 from .errors import InputError
 from .files import read_lines
 from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
@@ -27,9 +28,10 @@ class TextColumn:
 
     def of_delimited(self, path: Path, usual_delimiter: str) -> Iterator[Record]:
         numbered = (self.wanted or "").isdecimal()
-        rows = DelimitedFile.open(
+        file = DelimitedFile.open(
             path, self.encoding, usual_delimiter, lambda cells: not numbered and self._obvious(cells) is not None
-        ).rows()
+        )
+        rows: Iterator[NumberedRow] = (row for row in replace(file, headerless=numbered).rows() if row[1])
         if (first := next(rows, None)) is None:
             return
         line, header = first

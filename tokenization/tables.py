@@ -4,7 +4,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,9 +59,18 @@ class TableReading:
     splits: Sequence[str] = ("train",)  # Which split of a Hub data set, in order of preference.
     unnest: Callable[[object], Iterable[Record] | None] = lambda document: None  # For JSON of a known layout.
 
+    def __post_init__(self) -> None:
+        if self.encoding:
+            check_encoding(self.encoding)
+
+
+def path_and_sheet(argument: str) -> tuple[Path, str | None]:
+    path, named = Path(argument).expanduser(), re.fullmatch(r"(?i)(.*\.xls[xm])@(.+)", argument)
+    return (Path(named[1]).expanduser(), named[2]) if named and not path.exists() else (path, None)
+
 
 def table_format(argument: str) -> str:
-    path = Path(argument).expanduser()
+    path, _ = path_and_sheet(argument)
     if argument in STANDARD_INPUT:
         return "standard input"
     if not path.exists():
@@ -76,22 +85,23 @@ def table_format(argument: str) -> str:
 
 def open_table(argument: str, reading: TableReading, form: str | None = None) -> Table:
     """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
-    if reading.encoding:
-        check_encoding(reading.encoding)
-    form, path = form or table_format(argument), Path(argument).expanduser()
+    form, (path, sheet) = form or table_format(argument), path_and_sheet(argument)
     if form == "standard input":
-        return _of_stream(reading.encoding)
+        return _of_stream(reading)
     if form == "Hub data set":
         return _of_hub(argument, reading.splits)
-    if form == "text":
+    # Excel saves tab-separated rows as .txt.
+    if form == "text" and not _is_a_header(next(read_lines(path, reading.encoding), ""), "\t", reading):
         return Table(str(path), form, ["text"], lambda: _of_lines(read_lines(path, reading.encoding), str(path)))
     if form == "Parquet":
         return _of_parquet(path)
     if form in ("JSON", "JSON Lines"):
         return _of_json(path, form, reading)
     if form == "Excel":
-        return _of_excel(path, reading)
+        return _of_excel(path, sheet, reading)
     file = DelimitedFile.open(path, reading.encoding, "," if form == "CSV" else "\t", reading.is_header)
+    from_the_top = replace(file, headerless=True)
+    file = from_the_top if reading.by_number(from_the_top.start()[1]) else file
     table = _of_cells(path, form, file.rows, file.start(), reading, [])
     table.delimiter = file.delimiter
     return table
@@ -101,23 +111,31 @@ def _of_lines(lines: Iterable[str], source: str) -> Iterator[Row]:
     return (Row(f"{source}, line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1))
 
 
-def _of_stream(encoding: str | None) -> Table:
+def _of_stream(reading: TableReading) -> Table:
     """Plain lines, or JSON Lines if the first line opens an object. Nothing is read ahead of that line."""
     source = "standard input"
-    lines = decode_lines(sys.stdin.buffer, encoding or "utf-8", source)
+    lines = decode_lines(sys.stdin.buffer, reading.encoding or "utf-8", source)
     first = list(itertools.islice(lines, 1))
     lines = itertools.chain(first, lines)
     is_json = bool(first and re.match(r'\s*\{\s*"', first[0]))
     rows = _of_records(parse_lines(lines, source), source) if is_json else _of_lines(lines, source)
     sample = list(itertools.islice(rows, 1))
-    return Table(source, "standard input", [], lambda: itertools.chain(sample, rows), sample)
+    table = Table(source, "standard input", [], lambda: itertools.chain(sample, rows), sample)
+    if not is_json and (re.match(r'\s*\[\s*([{"]|$)', first[0]) or _is_a_header(first[0], ",;\t", reading)):
+        table.notes.append("this looks like a table, but each line is taken as a text; send JSON Lines, or name a file")
+    return table
 
 
-def _of_excel(path: Path, reading: TableReading) -> Table:
+def _is_a_header(line: str, delimiters: str, reading: TableReading) -> bool:
+    cells = re.split(f"[{delimiters}]", line)
+    return len(cells) > 1 and reading.is_header(cells)
+
+
+def _of_excel(path: Path, sheet: str | None, reading: TableReading) -> Table:
     notes: list[str] = []
-    read = partial(read_sheet, path, reading.is_header, notes)
+    read = partial(read_sheet, path, sheet, reading.is_header, notes)
     sample = as_sample(read())
-    first_line, first = find_start(sample, reading.is_header)
+    first_line, first = find_start(sample, reading.is_header, bool(sample) and reading.by_number(sample[0][1]))
     width = max((len(cells) for number, cells in sample if number >= first_line), default=0)
     return _of_cells(path, "Excel", read, (first_line, first + [""] * (width - len(first))), reading, notes)
 
@@ -133,12 +151,21 @@ def _of_cells(
         notes.append(f"the table starts on {unit} {first_line}")
 
     def rows() -> Iterator[Row]:
+        passed, passed_inside = 0, 0
         for number, cells in read():
-            if number < first_line or (header != "none" and (number == first_line or cells == first)):
-                continue  # Files joined with `cat` repeat their header.
+            if number < first_line + (header != "none"):
+                continue
+            # Files joined with `cat` repeat their header.
+            if not cells or (header != "none" and len(first) > 1 and cells == first):
+                passed += 1
+                continue
+            passed_inside = passed
             beyond = {str(n): cell for n, cell in enumerate(cells, start=1) if n > len(names) and str(cell).strip()}
             named = dict(itertools.zip_longest(names, cells[: len(names)]))
             yield Row(f"{path}, {unit} {number}", named | beyond)
+        note = f"{passed_inside:,} blank row(s) or repeated header(s) are passed over"
+        if passed_inside and note not in notes:
+            notes.append(note)
 
     return Table(str(path), form, names, rows, header=header, notes=notes)
 

@@ -12,6 +12,7 @@ import xxhash
 
 from modeling_roberta_repro.losses import IGNORED
 from tokenization.errors import InputError
+from tokenization.tables import table_format
 
 from .data_order import Row
 from .inference import Batch, as_batch, padded
@@ -106,4 +107,4 @@ def _contents(examples: list[Example]) -> list[object]:
 
 
 def _public_name(argument: str) -> str:
-    return Path(argument).name if Path(argument).expanduser().exists() else argument
+    return argument if table_format(argument) == "Hub data set" else Path(argument).name

@@ -9,6 +9,7 @@ from transformers import PrinterCallback, Trainer, TrainerControl, TrainerState,
 from transformers.integrations import TensorBoardCallback
 
 from .micro_batches import Division
+from .progress import Progress
 from .results import RunStopped
 from .run_folder import RunFolder
 from .safeguards import Safeguards
@@ -35,7 +36,11 @@ class GuardedTrainer(Trainer):
         """Returns the log of the whole run, earlier sittings included."""
         safeguards = self.safeguards
         with safeguards.catching_signals(), explaining_write_errors(safeguards.folder.path, safeguards.last_good):
-            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            try:
+                self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            finally:  # So that an error starts on a line of its own.
+                if (progress := self.pop_callback(Progress)) and progress.bar is not None:
+                    progress.bar.close()
         if safeguards.stopping:
             raise RunStopped(
                 f"Stopped after step {self.state.global_step:,} of {self.state.max_steps:,}. {safeguards.last_good()}"

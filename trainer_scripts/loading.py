@@ -1,5 +1,6 @@
 """Loading a MODEL argument, with a short error for whatever it lacks."""
 
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -23,8 +24,9 @@ def load_config(name: str) -> RobertaReproConfig:
             raise OSError("it has no config.json")
         return RobertaReproConfig.from_dict(fields)
     except (OSError, ValueError, TypeError) as error:
+        where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
         raise InputError(
-            f"Cannot load {name}: {first_line(error)}. Give a finished model's folder, or a Hub name such as "
+            f"Cannot load {name}{where}: {first_line(error)}. Give a finished model's folder, or a Hub name such as "
             "FacebookAI/roberta-base."
         ) from None
 

@@ -36,6 +36,7 @@ class Progress(TrainerCallback):
 
     def __init__(self, show_bar: bool) -> None:
         self.show_bar = show_bar
+        self.bar: Any = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.bar = tqdm(
@@ -63,9 +64,6 @@ class Progress(TrainerCallback):
     def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
         scores = (f"{name.removeprefix('eval_')} {x:.4f}" for name, x in logs.items() if name.startswith("eval_"))
         tqdm.write(f"epoch {state.epoch:.3g}: {', '.join(scores)}", sys.stderr)
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.bar.close()
 
 
 class PretrainingProgress(Progress):

@@ -93,8 +93,7 @@ def _write_excel(chunks: Iterable[Chunk], path: Path) -> None:
 
 
 def _excel_values(values: Iterable[Any], number: int, place: str) -> list[Any]:
-    # Excel keeps 15 digits of a number, which would change a long id.
-    flat = [str(value) if isinstance(value, int) and abs(value) >= 10**15 else _flat(value) for value in values]
+    flat = list(map(_excel_value, values))
     texts = [value for value in flat if isinstance(value, str)]
     if number >= EXCEL_ROWS or any(len(x) > EXCEL_CELL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(x) for x in texts):
         raise InputError(
@@ -102,6 +101,13 @@ def _excel_values(values: Iterable[Any], number: int, place: str) -> list[Any]:
             "a cell and no control characters. Give --out a name that ends in .csv or .jsonl."
         )
     return flat
+
+
+def _excel_value(value: Any) -> Any:
+    if isinstance(value, date | time) and getattr(value, "tzinfo", None) is None:
+        return value
+    # Excel keeps 15 digits of a number, which would change a long id.
+    return str(value) if isinstance(value, int) and abs(value) >= 10**15 else _flat(value)
 
 
 def _write_parquet(chunks: Iterable[Chunk], path: Path) -> None:

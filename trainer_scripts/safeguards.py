@@ -89,7 +89,7 @@ class Safeguards(TrainerCallback):
     def diverged(self, step: int) -> RunStopped:
         return RunStopped(
             f"error: training diverged at step {step:,}: the loss or the weights are NaN or infinite. "
-            f"{self.last_good()}Start a new run with a lower --learning_rate. It can start from that checkpoint."
+            f"{self.last_good()}Start a new run with a lower --learning_rate."
         )
 
     def _stop(self, state: TrainerState, control: TrainerControl) -> None:

@@ -19,7 +19,10 @@ _FIXED_ORDER = "the order of the data follows from --seed alone"
 _RESUMING = "it would break resuming"
 _OWN_UPLOAD = "use --push-to-hub REPO"
 _SHARDING = "checkpoints are written whole by one process; use plain data parallelism"
-_STRAY_FILE = "If it is part of the corpus, name it before the flags."
+_STRAY_WORD = {
+    "pretrain": "If it is part of the corpus, name it before the flags.",
+    "finetune": "If it is one more label column, repeat --label before it.",
+}
 REFUSED = {
     "output_dir": "use --out",
     "resume_from_checkpoint": "running the same command again resumes",
@@ -68,11 +71,11 @@ def _parse(flags: Sequence[str], command: str) -> dict[str, Any]:
     if unknown:
         flag = unknown[0].partition("=")[0]
         known = [*parser._option_string_actions, *flags_of(command)]
-        similar = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
+        similar = difflib.get_close_matches("--learning_rate" if flag == "--lr" else flag, known, n=1, cutoff=0.8)
         remedy = f"Did you mean {similar[0]}?" if similar else f"See `roberta-repro {command} --help`."
         raise InputError(
             f"{flag} is neither a flag of {command} nor a field of TrainingArguments. "
-            + (remedy if flag.startswith("-") or command != "pretrain" else _STRAY_FILE)
+            + (remedy if flag.startswith("-") else _STRAY_WORD[command])
         )
     for name, value in vars(given).items():
         if name in REFUSED:

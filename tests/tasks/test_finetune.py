@@ -140,6 +140,10 @@ def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tm
     assert (outcome.json["train_truncated"], outcome.json["truncated"]) == (1, 1) and "in --train too" in outcome.err
     shown = cli("evaluate", tmp_path / "out", file).out
     assert re.search(r"examples +31\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
+    other = write_rows(tmp_path / "b.csv", [{"id": 1, "text": "hello", "author": "Ada"}])
+    assert "1 rows of CSV; text: 'text'" in cli("predict", tmp_path / "out", other).err
+    other = write_rows(tmp_path / "b.csv", [{"Nr": 1, "Antwort": "hello", "Name": "Ada"}])
+    cli("predict", tmp_path / "out", other).refused("Give --text")
 
 
 def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):

@@ -139,3 +139,15 @@ def test_a_stock_checkpoint_gives_stocks_answers_and_takes_class_numbers(cli, to
     assert [row["probability"] for row in predicted] == pytest.approx(expected.values.tolist(), abs=1e-5)
     accuracy = (expected.indices == torch.arange(9) % 2).float().mean().item()
     assert cli("evaluate", tmp_path / "model", file, "--json").json["accuracy"] == pytest.approx(accuracy)
+
+
+def test_a_txt_file_that_holds_a_table_or_tagged_words_is_read_as_in_training(cli, tuned, tmp_path):
+    (tmp_path / "a.txt").write_text("text\tlabel\nA young sailor\tmoves\n", encoding="utf-16")
+    assert [row["text"] for row in json_lines(cli("predict", tuned("classify")[0], tmp_path / "a.txt"))] == [
+        "A young sailor"
+    ]
+    (tmp_path / "a.txt").write_text("A B-who\nsailor I-who\n\nsang O\n")
+    assert [row["tokens"] for row in json_lines(cli("predict", tuned("tag")[0], tmp_path / "a.txt"))] == [
+        ["A", "sailor"],
+        ["sang"],
+    ]

@@ -50,7 +50,9 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_a_padded_number(read, tmp_pat
     workbook.active["B4"].number_format = "000"
     workbook.create_sheet("Read me", 0).append(["Collected in May"])
     workbook.save(tmp_path / "a.xlsx")
-    assert contents(*read("a.xlsx", None)) == (TEXTS, LABELS)
+    assert contents(*read("a.xlsx", None)) == contents(*read("a.xlsx@sheet", None)) == (TEXTS, LABELS)
+    with pytest.raises(InputError, match="Name one of: Read me, Sheet"):
+        read("a.xlsx@Data", None)
 
 
 def test_class_numbers_from_the_datasets_library_get_their_names(read, tmp_path):
@@ -183,6 +185,10 @@ def test_ways_to_name_a_choice(read, labels):
         ("regress", "a.csv", "text,label\na,1\nb,high\n", "line 3: the label 'high' is not a number"),
         ("regress", "a.csv", "text,label\na,1\nb,inf\n", "line 3: the label 'inf' is not a number"),
         ("regress", "a.csv", 'text,label\na,1\nb,"1,234"\n', "line 3: the comma in '1,234' may mark"),
+        ("regress", "a.csv", "text;label\na;950\nb;1,200\n", "line 3: the comma in '1,200' may mark"),
+        ("regress", "a.csv", "text;label\na;950\nb;1.200\n", "line 3: the point in '1.200' may mark"),
+        ("classify", "a.csv", "Review\ngood, really\nbad, sadly\n", "line 2: has 2 fields"),
+        ("classify", "a.csv", "Exported,2024,\nNr,Antwort,Note\n1,a,b\n", "columns are 'Nr', 'Antwort', 'Note'"),
         ("regress", "a.csv", "text,label\na,1\nb,1\n", "every row has the label 1"),
         ("tag", "a.conll", "a\tO\nb\tO\nc\nd\tB-x\n", "line 3: has 1 field"),
         ("tag", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: has 2 words but 1 tags"),
@@ -201,3 +207,23 @@ def test_ways_to_name_a_choice(read, labels):
 def test_a_fault_is_named_with_its_place(read, task, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(name, content, task)
+
+
+@pytest.mark.parametrize("labels", [["1", "1,5", "2", "2,5", "5"], ["No", "No, very", "Yes", "Yes, very"]])
+def test_commas_in_ratings_and_answers_separate_nothing(read, labels):
+    task, _ = read("a.csv", "text;label\n" + "".join(f"t;{label}\n" for label in labels))
+    assert task.labels == labels and not task.multi_label
+
+
+def test_three_fixed_decimals_in_a_semicolon_file(read):
+    assert [example.target for example in read("a.csv", "text;score\na;3,800\nb;5,000\n", "regress")[1]] == [3.8, 5]
+
+
+def test_a_file_without_a_header_has_no_title_either(read):
+    with pytest.raises(InputError, match="line 1: has no label"):
+        read("a.csv", "first,\nsecond,x\nthird,y\n", "classify", "--text", "1", "--label", "2")
+
+
+def test_rows_that_are_passed_over_are_counted(read, capsys):
+    read("a.csv", "text,label\na,x\n,\ntext,label\nb,y\n\n")
+    assert "2 blank row(s) or repeated header(s)" in capsys.readouterr().err

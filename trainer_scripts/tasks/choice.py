@@ -31,6 +31,8 @@ class Choice(Task):
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         choices = [given(table, "--choices", name) for name in flags.choices or []]
         numbered = [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
+        letters = [name for name in table.columns if re.fullmatch("[a-h]", plain(name))]
+        numbered = numbered or (letters if len(letters) > 1 else [])
         # The labels count by these names, in whatever order the columns stand.
         choices = choices or sorted(numbered, key=lambda name: (len(plain(name)), plain(name)))
         choices = choices or list(filter(None, [obvious(table, [["choices", "options", "endings"]])]))
@@ -62,6 +64,7 @@ class Choice(Task):
         keys = [label_key(label_text(cell(row, column), row, column, table)) for row in rows]
         own_texts = [list(map(label_key, example.inputs[1])) for example in examples]
         naming = self._naming(keys, own_texts, count, columns, table)
+        table.notes.append(f"labels name the choices as {listed(naming) if naming else 'their own texts'}")
         for example, key, texts in zip(examples, keys, own_texts, strict=True):
             names = list(map(label_key, naming)) if naming else texts
             if key not in names:

@@ -1,5 +1,6 @@
 """Classifying texts and pairs: one class of several, or any number of labels."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -64,6 +65,8 @@ class Classify(Task):
                 f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
                 f"{listed(single, 3)}. Check --label, or use --task regress for numbers."
             )
+        if len(self.labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in self.labels):
+            table.notes.append(f"{len(self.labels):,} numbers are taken as classes; for amounts, use --task regress")
         if single:
             first = next(row for row, names in zip(rows, sets, strict=True) if set(names) & set(single))
             table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.place.rpartition(', ')[2]}")
@@ -86,14 +89,19 @@ class Classify(Task):
         return sets, any(isinstance(value, list) for value in values)
 
     def _separator(self, cells: set[str]) -> str | None:
-        """A sign that joins labels which also occur apart. The comma in "Arts, culture" does not."""
+        """A sign that joins labels which also occur apart. The commas in "Yes, very" and "2,5" do not."""
+        alone = set(map(label_key, cells))
         for separator in "|;,":
-            joined = {text for text in cells if separator in text}
-            parts = Counter(part for text in cells for part in {label_key(p) for p in text.split(separator)} if part)
+            joined = {text: set(map(label_key, text.split(separator))) for text in cells if separator in text}
             if self.labels:
-                if self.multi_label and joined - set(self.labels):
-                    return separator
-            elif joined and (len(parts) < len(cells) or (separator != "," and max(parts.values(), default=0) > 1)):
+                separates = self.multi_label and not set(joined) <= set(self.labels)
+            elif separator == ",":
+                decimals = all(re.fullmatch(r"-?\d+,(0|[27]?5)0*", text) for text in joined)
+                separates = not decimals and any(len(parts & alone) > 1 for parts in joined.values())
+            else:
+                counts = Counter(part for parts in joined.values() for part in parts)
+                separates = any(count > 1 or part in alone for part, count in counts.items())
+            if separates:
                 return separator
         return None
 

@@ -96,8 +96,11 @@ def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) ->
 
 
 def not_found(table: Table, flag: str, cause: str) -> InputError:
+    if table.form in ("text", "standard input") and table.columns == ["text"]:
+        return InputError(f"{table.source} {cause}. It has plain lines: give a table or JSON Lines instead.")
     numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
-    return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} a name{numbers}.")
+    what = "each one's name" if flag == "--choices" else "a name"
+    return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} {what}{numbers}.")
 
 
 def is_blank(value: object) -> bool:

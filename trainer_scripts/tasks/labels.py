@@ -42,7 +42,9 @@ def collect_labels(labels: Iterable[str], notes: list[str]) -> list[str]:
         notes.append(f"taken as one label: {'; '.join(merged[:5])}{' and more' if merged[5:] else ''}")
     numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", key) for key in spellings)
     keys = sorted(spellings, key=lambda key: (float(key) if numeric else 0, key))
-    return [min(spellings[key], key=lambda form: (-spellings[key][form], form)) for key in keys]
+    return [
+        min(spellings[key], key=lambda form: (-spellings[key][form], len(form), form.isupper(), form)) for key in keys
+    ]
 
 
 class LabelIds:
@@ -66,12 +68,18 @@ class LabelIds:
 def read_numbers(cells: Sequence[tuple[Row, str]], delimiter: str | None) -> list[float]:
     """A column's numbers. Whether a comma is the decimal mark is decided once, for all of them."""
     texts = [re.sub(r"[\s']", "", text).replace("\u2212", "-") for _, text in cells]
-    grouped = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
     with_comma = [text for text in texts if "," in text]
-    decimal_comma = not all(map(grouped.fullmatch, with_comma)) or delimiter == ";"
-    if with_comma and not decimal_comma and not any("." in text or text.count(",") > 1 for text in texts):
-        row, text = cells[texts.index(with_comma[0])]
-        raise InputError(f"{row.place}: the comma in {text!r} may mark decimals or thousands. Write it like 1234.5.")
+    decimal_comma = not all(re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) for text in with_comma)
+    marked = [text for text in texts if not text.lstrip("-+").isdecimal()]
+    for mark, name in [(",", "comma"), (".", "point")]:
+        if marked and all(re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", text) for text in marked):
+            if delimiter == ";" and len(marked) == len(texts):  # A spreadsheet's three fixed decimals.
+                decimal_comma = mark == ","
+            elif mark == "," or delimiter == ";":
+                row, text = cells[texts.index(marked[0])]
+                raise InputError(
+                    f"{row.place}: the {name} in {text!r} may mark decimals or thousands. Write it like 1234.5."
+                )
     numbers = []
     for (row, typed), text in zip(cells, texts, strict=True):
         if not decimal_comma:

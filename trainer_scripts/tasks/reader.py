@@ -54,7 +54,7 @@ class Reader:
         reading = TableReading(
             encoding,
             is_header=lambda cells: self._is_header(cells, known, flags if by_number else None),
-            by_number=lambda cells: by_number or (not flags.text and len(cells) == self.remembered.numbered_columns),
+            by_number=lambda cells: by_number or (not flags.text and self._is_like_training_rows(cells)),
             splits=SPLITS[purpose],
         )
         table = self.open_table(argument, reading, purpose)
@@ -82,6 +82,9 @@ class Reader:
             label = [found]
         return Columns(text, pair, label or None, flags.choices)
 
+    def could_be_label(self, text: str) -> bool:
+        return False
+
     def inputs(self, row: Row, columns: Columns) -> Any:
         """None if the row lacks a text."""
         texts = [text_in(row, name).strip() for name in (columns.text, columns.text_pair) if name]
@@ -92,7 +95,13 @@ class Reader:
         # In a file without a header, the first row's label may well be "quality".
         if numbers:
             return all(recognised[int(n) - 1 : int(n)] == [True] for n in numbers.names())
-        return sum(recognised) > (len(cells) == self.remembered.numbered_columns)
+        return any(recognised) and not self._is_like_training_rows(cells)
+
+    def _is_like_training_rows(self, cells: list[str]) -> bool:
+        """Whether a row has the layout of a training file without a header: as wide, and with a label in its place."""
+        if len(cells) != self.remembered.numbered_columns:
+            return False
+        return self.could_be_label(cells[int(self.remembered.columns["label"][0]) - 1].strip())
 
     def _with_remembered(self, flags: Columns, table: Table) -> Columns:
         """Fill the gaps in the flags with the training file's columns, where this table has them too."""

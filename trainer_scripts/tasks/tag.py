@@ -13,6 +13,7 @@ from torch import Tensor
 from modeling_roberta_repro.losses import IGNORED
 from tokenization.conll_files import open_conll
 from tokenization.errors import InputError
+from tokenization.files import read_lines
 from tokenization.tables import Row, Table, TableReading, open_table, table_format
 
 from .columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed
@@ -51,9 +52,13 @@ class Tag(Task):
     def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
         form, path = table_format(argument), Path(argument).expanduser()
         named_so = form == "text" and CONLL_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
-        if named_so or (form in ("text", "TSV") and purpose != "predict"):
+        if named_so or (form in ("text", "TSV") and (purpose != "predict" or self._is_tagged(path, reading))):
             return open_conll(path, reading)
         return open_table(argument, reading, form)
+
+    def _is_tagged(self, path: Path, reading: TableReading) -> bool:
+        lines = [line.split() for line in itertools.islice(read_lines(path, reading.encoding), 50) if line.strip()]
+        return 2 * sum(len(fields) > 1 and fields[-1] in self.labels for fields in lines) > len(lines)
 
     def examples(self, table: Table, columns: Columns) -> list[Example]:
         assert columns.text

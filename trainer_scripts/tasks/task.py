@@ -1,5 +1,6 @@
 """What a task is: reading, encoding, decoding and metrics, around one head."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from tokenization.tables import Row, Table
 
 from .columns import Columns
 from .encoding import TextEncoder
+from .labels import label_key
 from .metrics import Scores
 from .reader import Reader, Remembered
 
@@ -101,6 +103,13 @@ class Task(Reader, ABC):
     def group_of(self, example: Example) -> object:
         """Examples of one group are held out together."""
         return example.inputs
+
+    def could_be_label(self, text: str) -> bool:
+        """Blank, a number, a list, or known labels."""
+        known = set(map(label_key, [*self.labels, *(self.remembered.choice_labels or [])]))
+        return bool(re.fullmatch(r"[-+\d.,]*|\[.*", text)) or any(
+            label_key(x) in known for x in [text, *re.split("[|;,]", text)]
+        )
 
     def can_continue(self, config: PreTrainedConfig) -> bool:
         """Whether a head of this kind, trained under `config`, gives what this task's should."""
