@@ -6,6 +6,7 @@ from dataclasses import replace
 from io import StringIO
 from typing import Any
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
@@ -53,13 +54,13 @@ def run(options: Namespace) -> Result | None:
             stack.enter_context(redirect_stderr(StringIO()))
         if options.push_to_hub:
             processes.on_first(lambda: check_can_upload(options.push_to_hub, fields))
-        record, finetuning = _set_up(options, fields, folder, processes)
+        record, finetuning = _set_up(options, fields, folder, hardware.device, processes)
         if record.results is None:
             checkpoint = processes.on_first(folder.latest_checkpoint)
             say(f"Resuming from {checkpoint}." if checkpoint else list_fields(_describe(finetuning)))
             processes.on_first(lambda: record.write(folder))
             keep_freed_memory()
-            history = finetuning.train(checkpoint, folder, hardware, processes)
+            history = finetuning.train(checkpoint, folder)
             if processes.is_first:
                 _save_best(options, finetuning, history, record, folder)
         else:
@@ -71,7 +72,7 @@ def run(options: Namespace) -> Result | None:
 
 
 def _set_up(
-    options: Namespace, fields: dict[str, Any], folder: RunFolder, processes: Processes
+    options: Namespace, fields: dict[str, Any], folder: RunFolder, device: torch.device, processes: Processes
 ) -> tuple[Record, Finetuning]:
     config, tokenizer = load_config(options.model), _tokenizer(options)
     task = TASKS[options.task](TextEncoder(tokenizer, config))
@@ -97,7 +98,7 @@ def _set_up(
         )
     if record.plan.lora_rank:
         model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
-    return record, Finetuning(record.plan, task, data, model, tokenizer, fields)
+    return record, Finetuning(record.plan, task, data, model, tokenizer, fields, device, processes)
 
 
 def _tokenizer(options: Namespace) -> PreTrainedTokenizerBase:

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
 
@@ -41,23 +42,24 @@ class Finetuning:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         fields: dict[str, Any],
+        device: torch.device,
+        processes: Processes,
     ) -> None:
         self.plan, self.task, self.data, self.fields = plan, task, data, fields
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.processes = model, tokenizer, processes
+        self.division = self._division(device)
         self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
         if plan.chosen_by != task.chosen_by:
             known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
-    def train(
-        self, checkpoint: Path | None, folder: RunFolder, hardware: TrainingArguments, processes: Processes
-    ) -> History:
+    def train(self, checkpoint: Path | None, folder: RunFolder) -> History:
         done, history = (step_of(checkpoint), stored_history(checkpoint)) if checkpoint else (0, [])
         if done >= self.steps:
             return history
         plan, best = self.plan, best_entry(history, self.plan.chosen_by)
-        safeguards = Safeguards(folder, processes, self.fields.get("save_total_limit", 1), save_by_the_clock=True)
+        safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), save_by_the_clock=True)
         safeguards.best_step = best["step"] if best else None
         fields = {"eval_steps": self.epoch_steps, "save_steps": self.epoch_steps, **self.fields, **plan.arguments}
         if checkpoint:  # A signal at the end of an epoch saves without waiting for its scores.
@@ -72,16 +74,16 @@ class Finetuning:
             safeguards=safeguards,
             passes_a_step=1 / self.epoch_steps,
             model=self.model,
-            args=guarded_arguments(fields, folder, self.steps, plan.seed, self._division(hardware, processes)),
+            args=guarded_arguments(fields, folder, self.steps, plan.seed, self.division),
             train_dataset=TrainingSteps(epochs, plan.batch_size, plan.batch_size, self.steps, done),
             data_collator=partial(collate, pad_token_id=self.tokenizer.pad_token_id),
             processing_class=self.tokenizer,
-            callbacks=[Progress(not self.fields.get("disable_tqdm"))] if processes.is_first else [],
+            callbacks=[Progress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
         )
         return trainer.train_safely(checkpoint)
 
-    def _division(self, hardware: TrainingArguments, processes: Processes) -> Division:
-        rows, device = self.data.rows, hardware.device
+    def _division(self, device: torch.device) -> Division:
+        rows, processes = self.data.rows, self.processes
         if device.type == "cpu":  # Padding takes no room there.
             length = math.ceil(self.data.tokens / len(rows))
         else:

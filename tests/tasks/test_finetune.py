@@ -108,6 +108,12 @@ def test_a_finished_folder_is_neither_trained_again_nor_replaced(tune, tmp_path)
     tune("out", "--epochs", 1).refused("--train gives other rows")
 
 
+def test_bf16_trains_and_predicts(cli, tune, tuned, tmp_path):
+    assert tune("out", "--epochs", 1, "--precision", "bf16").code == 0
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    assert cli("evaluate", *tuned("qa")[:2], "--precision", "bf16", "--json").json["f1"] > 0.85
+
+
 def test_lora_changes_only_the_attention_and_the_head(tune, base, tmp_path):
     assert tune("out", "--epochs", 1, "--lora").code == 0
     before, after = load_file(base / "model.safetensors"), load_file(tmp_path / "out/model.safetensors")

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval.metrics import f1_score
 from torchmetrics.functional.text import squad
+from transformers import AutoConfig, AutoTokenizer
 
 from trainer_scripts.finetuning_data import hold_out
 from trainer_scripts.tasks.classify import Classify
-from trainer_scripts.tasks.encoding import windows
+from trainer_scripts.tasks.encoding import TextEncoder, windows
 from trainer_scripts.tasks.entities import split_words
 from trainer_scripts.tasks.metrics import answer_scores, class_scores
 from trainer_scripts.tasks.qa import QuestionAnswering
@@ -106,3 +107,14 @@ def test_holding_out_loses_no_row_and_no_class_and_leaks_no_text(encoder, rows):
     assert sorted(int(example.place) for example in kept + held) == list(range(len(rows)))
     assert {example.target for example in kept} == {label for _, label in rows}
     assert not {example.inputs[0] for example in kept} & {example.inputs[0] for example in held}
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_pairs_and_words_get_the_official_tokenizers_ids(download, name):
+    words, config = ["Zoë", "doesn't", "visit", "東京", "."], AutoConfig.from_pretrained(download(name))
+    tokenizer, spaced = AutoTokenizer.from_pretrained(name), AutoTokenizer.from_pretrained(name, add_prefix_space=True)
+    encoder = TextEncoder(tokenizer, config)
+    assert encoder.fitted(" ".join(words), "Why not?")[0] == tokenizer(" ".join(words), "Why not?")["input_ids"]
+    expected, encoded = spaced(words, is_split_into_words=True), Tag(encoder).encode(Words.joined(words))
+    assert encoded.sequences == [expected["input_ids"]]
+    assert encoded.layout == [[expected.word_ids().index(number) for number in range(len(words))]]
