@@ -7,6 +7,7 @@ import pandas
 import pytest
 
 from tokenization.errors import InputError
+from trainer_scripts.tasks.labels import LabelIds
 
 TEXTS, LABELS = ["NA", 'She said "no, thanks"', "null", "Évora; at last"], ["007", "Good", "Good", "7"]
 FRAME = pandas.DataFrame({"text": TEXTS, "label": LABELS})
@@ -227,3 +228,13 @@ def test_a_file_without_a_header_has_no_title_either(read):
 def test_rows_that_are_passed_over_are_counted(read, capsys):
     read("a.csv", "text,label\na,x\n,\ntext,label\nb,y\n\n")
     assert "2 blank row(s) or repeated header(s)" in capsys.readouterr().err
+
+
+def test_the_numbers_that_pandas_writes_above_unnamed_columns_are_their_names(read):
+    assert contents(*read("a.tsv", "0\t1\n" + TSV, "classify", "--text", "0", "--label", "1")) == (TEXTS, LABELS)
+
+
+def test_a_class_number_stands_for_a_name_only_if_no_name_is_a_number():
+    assert LabelIds(["no", "yes"], by_index=True)("1", "") == 1
+    with pytest.raises(InputError, match="the label '0' is not among"):
+        LabelIds(["1", "2"], by_index=True)("0", "")

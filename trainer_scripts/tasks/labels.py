@@ -51,6 +51,7 @@ class LabelIds:
     def __init__(self, names: Sequence[str], by_index: bool = False) -> None:
         """With `by_index`, 0 and 1 also stand for the first and the second label, as in GLUE's files."""
         self.names = names
+        by_index = by_index and not any(name.isdecimal() for name in names)  # Of "1" to "5", 1 is the first.
         self.ids = {str(number): number for number in range(len(names))} if by_index else {}
         self.ids |= {label_key(name): number for number, name in enumerate(names)}
         self.exact = {name: number for number, name in enumerate(names)}
