@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import ctypes
+import os
 import platform
 
 import psutil
@@ -33,6 +34,12 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def forget_old_kernels() -> None:
+    """oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read when the first kernel is made.
+        os.environ.setdefault(name, "32")
 
 
 def has_bf16(device: torch.device) -> bool:

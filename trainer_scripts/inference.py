@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 
-from .hardware import choose_device, keep_freed_memory
+from .hardware import choose_device, forget_old_kernels, keep_freed_memory
 from .loading import load_model
 
 # On a CPU, larger batches only fall out of the cache.
@@ -27,6 +27,7 @@ def load_for_inference(options: Namespace, head: str | None = None) -> PreTraine
     device = choose_device(options.device)
     dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
     keep_freed_memory()
+    forget_old_kernels()
     return load_model(options.model, head, dtype=dtype).to(device)
 
 

@@ -16,7 +16,7 @@ IDS = torch.tensor([[0, 9, 8, 2]])
         ({"input_ids": torch.tensor([[0, 600]])}, "holds 600.*0 to 599.*resize_token_embeddings"),
         ({"input_ids": torch.tensor([[0, -100]])}, "holds -100"),
         ({"input_ids": IDS, "token_type_ids": torch.ones_like(IDS)}, "token_type_ids holds 1.*no segments"),
-        ({"input_ids": IDS, "position_ids": IDS + 60}, "position_ids holds 69"),
+        ({"input_ids": IDS, "position_ids": torch.arange(66, 70)[None]}, "position_ids holds 69"),
         ({"input_ids": IDS, "attention_mask": torch.ones(1, 3)}, r"attention_mask has shape \(1, 3\)"),
         ({"input_ids": IDS, "labels": IDS + 595}, "labels holds 604"),
         ({"input_ids": IDS, "labels": IDS[:, :2]}, "labels has shape"),

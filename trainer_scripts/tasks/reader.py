@@ -91,7 +91,7 @@ class Reader:
         return texts if all(texts) else None
 
     def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:
-        if len(cells) > 1 and cells == list(map(str, range(len(cells)))):  # As pandas heads unnamed columns.
+        if numbers and cells[1:] and cells == list(map(str, range(len(cells)))):  # As pandas heads unnamed columns.
             return True
         recognised = [plain(cell) in known for cell in cells]
         # In a file without a header, the first row's label may well be "quality".
