@@ -18,6 +18,8 @@ from .padding import Layout
 
 # How many attention scores to hold at once: few enough to stay in the processor's cache.
 BLOCK_SCORES = 1 << 20
+# Up to this padded length, a loop over the sequences costs more than attention to their padding does.
+SHORT_LENGTH = 40
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float) -> tuple[Tensor, Tensor | None]:
@@ -28,7 +30,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: f
     if dtype == torch.bfloat16 and not cpu_has_bf16():
         query, key, value = query.float(), key.float(), value.float()
     with torch.autocast("cpu", enabled=False):
-        if dropout:
+        if dropout and layout.tokens.shape[1] <= SHORT_LENGTH:
+            context, _ = _attend_densely(query, key, value, layout, dropout)
+        elif dropout:
             context = _AttentionWithDropout.apply(query, key, value, layout.lengths, dropout)
         else:
             context = _attend_fused(query, key, value, layout.lengths)
@@ -98,7 +102,7 @@ def _weights(query: Tensor, key: Tensor) -> Tensor:
 def _attend_densely(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention on the padded batch: for attention maps, traced graphs and accelerators."""
+    """Attention on the padded batch: for attention maps, traced graphs, accelerators and very short texts."""
     q, k, v = (layout.tokens.scatter(x).transpose(1, 2) for x in (query, key, value))  # [S, H, L, d]
     bias = layout.visible
     if bias is not None and not bias.is_floating_point():

@@ -57,15 +57,24 @@ def cpu_has_bf16() -> bool:
     return native and _onednn_is_unrestricted()
 
 
-def onednn_beats_blas() -> bool:
-    """Whether oneDNN multiplies fp32 faster than torch's default, MKL.
+def cpu_has_avx512() -> bool:
+    return bool(_cpu_features().get("avx512_f")) and _onednn_is_unrestricted()
 
-    MKL leaves AVX-512 unused on AMD processors, where oneDNN is about twice as fast.
-    With AVX2 alone the two are level, and oneDNN has to copy transposed operands.
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def onednn_beats_blas(transposed: bool) -> bool:
+    """Whether oneDNN multiplies fp32 faster than torch's default, MKL, which is tuned for Intel's processors.
+
+    On AMD's, MKL leaves AVX-512 unused. With AVX2 alone oneDNN still wins, most of all on few rows, but not when
+    it has to copy a `transposed` operand, as in a backward pass.
     """
     features = _cpu_features()
-    amd_avx512 = features.get("avx512_f") and "AMD" in str(features.get("cpu_name"))
-    return bool(amd_avx512) and _onednn_is_unrestricted()
+    if "AMD" not in str(features.get("cpu_name")):
+        return False
+    return cpu_has_avx512() or (not transposed and bool(features.get("avx2")) and has_onednn())
 
 
 @functools.cache
@@ -76,4 +85,4 @@ def _cpu_features() -> dict[str, object]:
 def _onednn_is_unrestricted() -> bool:
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
     held_back = limit.upper().startswith(("SSE", "AVX2")) or limit.upper() == "AVX"
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and not held_back
+    return has_onednn() and not held_back

@@ -18,10 +18,11 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture(autouse=True)
 def every_fast_path(monkeypatch):
     """Small inputs on any processor take the routes that large ones take on the best."""
-    monkeypatch.setattr(products, "onednn_beats_blas", lambda: True)
+    monkeypatch.setattr(products, "onednn_beats_blas", lambda transposed: True)
     monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(products, "JOIN_MIN_ROWS", 1)
     monkeypatch.setattr(attention, "BLOCK_SCORES", 1)
+    monkeypatch.setattr(attention, "SHORT_LENGTH", 0)
 
 
 def assert_trains_like(model, stock):
@@ -51,17 +52,23 @@ def test_a_broken_private_operator_is_dropped(monkeypatch):
 @pytest.mark.parametrize(
     ("features", "limit", "expected"),
     [
-        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "", (True, True)),
-        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "avx2", (False, False)),
-        ({"cpu_name": "AMD EPYC", "avx2": True}, "", (False, False)),
-        ({"cpu_name": "Intel Xeon", "avx512_f": True, "amx_bf16": True}, "", (False, True)),
+        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "", (True, True, True)),
+        ({"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": True, "avx512_bf16": True}, "avx2", (True, False, False)),
+        ({"cpu_name": "AMD EPYC", "avx2": True}, "", (True, False, False)),
+        ({"cpu_name": "Intel Xeon", "avx2": True, "avx512_f": True, "amx_bf16": True}, "", (False, False, True)),
     ],
 )
 @needs_onednn
 def test_kernel_and_precision_follow_the_processor(monkeypatch, features, limit, expected):
     monkeypatch.setattr(capabilities, "_cpu_features", lambda: features)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-    assert (capabilities.onednn_beats_blas(), capabilities.cpu_has_bf16()) == expected
+
+    def choices():
+        return capabilities.onednn_beats_blas(False), capabilities.onednn_beats_blas(True), capabilities.cpu_has_bf16()
+
+    assert choices() == expected
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert choices() == (False, False, False)
 
 
 def test_native_bf16_route_gives_the_gradients_of_the_widened_one(monkeypatch):
@@ -103,6 +110,12 @@ def test_attention_with_dropout_averages_to_attention_without():
     inputs, lengths = torch.randn(3, 8, 3, 2), [3, 1, 4]
     mean = sum(attention._AttentionWithDropout.apply(*inputs, lengths, 0.2) for _ in range(1000)) / 1000
     assert_close(mean, attention._attend_fused(*inputs, lengths), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("short_length", [0, 100])
+def test_both_routes_for_attention_dropout_match_stock_when_nothing_is_dropped(monkeypatch, short_length):
+    monkeypatch.setattr(attention, "SHORT_LENGTH", short_length)
+    assert_trains_like(*twins("ForMaskedLM", attention_probs_dropout_prob=1e-12))
 
 
 @pytest.mark.parametrize(
