@@ -71,7 +71,10 @@ class SelfAttention(nn.Module):
         self.dropout = Dropout(config.attention_probs_dropout_prob)
 
     def forward(self, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
-        projected = project_together([self.query, self.key, self.value], hidden)
+        if joined := getattr(self, "joined", None):  # Freezing puts one layer in place of the three.
+            projected = joined(hidden).chunk(3, dim=-1)
+        else:
+            projected = project_together([self.query, self.key, self.value], hidden)
         heads = (self.num_attention_heads, self.attention_head_size)
         query, key, value = (x.reshape(x.shape[0], *heads) for x in projected)  # [T, H, D / H]
         context, maps = attend(query, key, value, layout, self.dropout.p if self.training else 0.0)

@@ -7,7 +7,8 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 """
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ from transformers.utils import ModelOutput
 from .capabilities import is_hooked
 from .configuration import RobertaReproConfig, check_config
 from .dropout import Dropout
+from .freezing import freeze, is_frozen
+from .frozen_linear import refuse_frozen
 from .inputs import check_extra_arguments, check_given_positions, check_shape, logger, padded_input
 from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
 from .losses import IGNORED, boundary_loss, class_loss, sequence_loss, target_loss
@@ -54,7 +57,35 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         if isinstance(module, LanguageModelHead):
             initialization.zeros_(module.bias)
 
+    def freeze_for_inference(self, precision: str = "fp32") -> Self:
+        """Repack the encoder's weights, in place, for the fastest inference in "fp32", "bf16" or "int8".
+
+        There is no way back: a frozen model cannot be trained, saved, copied, compiled or moved.
+        """
+        freeze(self, precision)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and is_frozen(self):
+            refuse_frozen("be trained")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """Every change of device or dtype comes through here."""
+        if is_frozen(self):
+            before = next(self.parameters()).new_empty(0)
+            if ((after := fn(before)).device, after.dtype) != (before.device, before.dtype):
+                refuse_frozen("change its device or dtype")
+        return super()._apply(fn, *args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if is_frozen(self):
+            refuse_frozen("take new weights")
+        super()._load_from_state_dict(*args, **kwargs)
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if is_frozen(self):
+            refuse_frozen("be saved")
         if self._auto_class is not None:
             # Left alone, Transformers would list only the head that is being saved.
             self.config.auto_map = {

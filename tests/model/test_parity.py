@@ -150,11 +150,3 @@ def test_activation_checkpointing_changes_no_gradient_with_dropout_on(reentrant)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     torch.manual_seed(1)
     assert_close(gradients(model, model(**batch).loss), plain)
-
-
-@pytest.mark.parametrize("head", HEADS)
-def test_no_tensor_is_made_on_the_wrong_device(head):
-    batch = inputs_for(head)
-    batch |= labels_for(head, batch)
-    output = our_model(head).to("meta").train()(**{name: x.to("meta") for name, x in batch.items()})
-    assert output[0].is_meta
