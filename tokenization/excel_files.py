@@ -23,15 +23,14 @@ def read_sheet(
             with warnings.catch_warnings(action="ignore"):  # About styles and extensions that it does not keep.
                 workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             with closing(workbook):
-                visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-                filled = [sheet for sheet in visible if as_sample(_rows(sheet))]
                 if wanted:
                     filled = [sheet for sheet in workbook.worksheets if sheet.title.casefold() == wanted.casefold()]
                     if not filled:
                         raise InputError(
                             f"{path} has no sheet {wanted!r}. Name one of: {', '.join(workbook.sheetnames)}."
                         )
-                filled.sort(key=lambda sheet: not any(is_header(cells) for _, cells in as_sample(_rows(sheet))))
+                else:
+                    filled = _filled_sheets(workbook, is_header)
                 if len(filled) > 1 and not notes:
                     notes.append(f"only the sheet {filled[0].title!r} is read ({path.name}@SHEET names another)")
                 if filled:
@@ -42,6 +41,13 @@ def read_sheet(
             raise InputError(
                 f"{path} is damaged, or is not an .xlsx workbook ({first_line(error)}). Save it again as .xlsx or CSV."
             ) from None
+
+
+def _filled_sheets(workbook: Any, is_header: Callable[[list[str]], bool]) -> list[Any]:
+    """The visible sheets that hold something, those with a header first."""
+    samples = {sheet: as_sample(_rows(sheet)) for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+    filled = [sheet for sheet, sample in samples.items() if sample]
+    return sorted(filled, key=lambda sheet: not any(is_header(cells) for _, cells in samples[sheet]))
 
 
 def as_sample(rows: Iterator[tuple[int, list[Any]]]) -> list[NumberedRow]:

@@ -14,19 +14,19 @@ from tokenization.errors import InputError
 from tokenization.folders import emptied, publish
 from tokenization.tokenizer_files import load_tokenizer
 
+from .allocator import keep_freed_memory
 from .finetuning import Finetuning, best_entry
 from .finetuning_data import digest, read_data
 from .finetuning_model import check_can_use_lora, restored, with_adapters, with_task_head
 from .finetuning_plan import FinetuningPlan, make_plan, requested_settings
 from .guarded_trainer import History
-from .hardware import keep_freed_memory
 from .loading import load_config
 from .loss_curve import CURVE_FILE, draw_task_curve
 from .model_card import write_task_card
 from .processes import Processes
 from .reports import rounded, show_scores
 from .results import Result, list_fields, say
-from .run_folder import RunFolder
+from .run_folder import RunFolder, step_of
 from .run_record import RunRecord, read_run_record
 from .saving import MODEL_MARKER, save_model
 from .tasks.encoding import TextEncoder
@@ -74,7 +74,8 @@ def run(options: Namespace) -> Result | None:
 def _set_up(
     options: Namespace, fields: dict[str, Any], folder: RunFolder, device: torch.device, processes: Processes
 ) -> tuple[Record, Finetuning]:
-    config, tokenizer = load_config(options.model), _tokenizer(options)
+    config = load_config(options.model)
+    tokenizer = _tokenizer(options, longest_sequence(config))
     task = TASKS[options.task](TextEncoder(tokenizer, config))
     data = read_data(task, options)
     model, model_digest = with_task_head(options.model, task, options.seed or 0)
@@ -82,29 +83,21 @@ def _set_up(
     record = RunRecord(requested_settings(options, fields, plan), plan, digest(data.rows))
 
     earlier = processes.on_first(lambda: read_run_record(folder, FinetuningPlan))
-    if earlier and not (differences := earlier.differences(record.requested, plan)):
-        if not folder.holds_model():
-            earlier.results = None
+    if earlier and earlier.is_resumed_by(record, folder):
         if not earlier.results and folder.checkpoints() and earlier.data_digest != record.data_digest:
             raise InputError(
                 f"{folder.path} holds a run that began with other tokens for these rows. Restore MODEL's tokenizer, "
                 "or give another --out."
             )
         record = replace(earlier, data_digest=record.data_digest)
-    elif earlier and (earlier.results or folder.checkpoints()):
-        raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
-            "it, or give another --out."
-        )
     if record.plan.lora_rank:
         model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
     return record, Finetuning(record.plan, task, data, model, tokenizer, fields, device, processes)
 
 
-def _tokenizer(options: Namespace) -> PreTrainedTokenizerBase:
+def _tokenizer(options: Namespace, limit: int) -> PreTrainedTokenizerBase:
     # Every word is tagged with a space before it. Pipelines should give the first word one too.
     tokenizer = load_tokenizer(options.model, **({"add_prefix_space": True} if options.task == "tag" else {}))
-    limit = longest_sequence(load_config(options.model))
     if (options.max_length or 0) > limit:
         raise InputError(f"Inputs of {options.max_length} tokens do not fit {options.model}. Use --max-length {limit}.")
     tokenizer.model_max_length = options.max_length or min(limit, tokenizer.model_max_length)
@@ -131,8 +124,8 @@ def _describe(finetuning: Finetuning) -> dict[str, Any]:
 
 def _save_best(options: Namespace, finetuning: Finetuning, history: History, record: Record, folder: RunFolder) -> None:
     plan, report = record.plan, finetuning.data.report
-    kept = [entry for entry in history if folder.path / f"checkpoint-{entry['step']}" in folder.checkpoints()]
-    best = best_entry(kept, plan.chosen_by)
+    saved_steps = set(map(step_of, folder.checkpoints()))
+    best = best_entry([entry for entry in history if entry["step"] in saved_steps], plan.chosen_by)
     assert best is not None  # The last step is always scored and saved.
     model = restored(finetuning.model, folder.path / f"checkpoint-{best['step']}")
     finetuning.task.finish(model)

@@ -64,7 +64,10 @@ class Finetuning:
         fields = {"eval_steps": self.epoch_steps, "save_steps": self.epoch_steps, **self.fields, **plan.arguments}
         if checkpoint:  # A signal at the end of an epoch saves without waiting for its scores.
             is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)
-            fields["eval_on_start"] = done % fields["eval_steps"] == 0 and not is_scored
+            every = fields["eval_steps"]  # Below 1, it is a share of the run.
+            fields["eval_on_start"] = (
+                done % math.ceil(every * self.steps if every < 1 else every) == 0 and not is_scored
+            )
         # To `Trainer`, the whole run is one epoch.
         fields |= {"eval_strategy": "steps", "save_strategy": "steps"}
         fields["label_names"] = [name for name in self.data.rows[0] if name != "input_ids"]

@@ -16,7 +16,6 @@ from .safeguards import Safeguards
 from .saving import explaining_write_errors
 from .trainer_flags import training_arguments
 
-KEPT_CHECKPOINTS = 2
 History = list[dict[str, Any]]
 
 

@@ -1,16 +1,10 @@
 """Choosing the device and the precision."""
 
-import ctypes
-import os
-import platform
-
 import psutil
 import torch
 
 from modeling_roberta_repro.capabilities import cpu_has_bf16
 from tokenization.errors import InputError
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -23,23 +17,6 @@ def choose_device(name: str | None) -> torch.device:
     if name not in present:
         raise InputError(f"--device {name} is not available to torch here. Choose from: {', '.join(present)}.")
     return torch.device(name)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing large buffers back to the system, which then has to clear them for each step.
-
-    That takes up to a third of a step on short texts. It holds for the process, so only a command may set it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
-
-
-def forget_old_kernels() -> None:
-    """oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read when the first kernel is made.
-        os.environ.setdefault(name, "32")
 
 
 def has_bf16(device: torch.device) -> bool:

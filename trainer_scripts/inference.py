@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
 
-from .hardware import choose_device, forget_old_kernels, keep_freed_memory
+from .allocator import keep_freed_memory
+from .hardware import choose_device
 from .loading import load_model
 
 # On a CPU, larger batches only fall out of the cache.
@@ -25,10 +27,14 @@ class NotFiniteError(InputError):
 
 def load_for_inference(options: Namespace, head: str | None = None) -> PreTrainedModel:
     device = choose_device(options.device)
-    dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
+    precision = options.precision or "fp32"
+    try:
+        check_can_freeze(precision, device)
+    except ValueError as error:
+        raise InputError(f"--precision {error}") from None
+    model = load_model(options.model, head, dtype=DTYPES[precision]).to(device).freeze_for_inference(precision)
     keep_freed_memory()
-    forget_old_kernels()
-    return load_model(options.model, head, dtype=dtype).to(device)
+    return model
 
 
 def batch_tokens(model: PreTrainedModel) -> int:

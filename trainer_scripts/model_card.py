@@ -24,19 +24,7 @@ def write_model_card(
     folder: Path, name: str, plan: Plan, run: dict[str, Any], data: dict[str, Any], results: dict[str, Any]
 ) -> None:
     origin = plan.start_from
-    on_hub = origin is not None and not Path(origin).is_dir()
-    metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="fill-mask",
-        tags=["roberta", "roberta-repro"],
-        base_model=origin if on_hub else None,
-        datasets=data["hub_datasets"] or None,
-    )
-    start = (
-        f"further pretrained from `{origin if on_hub else Path(origin).resolve().name}`"
-        if origin
-        else "trained from scratch"
-    )
+    start = f"further pretrained from `{_public_name(origin)}`" if origin else "trained from scratch"
     corpus = {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
     recipe = {
         **plan.arguments,
@@ -46,13 +34,7 @@ def write_model_card(
         "dropout": plan.dropout,
         "seed": plan.seed,
     }
-    card = f"""---
-{metadata.to_yaml()}
----
-
-# {Path(name).resolve().name}
-
-A RoBERTa masked language model with {run["parameters"]:,} parameters, {start} with roberta-repro.
+    body = f"""A RoBERTa masked language model with {run["parameters"]:,} parameters, {start} with roberta-repro.
 It can repeat what is in its training text, biases included.
 
 ## Use
@@ -78,7 +60,7 @@ token frequencies alone score there, so the gap between them is what the model g
 
 {_table(recipe)}
 """
-    (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
+    _write(folder, name, origin, body, pipeline_tag="fill-mask", datasets=data["hub_datasets"] or None)
 
 
 def write_task_card(
@@ -90,22 +72,9 @@ def write_task_card(
     data: dict[str, Any],
     scores: dict[str, Any],
 ) -> None:
-    on_hub = not Path(origin).is_dir()
-    metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag=PIPELINE_TAGS[run["task"]],
-        tags=["roberta", "roberta-repro"],
-        base_model=origin if on_hub else None,
-    )
     plain_scores = {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
     by_class = "".join(f"\n```text\n{table}\n```\n" for table in score_tables(scores))
-    card = f"""---
-{metadata.to_yaml()}
----
-
-# {Path(name).resolve().name}
-
-`{origin if on_hub else Path(origin).resolve().name}`, fine-tuned with roberta-repro for the task `{run["task"]}`.
+    body = f"""`{_public_name(origin)}`, fine-tuned with roberta-repro for the task `{run["task"]}`.
 
 ## Use
 
@@ -129,7 +98,20 @@ These rows also picked the best epoch, so new rows may score a little lower.
 
 {_table(run)}
 """
+    _write(folder, name, origin, body, pipeline_tag=PIPELINE_TAGS[run["task"]])
+
+
+def _write(folder: Path, name: str, origin: str | None, body: str, **fields: Any) -> None:
+    base_model = origin if origin and not Path(origin).is_dir() else None
+    tags = ["roberta", "roberta-repro"]
+    metadata = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **fields)
+    card = f"---\n{metadata.to_yaml()}\n---\n\n# {Path(name).resolve().name}\n\n{body}"
     (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
+
+
+def _public_name(model: str) -> str:
+    """A Hub name, or a folder's name without its path."""
+    return Path(model).resolve().name if Path(model).is_dir() else model
 
 
 def _table(fields: dict[str, Any]) -> str:

@@ -105,13 +105,13 @@ def build_parser() -> Parser:
         "--top", type=at_least(1), metavar="N", help="candidates for each mask (default: 5, or all targets)"
     )
     sub.add_argument("--targets", nargs="+", metavar="WORD", help="rank these words instead of the whole vocabulary")
-    _add_hardware(sub, "fp32")
+    _add_hardware(sub, "fp32", "bf16", "int8")
 
     sub = command("verify", "Compare our outputs and gradients with stock Transformers'.", "parity:run")
     sub.add_argument(
         "model", metavar="MODEL", nargs="?", default="FacebookAI/roberta-base", help="default: %(default)s"
     )
-    _add_hardware(sub, None)
+    _add_hardware(sub)
 
     sub = command("export", "Write a model as a plain roberta checkpoint or as ONNX.", "export:run")
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -141,10 +141,10 @@ def _add_packing(sub: Parser, default_length: str) -> None:
     sub.add_argument("--max-length", type=at_least(6), metavar="N", help=f"tokens a block (default: {default_length})")
 
 
-def _add_hardware(sub: Parser, default_precision: str | None) -> None:
+def _add_hardware(sub: Parser, *precisions: str, default: str = "fp32") -> None:
     sub.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... (default: the accelerator, if any)")
-    if default_precision:
-        sub.add_argument("--precision", choices=["fp32", "bf16"], help=f"default: {default_precision}")
+    if precisions:
+        sub.add_argument("--precision", choices=precisions, help=f"default: {default}")
 
 
 def _add_pretraining(sub: Parser) -> None:
@@ -170,7 +170,7 @@ def _add_training(sub: Parser) -> None:
     sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
     sub.add_argument("--save-as", choices=["roberta-repro", "roberta"], help="model type (default: roberta-repro)")
     sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
-    _add_hardware(sub, "bf16 where the hardware has it")
+    _add_hardware(sub, "fp32", "bf16", default="bf16 where the hardware has it")
 
 
 def _add_finetuning(sub: Parser) -> None:
@@ -193,7 +193,7 @@ def _add_rows(sub: Parser, file_help: str, *column_flags: str) -> None:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("file", metavar="FILE", help=file_help)
     _add_columns(sub, *column_flags)
-    _add_hardware(sub, "fp32")
+    _add_hardware(sub, "fp32", "bf16", "int8")
 
 
 def _add_columns(sub: Parser, *flags: str) -> None:

@@ -11,6 +11,7 @@ from tokenization.errors import InputError
 from tokenization.folders import emptied, publish
 from tokenization.prepared import is_prepared, load_prepared
 
+from .allocator import keep_freed_memory
 from .loss_curve import CURVE_FILE, draw_loss_curve
 from .model_card import write_model_card
 from .plan import Plan
@@ -42,6 +43,7 @@ def run(options: Namespace) -> Result | None:
         record, data_folder = processes.on_first(lambda: set_up(options, fields, folder, processes.count))
         if record.results is None:
             training = _open_training(record, data_folder, folder, fields, hardware, processes)
+            keep_freed_memory()
             if options.dry_run:
                 timing = training.time_step()
                 plan = _describe(training, record.steps or training.count_steps(timing), timing)

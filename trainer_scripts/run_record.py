@@ -36,7 +36,20 @@ class RunRecord(Generic[P]):
     results: dict[str, Any] | None = None
     files: list[str] | None = None  # What the finished model consists of.
 
-    def differences(self, requested: dict[str, Any], plan: P) -> list[str]:
+    def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
+        """False if this run has nothing to lose to another. `hint` has a {} for the folder of its latest weights."""
+        if not (differences := self._differences(request.requested, request.plan)):
+            if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
+                self.results = None
+            return True
+        if not (self.results or folder.checkpoints()):
+            return False
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
+            f"it, or give another --out{hint.format(folder.path if self.results else folder.checkpoints()[-1])}."
+        )
+
+    def _differences(self, requested: dict[str, Any], plan: P) -> list[str]:
         """A flag differs only if it was typed differently and that makes a difference."""
         was, now = self.plan.settings(), plan.settings()
         return [

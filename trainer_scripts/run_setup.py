@@ -9,7 +9,6 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.corpus import Reading, read_corpus
-from tokenization.errors import InputError
 from tokenization.folders import emptied, flush, scratch_beside
 from tokenization.prepared import is_prepared, load_prepared, write_prepared
 from tokenization.sources import Corpus, find_corpus
@@ -35,16 +34,8 @@ def set_up(
     record = RunRecord(requested_settings(options, fields, plan), plan)
 
     earlier = read_run_record(folder, Plan)
-    if earlier and not (differences := earlier.differences(record.requested, plan)):
+    if earlier and earlier.is_resumed_by(record, folder, " (with --from {} to build on its weights)"):
         record = replace(earlier, plan=replace(earlier.plan, start_from=plan.start_from))
-        if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
-            record.results = None
-    elif earlier and (earlier.results or folder.checkpoints()):
-        start = folder.path if earlier.results else folder.checkpoints()[-1]
-        raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
-            f"it, or give another --out (with --from {start} to build on its weights)."
-        )
     if options.push_to_hub and not options.dry_run:
         check_can_upload(options.push_to_hub, fields)
     if corpus is None or record.results:

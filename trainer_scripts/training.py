@@ -10,7 +10,7 @@ from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import Prepared
 
 from .data_order import TrainingSteps
-from .guarded_trainer import KEPT_CHECKPOINTS, guarded_arguments, stored_history
+from .guarded_trainer import guarded_arguments, stored_history
 from .held_out import HeldOut
 from .masked_blocks import MaskedBlocks, RowPadder
 from .micro_batches import divide, rows_that_fit
@@ -23,6 +23,7 @@ from .starting_model import starting_model, trained_length
 from .timing import Timing, time_step
 from .trainer import PretrainingTrainer
 
+KEPT_CHECKPOINTS = 2
 NEVER = 2**62
 
 
@@ -91,8 +92,8 @@ class Training:
         return trainer.train_safely(self.checkpoint)
 
     def _arguments(self, steps: int, held_out: HeldOut, folder: RunFolder) -> TrainingArguments:
-        # Scoring a token costs a third of training on it, so this keeps evaluation near 5% of the time.
-        affordable = math.ceil(7 * held_out.tokens / self.tokens_a_step)
+        # Scoring a token costs a third of training on it, so this keeps evaluation near 2% of the time.
+        affordable = math.ceil(14 * held_out.tokens / self.tokens_a_step)
         defaults = {
             "eval_strategy": "steps",
             "eval_steps": max(affordable, min(steps // 20, 1000), 20),

@@ -114,6 +114,14 @@ def test_bf16_trains_and_predicts(cli, tune, tuned, tmp_path):
     assert cli("evaluate", *tuned("qa")[:2], "--precision", "bf16", "--json").json["f1"] > 0.85
 
 
+def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
+    model, file, _ = tuned("qa")
+    assert cli("evaluate", model, file, "--precision", "int8", "--json").json["f1"] > 0.85
+    assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    cli("evaluate", model, file, "--precision", "int8").refused("--precision int8 needs", "Use fp32")
+
+
 def test_lora_changes_only_the_attention_and_the_head(tune, base, tmp_path):
     assert tune("out", "--epochs", 1, "--lora").code == 0
     before, after = load_file(base / "model.safetensors"), load_file(tmp_path / "out/model.safetensors")

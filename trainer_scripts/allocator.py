@@ -1,0 +1,25 @@
+"""Memory settings that hold for the whole process, so that only a command may make them. No torch is imported."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
+
+
+def prepare_for_torch() -> None:
+    """torch reads these once, so this comes before its import."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors.
+    # oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large buffers back to the system, which then has to clear them for each step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
