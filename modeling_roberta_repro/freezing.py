@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from .capabilities import has_onednn, is_hooked, is_plain_linear
 from .configuration import longest_sequence
-from .frozen_linear import FrozenLinear, Int8Linear, PackedLinear, largest_int8_weight, refuse_frozen
+from .frozen_linear import FrozenLinear, PackedLinear, refuse_frozen
+from .int8_linear import Int8Linear, largest_int8_weight
 
 # The type of all that is not an integer product.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}

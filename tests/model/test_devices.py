@@ -5,7 +5,7 @@ import torch
 from support.models import HEADS, gradients, inputs_for, labels_for, our_model
 from torch.testing import assert_close
 
-from modeling_roberta_repro import frozen_linear
+from modeling_roberta_repro import int8_linear
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 
@@ -23,7 +23,7 @@ def test_training_makes_no_tensor_on_the_default_device(head, lengths):
     assert_close(*outcomes)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"][: 3 if frozen_linear.largest_int8_weight() else 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"][: 3 if int8_linear.largest_int8_weight() else 2])
 def test_freezing_makes_no_tensor_on_the_default_device(precision):
     outputs = []
     for default in ("cpu", "meta"):

@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
-from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear
+from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear, int8_linear
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
-needs_int8 = pytest.mark.skipif(not frozen_linear.largest_int8_weight(), reason="this torch has no int8 products")
+needs_int8 = pytest.mark.skipif(not int8_linear.largest_int8_weight(), reason="this torch has no int8 products")
 PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=needs_int8)]
 
 
@@ -60,10 +60,27 @@ def test_int8_product_is_off_by_no_more_than_its_rounding(rows, inputs, outputs,
     x[0], weight[0] = x[0].sign(), weight[0].sign()  # Every level at its limit, where sums could overflow.
     x[1:2] = 0
     x_step = x.abs().amax(1, keepdim=True).expand_as(x) / 127
-    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / frozen_linear.largest_int8_weight()
+    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / int8_linear.largest_int8_weight()
     limit = (x_step @ (weight.abs() + weight_step).T + x.abs() @ weight_step.T) / 2 + 1e-6
-    output = frozen_linear.Int8Linear(weight, bias, None)(x)
+    output = int8_linear.Int8Linear(weight, bias, None)(x)
     assert ((output - functional.linear(x, weight, bias)).abs() <= limit).all()
+
+
+@needs_int8
+@pytest.mark.parametrize("as_convolution", [False, True])
+@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_both_integer_kernels_are_exact(as_convolution, rows):
+    x, levels = torch.randint(256, (rows, 40)), torch.randint(-63, 64, (24, 40))
+    scales, bias = 2.0 ** torch.randint(-3, 3, (24,)), torch.arange(24.0)
+    output = int8_linear.IntegerProduct(levels.to(torch.int8), scales, bias, as_convolution)(x.to(torch.uint8))
+    assert torch.equal(output, x @ levels.T * scales + bias) and output.is_contiguous()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_frozen_model_takes_a_batch_of_padding_alone(precision):
+    batch = padded_batch()
+    batch["attention_mask"] *= 0
+    assert not our_model("Model").freeze_for_inference(precision)(**batch)[0].any()
 
 
 @needs_int8
