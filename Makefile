@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint bench
 
 install: .venv/has-dev
 
@@ -15,6 +15,15 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
+bench: .venv/has-core .venv-peers/has-peers
+	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(BENCH)
+
+.venv-peers/has-peers: benchmarks/speed/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv/has-core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,43 @@
+"""The inference runtimes as contenders, each with the settings that its documentation advises for a CPU."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .worker import Batch, Run
+
+
+def onnx_runtime(models: Path, precision: str, threads: int) -> Run:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(models / f"{precision}.onnx", options, providers=["CPUExecutionProvider"])
+    return lambda batch: session.run(None, {name: x.astype("int32") for name, x in batch.items()})[0]
+
+
+def openvino(models: Path, precision: str, threads: int) -> Run:
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    if precision != "int8":  # Left alone, it would choose bf16 where the processor has it.
+        settings["INFERENCE_PRECISION_HINT"] = precision.replace("fp", "f")
+    file = models / ("int8.xml" if precision == "int8" else "fp32.xml")
+    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+    return lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)[0]
+
+
+def ctranslate2(models: Path, precision: str, threads: int) -> Run:
+    os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
+    import ctranslate2
+
+    compute_type = precision.replace("fp", "float")
+    model = ctranslate2.Encoder(str(models / "ctranslate2"), compute_type=compute_type, intra_threads=threads)
+
+    def run(batch: Batch) -> Any:
+        rows = [ids[real == 1].tolist() for ids, real in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+        return model.forward_batch(rows).last_hidden_state
+
+    return run
