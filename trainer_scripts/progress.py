@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
 STALL_ADVICE = (
     "warning: masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
-    "not using context yet. Try --recipe fast, a lower --learning_rate, a longer --warmup_steps or a larger "
+    "not using context yet. Try {other_recipe}a lower --learning_rate, a longer --warmup_steps or a larger "
     "--batch-size, and check that the corpus is running text."
 )
 
@@ -67,11 +67,13 @@ class Progress(TrainerCallback):
 
 
 class PretrainingProgress(Progress):
-    warned = False
+    def __init__(self, show_bar: bool, recipe: str) -> None:
+        super().__init__(show_bar)
+        self.warned, self.other_recipe = False, "" if recipe == "fast" else "--recipe fast, "
 
     def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
         masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
         tqdm.write(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}", sys.stderr)
         if not self.warned and has_stalled(state.log_history):
             self.warned = True
-            tqdm.write(STALL_ADVICE.format(masked=masked, unigram=unigram), sys.stderr)
+            tqdm.write(STALL_ADVICE.format(masked=masked, unigram=unigram, other_recipe=self.other_recipe), sys.stderr)

@@ -78,6 +78,7 @@ class Training:
         keep = self.fields.get("save_total_limit", KEPT_CHECKPOINTS)
         by_the_clock = not {"save_steps", "save_strategy"} & set(self.fields)
         safeguards = Safeguards(folder, self.processes, keep, by_the_clock)
+        progress = PretrainingProgress(not self.fields.get("disable_tqdm"), self.plan.recipe)
         trainer = PretrainingTrainer(
             held_out,
             safeguards=safeguards,
@@ -87,7 +88,7 @@ class Training:
             train_dataset=TrainingSteps(self.items, self.plan.batch_size, self.division.slots, steps, done),
             data_collator=RowPadder(self.data.tokenizer),
             processing_class=self.data.tokenizer,
-            callbacks=[PretrainingProgress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
+            callbacks=[progress] if self.processes.is_first else [],
         )
         return trainer.train_safely(self.checkpoint)
 

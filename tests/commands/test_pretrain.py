@@ -204,7 +204,8 @@ def test_a_stall_is_a_flat_loss_at_the_unigram_level(losses, stalled):
 
 def test_a_stalled_run_warns_once(cli, prepared, tmp_path):
     flags = ["--size", "tiny", "--steps", 240, "--batch-size", 1, "--eval_steps", 20, "--learning_rate", 1e-9]
-    assert cli("pretrain", prepared, "--out", tmp_path, *flags).err.count("has stalled") == 1
+    said = cli("pretrain", prepared, "--out", tmp_path, *flags).err
+    assert said.count("has stalled") == 1 and "--recipe fast" not in said
 
 
 def test_the_quickstart_text_repeats_no_paragraph():
