@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import ctranslate2
 import nncf
@@ -41,7 +42,7 @@ def convert(models: Path, calibration: list[Batch]) -> None:
 
 def _for_onnx_runtime(models: Path, example: tuple[Tensor, ...]) -> None:
     axes = dict.fromkeys([*INPUTS, "hidden"], {0: "batch", 1: "length"})
-    names = {"input_names": INPUTS, "output_names": ["hidden"], "dynamic_axes": axes}
+    names: dict[str, Any] = {"input_names": INPUTS, "output_names": ["hidden"], "dynamic_axes": axes}
     file = models / "fp32.onnx"
     torch.onnx.export(_Graph("eager").eval(), example, file, dynamo=False, opset_version=17, **names)
     optimised = optimize_model(str(file), "bert", num_heads=12, hidden_size=768)

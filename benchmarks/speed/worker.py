@@ -89,8 +89,9 @@ class _Contender:
 def _serve() -> None:
     answers, contender = os.fdopen(os.dup(1), "wb"), _Contender()
     os.dup2(2, 1)  # Libraries print.
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        method, *arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        method, *arguments = pickle.load(requests)
         pickle.dump(getattr(contender, method)(*arguments), answers)
         answers.flush()
 
