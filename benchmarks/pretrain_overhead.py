@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from trainer_scripts.allocator import prepare_for_torch
+from trainer_scripts.allocator import use_huge_pages
 from trainer_scripts.cli import main
 
 seconds: dict[str, float] = defaultdict(float)
@@ -35,7 +35,7 @@ def clock(owner: Any, method: str, name: str) -> None:
 
 
 def measure() -> None:
-    prepare_for_torch()
+    use_huge_pages()
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer
 

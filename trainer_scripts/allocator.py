@@ -8,12 +8,18 @@ from pathlib import Path
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
 
-def prepare_for_torch() -> None:
-    """torch reads these once, so this comes before its import."""
+def use_huge_pages() -> None:
+    """For large tensors. torch reads this once, so it comes before the import."""
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors.
-    # oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def forget_old_kernels() -> None:
+    """oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary.
+
+    This is for inference alone: one training step can have more shapes than are kept here.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read when the first kernel is made.
         os.environ.setdefault(name, "32")
 
 

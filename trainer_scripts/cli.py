@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tokenization.errors import InputError
 
-from .allocator import prepare_for_torch
+from .allocator import use_huge_pages
 from .parser import build_parser
 from .results import Result, RunStopped, say
 
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(options: Namespace) -> Result | None:
     # We check what a checkpoint lacks ourselves, and say it in one line.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    prepare_for_torch()
+    use_huge_pages()
     module, function = options.runs.split(":")
     command = getattr(importlib.import_module(f".{module}", __package__), function)
     if not sys.stderr.isatty():

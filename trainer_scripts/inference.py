@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
 
-from .allocator import keep_freed_memory
+from .allocator import forget_old_kernels, keep_freed_memory
 from .hardware import choose_device
 from .loading import load_model
 
@@ -28,6 +28,7 @@ class NotFiniteError(InputError):
 def load_for_inference(options: Namespace, head: str | None = None) -> PreTrainedModel:
     device = choose_device(options.device)
     precision = options.precision or "fp32"
+    forget_old_kernels()
     try:
         check_can_freeze(precision, device)
     except ValueError as error:
