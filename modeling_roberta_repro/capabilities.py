@@ -6,6 +6,8 @@ import os
 import torch
 from torch import Tensor, nn
 
+FEW_ROWS = 256
+
 
 def is_tracing() -> bool:
     """Whether torch is recording or transforming this call, so values cannot steer the code."""
@@ -65,16 +67,16 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def onednn_beats_blas(transposed: bool) -> bool:
+def onednn_beats_blas(rows: int, transposed: bool) -> bool:
     """Whether oneDNN multiplies fp32 faster than torch's default, MKL, which is tuned for Intel's processors.
 
-    On AMD's, MKL leaves AVX-512 unused. With AVX2 alone oneDNN still wins, most of all on few rows, but not when
-    it has to copy a `transposed` operand, as in a backward pass.
+    On AMD's, MKL leaves AVX-512 unused. With AVX2 alone oneDNN wins clearly on few `rows`, unless it has to copy
+    a `transposed` operand. On many it gains about a tenth, and rounds enough more than MKL to fail `verify`.
     """
     features = _cpu_features()
     if "AMD" not in str(features.get("cpu_name")):
         return False
-    return cpu_has_avx512() or (not transposed and bool(features.get("avx2")) and has_onednn())
+    return cpu_has_avx512() or (rows <= FEW_ROWS and not transposed and bool(features.get("avx2")) and has_onednn())
 
 
 @functools.cache

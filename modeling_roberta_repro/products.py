@@ -46,7 +46,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         dtype == rows.dtype == weight.dtype == torch.float32
         and len(rows) * weight.numel() >= ONEDNN_MIN_MULTIPLICATIONS
-        and onednn_beats_blas(transposed=not (rows.is_contiguous() and weight.is_contiguous()))
+        and onednn_beats_blas(len(rows), transposed=not (rows.is_contiguous() and weight.is_contiguous()))
         and _onednn_works()
     ):
         return (_OneDnnProduct.apply if torch.is_grad_enabled() else _onednn_linear)(rows, weight, bias)

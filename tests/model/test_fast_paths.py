@@ -18,7 +18,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture(autouse=True)
 def every_fast_path(monkeypatch):
     """Small inputs on any processor take the routes that large ones take on the best."""
-    monkeypatch.setattr(products, "onednn_beats_blas", lambda transposed: True)
+    monkeypatch.setattr(products, "onednn_beats_blas", lambda rows, transposed: True)
     monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(products, "JOIN_MIN_ROWS", 1)
     monkeypatch.setattr(attention, "BLOCK_SCORES", 1)
@@ -64,7 +64,9 @@ def test_kernel_and_precision_follow_the_processor(monkeypatch, features, limit,
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
 
     def choices():
-        return capabilities.onednn_beats_blas(False), capabilities.onednn_beats_blas(True), capabilities.cpu_has_bf16()
+        few, transposed, many = (capabilities.onednn_beats_blas(*x) for x in [(24, False), (24, True), (512, False)])
+        assert many == transposed
+        return few, many, capabilities.cpu_has_bf16()
 
     assert choices() == expected
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
