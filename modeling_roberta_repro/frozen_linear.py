@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .capabilities import cpu_has_avx512, cpu_has_bf16, has_onednn, is_tracing
+from .products import onednn_linear
 
 
 def refuse_frozen(action: str) -> NoReturn:
@@ -50,14 +51,14 @@ class PackedLinear(FrozenLinear):
         if weight.is_cpu and not cpu_has_bf16():  # As in `product`: fp32 gives bf16's numbers, far faster.
             weight, bias = weight.float(), bias.float()
         self.packed = weight.is_cpu and has_onednn() and _packing_works(weight.dtype)
-        self.matrix, self.offset = _pack(weight) if self.packed else weight.clone(), bias.clone()
+        self.matrix, self.offset = _pack(weight) if self.packed else weight, bias
         # With AVX2's 16 registers, a fused GELU slows the product by a fifth.
         self.fused = gelu and self.packed and cpu_has_avx512()
 
     def apply_to(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.offset.dtype)
         if self.packed:
-            output = _packed_linear(rows, self.matrix, self.offset, self.fused)
+            output = onednn_linear(rows, self.matrix, self.offset, self.fused)
         else:
             output = functional.linear(rows, self.matrix, self.offset)
         return (torch.ops.aten.gelu_(output) if self.gelu and not self.fused else output).to(self.dtype)
@@ -67,10 +68,6 @@ def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
 
 
-def _packed_linear(rows: Tensor, matrix: Tensor, bias: Tensor, gelu: bool) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "gelu" if gelu else "none", [], "none")
-
-
 @functools.cache
 def _packing_works(dtype: torch.dtype) -> bool:
     """Try the private operators once: checkpoints carry this file to torch releases it has never met."""
@@ -78,7 +75,7 @@ def _packing_works(dtype: torch.dtype) -> bool:
     expected = functional.linear(square.double(), square.double(), square[0].double())
     try:
         return all(
-            torch.allclose(_packed_linear(square, _pack(square), square[0], gelu).double(), wanted, 0.01, 0.01)
+            torch.allclose(onednn_linear(square, _pack(square), square[0], gelu).double(), wanted, 0.01, 0.01)
             for gelu, wanted in [(False, expected), (True, functional.gelu(expected))]
         )
     except Exception:

@@ -31,7 +31,7 @@ class Int8Linear(FrozenLinear):
         scales = _row_scales(weight, largest_int8_weight())  # [O]
         levels = (weight / scales[:, None]).round_().to(torch.int8)
         # The fast kernels take unsigned inputs, so each is sent as level + 128. The half makes the cast round.
-        self.shift, self.offset = scales.new_tensor(128.5), bias.clone()
+        self.shift, self.offset = scales.new_tensor(128.5), bias
         # Without VNNI, oneDNN's matrix product repacks the weights on every call, and its convolution does not.
         self.product = IntegerProduct(levels, scales, -128 * levels.sum(1) * scales, largest_int8_weight() < 127)
 

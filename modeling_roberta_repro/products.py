@@ -49,7 +49,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and onednn_beats_blas(len(rows), transposed=not (rows.is_contiguous() and weight.is_contiguous()))
         and _onednn_works()
     ):
-        return (_OneDnnProduct.apply if torch.is_grad_enabled() else _onednn_linear)(rows, weight, bias)
+        return (_OneDnnProduct.apply if torch.is_grad_enabled() else onednn_linear)(rows, weight, bias)
     return functional.linear(rows, weight, bias)
 
 
@@ -57,7 +57,7 @@ class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _onednn_linear(rows, weight, bias)
+        return onednn_linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -71,12 +71,13 @@ class _OneDnnProduct(torch.autograd.Function):
             )
 
 
-def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    """`weight` is a plain matrix, or one that oneDNN has packed."""
     # oneDNN has fast kernels for a dense matrix and for its transpose, and for no other strides.
-    if not weight.T.is_contiguous():
+    if not weight.is_mkldnn and not weight.T.is_contiguous():
         weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "gelu" if gelu else "none", [], "none")
 
 
 @functools.cache
@@ -86,7 +87,7 @@ def _onednn_works() -> bool:
     try:
         with torch.no_grad():
             return all(
-                torch.equal(_onednn_linear(x, x, square[0]), functional.linear(x, x, square[0]))
+                torch.equal(onednn_linear(x, x, square[0]), functional.linear(x, x, square[0]))
                 for x in (square, square.T)
             )
     except Exception:

@@ -5,6 +5,8 @@ import pytest
 from support.text import prose
 
 from benchmarks.speed import race, report
+from benchmarks.speed.options import conditions, parse
+from benchmarks.speed.results import Results
 from benchmarks.speed.works import Work
 from benchmarks.study.arms import ARMS, QUESTIONS, Arm
 from benchmarks.study.examples import Examples
@@ -40,6 +42,27 @@ def test_the_table_counts_real_tokens_and_shows_a_peer_that_wins(monkeypatch):
 def test_a_peer_with_other_outputs_stops_the_race(monkeypatch, output):
     with pytest.raises(SystemExit, match="wrong is off by"):
         run_race(monkeypatch, {"ours, frozen": Scripted(1), "wrong": Scripted(1, output)})
+
+
+def test_a_race_under_other_conditions_is_labelled_and_replaces_nothing(monkeypatch, tmp_path):
+    result = run_race(monkeypatch, {"ours, frozen": Scripted(0.5), "stock": Scripted(1.0)})
+    Results(tmp_path, []).add_race("long", result)
+    Results(tmp_path, conditions(parse(["--only", "long", "--no-onednn"]))).add_race("long", result)
+    Results(tmp_path, []).add_memory("a step", "fp32", {"ours": 10**9, "stock": 4 * 10**9})
+    text = Results(tmp_path, []).publish()
+    assert "| work, fp32 |" in text and "| work, oneDNN off, fp32 |" in text and "a share of 25%" in text
+    assert (tmp_path / "speed.md").read_text() == text and (tmp_path / "speed.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [("--only mrpc", "--mrpc"), ("--no-onednn --precision int8", "from: fp32"), ("--only small", "--no-compiled")],
+)
+def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, remedy):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(SystemExit):
+        parse(flags.split())
+    assert remedy in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_each_arm_changes_one_decision():

@@ -31,6 +31,13 @@ def table(races: list[Race]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def memory_line(title: str, peak_bytes: dict[str, int]) -> str:
+    ours, stock = peak_bytes["ours"], peak_bytes["stock"]
+    return (
+        f"Peak memory, {title}: ours {ours / 1e9:.1f} GB, stock {stock / 1e9:.1f} GB, a share of {ours / stock:.0%}.\n"
+    )
+
+
 def draw(races: list[Race], file: Path) -> None:
     columns = min(len(races), 4)
     rows = -(-len(races) // columns)

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from .worker import OFFICIAL, Batch, Run
 
 
-def encoder(device: str, precision: str, threads: int, ours: bool = False, frozen: bool = False) -> Run:
-    torch.set_num_threads(threads)
+def encoder(device: str, precision: str, threads: int, onednn: bool, ours: bool = False, frozen: bool = False) -> Run:
+    _set_up_torch(threads, onednn)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     model = _model_class("Model", ours).from_pretrained(OFFICIAL, add_pooling_layer=False, dtype=dtype).to(device)
     if frozen:
@@ -34,12 +34,13 @@ class Step:
         device: str,
         precision: str,
         threads: int,
+        onednn: bool,
         head: str,
         size: str,
         ours: bool = False,
         compiled: bool = False,
     ) -> None:
-        torch.set_num_threads(threads)
+        _set_up_torch(threads, onednn)
         self.device, self.bf16 = torch.device(device), precision == "bf16"
         self.model = _starting_model(head, size, ours).to(device)
         # Blocks all have one shape, which compiles best as a constant. Padded pairs do not.
@@ -58,6 +59,11 @@ class Step:
     @torch.no_grad()
     def loss(self, batch: Batch) -> float:
         return float(self.model.eval()(**_tensors(batch, self.device)).loss)
+
+
+def _set_up_torch(threads: int, onednn: bool) -> None:
+    torch.set_num_threads(threads)
+    torch.backends.mkldnn.enabled = onednn  # type: ignore[assignment]
 
 
 def _starting_model(head: str, size: str, ours: bool) -> PreTrainedModel:

@@ -44,7 +44,7 @@ def test_a_broken_private_operator_is_dropped(monkeypatch):
     def broken(*_):
         raise RuntimeError("gone in this release")
 
-    monkeypatch.setattr(products, "_onednn_linear", broken)
+    monkeypatch.setattr(products, "onednn_linear", broken)
     monkeypatch.setattr(products, "_onednn_works", products._onednn_works.__wrapped__)
     assert_trains_like(*twins("ForMaskedLM"))
 

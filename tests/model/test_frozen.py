@@ -37,7 +37,7 @@ def test_every_frozen_route_matches_stock(monkeypatch, route, activation):
     monkeypatch.setattr(frozen_linear, "cpu_has_avx512", lambda: route == "fused")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", route != "switched off")
     if route == "broken":
-        monkeypatch.setattr(frozen_linear, "_packed_linear", lambda rows, *_: rows)
+        monkeypatch.setattr(frozen_linear, "onednn_linear", lambda rows, *_: rows)
         monkeypatch.setattr(frozen_linear, "_packing_works", frozen_linear._packing_works.__wrapped__)
     (model, stock), batch = twins("ForSequenceClassification", hidden_act=activation), padded_batch()
     assert_close(model.freeze_for_inference()(**batch).logits, stock(**batch).logits, **CLOSE)
