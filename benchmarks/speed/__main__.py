@@ -29,6 +29,7 @@ RUNTIMES = {
 STEPS: dict[str, dict[str, Any]] = {"ours": {"ours": True}, "stock": {}, "stock, compiled": {"compiled": True}}
 # Stock at 16 x 512 takes this much, and so do all three contenders together at 4 x 512.
 NEEDED_GB = {"memory": 21, "base": 21}
+COMPILED_GB = {"base": 8}
 
 
 class Benchmark:
@@ -96,6 +97,7 @@ class Benchmark:
         if name not in self.options.only:
             return False
         needed, free = NEEDED_GB.get(name, 0), psutil.virtual_memory().available / 1e9
+        needed -= COMPILED_GB.get(name, 0) if self.options.no_compiled else 0
         if self.options.device == "cpu" and needed > free:
             say(f"warning: the work '{name}' is left out, since it needs {needed} GB and {free:.0f} are free.")
             return False
