@@ -71,7 +71,7 @@ def onednn_beats_blas(rows: int, transposed: bool) -> bool:
     """Whether oneDNN multiplies fp32 faster than torch's default, MKL, which is tuned for Intel's processors.
 
     On AMD's, MKL leaves AVX-512 unused. With AVX2 alone oneDNN wins clearly on few `rows`, unless it has to copy
-    a `transposed` operand. On many it gains about a tenth, and rounds enough more than MKL to fail `verify`.
+    a `transposed` operand. On many it gains about a tenth, and rounds more than MKL does.
     """
     features = _cpu_features()
     if "AMD" not in str(features.get("cpu_name")):

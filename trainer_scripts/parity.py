@@ -14,6 +14,7 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from .hardware import choose_device
 from .loading import load_model, saved_head
+from .parity_texts import PASSAGE, SENTENCES
 from .results import Result, say
 from .saving import plain_config
 
@@ -25,12 +26,6 @@ RELATIVE_LIMITS = {"hidden": 2e-5, "logits": 2e-5, "loss": 2e-5, "gradients": 1e
 
 STOCK_PREFIXES = {"xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 WITHOUT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
-TEXTS = [
-    "The river rose in the night, and by morning the lower field had become a lake with a fence running through it.",
-    "Nobody was surprised.",
-    "She kept the ledger for 41 years; her café in São Paulo never once closed its books late.",
-    "Would the bridge hold? The engineers thought so, but they walked across one at a time.",
-]
 
 
 @dataclass(frozen=True)
@@ -83,9 +78,9 @@ def _cases(tokenizer: PreTrainedTokenizerBase, longest: int) -> dict[str, dict[s
         return {name: torch.tensor(batch[name]) for name in ("input_ids", "attention_mask")}
 
     return {
-        "padded": encode(TEXTS, longest),
-        "unpadded": encode([TEXTS[0], TEXTS[2]], min(16, longest)),
-        f"{longest} tokens": encode([" ".join(TEXTS * 20)], longest),
+        "padded": encode(SENTENCES, longest),
+        "unpadded": encode([SENTENCES[0], SENTENCES[2]], min(16, longest)),
+        f"{longest} tokens": encode([" ".join([PASSAGE] * 2)], longest),
     }
 
 

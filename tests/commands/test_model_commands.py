@@ -4,7 +4,8 @@ import transformers
 from support.models import HEADS, SMALL, our_model
 from support.processes import run_python
 
-from modeling_roberta_repro import layers
+from modeling_roberta_repro import RobertaReproModel, layers
+from trainer_scripts.parity_texts import PASSAGE, SENTENCES
 
 
 def test_help_answers_without_torch(tmp_path):
@@ -59,6 +60,22 @@ def test_verify_passes_for_roberta_base(cli, download):
     assert {c["input"] for c in comparisons} == {"padded", "unpadded", "512 tokens"}
     assert max(c["difference"] for c in comparisons if c["quantity"].startswith("layer")) <= 1e-4
     assert max(c["difference"] for c in comparisons if c["quantity"] == "logits") <= 1e-3
+
+
+@torch.no_grad()
+def test_on_repeated_text_we_are_about_as_near_to_fp64_as_stock_is(download):
+    name = download("FacebookAI/roberta-base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    assert len(tokenizer.tokenize(PASSAGE)) >= 510  # So `verify` itself reads no repeats.
+    ids = tokenizer(" ".join(SENTENCES * 20), truncation=True, return_tensors="pt")["input_ids"]
+    ids[:, 2::6] = tokenizer.mask_token_id
+
+    def states(model):
+        return torch.stack(model(ids, output_hidden_states=True).hidden_states)
+
+    stock = transformers.RobertaModel.from_pretrained(name)
+    theirs, ours, exact = states(stock), states(RobertaReproModel.from_pretrained(name)), states(stock.double())
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
 @pytest.mark.parametrize("family", ["XLMRoberta", "Camembert"])
