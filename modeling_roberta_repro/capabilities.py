@@ -59,6 +59,10 @@ def cpu_has_bf16() -> bool:
     return native and _onednn_is_unrestricted()
 
 
+def cpu_has_amx() -> bool:
+    return bool(_cpu_features().get("amx_bf16"))
+
+
 def cpu_has_avx512() -> bool:
     return bool(_cpu_features().get("avx512_f")) and _onednn_is_unrestricted()
 

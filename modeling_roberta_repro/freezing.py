@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .capabilities import has_onednn, is_hooked, is_plain_linear
+from .capabilities import cpu_has_bf16, has_onednn, is_hooked, is_plain_linear
 from .configuration import longest_sequence
 from .frozen_linear import FrozenLinear, PackedLinear, refuse_frozen
 from .int8_linear import Int8Linear, largest_int8_weight
 
-# The type of all that is not an integer product.
+# The type of the hidden states.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}
 SAMPLE_LENGTHS = (16, 48, 192)
 
@@ -68,7 +68,9 @@ def _frozen(linears: Sequence[nn.Linear], evenings: Evenings | None, gelu: bool 
     weight, bias = torch.cat([each.weight for each in linears]), torch.cat([each.bias for each in linears])
     if evenings is None:
         return PackedLinear(weight, bias, gelu)
-    return Int8Linear(weight, bias, evenings.get(linears[0]), gelu)
+    # Attention, which reads the joined layer, is twice as fast in native bf16, and that rounds far less than int8.
+    dtype = torch.bfloat16 if len(linears) > 1 and cpu_has_bf16() else torch.float32
+    return Int8Linear(weight, bias, evenings.get(linears[0]), gelu, dtype)
 
 
 def _evenings(encoder: PreTrainedModel) -> Evenings:

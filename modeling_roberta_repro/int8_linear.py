@@ -21,7 +21,14 @@ class Int8Linear(FrozenLinear):
     are first centred and shrunk, and the weights and the bias make up for that (Xiao et al., 2023, SmoothQuant).
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor, evening: tuple[Tensor, Tensor] | None, gelu: bool = False) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        evening: tuple[Tensor, Tensor] | None,
+        gelu: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__(gelu)
         self.evening = None
         if evening is not None:
@@ -31,7 +38,7 @@ class Int8Linear(FrozenLinear):
         scales = _row_scales(weight, largest_int8_weight())  # [O]
         levels = (weight / scales[:, None]).round_().to(torch.int8)
         # The fast kernels take unsigned inputs, so each is sent as level + 128. The half makes the cast round.
-        self.shift, self.offset = scales.new_tensor(128.5), bias
+        self.shift, self.offset = scales.new_tensor(128.5), bias.to(dtype)
         # Without VNNI, oneDNN's matrix product repacks the weights on every call, and its convolution does not.
         self.product = IntegerProduct(levels, scales, -128 * levels.sum(1) * scales, largest_int8_weight() < 127)
 
@@ -41,8 +48,8 @@ class Int8Linear(FrozenLinear):
             rows = torch.addcmul(self.evening[0], rows, self.evening[1])
         scales = _row_scales(rows, 127)[:, None]  # [T, 1]
         levels = torch.addcmul(self.shift, rows, scales.reciprocal()).to(torch.uint8)
-        output = self.product(levels)
-        torch.addcmul(self.offset, output, scales, out=output)
+        output = self.product(levels, self.offset.dtype)
+        torch.addcmul(self.offset, output, scales.to(output.dtype), out=output)
         return torch.ops.aten.gelu_(output) if self.gelu else output
 
 
@@ -62,8 +69,8 @@ class IntegerProduct:
             packed = torch.ops.onednn.qlinear_prepack(levels, None)
         self.operands = (1.0, 0, packed, scales, torch.zeros_like(scales, dtype=torch.long), bias)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        as_floats: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
+    def __call__(self, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        as_floats: tuple[object, ...] = (1.0, 0, dtype, "none", [], "")
         if not self.as_convolution:
             return torch.ops.onednn.qlinear_pointwise(rows, *self.operands, *as_floats)
         image = rows[None, None].permute(0, 3, 1, 2)  # [1, I, 1, T], with no copy.

@@ -1,14 +1,18 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.models import gradients, labels_for, our_model, padded_batch, twins
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from modeling_roberta_repro import attention, capabilities, products
+from modeling_roberta_repro import attention, block_attention, capabilities, products
 from modeling_roberta_repro.dropout import Dropout
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -21,8 +25,8 @@ def every_fast_path(monkeypatch):
     monkeypatch.setattr(products, "onednn_beats_blas", lambda rows, transposed: True)
     monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(products, "JOIN_MIN_ROWS", 1)
-    monkeypatch.setattr(attention, "BLOCK_SCORES", 1)
-    monkeypatch.setattr(attention, "SHORT_LENGTH", 0)
+    monkeypatch.setattr(block_attention, "BLOCK_SCORES", 1)
+    monkeypatch.setattr(attention, "CALL_SCORES", 0)
 
 
 def assert_trains_like(model, stock):
@@ -73,9 +77,11 @@ def test_kernel_and_precision_follow_the_processor(monkeypatch, features, limit,
     assert choices() == (False, False, False)
 
 
-def test_native_bf16_route_gives_the_gradients_of_the_widened_one(monkeypatch):
-    model = our_model("ForMaskedLM", initializer_range=0.05, attention_probs_dropout_prob=0.1).train()
-    batch = padded_batch()
+@pytest.mark.parametrize(("dropout", "lengths"), [(0.1, (9, 5, 7)), (0.0, (9, 2, 2)), (0.0, (9, 8, 8))])
+def test_native_bf16_route_gives_the_gradients_of_the_widened_one(monkeypatch, dropout, lengths):
+    monkeypatch.setattr(block_attention, "BF16_MIN_SCORES", 1)
+    model = our_model("ForMaskedLM", initializer_range=0.05, attention_probs_dropout_prob=dropout).train()
+    batch = padded_batch(lengths)
     batch |= labels_for("ForMaskedLM", batch)
     outcomes = []
     for native in (False, True):
@@ -103,20 +109,29 @@ def test_dropout_drops_its_share_and_keeps_the_mean(probability):
 def test_attention_with_dropout_has_the_gradient_of_what_it_computes():
     def attend(*inputs):
         torch.manual_seed(0)
-        return attention._AttentionWithDropout.apply(*inputs, [3, 0, 1, 4], 0.3)
+        return attention._attend_in_runs(*inputs, [3, 0, 1, 2, 2], 0.3)
 
     assert torch.autograd.gradcheck(attend, [torch.randn(8, 3, 2).double().requires_grad_() for _ in range(3)])
 
 
 def test_attention_with_dropout_averages_to_attention_without():
     inputs, lengths = torch.randn(3, 8, 3, 2), [3, 1, 4]
-    mean = sum(attention._AttentionWithDropout.apply(*inputs, lengths, 0.2) for _ in range(1000)) / 1000
-    assert_close(mean, attention._attend_fused(*inputs, lengths), atol=0.1, rtol=0)
+    mean = sum(attention._attend_in_runs(*inputs, lengths, 0.2) for _ in range(1000)) / 1000
+    assert_close(mean, attention._attend_in_runs(*inputs, lengths, 0.0), atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("short_length", [0, 100])
-def test_both_routes_for_attention_dropout_match_stock_when_nothing_is_dropped(monkeypatch, short_length):
-    monkeypatch.setattr(attention, "SHORT_LENGTH", short_length)
+@given(st.tuples(*[st.integers(1, 5)] * 4), st.integers(1, 400), st.booleans())
+def test_any_division_into_blocks_gives_the_fused_kernels_output_and_gradients(shape, scores, head_by_head):
+    inputs, grad = [torch.randn(shape, requires_grad=True) for _ in range(3)], torch.randn(shape)
+    with patch.multiple(block_attention, BLOCK_SCORES=scores, goes_head_by_head=lambda _: head_by_head):
+        outputs = block_attention.BlockAttention.apply(*inputs, None, 0.0), scaled_dot_product_attention(*inputs)
+        mine, reference = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
+    assert_close(mine, reference, **CLOSE)
+
+
+@pytest.mark.parametrize("call_scores", [0, 10**9])
+def test_both_routes_for_attention_dropout_match_stock_when_nothing_is_dropped(monkeypatch, call_scores):
+    monkeypatch.setattr(attention, "CALL_SCORES", call_scores)
     assert_trains_like(*twins("ForMaskedLM", attention_probs_dropout_prob=1e-12))
 
 
