@@ -31,6 +31,7 @@ def write_model_card(
         **run,
         "from": None,
         "masking": plan.masking,
+        "mask_share": plan.mask_share,
         "dropout": plan.dropout,
         "seed": plan.seed,
     }

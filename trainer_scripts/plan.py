@@ -20,7 +20,7 @@ from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from .loading import load_config, load_model, nearest_size, weights_digest
 from .new_tokens import check_keeps_ids
-from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, Recipe
+from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
 from .trainer_flags import binding, flag, given_batch_size
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
@@ -53,6 +53,7 @@ class Plan:
     dropout: float
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
+    mask_share: float = PAPER_MASK_SHARE  # What a stored plan without this field used.
 
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
@@ -142,6 +143,7 @@ def make_plan(
         dropout=recipe.dropout,
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
         arguments=arguments,
+        mask_share=recipe.mask_share,
     )
 
 

@@ -118,6 +118,7 @@ def _describe(training: Training, steps: int, timing: Timing | None = None) -> d
         **plan.arguments,
         "warmup_steps": training.warmup_steps(steps),
         "dropout": plan.dropout,
+        "mask_share": plan.mask_share,
         "memory_gb": round(timing.memory_bytes / 1e9, 2),
         "seconds_per_step": round(timing.step_seconds, 3),
         "expected_seconds": round(steps * timing.step_seconds),

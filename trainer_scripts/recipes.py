@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from tokenization.bpe import OFFICIAL_VOCAB_SIZE
 
+PAPER_MASK_SHARE = 0.15
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -15,6 +17,7 @@ class Recipe:
     dropout: float
     max_grad_norm: float  # Zero is no clipping.
     neighbour_initialisation: bool
+    mask_share: float = PAPER_MASK_SHARE
     # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
     steps: int | None = None
     minutes: float = 10.0
@@ -50,9 +53,12 @@ FAST_SMALL = Recipe(
     dropout=0.0,
     max_grad_norm=1.0,
     neighbour_initialisation=True,
+    mask_share=0.3,  # Twice the targets, for little more work.
 )
 FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
-FAST_BASE = replace(FAST_SMALL, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
+FAST_BASE = replace(
+    FAST_SMALL, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE, mask_share=PAPER_MASK_SHARE
+)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
 
 FROM_SCRATCH = {
@@ -63,7 +69,7 @@ DEFAULT_SIZE = {"paper": "base", "fast": "small"}
 
 # For `--from`, by the size nearest to the model's. Lower rates keep what it has learned:
 # with batches this small, 5e-5 already leaves roberta-base worse on held-out text than it began.
-ADAPTING = replace(FAST_SMALL, neighbour_initialisation=False, most_passes=10)
+ADAPTING = replace(FAST_SMALL, neighbour_initialisation=False, mask_share=PAPER_MASK_SHARE, most_passes=10)
 CONTINUING = {
     "paper": FROM_SCRATCH["paper"],
     "fast": {

@@ -11,7 +11,6 @@ from modeling_roberta_repro.configuration import SIZES
 from tokenization.prepared import Prepared
 from tokenization.tokenizer_files import load_tokenizer
 
-from .held_out import unigram_log_probabilities
 from .initialisation import start_with_neighbours
 from .loading import load_model
 from .new_tokens import add_new_tokens
@@ -54,7 +53,7 @@ def _fresh(plan: Plan, data: Prepared) -> PreTrainedModel:
     )
     model = RobertaReproForMaskedLM(config)
     if plan.neighbour_initialisation:
-        start_with_neighbours(model, unigram_log_probabilities(data))
+        start_with_neighbours(model, data)
     return model
 
 

@@ -41,7 +41,9 @@ class Training:
         self.hardware, self.processes = hardware, processes
         self.model = starting_model(plan, data, checkpoint).to(hardware.device)
         data.tokenizer.model_max_length = trained_length(plan)
-        self.items = MaskedBlocks(data.blocks["train"], Masker(data.tokenizer, masking=plan.masking), plan.seed)
+        self.items = MaskedBlocks(
+            data.blocks["train"], Masker(data.tokenizer, plan.mask_share, plan.masking), plan.seed
+        )
         self.passes_a_step = plan.batch_size / len(data.blocks["train"])
         self.tokens_a_step = self.passes_a_step * int(data.token_counts.sum())
         most_rows = fields.get("per_device_train_batch_size") or processes.on_first(
@@ -93,8 +95,8 @@ class Training:
         return trainer.train_safely(self.checkpoint)
 
     def _arguments(self, steps: int, held_out: HeldOut, folder: RunFolder) -> TrainingArguments:
-        # Scoring a token costs a third of training on it, so this keeps evaluation near 2% of the time.
-        affordable = math.ceil(14 * held_out.tokens / self.tokens_a_step)
+        # Scoring a token costs a third of training on it, so this keeps evaluation near 1% of the time.
+        affordable = math.ceil(28 * held_out.tokens / self.tokens_a_step)
         defaults = {
             "eval_strategy": "steps",
             "eval_steps": max(affordable, min(steps // 20, 1000), 20),

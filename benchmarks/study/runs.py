@@ -16,7 +16,7 @@ from modeling_roberta_repro.configuration import SIZES
 from tokenization.prepared import Prepared
 from trainer_scripts.data_order import Row, TrainingSteps
 from trainer_scripts.hardware import choose_device, has_bf16
-from trainer_scripts.held_out import HeldOut, unigram_log_probabilities
+from trainer_scripts.held_out import HeldOut
 from trainer_scripts.initialisation import start_with_neighbours
 from trainer_scripts.masked_blocks import RowPadder
 from trainer_scripts.processes import Processes
@@ -63,7 +63,7 @@ class Runs:
         dropout = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], self.recipe.dropout)
         config = RobertaReproConfig(**SIZES[self.size], **dropout, vocab_size=len(self.data.tokenizer))
         model = RobertaReproForMaskedLM(config)
-        start_with_neighbours(model, unigram_log_probabilities(self.data))
+        start_with_neighbours(model, self.data)
         return model
 
     def _arguments(self, arm: Arm, steps: int, seed: int, scratch: str) -> TrainingArguments:

@@ -68,6 +68,7 @@ def test_a_dry_run_prints_the_plan_and_trains_nothing(cli, prepared, tmp_path):
         "pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--recipe", "paper", "--dry-run", "--json"
     ).json
     expected = {"steps": 500_000, "batch_size": 8192, "warmup_steps": 24_000, "learning_rate": 6e-4, "dropout": 0.1}
+    expected |= {"mask_share": 0.15}
     expected |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6, "weight_decay": 0.01, "max_grad_norm": 0}
     assert expected.items() <= plan.items()
     assert plan["micro_batch"] * plan["accumulation"] == 8192
@@ -162,9 +163,9 @@ def test_a_newer_format_is_refused(cli, prepared, tmp_path):
 
 
 @pytest.mark.parametrize("size", ["tiny", "small"])
-def test_four_heads_of_every_layer_start_on_their_neighbours(size):
+def test_four_heads_of_every_layer_start_on_their_neighbours(prepared, size):
     model = RobertaReproForMaskedLM(RobertaReproConfig(**SIZES[size], vocab_size=500)).eval()
-    start_with_neighbours(model, torch.zeros(500))
+    start_with_neighbours(model, load_prepared(prepared))
     for maps in model(torch.randint(4, 500, (4, 100)), output_attentions=True).attentions:
         for head, offset in enumerate(OFFSETS):
             assert max(range(-9, 10), key=lambda o: maps[:, head].diagonal(o, 1, 2).mean()) == offset
