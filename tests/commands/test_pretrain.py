@@ -164,9 +164,9 @@ def test_a_newer_format_is_refused(cli, prepared, tmp_path):
 
 @pytest.mark.parametrize("size", ["tiny", "small"])
 def test_four_heads_of_every_layer_start_on_their_neighbours(prepared, size):
-    model = RobertaReproForMaskedLM(RobertaReproConfig(**SIZES[size], vocab_size=500)).eval()
+    model = RobertaReproForMaskedLM(RobertaReproConfig(**SIZES[size], vocab_size=360)).eval()
     start_with_neighbours(model, load_prepared(prepared))
-    for maps in model(torch.randint(4, 500, (4, 100)), output_attentions=True).attentions:
+    for maps in model(torch.randint(4, 360, (4, 100)), output_attentions=True).attentions:
         for head, offset in enumerate(OFFSETS):
             assert max(range(-9, 10), key=lambda o: maps[:, head].diagonal(o, 1, 2).mean()) == offset
 
