@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-from support.text import prose
 
 from benchmarks.speed import race, report
 from benchmarks.speed.options import conditions, parse
 from benchmarks.speed.results import Results
 from benchmarks.speed.works import Work
-from benchmarks.study.arms import ARMS, QUESTIONS, Arm
-from benchmarks.study.examples import Examples
-from benchmarks.study.report import verdict
-from benchmarks.study.runs import Runs
-from tokenization.prepared import load_prepared
 
 BATCH = {"input_ids": np.array([[0, 5, 2], [0, 2, 1]]), "attention_mask": np.array([[1, 1, 1], [1, 1, 0]])}
 
@@ -63,37 +57,3 @@ def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, r
     with pytest.raises(SystemExit):
         parse(flags.split())
     assert remedy in capsys.readouterr().err.splitlines()[-1]
-
-
-def test_each_arm_changes_one_decision():
-    for question in QUESTIONS:
-        first, *others = map(vars, question.arms.values())
-        assert all(sum(first[name] != other[name] for name in first) == 1 for other in others)
-    assert len({arm.name for arm in ARMS}) == len(ARMS)
-
-
-@pytest.mark.parametrize(("masks", "distinct"), [(1, 1), (10, 10), (None, 40)])
-def test_a_block_gets_as_many_masks_as_the_arm_says(tokenizer, masks, distinct):
-    examples = Examples([tokenizer.encode(" ".join(prose(0, 2)))], tokenizer, Arm(masks=masks), seed=0)
-    assert len({examples[epoch]["labels"].tobytes() for epoch in range(40)}) == distinct
-
-
-def test_a_pair_is_labelled_next_exactly_when_its_parts_belong_together(tokenizer):
-    examples = Examples([[0, *[token] * 20, 2] for token in range(10, 14)], tokenizer, Arm(inputs="pairs"), seed=0)
-    rows = [examples[item] for item in range(200)]
-    for row in rows:
-        ids = np.where(row["labels"] < 0, row["input_ids"], row["labels"])
-        assert (ids[1] == ids[-2]) == row["is_next"] and list(ids).count(2) == 3
-    assert 80 < sum(row["is_next"] for row in rows) < 120
-
-
-def test_arms_train_on_equal_tokens_and_a_seed_repeats(prepared):
-    runs = Runs("tiny", *[load_prepared(prepared)] * 2)
-    first, again, pairs = (runs.run(arm, 0, 1500)["curve"] for arm in (Arm(), Arm(), Arm(inputs="pairs")))
-    assert first == again != pairs and first[-1][0] == pairs[-1][0] == 1500
-
-
-def test_a_difference_within_the_seeds_range_is_called_so():
-    assert verdict([5.0, 5.2], [4.9, 5.0]) == "+0.150, within the spread"
-    assert verdict([5.0, 5.02], [4.9, 4.92]) == "+0.100, worse"
-    assert verdict([4.0], [5.0]) == "-1.000, one seed"

@@ -26,11 +26,15 @@ def starting_model(plan: Plan, data: Prepared, checkpoint: Path | None) -> PreTr
         add_new_tokens(model, load_tokenizer(plan.start_from), data.tokenizer)
     else:
         model = _fresh(plan, data)
-    # Set on the modules, so that every saved config keeps its dropout for fine-tuning.
+    set_dropout(model, plan.dropout)
+    return model
+
+
+def set_dropout(model: nn.Module, share: float) -> None:
+    """On the modules, so that every saved config keeps its dropout for fine-tuning."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
-            module.p = plan.dropout
-    return model
+            module.p = share
 
 
 def trained_length(plan: Plan) -> int:

@@ -1,33 +1,43 @@
 """The study's arms. Each differs from the first of its question in one decision."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE
 
 
 @dataclass(frozen=True)
 class Arm:
     masks: int | None = None  # How many masks a block ever gets. None draws a fresh one each epoch.
     inputs: Literal["full", "doc", "pairs"] = "full"
-    batch_size: int = 16
+    batch_size: int = 16  # At 128 tokens. Shorter blocks come in larger batches, of as many tokens.
     epochs: int | None = None  # The data is cut to last this many. None takes it all.
     length: float = 1.0  # In the study's unit of tokens.
+    start: Literal["fast", "no-counts", "no-neighbours", "usual"] = "fast"
+    mask_share: float = PAPER_MASK_SHARE
+    dropout: float = 0.0
+    rate: float = 1.0  # Times the recipe's.
+    holds_rate: bool = False  # At its peak, for the first half of the run.
+    # The batch goes from a half to one and a half times its size. The length is a quarter for the first half.
+    grows: Literal["batch", "length"] | None = None
 
     @property
     def name(self) -> str:
-        masks, data = self.masks or "fresh", f"{self.epochs}-epochs" if self.epochs else "all-data"
-        return f"{self.inputs}_{masks}-masks_batch-{self.batch_size}_{data}_length-{self.length:g}"
+        changes = {name: value for name, value in vars(self).items() if value != getattr(Arm, name)}
+        named = (f"{name}-{round(x, 2) if isinstance(x, float) else x}" for name, x in changes.items())
+        return "_".join(named) or "default"
 
 
 @dataclass(frozen=True)
 class Question:
     title: str
     arms: dict[str, Arm]
-    paper: dict[str, str]  # Liu et al. (2019), tables 1 to 4, by arm.
+    paper: dict[str, str] = field(default_factory=dict)  # Liu et al. (2019), tables 1 to 4, by arm.
 
 
 USUAL = Arm()
 REPEATED = Arm(epochs=40)  # As often as BERT saw its data.
-QUESTIONS = [
+PAPER = [
     Question(
         "Masking, over 40 epochs",
         {"fresh": REPEATED, "ten masks": replace(REPEATED, masks=10), "one mask": replace(REPEATED, masks=1)},
@@ -58,4 +68,40 @@ QUESTIONS = [
         {"usual": "large, 100,000 steps: MNLI 89.3", "three times": "large, 300,000 steps: MNLI 90.0"},
     ),
 ]
-ARMS = list(dict.fromkeys(arm for question in QUESTIONS for arm in question.arms.values()))
+
+FAST = Arm(mask_share=FAST_SMALL.mask_share)
+RECIPE = [
+    Question(
+        "First weights",
+        {
+            "the recipe": FAST,
+            "no counted vectors": replace(FAST, start="no-counts"),
+            "no neighbour heads": replace(FAST, start="no-neighbours"),
+        },
+    ),
+    Question(
+        "Rate",
+        {
+            "the recipe": FAST,
+            "half": replace(FAST, rate=0.5),
+            "twice": replace(FAST, rate=2.0),
+            "held for half the run": replace(FAST, holds_rate=True),
+        },
+    ),
+    Question(
+        "Batch and length",
+        {
+            "the recipe": FAST,
+            "batch 8": replace(FAST, batch_size=8),
+            "batch from 8 to 24": replace(FAST, grows="batch"),
+            "quarter length at first": replace(FAST, grows="length"),
+        },
+    ),
+    Question("Noise", {"the recipe": FAST, "15% masked": USUAL, "dropout 0.1": replace(FAST, dropout=0.1)}),
+]
+LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the recipe": FAST})]
+QUESTIONS = {"paper": PAPER, "recipe": RECIPE, "long-run": LONG_RUN}
+
+
+def arms_of(questions: list[Question]) -> list[Arm]:
+    return list(dict.fromkeys(arm for question in questions for arm in question.arms.values()))

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from .arms import QUESTIONS, Arm
+from .arms import Arm, Question
+from .training import Curve
 
-Curves = dict[Arm, list[list[tuple[int, float]]]]  # For each seed: tokens seen, and `masked_loss`.
+Curves = dict[Arm, list[Curve]]  # One for each seed.
 
 
 def verdict(losses: list[float], reference: list[float]) -> str:
@@ -21,10 +22,11 @@ def verdict(losses: list[float], reference: list[float]) -> str:
     return f"{difference:+.3f}, {'worse' if difference > 0 else 'better'}"
 
 
-def table(curves: Curves) -> str:
-    rows = [["question", "arm", "`masked_loss`: mean and range", "against the first", "the paper"], ["---"] * 5]
-    finals = {arm: [curve[-1][1] for curve in seeds] for arm, seeds in curves.items()}
-    for question in QUESTIONS:
+def table(questions: list[Question], curves: Curves) -> str:
+    header = ["question", "arm", "`masked_loss`: mean and range", "against the first", "seconds", "the paper"]
+    rows = [header, ["---"] * len(header)]
+    finals = {arm: [curve[-1][2] for curve in seeds] for arm, seeds in curves.items()}
+    for question in questions:
         first = next(iter(question.arms.values()))
         for name, arm in question.arms.items():
             losses = finals[arm]
@@ -34,18 +36,22 @@ def table(curves: Curves) -> str:
                     name,
                     f"{statistics.fmean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})",
                     "" if arm == first else verdict(losses, finals[first]),
+                    f"{statistics.median(curve[-1][1] for curve in curves[arm]):.0f}",
                     question.paper.get(name, ""),
                 ]
             )
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    width = len(header) if any(question.paper for question in questions) else -1
+    return "".join(f"| {' | '.join(row[:width])} |\n" for row in rows)
 
 
-def draw(curves: Curves, unigram_loss: float, file: Path) -> None:
-    figure = Figure(figsize=(3.4 * len(QUESTIONS), 3.6), layout="constrained")
-    for axes, question in zip(figure.subplots(1, len(QUESTIONS), sharey=True), QUESTIONS, strict=True):
+def draw(questions: list[Question], curves: Curves, unigram_loss: float, file: Path) -> None:
+    figure = Figure(figsize=(0.6 + 3.2 * len(questions), 3.6), layout="constrained")
+    for axes, question in zip(
+        figure.subplots(1, len(questions), sharey=True, squeeze=False)[0], questions, strict=True
+    ):
         for name, arm in question.arms.items():
-            points = np.array(curves[arm])  # [seeds, points, 2]
-            millions, losses = points[0, :, 0] / 1e6, points[:, :, 1]
+            points = np.array(curves[arm])  # [seeds, points, 3]
+            millions, losses = points[0, :, 0] / 1e6, points[:, :, 2]
             axes.plot(millions, losses.mean(0), "o-", markersize=3, label=name)
             axes.fill_between(millions, losses.min(0), losses.max(0), alpha=0.25)
         axes.axhline(unigram_loss, color="0.5", linestyle="--", label="unigram_loss")

@@ -1,0 +1,71 @@
+"""`Trainer` with a stopwatch that stands still while the model is scored."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.data import Dataset
+from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from trainer_scripts.hardware import choose_device, has_bf16, wait_for
+from trainer_scripts.held_out import HeldOut
+from trainer_scripts.plan import OPTIMIZER_FIELDS
+from trainer_scripts.processes import Processes
+from trainer_scripts.recipes import Recipe
+
+Curve = list[tuple[int, float, float]]  # Tokens seen, seconds spent and `masked_loss`.
+
+
+class Scorer(TrainerCallback):
+    """Scores `model` whenever `is_due(step, seconds)`, and stops it after the first point that `is_last`."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        held_out: HeldOut,
+        tokens_a_step: float,
+        is_due: Callable[[int, float], bool],
+        is_last: Callable[[float, float], bool] = lambda seconds, loss: False,
+    ) -> None:
+        self.model, self.held_out, self.tokens_a_step = model, held_out, tokens_a_step
+        self.is_due, self.is_last = is_due, is_last
+        self.curve: Curve = []
+        self.seconds = 0.0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **_: Any) -> None:
+        wait_for(args.device)
+        self.seconds += time.perf_counter() - self.started
+        if self.is_due(state.global_step, self.seconds):
+            loss = self.held_out.masked_loss(self.model, 32, Processes())
+            self.curve.append((round(state.global_step * self.tokens_a_step), self.seconds, loss))
+            control.should_training_stop |= self.is_last(self.seconds, loss)
+        self.started = time.perf_counter()
+
+
+def train(
+    model: nn.Module, rows: Dataset[Any], collate: Callable[..., Any], recipe: Recipe, scorer: Scorer, **fields: Any
+) -> Curve:
+    """`fields` go to `TrainingArguments`, and win over the recipe."""
+    device = choose_device(None)
+    defaults = {name: getattr(recipe, name) for name in OPTIMIZER_FIELDS} | {"warmup_steps": recipe.warmup_share}
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            scratch,
+            **defaults | fields,
+            use_cpu=device.type == "cpu",
+            bf16=has_bf16(device),
+            train_sampling_strategy="sequential",
+            remove_unused_columns=False,
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = Trainer(model, arguments, collate, rows, callbacks=[scorer])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return scorer.curve

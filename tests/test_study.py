@@ -1,0 +1,108 @@
+"""The study and the race to learn. Nothing here asserts on time."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies
+from support.text import prose
+
+from benchmarks.study import race
+from benchmarks.study.__main__ import main
+from benchmarks.study.arms import QUESTIONS, Arm, arms_of
+from benchmarks.study.examples import Examples, Steps
+from benchmarks.study.report import verdict
+from benchmarks.study.runs import Runs
+from benchmarks.study.starts import first_weights
+from tokenization.errors import InputError
+from tokenization.prepared import load_prepared
+from trainer_scripts.loading import load_model
+
+
+@pytest.mark.parametrize("questions", QUESTIONS.values(), ids=list(QUESTIONS))
+def test_each_arm_changes_one_decision(questions):
+    for question in questions:
+        first, *others = map(vars, question.arms.values())
+        assert all(sum(first[name] != other[name] for name in first) == 1 for other in others)
+    assert len({arm.name for arm in arms_of(questions)}) == len(arms_of(questions))
+
+
+@pytest.mark.parametrize(("masks", "distinct"), [(1, 1), (10, 10), (None, 40)])
+def test_a_block_gets_as_many_masks_as_the_arm_says(tokenizer, masks, distinct):
+    examples = Examples([tokenizer.encode(" ".join(prose(0, 2)))], tokenizer, Arm(masks=masks), seed=0)
+    assert len({examples[epoch]["labels"].tobytes() for epoch in range(40)}) == distinct
+
+
+def test_a_pair_is_labelled_next_exactly_when_its_parts_belong_together(tokenizer):
+    examples = Examples([[0, *[token] * 20, 2] for token in range(10, 14)], tokenizer, Arm(inputs="pairs"), seed=0)
+    rows = [examples[item] for item in range(200)]
+    for row in rows:
+        ids = np.where(row["labels"] < 0, row["input_ids"], row["labels"])
+        assert (ids[1] == ids[-2]) == row["is_next"] and list(ids).count(2) == 3
+    assert 80 < sum(row["is_next"] for row in rows) < 120
+
+
+def test_arms_train_on_equal_tokens_and_a_seed_repeats(prepared):
+    runs = Runs("tiny", dict.fromkeys(["full", "doc"], load_prepared(prepared)))
+    arms = [Arm(), Arm(), Arm(inputs="pairs"), Arm(grows="batch"), Arm(grows="length"), Arm(holds_rate=True)]
+    tokens, _, (first, again, *others) = zip(*(runs.run(arm, 0, 4000)[-1] for arm in arms), strict=True)
+    assert set(tokens) == {4000} and first == again and first not in others
+
+
+def test_a_difference_within_the_seeds_range_is_called_so():
+    assert verdict([5.0, 5.2], [4.9, 5.0]) == "+0.150, within the spread"
+    assert verdict([5.0, 5.02], [4.9, 4.92]) == "+0.100, worse"
+    assert verdict([4.0], [5.0]) == "-1.000, one seed"
+
+
+class Numbered:
+    def __init__(self, arm):
+        self.arm = arm
+
+    def __getitem__(self, item):
+        return {"item": item}
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(strategies.integers(2, 40), strategies.integers(2, 32), strategies.sampled_from([None, "batch", "length"]))
+def test_a_growing_arm_sees_the_same_examples_in_the_same_order(steps, batch_size, grows):
+    rows = Steps(Numbered(Arm(grows=grows)), steps, batch_size)
+    assert [row["item"] for index in range(len(rows)) if (row := rows[index])] == list(range(steps * batch_size))
+    assert (rows[rows.slots - 1] is None) == (grows == "batch")
+    assert (rows[0]["pieces"], rows[len(rows) - rows.slots]["pieces"]) == (4 if grows == "length" else 1, 1)
+
+
+@pytest.mark.parametrize(("start", "parts"), [("no-counts", {"word_embeddings"}), ("no-neighbours", {"query", "key"})])
+def test_a_start_undoes_only_its_own_part(prepared, start, parts):
+    whole, undone = (first_weights("tiny", load_prepared(prepared), arm, 0) for arm in (Arm(), Arm(start=start)))
+    changed = [name for name, x in whole.named_parameters() if not torch.equal(x, undone.get_parameter(name))]
+    assert {name.split(".")[-2] for name in changed} == parts
+
+
+def test_a_study_resumes_without_training_and_refuses_other_settings(tmp_path, monkeypatch, capsys):
+    (tmp_path / "text.txt").write_text("\n\n".join(prose(0, 100)))
+    out = tmp_path / "study"
+    flags = [str(tmp_path / "text.txt"), "--out", str(out), "--questions", "long-run", "--seeds", "1", "--tokens"]
+    main([*flags, "100"])
+    printed = capsys.readouterr().out
+    assert "one seed" in printed and (out / "long-run.png").exists()
+    assert [load_model(str(folder)).config.hidden_size for folder in (out / "models").iterdir()] == [128, 128]
+    monkeypatch.setattr(Runs, "run", None)
+    main([*flags, "100"])
+    assert capsys.readouterr().out == printed
+    with pytest.raises(InputError, match="differs in: tokens"):
+        main([*flags, "200"])
+
+
+def test_the_gain_splits_in_two_and_is_a_bound_until_stock_arrives():
+    ours = [(1000, 2.0, 5.0)]
+    assert race.gain(ours, [(30_000, 120.0, 5.5)], 5.5) == "60x: 2.00x from faster steps, and 30x from fewer."
+    assert race.gain(ours, [(30_000, 120.0, 5.6)], 5.5) == (
+        "more than 60x: 2.00x from faster steps, and more than 30x from fewer."
+    )
+
+
+def test_a_contender_stops_at_the_goal_or_at_its_limit(prepared):
+    contest = race.Race(load_prepared(prepared))
+    assert len(contest.stock(2, 1e-3, limit=0, points=1)) == 1
+    contest.goal = float("inf")
+    assert [point[0] for point in contest.ours(0)] == [round(race.OUR_SCORING_STEPS * 16 * contest.block_tokens)]
