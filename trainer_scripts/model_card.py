@@ -32,6 +32,7 @@ def write_model_card(
         "from": None,
         "masking": plan.masking,
         "mask_share": plan.mask_share,
+        **({"decay_share": plan.decay_share} if plan.decay_share else {}),
         "dropout": plan.dropout,
         "seed": plan.seed,
     }

@@ -54,6 +54,7 @@ class Plan:
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
     mask_share: float = PAPER_MASK_SHARE  # What a stored plan without this field used.
+    decay_share: float | None = None
 
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
@@ -112,7 +113,9 @@ def make_plan(
         check_vocab_size(vocab_size)
 
     arguments = {name: getattr(recipe, name) for name in OPTIMIZER_FIELDS}
-    arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": "linear", **binding(fields)}
+    decay_share = None if {"lr_scheduler_type", "lr_scheduler_kwargs"} & set(fields) else recipe.decay_share
+    schedule = "warmup_stable_decay" if decay_share else "linear"
+    arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": schedule, **binding(fields)}
     budgets = [options.steps, options.minutes, arguments.pop("max_steps", None), arguments.get("num_train_epochs")]
     if sum(map(bool, budgets)) > 1:
         raise InputError("Give only one of --steps, --minutes, --max_steps and --num_train_epochs.")
@@ -144,6 +147,7 @@ def make_plan(
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
         arguments=arguments,
         mask_share=recipe.mask_share,
+        decay_share=decay_share,
     )
 
 

@@ -1,6 +1,7 @@
 """Pretraining and fine-tuning recipes, as data."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenization.bpe import OFFICIAL_VOCAB_SIZE
 
@@ -18,15 +19,25 @@ class Recipe:
     max_grad_norm: float  # Zero is no clipping.
     neighbour_initialisation: bool
     mask_share: float = PAPER_MASK_SHARE
+    decay_share: float | None = None  # The rate stays at its peak until this last share of the run.
     # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
     steps: int | None = None
     minutes: float = 10.0
     most_passes: int = 40
-    # Liu et al. (2019), table 9, like the linear decay that all recipes use.
+    # Liu et al. (2019), table 9.
     adam_beta1: float = 0.9
     adam_beta2: float = 0.98
     adam_epsilon: float = 1e-6
     weight_decay: float = 0.01
+
+
+def held_rate(steps: int, warmup_steps: int, decay_share: float) -> dict[str, Any]:
+    """`TrainingArguments` for a rate that stays at its peak, then falls linearly to zero."""
+    decay_steps = max(1, min(int(steps * decay_share), steps - warmup_steps))
+    return {
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": decay_steps, "decay_type": "linear"},
+    }
 
 
 # Liu et al. (2019), table 9.
@@ -44,7 +55,7 @@ PAPER_BASE = Recipe(
 PAPER_LARGE = replace(PAPER_BASE, learning_rate=4e-4, warmup_share=30_000 / 500_000)
 
 # Ours. A short run sees its data too few times to need dropout, and small batches need clipping.
-FAST_SMALL = Recipe(
+FAST = Recipe(
     learning_rate=1e-3,
     warmup_share=0.06,
     batch_size=16,
@@ -53,12 +64,11 @@ FAST_SMALL = Recipe(
     dropout=0.0,
     max_grad_norm=1.0,
     neighbour_initialisation=True,
-    mask_share=0.3,  # Twice the targets, for little more work.
 )
+# The study measured these two gains on small models from scratch, so only those get them.
+FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5)
 FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
-FAST_BASE = replace(
-    FAST_SMALL, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE, mask_share=PAPER_MASK_SHARE
-)
+FAST_BASE = replace(FAST, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
 
 FROM_SCRATCH = {
@@ -69,7 +79,7 @@ DEFAULT_SIZE = {"paper": "base", "fast": "small"}
 
 # For `--from`, by the size nearest to the model's. Lower rates keep what it has learned:
 # with batches this small, 5e-5 already leaves roberta-base worse on held-out text than it began.
-ADAPTING = replace(FAST_SMALL, neighbour_initialisation=False, mask_share=PAPER_MASK_SHARE, most_passes=10)
+ADAPTING = replace(FAST, neighbour_initialisation=False, most_passes=10)
 CONTINUING = {
     "paper": FROM_SCRATCH["paper"],
     "fast": {

@@ -17,6 +17,7 @@ from .micro_batches import divide, rows_that_fit
 from .plan import Plan
 from .processes import Processes
 from .progress import PretrainingProgress
+from .recipes import held_rate
 from .run_folder import RunFolder, step_of
 from .safeguards import Safeguards
 from .starting_model import starting_model, trained_length
@@ -105,5 +106,7 @@ class Training:
             "save_steps": NEVER,
         }
         fields = {**defaults, **self.fields, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
+        if self.plan.decay_share:
+            fields |= held_rate(steps, self.warmup_steps(steps), self.plan.decay_share)
         fields["eval_on_start"] &= self.checkpoint is None
         return guarded_arguments(fields, folder, steps, self.plan.seed, self.division)

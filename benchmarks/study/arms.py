@@ -74,7 +74,7 @@ RECIPE = [
     Question(
         "First weights",
         {
-            "the recipe": FAST,
+            "reference": FAST,
             "no counted vectors": replace(FAST, start="no-counts"),
             "no neighbour heads": replace(FAST, start="no-neighbours"),
         },
@@ -82,7 +82,7 @@ RECIPE = [
     Question(
         "Rate",
         {
-            "the recipe": FAST,
+            "reference": FAST,
             "half": replace(FAST, rate=0.5),
             "twice": replace(FAST, rate=2.0),
             "held for half the run": replace(FAST, holds_rate=True),
@@ -91,15 +91,15 @@ RECIPE = [
     Question(
         "Batch and length",
         {
-            "the recipe": FAST,
+            "reference": FAST,
             "batch 8": replace(FAST, batch_size=8),
             "batch from 8 to 24": replace(FAST, grows="batch"),
             "quarter length at first": replace(FAST, grows="length"),
         },
     ),
-    Question("Noise", {"the recipe": FAST, "15% masked": USUAL, "dropout 0.1": replace(FAST, dropout=0.1)}),
+    Question("Noise", {"reference": FAST, "15% masked": USUAL, "dropout 0.1": replace(FAST, dropout=0.1)}),
 ]
-LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the recipe": FAST})]
+LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the head start": FAST})]
 QUESTIONS = {"paper": PAPER, "recipe": RECIPE, "long-run": LONG_RUN}
 
 

@@ -18,7 +18,7 @@ from trainer_scripts.data_order import TrainingSteps
 from trainer_scripts.held_out import HeldOut
 from trainer_scripts.masked_blocks import MaskedBlocks, RowPadder
 from trainer_scripts.parser import minutes
-from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE
+from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE, held_rate
 
 from .arms import Arm
 from .folder import StudyFolder, run_resumably
@@ -44,7 +44,8 @@ class Race:
         model = first_weights("small", self.data, Arm(), seed)
         scorer = self._scorer(model, FAST_SMALL.batch_size, lambda step, _: step % OUR_SCORING_STEPS == 0)
         scorer.seconds = time.perf_counter() - started
-        return self._train(scorer, FAST_SMALL.batch_size, FAST_SMALL.mask_share, OUR_STEPS, seed)
+        schedule = held_rate(OUR_STEPS, round(OUR_STEPS * FAST_SMALL.warmup_share), FAST_SMALL.decay_share or 1.0)
+        return self._train(scorer, FAST_SMALL.batch_size, FAST_SMALL.mask_share, OUR_STEPS, seed, **schedule)
 
     def stock(self, batch_size: int, rate: float, limit: float, points: int) -> Curve:
         """It gets our masker, allocator and optimizer, and no dropout: each is the faster choice."""

@@ -17,7 +17,7 @@ from tokenization.prepared import Prepared
 from trainer_scripts.data_order import Row
 from trainer_scripts.held_out import HeldOut
 from trainer_scripts.masked_blocks import RowPadder
-from trainer_scripts.recipes import FROM_SCRATCH
+from trainer_scripts.recipes import FROM_SCRATCH, held_rate
 from trainer_scripts.saving import MODEL_MARKER, save_model
 
 from .arms import Arm
@@ -66,11 +66,8 @@ class Runs:
     def _schedule(self, arm: Arm, steps: int) -> dict[str, Any]:
         # The paper also raises the rate with the batch. Adam's usual rule is the square root.
         rate = arm.rate * self.recipe.learning_rate * math.sqrt(arm.batch_size / self.recipe.batch_size)
-        held = {
-            "lr_scheduler_type": "warmup_stable_decay",
-            "lr_scheduler_kwargs": {"num_decay_steps": steps // 2, "decay_type": "linear"},
-        }
-        return {"learning_rate": rate, "max_steps": steps, **(held if arm.holds_rate else {})}
+        held = held_rate(steps, math.ceil(steps * self.recipe.warmup_share), 0.5) if arm.holds_rate else {}
+        return {"learning_rate": rate, "max_steps": steps, **held}
 
     def _collate(self, slots: Sequence[Row | None]) -> dict[str, Tensor]:
         rows = [row for row in slots if row is not None]

@@ -92,6 +92,21 @@ def test_minutes_become_a_stored_step_count(cli, prepared, tmp_path):
     assert again.json == result and "already finished" in again.err
 
 
+@pytest.mark.parametrize(
+    ("flags", "shares"),
+    [
+        ([], [1, 1, 1, 1, 2 / 3, 1 / 3]),
+        (["--warmup_steps", 4], [0, 1 / 4, 2 / 4, 3 / 4, 1, 1 / 2]),
+        (["--lr_scheduler_type", "linear"], [1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]),
+    ],
+)
+def test_the_fast_recipe_holds_its_rate_for_half_the_run(cli, prepared, tmp_path, flags, shares):
+    command = ["pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--steps", 6, "--logging_steps", 1]
+    assert cli(*command, *flags).code == 0
+    history = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())["log_history"]
+    assert [entry["learning_rate"] / 2e-3 for entry in history if "loss" in entry] == pytest.approx(shares)
+
+
 def test_trainer_fields_pass_through_and_logs_reach_tensorboard(cli, prepared, tmp_path):
     flags = ["--report_to", "tensorboard", "--learning-rate=0.002", "--lr_scheduler_type", "constant", "--max_steps", 3]
     assert cli("pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--masking", "span", *flags).code == 0
