@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies
 from support.text import prose
+from transformers import RobertaConfig, RobertaForMaskedLM
 
 from benchmarks.study import race
 from benchmarks.study.__main__ import main
@@ -15,7 +16,9 @@ from benchmarks.study.runs import Runs
 from benchmarks.study.starts import first_weights
 from tokenization.errors import InputError
 from tokenization.prepared import load_prepared
+from trainer_scripts.held_out import HeldOut
 from trainer_scripts.loading import load_model
+from trainer_scripts.processes import Processes
 
 
 @pytest.mark.parametrize("questions", QUESTIONS.values(), ids=list(QUESTIONS))
@@ -99,6 +102,16 @@ def test_the_gain_splits_in_two_and_is_a_bound_until_stock_arrives():
     assert race.gain(ours, [(30_000, 120.0, 5.6)], 5.5) == (
         "more than 60x: 2.00x from faster steps, and more than 30x from fewer."
     )
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 1000])
+def test_stock_and_ours_get_one_score_for_the_same_weights(prepared, batch_size):
+    data = load_prepared(prepared)
+    ours, held_out = first_weights("tiny", data, Arm(), seed=0), HeldOut(data)
+    stock = RobertaForMaskedLM(RobertaConfig(**{**ours.config.to_dict(), "model_type": "roberta"}))
+    stock.load_state_dict(ours.state_dict())
+    expected = held_out.masked_loss(ours, 32, Processes())
+    assert held_out.masked_loss(stock, batch_size, Processes()) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_contender_stops_at_the_goal_or_at_its_limit(prepared):

@@ -51,5 +51,7 @@ class HeldOut:
         share, total = self.rows[processes.rank :: processes.count], 0.0
         for start in range(0, len(share), batch_size):
             batch = {name: x.to(model.device) for name, x in self.pad(share[start : start + batch_size]).items()}
-            total += model(**batch, num_items_in_batch=self.targets, _loss_only=True).loss.item()
+            # Weighted here, since the stock class, which the study scores too, ignores `num_items_in_batch`.
+            if targets := int((batch["labels"] != IGNORED).sum()):
+                total += model(**batch, _loss_only=True).loss.item() * targets / self.targets
         return processes.sum([total])[0]
