@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
+from transformers import logging
 
 from tokenization.errors import InputError
 from trainer_scripts.allocator import keep_freed_memory
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arms, seeds, recipe = arms_of(questions), range(options.seeds), FROM_SCRATCH["fast"][options.size]
     runs = Runs(options.size, folder.blocks(recipe.vocab_size, options.max_length, ["full", "doc"]))
     keep_freed_memory()
+    logging.disable_progress_bar()
     unit = options.tokens or folder.once("tokens", _affordable_tokens, runs, arms, options.minutes, options.seeds)
 
     curves: dict[Arm, list[Curve]] = {arm: [] for arm in arms}
