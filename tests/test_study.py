@@ -92,7 +92,7 @@ def test_a_study_resumes_without_training_and_refuses_other_settings(tmp_path, m
     monkeypatch.setattr(Runs, "run", None)
     main([*flags, "100"])
     assert capsys.readouterr().out == printed
-    with pytest.raises(InputError, match="differs in: tokens"):
+    with pytest.raises(InputError, match="holds a study with --tokens"):
         main([*flags, "200"])
 
 

@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from tqdm import tqdm
 from transformers import logging
@@ -14,7 +13,7 @@ from trainer_scripts.parser import at_least, minutes
 from trainer_scripts.recipes import FROM_SCRATCH
 
 from .arms import QUESTIONS, Arm, arms_of
-from .folder import StudyFolder, run_resumably
+from .folder import StudyFolder, add_corpus_and_out, run_resumably
 from .report import draw, table
 from .runs import Runs
 from .training import Curve
@@ -47,9 +46,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
-    parser.add_argument("corpus", nargs="+", metavar="CORPUS")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--questions", choices=list(QUESTIONS), default="paper", help="default: paper")
+    add_corpus_and_out(parser)
+    parser.add_argument(
+        "--questions",
+        choices=list(QUESTIONS),
+        default="paper",
+        help="the paper's ablations (the default), the fast recipe's choices, or its first weights against the usual",
+    )
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument("--minutes", type=minutes, default=180, metavar="M", help="for all runs (default: 180)")
     budget.add_argument("--tokens", type=at_least(1), metavar="N", help="for each run of the usual length")

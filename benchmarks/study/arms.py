@@ -99,7 +99,7 @@ RECIPE = [
     ),
     Question("Noise", {"reference": FAST, "15% masked": USUAL, "dropout 0.1": replace(FAST, dropout=0.1)}),
 ]
-LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the head start": FAST})]
+LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the fast recipe's": FAST})]
 QUESTIONS = {"paper": PAPER, "recipe": RECIPE, "long-run": LONG_RUN}
 
 

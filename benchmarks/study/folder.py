@@ -1,5 +1,6 @@
 """Where a study keeps its blocks and its finished runs, so that the same command resumes it."""
 
+import argparse
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,8 +25,9 @@ class StudyFolder:
             with new_folder(path, self.file.name) as staging:
                 write_record(staging / self.file.name, FORMAT_VERSION, {"asked": asked, "results": {}})
         self.record = read_record(self.file, FORMAT_VERSION)
-        if differences := [name for name in asked if asked[name] != self.record["asked"].get(name)]:
-            raise InputError(f"{path} holds a study that differs in: {', '.join(differences)}. Give another --out.")
+        stored = self.record["asked"]
+        if differences := [_as_typed(name, stored.get(name)) for name in asked if asked[name] != stored.get(name)]:
+            raise InputError(f"{path} holds a study with {', '.join(differences)}. Ask for that, or change --out.")
 
     def once(self, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
         """`work(*arguments)`, or what it gave in an earlier sitting."""
@@ -44,6 +46,18 @@ class StudyFolder:
                     with new_folder(self.path / packing, PREPARED_RECORD) as staging, scratch_beside(staging) as own:
                         write_prepared(text, tokenizer, max_length, packing, staging, own)
         return {packing: load_prepared(self.path / packing) for packing in packings}
+
+
+def _as_typed(name: str, value: Any) -> str:
+    if name == "corpus":
+        return "another corpus"
+    flag = f"--{name.replace('_', '-')}"
+    return f"no {flag}" if value is None else f"{flag} {value}"
+
+
+def add_corpus_and_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("corpus", nargs="+", metavar="CORPUS", help="text, as `roberta-repro pretrain` takes it")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results; the same one resumes")
 
 
 def run_resumably(main: Callable[[], None]) -> None:

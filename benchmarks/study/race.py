@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -21,7 +20,7 @@ from trainer_scripts.parser import minutes
 from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE, held_rate
 
 from .arms import Arm
-from .folder import StudyFolder, run_resumably
+from .folder import StudyFolder, add_corpus_and_out, run_resumably
 from .starts import first_weights
 from .training import Curve, Scorer, train
 
@@ -72,10 +71,10 @@ class Race:
 
 
 def gain(ours: Curve, stock: Curve, goal: float) -> str:
-    """Steps are compared by their tokens, since the batches may differ."""
+    """Steps are compared by their tokens, since the batches may differ. Rounding down keeps a bound true."""
     (our_tokens, our_seconds, _), (tokens, seconds, loss) = ours[-1], stock[-1]
     bound, overall, fewer = "" if loss <= goal else "more than ", seconds / our_seconds, tokens / our_tokens
-    return f"{bound}{overall:.0f}x: {overall / fewer:.2f}x from faster steps, and {bound}{fewer:.0f}x from fewer."
+    return f"{bound}{int(overall)}x: {overall / fewer:.2f}x from faster steps, and {bound}{int(fewer)}x from fewer."
 
 
 def table(curves: dict[str, Curve], unigram_loss: float) -> str:
@@ -87,10 +86,11 @@ def table(curves: dict[str, Curve], unigram_loss: float) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study.race", description=__doc__)
-    parser.add_argument("corpus", nargs="+", metavar="CORPUS")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    add_corpus_and_out(parser)
     parser.add_argument("--minutes", type=minutes, default=90, metavar="M", help="stock's limit (default: 90)")
-    parser.add_argument("--trial-minutes", type=minutes, default=5, metavar="M", help="each of four (default: 5)")
+    parser.add_argument(
+        "--trial-minutes", type=minutes, default=5, metavar="M", help="for each of stock's four trials (default: 5)"
+    )
     options = parser.parse_args(arguments)
 
     folder = StudyFolder(options.out, options.corpus, {"trial_minutes": options.trial_minutes})

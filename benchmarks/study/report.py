@@ -56,6 +56,7 @@ def draw(questions: list[Question], curves: Curves, unigram_loss: float, file: P
             axes.fill_between(millions, losses.min(0), losses.max(0), alpha=0.25)
         axes.axhline(unigram_loss, color="0.5", linestyle="--", label="unigram_loss")
         axes.set(title=question.title, xlabel="million tokens")
+        axes.locator_params("x", nbins=4)
         axes.legend(fontsize=8)
     figure.supylabel("masked_loss: mean and range")
     figure.savefig(file, dpi=90)
