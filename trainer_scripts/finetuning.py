@@ -101,14 +101,18 @@ class Finetuning:
 class _Trainer(GuardedTrainer):
     def __init__(self, run: Finetuning, **options: Any) -> None:
         super().__init__(eval_dataset=run.data.scored, **options)
-        self.run = run
+        self.run, self.fp32_forward = run, run.model.forward
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         run, step = self.run, self.state.global_step
+        # Accelerate wraps `forward` in autocast. Without that, the scores are those that `evaluate` gives later.
+        training_forward, run.model.forward = run.model.forward, self.fp32_forward
         try:
-            scores = self.processes.on_first(lambda: score_examples(self.model.eval(), run.task, run.data.scored))
+            scores = self.processes.on_first(lambda: score_examples(run.model.eval(), run.task, run.data.scored))
         except NotFiniteError:
             raise self.safeguards.diverged(step) from None
+        finally:
+            run.model.forward = training_forward
         metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in SCORES})
         # Kept with the checkpoint, so that the best epoch need not be scored again.
         self.state.log_history[-1]["scores"] = scores

@@ -16,7 +16,9 @@ def test_help_answers_without_torch(tmp_path):
 def test_fill_mask_gives_roberta_bases_known_answers(cli, download):
     name = download("FacebookAI/roberta-base")
     [candidates] = cli("fill-mask", name, "Hello I'm a <mask> model.", "--top", 2, "--json").json["masks"]
-    assert [(c["token"], round(c["probability"], 4)) for c in candidates] == [(" male", 0.3307), (" female", 0.0466)]
+    assert [c["token"] for c in candidates] == [" male", " female"]
+    # Stock's, in fp64.
+    assert [c["probability"] for c in candidates] == pytest.approx([0.330648, 0.046553], abs=1e-5)
 
 
 def test_fill_mask_answers_each_mask(cli, pretrained):

@@ -57,7 +57,7 @@ def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
             assert piped["score"] == pytest.approx(row["label"], rel=1e-4) == pytest.approx(row["price"], abs=500)
 
 
-@pytest.mark.parametrize("flags", [[], ["--lora"]])
+@pytest.mark.parametrize("flags", [["--precision", "fp32"], ["--precision", "bf16"], ["--lora"]])
 def test_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
     real, seen = finetuning.score_examples, []
 
