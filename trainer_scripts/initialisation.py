@@ -24,6 +24,7 @@ POSITION_TO_WORD_LENGTH = 0.6
 OFFSETS = (-1, 1, -2, 2)
 PEAK_LOGIT = 9.0
 VALUE_GAIN = 0.64  # What the value and output projections each do to a length.
+ACTIVE_LAYERS = 4  # Each one blurs the word vectors. Through twelve, too little of them is left to learn from.
 
 
 @torch.no_grad()
@@ -55,6 +56,11 @@ def start_with_neighbours(model: RobertaReproForMaskedLM, data: Prepared) -> Non
             # Turning position i's waves by `offset` gives those of position i + offset, whose key then matches best.
             attention.self.query.weight[rows, :RESERVED] += gain * _rotation(offset * frequencies)
             attention.self.key.weight[rows, :RESERVED] += gain * torch.eye(RESERVED)
+
+    # Later layers start by passing their input on, and join in as these weights grow.
+    for name, weight in model.roberta.encoder.layer[ACTIVE_LAYERS:].named_parameters():
+        if name.endswith("output.dense.weight"):
+            weight.zero_()
 
 
 def _rotation(angles: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import load_prepared
 from trainer_scripts.held_out import HeldOut
-from trainer_scripts.initialisation import OFFSETS, start_with_neighbours
+from trainer_scripts.initialisation import ACTIVE_LAYERS, OFFSETS, start_with_neighbours
 from trainer_scripts.masked_blocks import MaskedBlocks, shuffled
 from trainer_scripts.micro_batches import divide
 from trainer_scripts.new_tokens import add_new_tokens
@@ -184,6 +184,24 @@ def test_four_heads_of_every_layer_start_on_their_neighbours(prepared, size):
     for maps in model(torch.randint(4, 360, (4, 100)), output_attentions=True).attentions:
         for head, offset in enumerate(OFFSETS):
             assert max(range(-9, 10), key=lambda o: maps[:, head].diagonal(o, 1, 2).mean()) == offset
+
+
+def test_a_deep_model_starts_as_a_shallow_one_and_all_its_layers_learn(prepared):
+    torch.manual_seed(0)
+    shape = SIZES["tiny"] | {"num_hidden_layers": 12}
+    model = RobertaReproForMaskedLM(RobertaReproConfig(**shape, vocab_size=360)).eval()
+    start_with_neighbours(model, load_prepared(prepared))
+    ids = torch.randint(4, 360, (2, 20))
+    states = model(ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(states[-1], states[ACTIVE_LAYERS], atol=1e-4, rtol=0)
+    assert not torch.allclose(states[ACTIVE_LAYERS], states[ACTIVE_LAYERS - 1], atol=0.1)
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert all(weight.grad.any() for weight in model.roberta.encoder.parameters() if weight.ndim == 2)
 
 
 @given(st.integers(1, 300), st.text(max_size=3))
