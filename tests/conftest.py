@@ -21,6 +21,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Archives hold the time they were made, and parallel workers must agree on every test's name.
+    return argname if isinstance(val, bytes) else None
+
+
 @dataclass
 class Outcome:
     code: int
