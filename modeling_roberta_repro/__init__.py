@@ -12,6 +12,7 @@ from .modeling import (
     RobertaReproForTokenClassification,
     RobertaReproModel,
 )
+from .native import register as _register_native
 
 __all__ = [
     "DataCollatorForDynamicMasking",
@@ -26,3 +27,4 @@ __all__ = [
 ]
 
 _register()
+_register_native()

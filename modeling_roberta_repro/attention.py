@@ -1,4 +1,4 @@
-"""Attention over tokens laid end to end.
+"""The `cpu` set's attention, over tokens laid end to end.
 
 Shapes: S = sequences, L = a sequence's length, T = tokens in the batch, H = heads, d = head width.
 """
@@ -11,27 +11,25 @@ from torch.nn import functional
 
 from .block_attention import BlockAttention, beats_fused_kernel, goes_head_by_head
 from .capabilities import cpu_has_bf16
-from .padding import Layout
+from .layout import Layout
 
 # What one more call of `BlockAttention` costs, in scores.
 CALL_SCORES = 1 << 16
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float) -> tuple[Tensor, Tensor | None]:
-    """Map [T, H, d] inputs to the context [T, H, d] and, for an explicit layout, the maps [S, H, L, L]."""
-    if layout.lengths is None:
-        return _attend_densely(query, key, value, layout, dropout)
-    dtype = query.dtype
+def attend_on_cpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float) -> Tensor:
+    """Map [T, H, d] inputs to the context [T, H, d]."""
+    dtype, lengths = query.dtype, layout.tokens.lengths
     if dtype == torch.bfloat16 and not cpu_has_bf16():
         query, key, value = query.float(), key.float(), value.float()
     with torch.autocast("cpu", enabled=False):
-        if _padding_pays(query, layout.lengths, layout.tokens.shape[1], dropout):
+        if _padding_pays(query, lengths, layout.tokens.shape[1], dropout):
             q, k, v = (layout.tokens.scatter(x).transpose(1, 2) for x in (query, key, value))
-            context = BlockAttention.apply(q, k, v, _score_bias(layout, q), dropout)
+            context = BlockAttention.apply(q, k, v, layout.score_bias(q), dropout)
             context = layout.tokens.gather(context.transpose(1, 2))
         else:
-            context = _attend_in_runs(query, key, value, layout.lengths, dropout)
-    return context.to(dtype), None
+            context = _attend_in_runs(query, key, value, lengths, dropout)
+    return context.to(dtype)
 
 
 def _padding_pays(query: Tensor, lengths: list[int], padded_length: int, dropout: float) -> bool:
@@ -58,28 +56,3 @@ def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, lengths: list[int
             context = functional.scaled_dot_product_attention(q, k, v)
         contexts.append(context.transpose(1, 2).flatten(0, 1))
     return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
-
-
-def _attend_densely(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
-) -> tuple[Tensor, Tensor | None]:
-    """Attention on the padded batch: for attention maps, traced graphs and accelerators."""
-    q, k, v = (layout.tokens.scatter(x).transpose(1, 2) for x in (query, key, value))  # [S, H, L, d]
-    bias = _score_bias(layout, q)
-    if not layout.explicit:
-        context = functional.scaled_dot_product_attention(q, k, v, bias, dropout)
-        return layout.tokens.gather(context.transpose(1, 2)), None
-
-    scores = q @ k.transpose(2, 3) * q.shape[-1] ** -0.5
-    maps = functional.dropout((scores if bias is None else scores + bias).softmax(-1), dropout)
-    if layout.tokens.chosen is not None:
-        maps = maps * layout.tokens.chosen[:, None, :, None].to(maps.device)
-    return layout.tokens.gather((maps.to(v.dtype) @ v).transpose(1, 2)), maps
-
-
-def _score_bias(layout: Layout, like: Tensor) -> Tensor | None:
-    bias = layout.visible
-    if bias is not None and not bias.is_floating_point():
-        # A finite bias, so that a sequence with no real token gives no NaN.
-        bias = torch.zeros_like(bias, dtype=like.dtype).masked_fill(bias == 0, torch.finfo(like.dtype).min)
-    return None if bias is None else bias.to(like.device, like.dtype)

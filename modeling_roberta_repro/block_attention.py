@@ -31,7 +31,7 @@ def beats_fused_kernel(dtype: torch.dtype, scores: int) -> bool:
 
 def goes_head_by_head(query: Tensor) -> bool:
     length = query.shape[2]
-    return query.dtype == torch.float32 and length >= SINGLE_HEAD_LENGTH and onednn_beats_blas(length, transposed=True)
+    return query.dtype == torch.float32 and length >= SINGLE_HEAD_LENGTH and onednn_beats_blas()
 
 
 class BlockAttention(torch.autograd.Function):

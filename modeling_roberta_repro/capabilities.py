@@ -2,21 +2,18 @@
 
 import functools
 import os
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-FEW_ROWS = 256
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def is_tracing() -> bool:
     """Whether torch is recording or transforming this call, so values cannot steer the code."""
     transforms_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(transforms_active())
-
-
-def is_eager_cpu(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not is_tracing()
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -35,14 +32,14 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
-def is_plain_linear(module: nn.Module) -> bool:
+def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
+    """Whether a kernel may stand in for `module`: it is no subclass of `kind`, no wrapper, and is not hooked."""
+    return type(module) is kind and not is_hooked(module)
+
+
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """False for LoRA wrappers, quantised or sharded weights, parametrisations and hooks."""
-    return (
-        type(module) is nn.Linear
-        and type(module.weight) is nn.Parameter
-        and module.bias is not None
-        and not is_hooked(module)
-    )
+    return is_plain(module, nn.Linear) and type(module.weight) is nn.Parameter and module.bias is not None
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -54,37 +51,30 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 def cpu_has_bf16() -> bool:
     """Whether the processor multiplies bf16 natively. Emulating it is slower than fp32."""
-    features = _cpu_features()
+    features = cpu_features()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return native and _onednn_is_unrestricted()
 
 
 def cpu_has_amx() -> bool:
-    return bool(_cpu_features().get("amx_bf16"))
+    return bool(cpu_features().get("amx_bf16"))
 
 
 def cpu_has_avx512() -> bool:
-    return bool(_cpu_features().get("avx512_f")) and _onednn_is_unrestricted()
+    return bool(cpu_features().get("avx512_f")) and _onednn_is_unrestricted()
 
 
 def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def onednn_beats_blas(rows: int, transposed: bool) -> bool:
-    """Whether oneDNN multiplies fp32 faster than torch's default, MKL, which is tuned for Intel's processors.
-
-    On AMD's, MKL leaves AVX-512 unused. With AVX2 alone oneDNN wins clearly on few `rows`, unless it has to copy
-    a `transposed` operand. On many it gains about a tenth, and rounds more than MKL does.
-    """
-    features = _cpu_features()
-    if "AMD" not in str(features.get("cpu_name")):
-        return False
-    return cpu_has_avx512() or (rows <= FEW_ROWS and not transposed and bool(features.get("avx2")) and has_onednn())
+def onednn_beats_blas() -> bool:
+    """Whether oneDNN multiplies fp32 faster than torch's default, MKL, which leaves AMD's AVX-512 unused."""
+    return "AMD" in str(cpu_features().get("cpu_name")) and cpu_has_avx512()
 
 
 @functools.cache
-def _cpu_features() -> dict[str, object]:
+def cpu_features() -> dict[str, object]:
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 

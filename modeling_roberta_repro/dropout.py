@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .capabilities import is_eager_cpu
-
 LEVELS = 1 << 16
+
+Dropout = nn.Dropout  # Models that were pickled whole look their dropout layers up under this name.
 
 
 def draw_kept(shape: Sequence[int], probability: float) -> tuple[Tensor, float]:
@@ -22,15 +22,3 @@ def draw_kept(shape: Sequence[int], probability: float) -> tuple[Tensor, float]:
     # Comparing in place and multiplying by bytes are vectorised. The same work on bools is not.
     kept = levels.ge_(dropped_levels - LEVELS // 2).to(torch.uint8)
     return kept.view(*shape), LEVELS / (LEVELS - dropped_levels)
-
-
-class Dropout(nn.Dropout):
-    """`nn.Dropout`, with the probability rounded to a multiple of 1/65,536 on the CPU."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0:
-            return input
-        if not is_eager_cpu(input):
-            return super().forward(input)
-        kept, scale = draw_kept(input.shape, self.p)
-        return (input * kept).mul_(scale)

@@ -1,26 +1,21 @@
-"""Turning a model into one that only runs, and runs faster.
+"""Turning a model into one that only runs, and runs faster."""
 
-Shapes: T = tokens, I = a layer's input width.
-"""
-
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .capabilities import cpu_has_bf16, has_onednn, is_hooked, is_plain_linear
+from .capabilities import is_hooked, is_plain_linear
 from .configuration import longest_sequence
-from .frozen_linear import FrozenLinear, PackedLinear, refuse_frozen
-from .int8_linear import Int8Linear, largest_int8_weight
+from .frozen_linear import Evening, FrozenLinear, refuse_frozen
+from .kernels import choose, lay_out
 
 # The type of the hidden states.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}
 SAMPLE_LENGTHS = (16, 48, 192)
-
-Evenings = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 def is_frozen(model: nn.Module) -> bool:
@@ -32,8 +27,8 @@ def check_can_freeze(precision: str, device: torch.device) -> None:
         raise ValueError(f"precision is {precision!r}. Choose from: {', '.join(DTYPES)}.")
     if precision == "int8" and device.type != "cpu":
         raise ValueError(f"int8 runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
-    if precision == "int8" and not (has_onednn() and largest_int8_weight()):
-        raise ValueError("int8 needs torch's oneDNN, which is switched off or does not work here. Use fp32.")
+    if precision == "int8" and not choose(device).has_int8():
+        raise ValueError("int8 needs the compiled kernels or torch's oneDNN, and neither works here. Use fp32.")
 
 
 @torch.no_grad()
@@ -50,48 +45,34 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
                 "merge adapters with merge_and_unload(), first."
             )
     model.eval().requires_grad_(False).to(DTYPES[precision])
-    evenings = _evenings(model.base_model) if precision == "int8" else None
-    for layer in encoder.layer:
+    kernels = choose(model.device)
+    evenings = _evenings(model.base_model) if precision == "int8" else itertools.repeat((None, None))
+    for layer, (for_attention, for_intermediate) in zip(encoder.layer, evenings, strict=False):
         attention, intermediate = layer.attention.self, layer.intermediate
-        attention.joined = _frozen([attention.query, attention.key, attention.value], evenings)
+        projections = [attention.query, attention.key, attention.value]
+        attention.joined = kernels.freeze(projections, precision, for_attention, gelu=False)
         del attention.query, attention.key, attention.value
         gelu = model.config.hidden_act == "gelu" and not is_hooked(intermediate.intermediate_act_fn)
-        intermediate.dense = _frozen([intermediate.dense], evenings, gelu)
+        intermediate.dense = kernels.freeze([intermediate.dense], precision, for_intermediate, gelu)
         if gelu:
             intermediate.intermediate_act_fn = nn.Identity()
         for block in (layer.attention.output, layer.output):
-            block.dense = _frozen([block.dense], evenings)
+            block.dense = kernels.freeze([block.dense], precision, None, gelu=False)
     model.eval()
 
 
-def _frozen(linears: Sequence[nn.Linear], evenings: Evenings | None, gelu: bool = False) -> FrozenLinear:
-    weight, bias = torch.cat([each.weight for each in linears]), torch.cat([each.bias for each in linears])
-    if evenings is None:
-        return PackedLinear(weight, bias, gelu)
-    # Attention, which reads the joined layer, is twice as fast in native bf16, and that rounds far less than int8.
-    dtype = torch.bfloat16 if len(linears) > 1 and cpu_has_bf16() else torch.float32
-    return Int8Linear(weight, bias, evenings.get(linears[0]), gelu, dtype)
+def _evenings(encoder: PreTrainedModel) -> Iterator[tuple[Evening, Evening]]:
+    """For the two parts of each layer that read normalised states.
 
-
-def _evenings(encoder: PreTrainedModel) -> Evenings:
-    """For each layer that reads normalised states: its features' centres, and how much to shrink each."""
-    found: Evenings = {}
-
-    def measure(linear: nn.Module, inputs: tuple[Any, ...]) -> None:
-        rows = inputs[0].float()  # [T, I]
-        centre = rows.mean(0)
-        reach = (rows - centre).abs().amax(0)
-        # The root shares a large feature evenly between the input and the weights.
-        found[linear] = centre, (reach / reach.median()).nan_to_num(1.0, 1.0).clamp(min=1).sqrt()
-
-    readers = [x for layer in encoder.encoder.layer for x in (layer.attention.self.query, layer.intermediate.dense)]
-    hooks = [reader.register_forward_pre_hook(measure) for reader in readers]
-    try:
-        encoder(*_sample(encoder))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return found
+    A layer is run only when its turn has come, so that the fp32 weights need not all be in memory together.
+    """
+    ids, mask = _sample(encoder)
+    layout, read = lay_out(mask, ids, explicit=False), list[Tensor]()
+    hidden = encoder.embeddings(ids, None, None, None, layout.tokens)
+    for layer in encoder.encoder.layer:
+        with layer.intermediate.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
+            before, hidden = hidden, layer(hidden, layout, None, False)
+        yield Evening.of(before), Evening.of(read.pop())
 
 
 def _sample(encoder: PreTrainedModel) -> tuple[Tensor, Tensor]:

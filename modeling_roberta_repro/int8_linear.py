@@ -1,4 +1,4 @@
-"""A frozen linear layer in 8-bit integers.
+"""The `cpu` set's frozen linear layer in 8-bit integers.
 
 Shapes: T = rows, I = input width, O = output width.
 """
@@ -8,33 +8,25 @@ import functools
 import torch
 from torch import Tensor
 
-from .frozen_linear import FrozenLinear
+from .capabilities import cpu_has_bf16
+from .frozen_linear import Evening, FrozenLinear
 
 # A 1 x 1 convolution's stride, padding, dilation and groups.
 POINTWISE = ([1, 1], [0, 0], [1, 1], 1)
 
 
 class Int8Linear(FrozenLinear):
-    """Integer products, with a scale for each row of the weights and for each token.
-
-    A few of RoBERTa's features are far larger than the rest, and would take up a token's whole range. So features
-    are first centred and shrunk, and the weights and the bias make up for that (Xiao et al., 2023, SmoothQuant).
-    """
+    """Integer products, with a scale for each row of the weights and for each token."""
 
     def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor,
-        evening: tuple[Tensor, Tensor] | None,
-        gelu: bool = False,
-        dtype: torch.dtype = torch.float32,
+        self, weight: Tensor, bias: Tensor, evening: Evening | None, gelu: bool = False, feeds_attention: bool = False
     ) -> None:
         super().__init__(gelu)
         self.evening = None
         if evening is not None:
-            centre, shrink = evening  # [I] each
-            weight, bias = weight * shrink, bias + weight @ centre
-            self.evening = (-centre / shrink, 1 / shrink)
+            weight, bias, self.evening = evening.folded_into(weight, bias)
+        # Attention is twice as fast in native bf16, and that rounds far less than int8.
+        dtype = torch.bfloat16 if feeds_attention and cpu_has_bf16() else torch.float32
         scales = _row_scales(weight, largest_int8_weight())  # [O]
         levels = (weight / scales[:, None]).round_().to(torch.int8)
         # The fast kernels take unsigned inputs, so each is sent as level + 128. The half makes the cast round.
@@ -45,7 +37,7 @@ class Int8Linear(FrozenLinear):
     def apply_to(self, rows: Tensor) -> Tensor:
         rows = rows.float()
         if self.evening is not None:
-            rows = torch.addcmul(self.evening[0], rows, self.evening[1])
+            rows = torch.addcmul(self.evening[1], rows, self.evening[0])
         scales = _row_scales(rows, 127)[:, None]  # [T, 1]
         levels = torch.addcmul(self.shift, rows, scales.reciprocal()).to(torch.uint8)
         output = self.product(levels, self.offset.dtype)

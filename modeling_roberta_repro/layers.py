@@ -1,6 +1,7 @@
 """The embeddings, the encoder and the heads, under stock RoBERTa's module names.
 
 Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = hidden size, H = heads.
+The encoder's kernels come with its `Layout`. The heads take stock's arguments, so each chooses its own.
 """
 
 import torch
@@ -10,11 +11,10 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import attend
-from .dropout import Dropout
 from .inputs import check_positions_fit, check_token_ids, check_token_types, number_positions
-from .padding import Layout, Selection
-from .products import project, project_together
+from .kernels import REFERENCE, choose
+from .layout import Kernels, Layout
+from .padding import Selection
 
 
 class Embeddings(nn.Module):
@@ -25,7 +25,7 @@ class Embeddings(nn.Module):
         self.word_embeddings = nn.Embedding(config.vocab_size, width, self.padding_idx)
         self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width)
         self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
-        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, width, self.padding_idx)
 
     def forward(
@@ -35,6 +35,7 @@ class Embeddings(nn.Module):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         tokens: Selection | None = None,
+        kernels: Kernels = REFERENCE,
     ) -> Tensor:
         """Embed a padded batch as [T, D], or as [S, L, D] for a caller who selects no `tokens`."""
         if inputs_embeds is None:
@@ -56,7 +57,7 @@ class Embeddings(nn.Module):
             check_token_types(types, self.config)
 
         summed = selection.gather(inputs_embeds) + self.token_type_embeddings(types)
-        hidden = self.dropout(self.LayerNorm(summed + self.position_embeddings(positions)))
+        hidden = kernels.drop(self.dropout, self.LayerNorm(summed + self.position_embeddings(positions)))
         return hidden if tokens else selection.scatter(hidden)
 
 
@@ -68,16 +69,16 @@ class SelfAttention(nn.Module):
         self.query = nn.Linear(config.hidden_size, config.hidden_size)
         self.key = nn.Linear(config.hidden_size, config.hidden_size)
         self.value = nn.Linear(config.hidden_size, config.hidden_size)
-        self.dropout = Dropout(config.attention_probs_dropout_prob)
+        self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
 
     def forward(self, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
         if joined := getattr(self, "joined", None):  # Freezing puts one layer in place of the three.
             projected = joined(hidden).chunk(3, dim=-1)
         else:
-            projected = project_together([self.query, self.key, self.value], hidden)
+            projected = layout.kernels.project_together([self.query, self.key, self.value], hidden)
         heads = (self.num_attention_heads, self.attention_head_size)
         query, key, value = (x.reshape(x.shape[0], *heads) for x in projected)  # [T, H, D / H]
-        context, maps = attend(query, key, value, layout, self.dropout.p if self.training else 0.0)
+        context, maps = layout.kernels.attend(query, key, value, layout, self.dropout.p if self.training else 0.0)
         return context.flatten(1), maps
 
 
@@ -88,10 +89,10 @@ class AddAndNorm(nn.Module):
         super().__init__()
         self.dense = nn.Linear(input_width, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, update: Tensor, residual: Tensor) -> Tensor:
-        return self.LayerNorm(self.dropout(project(self.dense, update)) + residual)
+    def forward(self, update: Tensor, residual: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
+        return kernels.add_and_norm(self.dropout, self.LayerNorm, kernels.project(self.dense, update), residual)
 
 
 class Attention(nn.Module):
@@ -104,7 +105,7 @@ class Attention(nn.Module):
         context, maps = self.self(hidden, layout)
         if rows is not None:
             context, hidden = context.index_select(0, rows), hidden.index_select(0, rows)
-        return self.output(context, hidden), maps
+        return call_with(layout.kernels, self.output, context, hidden), maps
 
 
 class Intermediate(nn.Module):
@@ -113,8 +114,8 @@ class Intermediate(nn.Module):
         self.dense = nn.Linear(config.hidden_size, config.intermediate_size)
         self.intermediate_act_fn = ACT2FN[config.hidden_act]
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.intermediate_act_fn(project(self.dense, hidden))
+    def forward(self, hidden: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
+        return kernels.project_and_activate(self.dense, self.intermediate_act_fn, hidden)
 
 
 class EncoderLayer(GradientCheckpointingLayer):
@@ -129,7 +130,8 @@ class EncoderLayer(GradientCheckpointingLayer):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """[T, D] -> [T, D], or just the given `rows` of it."""
         hidden, attention_map = self.attention(hidden, layout, rows)
-        hidden = self.output(self.intermediate(hidden), hidden)
+        expanded = call_with(layout.kernels, self.intermediate, hidden)
+        hidden = call_with(layout.kernels, self.output, expanded, hidden)
         return (hidden, attention_map) if with_map else hidden
 
 
@@ -147,12 +149,16 @@ class Encoder(nn.Module):
         maps: list[Tensor] | None,
     ) -> Tensor:
         """Run every layer, the last on `rows` alone. Fills whichever of `states` and `maps` is a list."""
+        if states is None and maps is None:
+            return layout.kernels.encode(self.layer, hidden, layout, rows)
         for depth, layer in enumerate(self.layer, start=1):
+            read = rows if depth == len(self.layer) else None
             if states is not None:
                 states.append(hidden)
-            hidden = layer(hidden, layout, rows if depth == len(self.layer) else None, maps is not None)
-            if maps is not None:
-                hidden, attention_map = hidden
+            if maps is None:
+                hidden = layout.kernels.encode([layer], hidden, layout, read)
+            else:
+                hidden, attention_map = layer(hidden, layout, read, True)
                 maps.append(attention_map)
         return hidden
 
@@ -164,7 +170,7 @@ class Pooler(nn.Module):
         self.activation = nn.Tanh()
 
     def forward(self, first: Tensor) -> Tensor:
-        return self.activation(project(self.dense, first))
+        return self.activation(choose(first.device).project(self.dense, first))
 
 
 class LanguageModelHead(nn.Module):
@@ -176,12 +182,13 @@ class LanguageModelHead(nn.Module):
         # Checkpoints store the decoder's bias under this name. The two are tied.
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
-    def transform(self, rows: Tensor) -> Tensor:
-        return self.layer_norm(functional.gelu(project(self.dense, rows)))
+    def transform(self, rows: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
+        return self.layer_norm(functional.gelu(kernels.project(self.dense, rows)))
 
     def forward(self, features: Tensor) -> Tensor:
         """[..., D] -> [..., vocabulary]"""
-        logits = project(self.decoder, self.transform(features.reshape(-1, features.shape[-1])))
+        kernels = choose(features.device)
+        logits = kernels.project(self.decoder, self.transform(features.reshape(-1, features.shape[-1]), kernels))
         return logits.view(*features.shape[:-1], logits.shape[-1])
 
 
@@ -195,8 +202,14 @@ class ClassificationHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Classify [S, L, D] by its first column. Like stock's head, so that one can replace the other."""
         first = self.dropout(features[:, 0])
-        return self.out_proj(self.dropout(project(self.dense, first).tanh()))
+        return self.out_proj(self.dropout(choose(first.device).project(self.dense, first).tanh()))
 
 
-def classifier_dropout(config: PreTrainedConfig) -> Dropout:
-    return Dropout(config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout)
+def call_with(kernels: Kernels, module: nn.Module, *inputs: object) -> Tensor:
+    """A module that a user put in the place of ours knows nothing of kernels."""
+    is_ours = type(module) in (Embeddings, AddAndNorm, Intermediate) and "forward" not in vars(module)
+    return module(*inputs, kernels=kernels) if is_ours else module(*inputs)
+
+
+def classifier_dropout(config: PreTrainedConfig) -> nn.Dropout:
+    return nn.Dropout(config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout)

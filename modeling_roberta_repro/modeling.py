@@ -25,13 +25,13 @@ from transformers.utils import ModelOutput
 
 from .capabilities import is_hooked
 from .configuration import RobertaReproConfig, check_config
-from .dropout import Dropout
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import check_extra_arguments, check_given_positions, check_shape, logger, padded_input
-from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
+from .kernels import lay_out
+from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, call_with, classifier_dropout
 from .losses import IGNORED, boundary_loss, class_loss, sequence_loss, target_loss
-from .padding import Layout, Selection, first_tokens, real_tokens, take_columns
+from .padding import Selection, first_tokens, real_tokens, take_columns
 
 AUTO_CLASSES = {
     "AutoModel": "RobertaReproModel",
@@ -172,10 +172,11 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         states: list[Tensor] | None = [] if self._option("output_hidden_states", kwargs) else None
         maps: list[Tensor] | None = [] if self._option("output_attentions", kwargs) else None
         explicit = maps is not None or self.config._attn_implementation == "eager"
-        layout = Layout.of(attention_mask, padded, explicit)
+        layout = lay_out(attention_mask, padded, explicit)
         computed, rows = self._last_layer_rows(kwargs.get("_read") if states is None else None, layout.tokens)
 
-        hidden = self.embeddings(input_ids, token_type_ids, position_ids, inputs_embeds, layout.tokens)  # [T, D]
+        inputs = (input_ids, token_type_ids, position_ids, inputs_embeds)
+        hidden = call_with(layout.kernels, self.embeddings, *inputs, layout.tokens)  # [T, D]
         hidden = computed.scatter(self.encoder(hidden, layout, rows, states, maps))  # [S, L, D]
 
         pooled = (
@@ -370,7 +371,7 @@ class RobertaReproForMultipleChoice(RobertaReproPreTrainedModel):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.roberta = self._new_encoder(add_pooling_layer=True)
-        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.classifier = nn.Linear(config.hidden_size, 1)
         self.post_init()
 

@@ -3,6 +3,7 @@
 Shapes: S = sequences, L = padded length, T = tokens laid end to end.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,11 @@ class Selection:
         index = chosen.flatten().nonzero().squeeze(1)
         return cls(shape, None, None) if len(index) == chosen.numel() else cls(shape, chosen, index)
 
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """How many positions were chosen in each sequence."""
+        return [self.shape[1]] * self.shape[0] if self.chosen is None else self.chosen.sum(1).tolist()
+
     def gather(self, padded: Tensor) -> Tensor:
         """[S, L, ...] -> [T, ...]"""
         flat = padded.flatten(0, 1)
@@ -46,28 +52,6 @@ class Selection:
         if self.chosen is None:
             return padded
         return padded.masked_fill(~self.chosen.to(flat.device).view(*self.shape, *[1] * len(rest)), 0)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where the sequences lie among the T tokens. Only attention needs to know."""
-
-    tokens: Selection
-    lengths: list[int] | None  # None when attention has to run densely, on the padded batch.
-    visible: Tensor | None  # Broadcasts to [S, heads, L, L]: bool, or a bias to add to the scores.
-    explicit: bool  # Whether to form the attention maps, with plain operators.
-
-    @classmethod
-    def of(cls, attention_mask: Tensor | None, padded: Tensor, explicit: bool) -> "Layout":
-        real = real_tokens(attention_mask)
-        tokens = Selection.of(real, padded)
-        if attention_mask is not None and real is None:
-            return cls(tokens, None, attention_mask, explicit)
-        visible = None if tokens.chosen is None else tokens.chosen[:, None, None, :]
-        if explicit or is_tracing() or not padded.is_cpu or (tokens.index is not None and not len(tokens.index)):
-            return cls(tokens, None, visible, explicit)
-        sequences, length = tokens.shape
-        return cls(tokens, [length] * sequences if real is None else real.sum(1).tolist(), visible, explicit)
 
 
 def real_tokens(attention_mask: Tensor | None) -> Tensor | None:

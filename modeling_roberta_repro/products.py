@@ -1,38 +1,19 @@
-"""Linear layers on the fastest kernel at hand. No weight is cached, so none can go stale.
+"""The `cpu` set's products, on the fastest of torch's kernels. No weight is cached, so none can go stale.
 
 Shapes: T = rows, I = input width, O = output width.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from .capabilities import compute_dtype, cpu_has_bf16, is_eager_cpu, is_plain_linear, onednn_beats_blas
+from .capabilities import compute_dtype, cpu_has_bf16, onednn_beats_blas
 
-# Below these sizes, setting up a oneDNN call or joining weights costs more than it saves.
+# Below this size, setting up a oneDNN call costs more than it saves.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 20
-JOIN_MIN_ROWS = 512
-
-
-def project(linear: nn.Module, rows: Tensor) -> Tensor:
-    """`linear(rows)` for rows [T, I]."""
-    if is_eager_cpu(rows) and is_plain_linear(linear):
-        assert isinstance(linear, nn.Linear)
-        return product(rows, linear.weight, linear.bias)
-    return linear(rows)
-
-
-def project_together(linears: Sequence[nn.Linear], rows: Tensor) -> Sequence[Tensor]:
-    """Apply equally wide layers to the same rows, as one product where that is faster."""
-    if is_eager_cpu(rows) and len(rows) >= JOIN_MIN_ROWS and all(map(is_plain_linear, linears)):
-        weight = torch.cat([linear.weight for linear in linears])
-        bias = torch.cat([linear.bias for linear in linears])
-        return product(rows, weight, bias).chunk(len(linears), dim=-1)
-    return [project(linear, rows) for linear in linears]
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,7 +27,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         dtype == rows.dtype == weight.dtype == torch.float32
         and len(rows) * weight.numel() >= ONEDNN_MIN_MULTIPLICATIONS
-        and onednn_beats_blas(len(rows), transposed=not (rows.is_contiguous() and weight.is_contiguous()))
+        and onednn_beats_blas()
         and _onednn_works()
     ):
         return (_OneDnnProduct.apply if torch.is_grad_enabled() else onednn_linear)(rows, weight, bias)

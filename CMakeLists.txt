@@ -1,0 +1,42 @@
+# The compiled kernels: one module for each instruction set, so that no code for one can end up in another.
+# If this fails, the package installs without them (see pyproject.toml).
+cmake_minimum_required(VERSION 3.18...3.30)
+project(roberta_repro LANGUAGES CXX)
+
+if(NOT (CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU))
+  message(FATAL_ERROR "The kernels need g++ on x86-64 Linux, where they share torch's OpenMP runtime.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+include(CheckCXXCompilerFlag)
+
+set(KERNEL_FLAGS "" CACHE STRING "More compiler flags, as a list")
+set(EMULATION "" CACHE PATH "A folder whose immintrin.h stands in for the instructions past AVX2, for the tests")
+
+function(add_kernels name header vnni bf16)
+  set(instructions ${ARGN})
+  if(EMULATION)
+    set(instructions -I${EMULATION} -Wno-psabi)
+  elseif(instructions)
+    list(GET instructions -1 newest)
+    check_cxx_compiler_flag(${newest} compiles_${name})
+    if(NOT compiles_${name})
+      return()
+    endif()
+  endif()
+  nanobind_add_module(_${name} NOMINSIZE NB_SUPPRESS_WARNINGS modeling_roberta_repro/native/src/module.cpp)
+  target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name} ISA_HEADER="${header}" HAS_VNNI=${vnni} HAS_BF16=${bf16})
+  target_compile_options(_${name} PRIVATE -O2 -fopenmp -fno-math-errno -ffp-contract=fast -mavx2 -mfma ${instructions} ${KERNEL_FLAGS})
+  target_link_options(_${name} PRIVATE -fopenmp ${KERNEL_FLAGS})
+  install(TARGETS _${name} LIBRARY DESTINATION modeling_roberta_repro/native)
+endfunction()
+
+set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+add_kernels(avx2 isa_avx2.h 0 0)
+add_kernels(avx2_vnni isa_avx2.h 1 0 -mavxvnni)
+add_kernels(avx512 isa_avx512.h 0 0 ${avx512})
+add_kernels(avx512_vnni isa_avx512.h 1 0 ${avx512} -mavx512vnni)
+add_kernels(avx512_bf16 isa_avx512.h 1 1 ${avx512} -mavx512vnni -mavx512bf16)

@@ -1,0 +1,46 @@
+"""A frozen linear layer, with its weights in the kernels' panels.
+
+Shapes: I = input width, O = output width.
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..frozen_linear import Evening, FrozenLinear
+from .operators import Weights, project
+
+
+class NativeLinear(FrozenLinear):
+    def __init__(
+        self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, evening: Evening | None, gelu: bool
+    ) -> None:
+        super().__init__(gelu)
+        self.build, self.dtype = build, weight.dtype
+        steps = factors = None
+        if evening is not None:
+            weight, bias, factors = evening.folded_into(weight, bias)
+        if precision == "int8":
+            scales = _int8_scales(weight, build.HAS_VNNI)
+            levels = (weight / scales[:, None]).round_()
+            weight, steps = levels.to(torch.int8), torch.stack([scales, scales * levels.sum(1)])
+        self.weights = Weights(precision, weight, bias, steps, factors, packed_by=build)
+
+    def apply_to(self, rows: Tensor) -> Tensor:
+        return project(self.build, self.weights, rows, self.gelu).to(self.dtype)
+
+
+def _int8_scales(weight: Tensor, has_vnni: bool) -> Tensor:
+    """[O]: the finest step at which each row's levels multiply exactly."""
+    if has_vnni:
+        return weight.abs().amax(1).clamp_(min=1e-20) / 127
+    # Of every eight weights, the tile sums numbers 0, 1, 4 and 5 in 16 bits, and so the other four. Inputs are at most
+    # 255, so the levels of one sign may add up to 128, of which rounding can take 2. That is finer than 7 bits.
+    eights = weight.unflatten(1, (-1, 8))
+    sums = [
+        sum(eights[..., first + place].mul(sign).clamp_(min=0) for place in (0, 1, 4, 5)).amax(1)
+        for first in (0, 2)
+        for sign in (1, -1)
+    ]
+    return torch.stack(sums).amax(0).clamp_(min=1e-20) / 126

@@ -1,0 +1,153 @@
+// Attention, for one head of one sequence at a time. Its keys and values become panels, and its queries pass a few at
+// a time, so that scores never leave the cache.
+#pragma once
+#include "team.h"
+
+constexpr long QUERIES = 24;
+
+struct Sequences {
+    const long* starts;  // [count + 1], in rows.
+    long count;
+
+    long length(long sequence) const { return starts[sequence + 1] - starts[sequence]; }
+
+    long longest() const {
+        long longest = 0;
+        for (long sequence = 0; sequence < count; sequence++) longest = std::max(longest, length(sequence));
+        return longest;
+    }
+};
+
+// Each is [T, heads * width].
+struct Projections {
+    ConstMatrix query, key, value;
+
+    Projections from(long row, long column) const {
+        return {query.from(row, column), key.from(row, column), value.from(row, column)};
+    }
+};
+
+// The right side of a product, as panels side by side, with each column's step.
+template <class Format>
+class Panels {
+  public:
+    Panels(long most_columns, long most_depth)
+        : words(parts_of(most_columns, PANEL), most_depth * PANEL), steps(1, round_up(most_columns, PANEL)) {}
+
+    // From [count, length] floats, to multiply by their transpose.
+    void take_rows(ConstMatrix rows, long count, long length) {
+        columns = count, depth = length;
+        for (long first = 0; first < columns; first += PANEL) {
+            float* panel = words[first / PANEL];
+            pack_rows(rows.from(first), std::min<long>(PANEL, columns - first), depth, panel);
+            if (!IS_FP32<Format>) pack_columns<Format>({panel, PANEL}, PANEL, depth, panel, steps[0] + first);
+        }
+    }
+
+    // From [length, count] floats.
+    void take_columns(ConstMatrix from, long count, long length) {
+        columns = count, depth = length;
+        for (long first = 0; first < columns; first += PANEL) {
+            pack_columns<Format>(from.from(0, first), columns - first, depth, words[first / PANEL], steps[0] + first);
+        }
+    }
+
+    // `out` has room for whole panels.
+    void multiply_into(Matrix out, ConstMatrix rows, long count, bool adding = false) const {
+        for (long first = 0; first < columns; first += PANEL) {
+            multiply<Format>(rows, count, words[first / PANEL], words_for<Format>(depth), out.from(0, first), adding);
+        }
+    }
+
+    // A vector of such a product, times its columns' steps.
+    INLINED Floats scaled(const float* sums, long column) const {
+        return IS_FP32<Format> ? load(sums + column) : load(sums + column) * load(steps[0] + column);
+    }
+
+  private:
+    Scratch words, steps;
+    long columns = 0, depth = 0;
+};
+
+// One thread's room for attention.
+template <class Format>
+class Head {
+  public:
+    Head(long longest, long width)
+        : width(width),
+          keys(longest, width),
+          values(width, longest),
+          scores(QUERIES, round_up(longest, PANEL)),
+          mixed(QUERIES, round_up(width, PANEL)),
+          words(QUERIES, round_up(std::max(longest, width), LANES)) {}
+
+    void attend(Projections in, long length, Matrix context) {
+        keys.take_rows(in.key, length, width);
+        values.take_columns(in.value, width, length);
+        for (long first = 0; first < length; first += QUERIES) {
+            const long count = std::min(QUERIES, length - first);
+            float sums[QUERIES];
+            keys.multiply_into(scores.matrix(), encoded(in.query.from(first), count, width), count);
+            for (long r = 0; r < count; r++) sums[r] = exponentiate(scores[r], length, steps[r]);
+            values.multiply_into(mixed.matrix(), encoded(scores.matrix(), count, length), count);
+            for (long r = 0; r < count; r++) {
+                const float factor = steps[r] / sums[r];
+                for_vectors(width, [&](long i, long n) INLINED {
+                    store(context[first + r] + i, values.scaled(mixed[r], i) * factor, n);
+                });
+            }
+        }
+    }
+
+  private:
+    long width;
+    Panels<Format> keys, values;
+    Scratch scores, mixed, words;
+    float steps[QUERIES] = {};  // Of the rows that were encoded last.
+
+    ConstMatrix encoded(ConstMatrix rows, long count, long length) {
+        if constexpr (IS_FP32<Format>) {
+            std::fill_n(steps, count, 1.f);
+            return rows;
+        } else {
+            for (long r = 0; r < count; r++) steps[r] = Format::encode(rows[r], length, words[r]).step;
+            return words.matrix();
+        }
+    }
+
+    // Turns a row of scores into the softmax's numerators, and returns their sum.
+    float exponentiate(float* row, long length, float step) const {
+        Floats highest = splat(-INFINITY), sums{};
+        for_vectors(length, [&](long i, long n) INLINED {
+            highest = larger(highest, keep_first(keys.scaled(row, i), n, -INFINITY));
+        });
+        const float peak = across_lanes(highest, larger), factor = step * LOG2_E / std::sqrt(float(width));
+        for_vectors(length, [&](long i, long n) INLINED {
+            Floats numerators = keep_first(power_of_two((keys.scaled(row, i) - peak) * factor), n);
+            store(row + i, numerators);
+            sums += numerators;
+        });
+        return sum_of(sums);
+    }
+};
+
+template <class Format>
+class Attention {
+  public:
+    Attention(int threads, long longest, long heads, long width) : heads(heads), width(width) {
+        for (int thread = 0; thread < threads; thread++) rooms.emplace_back(longest, width);
+    }
+
+    // Row 0 of each matrix is the first sequence's first.
+    void attend(Team& team, Sequences sequences, Projections in, Matrix context) {
+        team.share(sequences.count * heads, [&](long item) {
+            const long sequence = item / heads, column = item % heads * width;
+            const long row = sequences.starts[sequence] - sequences.starts[0];
+            rooms[team.rank].attend(in.from(row, column), sequences.length(sequence), context.from(row, column));
+        });
+    }
+
+  private:
+    long heads, width;
+    std::vector<Head<Format>> rooms;
+};

@@ -1,0 +1,127 @@
+// The number formats of a product. Each operand is read a word of four bytes at a time, so formats differ only in how
+// many values share a word, and in the instruction that multiplies them.
+//
+// Words are stored as floats, whatever they hold. A format has:
+//   PER_WORD, STEP, ROWS  values in a word, words that `add` takes at once, and rows of a tile
+//   add                   adds the products of a row's words and a panel's to the sums
+//   encode                a row of floats as words, padded with zeros to whole vectors of values
+//   levels                for attention's panels: values that are already scaled, each in the low half of its lane
+#pragma once
+#include "vectors.h"
+
+// A value is its level times `step`, plus `origin`.
+struct Scale {
+    float step = 1, origin = 0;
+};
+
+template <class Narrow>
+inline void store_narrowed(float* words, long start, Ints levels) {
+    typedef Narrow Narrows __attribute__((vector_size(LANES * sizeof(Narrow))));
+    Narrows narrowed = __builtin_convertvector(levels, Narrows);
+    std::memcpy(reinterpret_cast<char*>(words) + start * sizeof(Narrow), &narrowed, sizeof narrowed);
+}
+
+struct Fp32 {
+    static constexpr int PER_WORD = 1, STEP = 1, ROWS = 6;
+    using Sums = Floats;
+
+    static Sums add(Sums sums, const Ints* row, const Ints* panel) {
+        return multiply_add((Floats)*row, (Floats)*panel, sums);
+    }
+};
+
+#if HAS_BF16
+struct Bf16 {
+    static constexpr int PER_WORD = 2, STEP = 1, ROWS = 6;
+    using Sums = Floats;
+
+    static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_bf16(sums, *row, *panel); }
+
+    static Floats step_for(Floats) { return splat(1); }
+
+    static Ints levels(Floats x) {
+        Bits nearest_even = ((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16;
+        return x == x ? (Ints)nearest_even : Ints{} + 0x7fc0;
+    }
+
+    static Scale encode(const float* row, long width, float* words) {
+        for_vectors(width, [&](long i, long n) INLINED { store_narrowed<int16_t>(words, i, levels(load(row + i, n))); });
+        return {};
+    }
+};
+#else
+using Bf16 = Fp32;  // The weights are widened a panel at a time, so only half as many bytes are read.
+#endif
+
+// For attention in an int8 model. Each row and column is scaled to a Euclidean length of 32,000, so that every value
+// fits 16 bits and, by Cauchy-Schwarz, every sum fits 32, however long the text is.
+struct Int16 {
+    static constexpr int PER_WORD = 2, STEP = 1, ROWS = 6;
+    using Sums = Ints;
+
+    static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_shorts(sums, *row, *panel); }
+
+    static float step_for(float squares) { return std::sqrt(squares + 1e-36f) / 32000; }
+
+    static Floats step_for(Floats squares) {
+        for (int lane = 0; lane < LANES; lane++) squares[lane] = step_for(squares[lane]);
+        return squares;
+    }
+
+    static Ints levels(Floats x) { return rounded(x); }
+
+    static Scale encode(const float* row, long width, float* words) {
+        Floats squares{};
+        for_vectors(width, [&](long i, long n) INLINED { squares += load(row + i, n) * load(row + i, n); });
+        float step = step_for(sum_of(squares)), inverse = 1 / step;
+        for_vectors(width, [&](long i, long n) INLINED {
+            store_narrowed<int16_t>(words, i, levels(load(row + i, n) * inverse));
+        });
+        return {step, 0};
+    }
+};
+
+// Unsigned rows, each over its own range, times signed weights.
+struct Int8 {
+    static constexpr int PER_WORD = 4;
+    using Sums = Ints;
+
+#if HAS_VNNI
+    static constexpr int STEP = 1, ROWS = 6;
+
+    static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_bytes(sums, *row, *panel); }
+#else
+    static constexpr int STEP = 2, ROWS = 4;
+
+    // Four products share 16 bits before they are widened, which takes three multiplications where the usual way
+    // takes four. The weights' scales are chosen so that no such sum can overflow: see `_int8_scales` in frozen.py.
+    static Sums add(Sums sums, const Ints* row, const Ints* panel) {
+        Ints shorts = add_shorts(byte_pairs(row[0], panel[0]), byte_pairs(row[1], panel[1]));
+        return dot_shorts(sums, shorts, Ints{} + 0x10001);
+    }
+#endif
+
+    static Scale encode(const float* row, long width, float* words) {
+        Floats low{}, high{}, nans{};
+        for_vectors(width, [&](long i, long n) INLINED {
+            Floats x = load(row + i, n);
+            low = smaller(low, x), high = larger(high, x), nans = (Floats)((Ints)nans | (Ints)(x * 0));
+        });
+        float lowest = across_lanes(low, smaller), highest = across_lanes(high, larger);
+        // Zero gets a level of its own: GELU leaves many values there, and they would all be off in one direction.
+        float step = (highest - lowest + 1e-30f) / 254 + sum_of(nans), inverse = 1 / step;
+        float zero = std::ceil(-lowest * inverse);
+        for_vectors(width, [&](long i, long n) INLINED {
+            store_narrowed<uint8_t>(words, i, rounded(multiply_add(load(row + i, n), splat(inverse), splat(zero))));
+        });
+        return {step, -zero * step};
+    }
+};
+
+template <class Format>
+constexpr bool IS_FP32 = Format::PER_WORD == 1;
+
+template <class Format>
+constexpr long words_for(long width) {
+    return parts_of(width, Format::PER_WORD);
+}

@@ -1,0 +1,47 @@
+// AVX2 with FMA, and AVX-VNNI if HAS_VNNI: sixteen registers of eight lanes.
+#pragma once
+#include <immintrin.h>
+
+constexpr int LANES = 8;
+constexpr int VECTORS = 2;  // Across a tile. With six rows, its sums take twelve registers.
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int __attribute__((vector_size(32)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+
+// Both give `b` if either is NaN.
+inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+inline __m256i first_lanes(long count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
+inline Floats load_first(const float* from, long count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+inline void store_first(float* to, Floats x, long count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
+
+// Four columns of LANES rows, each as a vector.
+inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+    Floats rows[4];
+    for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
+    Floats low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
+    Floats high[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+    columns[0] = _mm256_shuffle_ps(low[0], low[1], 0x44), columns[1] = _mm256_shuffle_ps(low[0], low[1], 0xee);
+    columns[2] = _mm256_shuffle_ps(high[0], high[1], 0x44), columns[3] = _mm256_shuffle_ps(high[0], high[1], 0xee);
+}
+
+#if HAS_VNNI
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
+inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
+#else
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm("" : "+x"(sums));  // Left alone, GCC regroups a tile's sums until they no longer fit the registers.
+    return sums;
+}
+inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+#endif

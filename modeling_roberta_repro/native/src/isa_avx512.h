@@ -1,0 +1,52 @@
+// AVX-512 F, BW, DQ and VL, with VNNI if HAS_VNNI and bf16 if HAS_BF16: thirty-two registers of sixteen lanes.
+#pragma once
+#include <immintrin.h>
+
+constexpr int LANES = 16;
+constexpr int VECTORS = 4;  // Across a tile. With six rows, its sums take twenty-four registers.
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int __attribute__((vector_size(64)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+
+// Both give `b` if either is NaN.
+inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
+inline __mmask16 first_lanes(long count) { return __mmask16((1u << count) - 1); }
+inline Floats load_first(const float* from, long count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+inline void store_first(float* to, Floats x, long count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+
+// Four columns of LANES rows, each as a vector.
+inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+    Floats rows[4];
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm512_broadcast_f32x4(_mm_loadu_ps(from + i * stride));
+        rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps(from + (i + 4) * stride), 1);
+        rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps(from + (i + 8) * stride), 2);
+        rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps(from + (i + 12) * stride), 3);
+    }
+    Floats low[] = {_mm512_unpacklo_ps(rows[0], rows[1]), _mm512_unpacklo_ps(rows[2], rows[3])};
+    Floats high[] = {_mm512_unpackhi_ps(rows[0], rows[1]), _mm512_unpackhi_ps(rows[2], rows[3])};
+    columns[0] = _mm512_shuffle_ps(low[0], low[1], 0x44), columns[1] = _mm512_shuffle_ps(low[0], low[1], 0xee);
+    columns[2] = _mm512_shuffle_ps(high[0], high[1], 0x44), columns[3] = _mm512_shuffle_ps(high[0], high[1], 0xee);
+}
+
+#if HAS_VNNI
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+#else
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) { return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm512_add_epi16((__m512i)a, (__m512i)b); }
+#endif
+
+#if HAS_BF16
+inline Floats dot_bf16(Floats sums, Ints a, Ints b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#endif

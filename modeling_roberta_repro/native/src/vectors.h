@@ -1,0 +1,94 @@
+// Arithmetic on vectors, written once for every instruction set.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include ISA_HEADER
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINED __attribute__((always_inline))
+
+using Bits = unsigned __attribute__((vector_size(sizeof(Floats))));
+
+constexpr int PANEL = VECTORS * LANES;  // The columns of a tile.
+constexpr float LOG2_E = 1.44269504f;
+
+constexpr long parts_of(long count, long size) { return (count + size - 1) / size; }
+constexpr long round_up(long count, long size) { return parts_of(count, size) * size; }
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+inline Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
+
+inline Ints lane_numbers() {
+    Ints numbers{};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// Lanes from `count` on are read as zeros, and are not written.
+inline INLINED Floats load(const float* from, long count = LANES) {
+    if (count < LANES) return load_first(from, count);
+    Floats x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+}
+
+inline INLINED void store(float* to, Floats x, long count = LANES) {
+    if (count < LANES) return store_first(to, x, count);
+    std::memcpy(to, &x, sizeof x);
+}
+
+inline INLINED Floats keep_first(Floats x, long count, float filler = 0) {
+    return count < LANES ? (lane_numbers() < int(count) ? x : splat(filler)) : x;
+}
+
+// Calls work(start, count) for each vector of a row. `count` is a constant in all but the last call.
+template <class Work>
+inline INLINED void for_vectors(long width, Work work) {
+    long start = 0;
+    for (; start + LANES <= width; start += LANES) work(start, LANES);
+    if (start < width) work(start, width - start);
+}
+
+template <class Join>
+inline float across_lanes(Floats x, Join join) {
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) x = join(x, __builtin_shuffle(x, lane_numbers() ^ gap));
+    return x[0];
+}
+
+inline float sum_of(Floats x) {
+    return across_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+
+template <int N>
+inline INLINED Floats polynomial(Floats x, const float (&coefficients)[N]) {
+    Floats sum = splat(coefficients[N - 1]);
+    UNROLLED for (int i = N - 2; i >= 0; i--) sum = multiply_add(sum, x, splat(coefficients[i]));
+    return sum;
+}
+
+// For x up to 127. The minimax fit on [-1/2, 1/2] is off by a share of 1e-7.
+inline INLINED Floats power_of_two(Floats x) {
+    x = larger(splat(-100), x);  // Smaller results would only lead to denormals, which are slow.
+    constexpr float rounder = (3 << 22) + 127;  // Adding it leaves x's whole part, as an exponent, in the low bits.
+    Floats whole = x + rounder;
+    Floats rest = polynomial(x - (whole - rounder),
+                             {1.f, .693146978f, .24022242f, .0555073376f, .00967151657f, .00132647369f});
+    return rest * (Floats)((Bits)whole << 23);
+}
+
+constexpr float FURTHEST_TAIL = 6.5f;
+
+// The normal distribution's mass beyond t, for t in [0, FURTHEST_TAIL]. A minimax fit, off by 7e-8 / max(t, 1).
+inline INLINED Floats normal_tail(Floats t) {
+    return power_of_two(polynomial(t, {-1.f, -1.15111166f, -.45913626f, -.0527529387f, .00747755003f, -4.79467653e-4f,
+                                       -3.61834166e-5f, 6.46728916e-6f}));
+}
+
+inline INLINED Floats gelu(Floats x) {
+    Floats t = smaller(splat(FURTHEST_TAIL), absolute(x));
+    return multiply_add(-t, normal_tail(t), larger(Floats{}, x));
+}

@@ -1,0 +1,73 @@
+"""Encoder layers as the kernels read them, unless someone could tell that their modules were not called."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import GELUActivation
+
+from ..capabilities import is_hooked, is_plain
+from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
+from .frozen import NativeLinear
+from .operators import Layer, Norm, Unfit, Weights
+
+_KINDS = (EncoderLayer, Attention, SelfAttention, AddAndNorm, Intermediate, NativeLinear)
+# As they were at import, so that a patched class is noticed too.
+_FORWARDS = {kind: kind.forward for kind in (*_KINDS, nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity)}
+
+
+def described(layer: nn.Module, precision: str) -> Layer:
+    """`precision` is for weights that are not frozen. Raises `Unfit` if the modules have to be called."""
+    parts = _parts(layer, EncoderLayer)
+    attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
+    own, expansion, activation = attention["self"], intermediate["dense"], intermediate.get("intermediate_act_fn")
+    projections = _parts(own, SelfAttention)
+    if own.training and projections["dropout"].p:
+        raise Unfit("Dropout is on.")
+    gelu_is_fused = type(expansion) is NativeLinear and expansion.gelu
+    if not (is_plain(activation, nn.Identity) if gelu_is_fused else is_exact_gelu(activation)):
+        raise Unfit("The activation is not GELU.")
+    names = ("joined",) if "joined" in projections else ("query", "key", "value")
+    return Layer(
+        own.num_attention_heads,
+        [_weights(projections[name], precision) for name in names],
+        *_add_and_norm(attention["output"], precision),
+        _weights(expansion, precision),
+        *_add_and_norm(parts["output"], precision),
+    )
+
+
+def is_exact_gelu(activation: Any) -> bool:
+    return is_plain(activation, GELUActivation) and activation.act is functional.gelu
+
+
+def check_needs_no_gradient(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        raise Unfit("A gradient is wanted.")
+
+
+def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
+    parts = _parts(block, AddAndNorm)
+    weights, norm, dropout = _weights(parts["dense"], precision), parts["LayerNorm"], parts["dropout"]
+    _parts(norm, nn.LayerNorm), _parts(dropout, nn.Dropout)
+    if dropout.training and dropout.p:
+        raise Unfit("Dropout is on.")
+    check_needs_no_gradient(*norm._parameters.values())
+    return weights, Norm(norm, weights.outputs)
+
+
+def _weights(linear: Any, precision: str) -> Weights:
+    if type(linear) is NativeLinear and not is_hooked(linear):
+        return linear.weights
+    _parts(linear, nn.Linear)
+    weight, bias = linear.weight, linear.bias
+    check_needs_no_gradient(weight, bias)
+    return Weights(precision, weight, bias)
+
+
+def _parts(module: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:
+    """The children of a plain module. Reading them as attributes would take a twentieth of a short call."""
+    if not is_plain(module, kind) or kind.forward is not _FORWARDS[kind]:
+        raise Unfit(f"A {kind.__name__} is hooked, patched or replaced.")
+    return module._modules
