@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNELS := CMakeLists.txt $(wildcard modeling_roberta_repro/native/src/*)
+EMULATION := tests/support/emulation
+KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
 
-.PHONY: install quickstart test lint bench
+.PHONY: install quickstart test test-emulated test-sanitized test-installs lint bench
 
 install: .venv/has-dev
 
@@ -11,25 +14,46 @@ quickstart: .venv/has-core
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/has-dev
+test-emulated: build/emulated/built
+	KERNEL_BUILDS=build/emulated $(KERNEL_TESTS)
+
+# Python itself is not built for the sanitizer, which so has to be loaded first, and would report its leaks.
+test-sanitized: build/sanitized/built
+	KERNEL_BUILDS=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(KERNEL_TESTS)
+
+test-installs:
+	for way in wheel sdist git no-compiler; do bash .ci/try-install $$way || exit 1; done
+
+lint: .venv/has-dev build/emulated/built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNELS)) $(EMULATION)/*.h
 
 # BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
 bench: .venv/has-core .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(BENCH)
+
+# Every instruction set, with those past AVX2 emulated.
+build/emulated/built: FLAGS := -O1;-Wall;-Wextra;-Werror
+build/sanitized/built: FLAGS := -O1;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all
+build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
+	$(BIN)/cmake -S . -B $(@D) --log-level=ERROR -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-DEMULATION=$(abspath $(EMULATION)) "-DKERNEL_FLAGS=$(FLAGS)"
+	$(BIN)/cmake --build $(@D) --parallel 2
+	touch $@
 
 .venv-peers/has-peers: benchmarks/speed/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@
 
-.venv/has-core: pyproject.toml constraints.txt
+.venv/has-core: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --config-settings build-dir=build/install
 	touch $@
 
-.venv/has-dev: .venv/has-core
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+.venv/has-dev: pyproject.toml constraints.txt | .venv/has-core
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --config-settings build-dir=build/install
 	touch $@

@@ -22,7 +22,7 @@ class Unfit(ValueError):
 
 
 def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
-    """A tensor's own contiguous values in `dtype`, which stay where they are for as long as the result lives."""
+    """`tensor`, or a contiguous copy in `dtype`. The caller holds it for as long as its address is in use."""
     if (
         tensor is None
         or type(tensor) not in (Tensor, nn.Parameter)
@@ -30,10 +30,9 @@ def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
         or tensor.layout != torch.strided
         or tensor.shape != shape
         or (tensor.dtype != dtype and tensor.dtype not in (torch.float32, torch.bfloat16))
-        or (not tensor.untyped_storage().nbytes() and 0 not in shape)  # Sharding frees it between calls.
+        or not (tensor.data_ptr() or 0 in shape)  # Sharding frees it between calls.
     ):
         raise Unfit(f"The compiled kernels need a dense CPU tensor of shape {shape} in fp32 or bf16 here.")
-    tensor = tensor.detach()
     return tensor if tensor.dtype == dtype and tensor.is_contiguous() else tensor.to(dtype).contiguous()
 
 
@@ -78,7 +77,7 @@ class Norm:
         if norm.normalized_shape != (width,):
             raise Unfit(f"Needed a layer norm of width {width}.")
         self.width = width
-        self.tensors = checked(norm.weight, torch.float32, width), checked(norm.bias, torch.float32, width)
+        self.tensors = [checked(norm._parameters.get(name), torch.float32, width) for name in ("weight", "bias")]
         self.fields = (self.tensors[0].data_ptr(), self.tensors[1].data_ptr(), norm.eps)
 
 

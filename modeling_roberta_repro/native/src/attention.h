@@ -87,9 +87,12 @@ class Head {
         for (long first = 0; first < length; first += QUERIES) {
             const long count = std::min(QUERIES, length - first);
             float sums[QUERIES];
-            keys.multiply_into(scores.matrix(), encoded(in.query.from(first), count, width), count);
+            for (long r = 0; r < count; r++)
+                sums[r] = IS_FP32<Format> ? 0 : dot(in.query[first + r], in.query[first + r], width);
+            keys.multiply_into(scores.matrix(), encoded(in.query.from(first), count, width, sums), count);
             for (long r = 0; r < count; r++) sums[r] = exponentiate(scores[r], length, steps[r]);
-            values.multiply_into(mixed.matrix(), encoded(scores.matrix(), count, length), count);
+            // No numerator is above 1, so their sum bounds that of their squares.
+            values.multiply_into(mixed.matrix(), encoded(scores.matrix(), count, length, sums), count);
             for (long r = 0; r < count; r++) {
                 const float factor = steps[r] / sums[r];
                 for_vectors(width, [&](long i, long n) INLINED {
@@ -105,12 +108,12 @@ class Head {
     Scratch scores, mixed, words;
     float steps[QUERIES] = {};  // Of the rows that were encoded last.
 
-    ConstMatrix encoded(ConstMatrix rows, long count, long length) {
+    ConstMatrix encoded(ConstMatrix rows, long count, long length, const float* squares) {
         if constexpr (IS_FP32<Format>) {
             std::fill_n(steps, count, 1.f);
             return rows;
         } else {
-            for (long r = 0; r < count; r++) steps[r] = Format::encode(rows[r], length, words[r]).step;
+            for (long r = 0; r < count; r++) steps[r] = Format::encode(rows[r], length, words[r], squares[r]).step;
             return words.matrix();
         }
     }
@@ -118,9 +121,8 @@ class Head {
     // Turns a row of scores into the softmax's numerators, and returns their sum.
     float exponentiate(float* row, long length, float step) const {
         Floats highest = splat(-INFINITY), sums{};
-        for_vectors(length, [&](long i, long n) INLINED {
-            highest = larger(highest, keep_first(keys.scaled(row, i), n, -INFINITY));
-        });
+        for_vectors(length, [&](long i, long n)
+                                INLINED { highest = larger(highest, keep_first(keys.scaled(row, i), n, -INFINITY)); });
         const float peak = across_lanes(highest, larger), factor = step * LOG2_E / std::sqrt(float(width));
         for_vectors(length, [&](long i, long n) INLINED {
             Floats numerators = keep_first(power_of_two((keys.scaled(row, i) - peak) * factor), n);

@@ -141,8 +141,7 @@ void run_encoder(int threads, const Job& job) {
             for (Sequences chunk : chunks) encoders[0].run(team, chunk);
             return;
         }
-        team.share(chunks.size(), [&](long chunk) {
-            Team::alone([&](Team& one) { encoders[team.rank].run(one, chunks[chunk]); });
-        });
+        team.share(chunks.size(),
+                   [&](long chunk) { Team::alone([&](Team& one) { encoders[team.rank].run(one, chunks[chunk]); }); });
     });
 }

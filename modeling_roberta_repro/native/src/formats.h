@@ -14,13 +14,6 @@ struct Scale {
     float step = 1, origin = 0;
 };
 
-template <class Narrow>
-inline void store_narrowed(float* words, long start, Ints levels) {
-    typedef Narrow Narrows __attribute__((vector_size(LANES * sizeof(Narrow))));
-    Narrows narrowed = __builtin_convertvector(levels, Narrows);
-    std::memcpy(reinterpret_cast<char*>(words) + start * sizeof(Narrow), &narrowed, sizeof narrowed);
-}
-
 struct Fp32 {
     static constexpr int PER_WORD = 1, STEP = 1, ROWS = 6;
     using Sums = Floats;
@@ -44,8 +37,8 @@ struct Bf16 {
         return x == x ? (Ints)nearest_even : Ints{} + 0x7fc0;
     }
 
-    static Scale encode(const float* row, long width, float* words) {
-        for_vectors(width, [&](long i, long n) INLINED { store_narrowed<int16_t>(words, i, levels(load(row + i, n))); });
+    static Scale encode(const float* row, long width, float* words, float = 0) {
+        for_vectors(width, [&](long i, long n) INLINED { store_shorts(words + i / 2, levels(load(row + i, n))); });
         return {};
     }
 };
@@ -70,13 +63,11 @@ struct Int16 {
 
     static Ints levels(Floats x) { return rounded(x); }
 
-    static Scale encode(const float* row, long width, float* words) {
-        Floats squares{};
-        for_vectors(width, [&](long i, long n) INLINED { squares += load(row + i, n) * load(row + i, n); });
-        float step = step_for(sum_of(squares)), inverse = 1 / step;
-        for_vectors(width, [&](long i, long n) INLINED {
-            store_narrowed<int16_t>(words, i, levels(load(row + i, n) * inverse));
-        });
+    // `squares` is at least the sum of the row's squares.
+    static Scale encode(const float* row, long width, float* words, float squares) {
+        float step = step_for(squares), inverse = 1 / step;
+        for_vectors(width,
+                    [&](long i, long n) INLINED { store_shorts(words + i / 2, levels(load(row + i, n) * inverse)); });
         return {step, 0};
     }
 };
@@ -112,7 +103,7 @@ struct Int8 {
         float step = (highest - lowest + 1e-30f) / 254 + sum_of(nans), inverse = 1 / step;
         float zero = std::ceil(-lowest * inverse);
         for_vectors(width, [&](long i, long n) INLINED {
-            store_narrowed<uint8_t>(words, i, rounded(multiply_add(load(row + i, n), splat(inverse), splat(zero))));
+            store_bytes(words + i / 4, rounded(multiply_add(load(row + i, n), splat(inverse), splat(zero))));
         });
         return {step, -zero * step};
     }

@@ -19,6 +19,16 @@ inline __m256i first_lanes(long count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5,
 inline Floats load_first(const float* from, long count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 inline void store_first(float* to, Floats x, long count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
 
+// Each lane's low 16 or 8 bits, side by side.
+inline void store_shorts(void* to, Ints x) {
+    const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi64x(0x0d0c090805040100));
+    _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(low, 0x08)));
+}
+inline void store_bytes(void* to, Ints x) {
+    const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
 // Four columns of LANES rows, each as a vector.
 inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];

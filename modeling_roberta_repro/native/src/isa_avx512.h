@@ -19,6 +19,10 @@ inline __mmask16 first_lanes(long count) { return __mmask16((1u << count) - 1); 
 inline Floats load_first(const float* from, long count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 inline void store_first(float* to, Floats x, long count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 
+// Each lane's low 16 or 8 bits, side by side.
+inline void store_shorts(void* to, Ints x) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)x)); }
+inline void store_bytes(void* to, Ints x) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
 // Four columns of LANES rows, each as a vector.
 inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];

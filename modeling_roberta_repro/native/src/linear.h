@@ -103,7 +103,8 @@ void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const
                     if constexpr (std::is_same_v<Format, Int8>) {
                         const float* steps = linear.column_steps + column + i;
                         Scale scale = operand.scale(row + r);
-                        sum = multiply_add(sum * scale.step, load(steps, n), load(steps + linear.outputs, n) * scale.origin);
+                        sum = multiply_add(sum * scale.step, load(steps, n),
+                                           load(steps + linear.outputs, n) * scale.origin);
                     }
                     finish(sum + bias, out[row + r] + column + i, n);
                 }
@@ -135,7 +136,8 @@ inline void pack_weights(int threads, const float* rows, long count, long depth,
     Team::run(threads, [&](Team& team) {
         team.share(parts_of(count, PANEL), [&](long panel) {
             long first = panel * PANEL;
-            pack_rows({rows + first * depth, depth}, std::min<long>(PANEL, count - first), depth, panels + first * depth);
+            pack_rows({rows + first * depth, depth}, std::min<long>(PANEL, count - first), depth,
+                      panels + first * depth);
         });
     });
 }

@@ -17,7 +17,8 @@ using Address = uintptr_t;
 using MatrixFields = std::tuple<Address, long>;
 using LinearFields = std::tuple<Address, Address, Address, Address, long, long, bool>;
 using NormFields = std::tuple<Address, Address, float>;
-using LayerFields = std::tuple<std::vector<LinearFields>, LinearFields, NormFields, LinearFields, LinearFields, NormFields>;
+using LayerFields =
+    std::tuple<std::vector<LinearFields>, LinearFields, NormFields, LinearFields, LinearFields, NormFields>;
 
 float* floats(Address address) { return reinterpret_cast<float*>(address); }
 
@@ -46,7 +47,8 @@ void pack(int threads, Address rows, long count, long depth, Address panels) {
     pack_weights(threads, floats(rows), count, depth, floats(panels));
 }
 
-void project(int threads, int precision, LinearFields weights, MatrixFields rows, long count, MatrixFields out, bool gelu) {
+void project(int threads, int precision, LinearFields weights, MatrixFields rows, long count, MatrixFields out,
+             bool gelu) {
     in_formats(precision, [&](auto format, auto) {
         run_linear<decltype(format)>(threads, linear(weights, precision), matrix(rows), count, matrix(out), gelu);
     });

@@ -28,7 +28,8 @@ struct Ahead {
 };
 
 template <class Format, int ROWS>
-inline INLINED void add_step(typename Format::Sums (&sums)[ROWS][VECTORS], ConstMatrix rows, const float* panel, long k) {
+inline INLINED void add_step(typename Format::Sums (&sums)[ROWS][VECTORS], ConstMatrix rows, const float* panel,
+                             long k) {
     Ints columns[VECTORS][Format::STEP], row[Format::STEP];
     UNROLLED for (int s = 0; s < Format::STEP; s++) {
         UNROLLED for (int v = 0; v < VECTORS; v++) columns[v][s] = (Ints)load(panel + (k + s) * PANEL + v * LANES);
@@ -45,7 +46,8 @@ inline INLINED void add_step(typename Format::Sums (&sums)[ROWS][VECTORS], Const
 
 // Writes [ROWS][PANEL] sums, or adds to them.
 template <class Format, int ROWS>
-__attribute__((noinline)) void tile(ConstMatrix rows, const float* panel, long depth, Matrix out, bool adding, Ahead ahead) {
+__attribute__((noinline)) void tile(ConstMatrix rows, const float* panel, long depth, Matrix out, bool adding,
+                                    Ahead ahead) {
     typename Format::Sums sums[ROWS][VECTORS] = {};
     long k = 0;
     for (; k + 4 <= depth; k += 4, ahead.next += ahead.pace) {
@@ -71,7 +73,7 @@ inline void multiply_few(ConstMatrix rows, long count, const float* panel, long 
         if (count < ROWS) return multiply_few<Format, ROWS - 1>(rows, count, panel, depth, out, ahead, adding);
     }
     // One long sum of floats would round more than a BLAS does.
-    const long stretch = std::is_same_v<typename Format::Sums, Floats> ? 256 : depth;
+    const long stretch = std::is_same_v<typename Format::Sums, Floats> ? 768 : depth;
     for (long k = 0; k < depth; k += stretch) {
         long words = std::min(stretch, depth - k);
         tile<Format, ROWS>(rows.from(0, k), panel + k * PANEL, words, out, adding || k, ahead);

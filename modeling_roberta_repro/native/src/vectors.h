@@ -63,6 +63,12 @@ inline float sum_of(Floats x) {
     return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
 
+inline float dot(const float* a, const float* b, long width) {
+    Floats sums{};
+    for_vectors(width, [&](long i, long n) INLINED { sums += load(a + i, n) * load(b + i, n); });
+    return sum_of(sums);
+}
+
 template <int N>
 inline INLINED Floats polynomial(Floats x, const float (&coefficients)[N]) {
     Floats sum = splat(coefficients[N - 1]);
@@ -72,11 +78,11 @@ inline INLINED Floats polynomial(Floats x, const float (&coefficients)[N]) {
 
 // For x up to 127. The minimax fit on [-1/2, 1/2] is off by a share of 1e-7.
 inline INLINED Floats power_of_two(Floats x) {
-    x = larger(splat(-100), x);  // Smaller results would only lead to denormals, which are slow.
+    x = larger(splat(-60), x);                  // Smaller results would only lead to denormals, which are slow.
     constexpr float rounder = (3 << 22) + 127;  // Adding it leaves x's whole part, as an exponent, in the low bits.
     Floats whole = x + rounder;
-    Floats rest = polynomial(x - (whole - rounder),
-                             {1.f, .693146978f, .24022242f, .0555073376f, .00967151657f, .00132647369f});
+    Floats rest =
+        polynomial(x - (whole - rounder), {1.f, .693146978f, .24022242f, .0555073376f, .00967151657f, .00132647369f});
     return rest * (Floats)((Bits)whole << 23);
 }
 

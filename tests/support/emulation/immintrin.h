@@ -1,0 +1,118 @@
+// Plain loops in place of the instructions past AVX2, so that any machine can test the kernels that use them.
+#pragma once
+#pragma GCC system_header
+#include_next <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace emulated {
+
+template <class Part, class Vector>
+Part part(const Vector& vector, int index) {
+    Part value;
+    std::memcpy(&value, reinterpret_cast<const char*>(&vector) + index * sizeof value, sizeof value);
+    return value;
+}
+
+// A vector whose parts are make(0), make(1) and so on.
+template <class Vector, class Part, class Make>
+__attribute__((noinline)) Vector each(Make make) {
+    Part parts[sizeof(Vector) / sizeof(Part)];
+    for (unsigned i = 0; i < sizeof(Vector) / sizeof(Part); i++) parts[i] = Part(make(i));
+    return part<Vector>(parts, 0);
+}
+
+template <class A, class B, int COUNT, class Vector>
+int64_t dot(const Vector& a, const Vector& b, int lane) {
+    int64_t sum = 0;
+    for (int i = lane * COUNT; i < (lane + 1) * COUNT; i++) sum += int64_t(part<A>(a, i)) * part<B>(b, i);
+    return sum;
+}
+
+template <class A, class B, class Vector>
+Vector add_dot(Vector sums, Vector a, Vector b) {
+    return each<Vector, int32_t>([&](int i) { return part<int32_t>(sums, i) + dot<A, B, 4 / sizeof(A)>(a, b, i); });
+}
+
+template <class Make>
+__m512 floats(Make make) {
+    return each<__m512, float>(make);
+}
+
+inline __m512 fmadd(__m512 a, __m512 b, __m512 c) {
+    return floats([&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+}
+inline __m512 max(__m512 a, __m512 b) {
+    return floats([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
+inline __m512 min(__m512 a, __m512 b) {
+    return floats([&](int i) { return a[i] < b[i] ? a[i] : b[i]; });
+}
+inline __m512i round(__m512 a) {
+    return each<__m512i, int32_t>([&](int i) { return _mm_cvtss_si32(_mm_set_ss(a[i])); });
+}
+inline __m512 load(__mmask16 mask, const float* from) {
+    return floats([&](int i) { return mask >> i & 1 ? from[i] : 0; });
+}
+inline void store(float* to, __mmask16 mask, __m512 a) {
+    for (int i = 0; i < 16; i++) {
+        if (mask >> i & 1) to[i] = a[i];
+    }
+}
+inline __m512 broadcast(__m128 a) {
+    return floats([&](int i) { return a[i % 4]; });
+}
+inline __m512 insert(__m512 a, __m128 b, int quarter) {
+    return floats([&](int i) { return i / 4 == quarter ? b[i % 4] : a[i]; });
+}
+inline __m512 unpack(__m512 a, __m512 b, int first) {
+    return floats([&](int i) { return (i % 2 ? b : a)[i / 4 * 4 + first + i % 4 / 2]; });
+}
+inline __m512 shuffle(__m512 a, __m512 b, int order) {
+    return floats([&](int i) { return (i % 4 < 2 ? a : b)[i / 4 * 4 + (order >> 2 * (i % 4) & 3)]; });
+}
+template <class Vector, class Part>
+Vector narrow(__m512i a) {
+    return each<Vector, Part>([&](int i) { return part<int32_t>(a, i); });
+}
+inline __m512i maddubs(__m512i a, __m512i b) {
+    return each<__m512i, int16_t>([&](int i) {
+        int64_t sum = dot<uint8_t, int8_t, 2>(a, b, i);
+        return sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
+    });
+}
+inline __m512i add_shorts(__m512i a, __m512i b) {
+    return each<__m512i, int16_t>([&](int i) { return part<int16_t>(a, i) + part<int16_t>(b, i); });
+}
+inline __m512 dot_bf16(__m512 sums, __m512bh a, __m512bh b) {
+    auto wide = [](const __m512bh& x, int i) { return part<float>(uint32_t(part<uint16_t>(x, i)) << 16, 0); };
+    return floats(
+        [&](int i) { return sums[i] + wide(a, 2 * i + 1) * wide(b, 2 * i + 1) + wide(a, 2 * i) * wide(b, 2 * i); });
+}
+
+}  // namespace emulated
+
+#undef _mm512_insertf32x4
+#undef _mm512_shuffle_ps
+#define _mm256_dpbusd_avx_epi32 emulated::add_dot<uint8_t, int8_t>
+#define _mm256_dpwssd_avx_epi32 emulated::add_dot<int16_t, int16_t>
+#define _mm512_add_epi16 emulated::add_shorts
+#define _mm512_broadcast_f32x4 emulated::broadcast
+#define _mm512_cvtepi32_epi16 emulated::narrow<__m256i, int16_t>
+#define _mm512_cvtepi32_epi8 emulated::narrow<__m128i, int8_t>
+#define _mm512_cvtps_epi32 emulated::round
+#define _mm512_dpbf16_ps emulated::dot_bf16
+#define _mm512_dpbusd_epi32 emulated::add_dot<uint8_t, int8_t>
+#define _mm512_dpwssd_epi32 emulated::add_dot<int16_t, int16_t>
+#define _mm512_fmadd_ps emulated::fmadd
+#define _mm512_insertf32x4 emulated::insert
+#define _mm512_madd_epi16(a, b) emulated::add_dot<int16_t, int16_t>(__m512i{}, a, b)
+#define _mm512_maddubs_epi16 emulated::maddubs
+#define _mm512_mask_storeu_ps emulated::store
+#define _mm512_maskz_loadu_ps emulated::load
+#define _mm512_max_ps emulated::max
+#define _mm512_min_ps emulated::min
+#define _mm512_shuffle_ps emulated::shuffle
+#define _mm512_unpackhi_ps(a, b) emulated::unpack(a, b, 2)
+#define _mm512_unpacklo_ps(a, b) emulated::unpack(a, b, 0)
