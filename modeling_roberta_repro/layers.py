@@ -205,9 +205,12 @@ class ClassificationHead(nn.Module):
         return self.out_proj(self.dropout(choose(first.device).project(self.dense, first).tanh()))
 
 
+_TAKE_KERNELS = (Embeddings.forward, AddAndNorm.forward, Intermediate.forward)
+
+
 def call_with(kernels: Kernels, module: nn.Module, *inputs: object) -> Tensor:
-    """A module that a user put in the place of ours knows nothing of kernels."""
-    is_ours = type(module) in (Embeddings, AddAndNorm, Intermediate) and "forward" not in vars(module)
+    """A module or a `forward` that a user put in the place of ours knows nothing of kernels."""
+    is_ours = getattr(module.forward, "__func__", None) in _TAKE_KERNELS
     return module(*inputs, kernels=kernels) if is_ours else module(*inputs)
 
 

@@ -1,13 +1,16 @@
-"""Choosing the device and the precision."""
+"""Choosing the device, the kernels and the precision."""
 
 import psutil
 import torch
 
 from modeling_roberta_repro.capabilities import cpu_has_bf16
+from modeling_roberta_repro.kernels import choose
+from modeling_roberta_repro.native import instruction_sets
 from tokenization.errors import InputError
 
 
 def choose_device(name: str | None) -> torch.device:
+    _check_kernel_settings()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         return accelerator or torch.device("cpu")
@@ -17,6 +20,23 @@ def choose_device(name: str | None) -> torch.device:
     if name not in present:
         raise InputError(f"--device {name} is not available to torch here. Choose from: {', '.join(present)}.")
     return torch.device(name)
+
+
+def _check_kernel_settings() -> None:
+    try:
+        instruction_sets.allowed()
+        choose(torch.device("cpu"))
+    except (ValueError, instruction_sets.Unavailable) as error:
+        raise InputError(str(error)) from None
+
+
+def why_no_compiled_kernels() -> str:
+    """With the remedy. Empty if they are there."""
+    try:
+        instruction_sets.load()
+    except instruction_sets.Unavailable as reason:
+        return str(reason)
+    return ""
 
 
 def has_bf16(device: torch.device) -> bool:

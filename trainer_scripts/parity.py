@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
+from modeling_roberta_repro.kernels import choose
 from tokenization.tokenizer_files import load_tokenizer
 
-from .hardware import choose_device
+from .hardware import choose_device, why_no_compiled_kernels
 from .loading import load_model, saved_head
 from .parity_texts import PASSAGE, SENTENCES
 from .results import Result, say
@@ -48,20 +49,32 @@ def run(options: Namespace) -> Result:
     stock = _load_stock(options.model, head, ours).to(device)
     absolute = OFFICIAL_LIMITS if options.model in OFFICIAL_NAMES else {}
 
+    frozen = load_model(options.model, head=None, dtype=torch.float32).to(device).freeze_for_inference()
+    kernels = choose(device)
+    instruction_set = getattr(kernels, "instruction_set", None)
+
     comparisons: list[Comparison] = []
     for case, batch in _cases(tokenizer, min(512, longest_sequence(ours.config))).items():
         say(f"Comparing on {case} input.")
         inputs = {name: tensor.to(device) for name, tensor in _with_labels(batch, head, ours, tokenizer).items()}
-        comparisons += _compare(case, ours, stock, inputs, absolute)
+        comparisons += _compare(case, ours, frozen, stock, inputs, absolute)
     failed = [c for c in comparisons if not c.passed]
-    fields = {"model": options.model, "passed": not failed, "comparisons": [asdict(c) for c in comparisons]}
+    fields = {
+        "model": options.model,
+        "passed": not failed,
+        "kernels": kernels.name,
+        "instruction_set": instruction_set,
+        "comparisons": [asdict(c) for c in comparisons],
+    }
     failure = ""
     if failed:
         failure = (
             f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
             f"{failed[0].quantity} on {failed[0].input} input. Use stock Transformers for it, and please report this."
         )
-    return Result(fields, text=_table(comparisons), failure=failure)
+    heading = f"kernels: {kernels.name}" + (f" ({instruction_set})" if instruction_set else "")
+    advice = why_no_compiled_kernels() if device.type == "cpu" else ""
+    return Result(fields, text=f"{heading}\n{_table(comparisons)}", advice=advice, failure=failure)
 
 
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
@@ -108,7 +121,7 @@ def _with_labels(
 
 
 def _compare(
-    case: str, ours: PreTrainedModel, stock: PreTrainedModel, inputs: dict[str, Tensor], absolute: dict[str, float]
+    case: str, ours: PreTrainedModel, frozen: PreTrainedModel, stock: PreTrainedModel, inputs: dict[str, Tensor], absolute: dict[str, float]
 ) -> Iterator[Comparison]:
     real = inputs["attention_mask"].bool().flatten(0, -2)
 
@@ -121,11 +134,17 @@ def _compare(
     expected = _stock_output(stock, inputs, real)
     with torch.no_grad():
         output = ours.eval()(**inputs, output_hidden_states=True)
+        # With no hidden states asked for, the whole encoder is one call, as it is in the commands.
+        frozen_output = frozen(**inputs)
+        texts = (inputs[name].flatten(0, -2) for name in ("input_ids", "attention_mask"))
+        frozen_states = frozen.base_model(*texts).last_hidden_state
     for layer, states in enumerate(zip(output.hidden_states, expected.hidden_states, strict=True)):
         yield compare("hidden", f"layer {layer}" if layer else "embeddings", *states)
+    yield compare("hidden", "frozen, last layer", frozen_states, expected.hidden_states[-1])
     for name in ("logits", "start_logits", "end_logits"):
         if name in expected:
             yield compare("logits", name, output[name], expected[name], floor=1.0)
+            yield compare("logits", f"frozen, {name}", frozen_output[name], expected[name], floor=1.0)
 
     # Training mode with no hidden states asked for takes every shortcut, so the gradients check those.
     losses = [_loss(result, real) for result in (ours.train()(**inputs), expected)]

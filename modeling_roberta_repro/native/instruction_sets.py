@@ -6,7 +6,6 @@ import os
 from types import ModuleType
 
 from ..capabilities import cpu_features
-from ..kernels import FORCED_SET
 
 CAP = "ROBERTA_REPRO_MAX_ISA"
 
@@ -20,8 +19,6 @@ FEATURES = {
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
 }
-# The others have passed the tests only in emulation, so they run only when asked for.
-RUN_ON_HARDWARE = ("avx2",)
 
 
 class Unavailable(Exception):
@@ -32,28 +29,19 @@ def supported() -> list[str]:
     return [name for name, needed in FEATURES.items() if all(map(cpu_features().get, needed))]
 
 
-def candidates() -> list[str]:
-    """From narrowest to widest."""
-    names, cap = supported(), os.environ.get(CAP, "").lower()
-    if cap and cap not in FEATURES:
-        raise Unavailable(f"{CAP} is {cap!r}. Choose from: {', '.join(FEATURES)}.")
-    if not names:
-        raise Unavailable("The compiled kernels need an x86 processor with AVX2.")
-    if cap:
-        return [name for name in list(FEATURES)[: list(FEATURES).index(cap) + 1] if name in names]
-    tried = [name for name in names if name in RUN_ON_HARDWARE]
-    if "avx512" in names and "avx512" not in tried:  # torch's AVX-512 has twice the peak of our AVX2.
-        if os.environ.get(FORCED_SET) == "native":
-            return names
-        raise Unavailable(
-            f"The AVX-512 kernels have run only in emulation, so they are off. To try them, set {CAP}={names[-1]} "
-            "and run `roberta-repro verify`."
-        )
-    return tried
+def allowed() -> list[str]:
+    names = list(FEATURES)
+    cap = os.environ.get(CAP, "").lower() or names[-1]
+    if cap not in names:
+        raise Unavailable(f"{CAP} is {cap!r}. Choose from: {', '.join(names)}.")
+    return names[: names.index(cap) + 1]
 
 
 def load() -> ModuleType:
-    for name in reversed(candidates()):
+    """The widest build that the processor runs and the cap allows."""
+    if not (names := [name for name in allowed() if name in supported()]):
+        raise Unavailable("The compiled kernels need an x86 processor with AVX2.")
+    for name in reversed(names):
         try:
             return load_build(name)
         except ImportError:  # An older compiler builds only some.

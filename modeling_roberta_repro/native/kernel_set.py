@@ -85,6 +85,8 @@ class NativeKernels(CpuKernels):
             raise Unfit("The layer is wrapped or hooked.")
         check_needs_no_gradient(rows, linear.weight, linear.bias)
         dtype = compute_dtype(rows)
+        if compute_dtype(linear.weight) != dtype:
+            raise Unfit("The types differ, which is for torch to report.")
         weights = Weights(self._precision(dtype), linear.weight, linear.bias)
         return operators.project(self.build, weights, rows, gelu).to(dtype)
 

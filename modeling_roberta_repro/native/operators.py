@@ -30,7 +30,7 @@ def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
         or tensor.layout != torch.strided
         or tensor.shape != shape
         or (tensor.dtype != dtype and tensor.dtype not in (torch.float32, torch.bfloat16))
-        or not (tensor.data_ptr() or 0 in shape)  # Sharding frees it between calls.
+        or (tensor.is_contiguous() and tensor.untyped_storage().nbytes() < tensor.nbytes)  # Sharding frees it.
     ):
         raise Unfit(f"The compiled kernels need a dense CPU tensor of shape {shape} in fp32 or bf16 here.")
     return tensor if tensor.dtype == dtype and tensor.is_contiguous() else tensor.to(dtype).contiguous()

@@ -10,7 +10,7 @@ from transformers.activations import GELUActivation
 from ..capabilities import is_hooked, is_plain
 from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
 from .frozen import NativeLinear
-from .operators import Layer, Norm, Unfit, Weights
+from .operators import STORED_AS, Layer, Norm, Unfit, Weights
 
 _KINDS = (EncoderLayer, Attention, SelfAttention, AddAndNorm, Intermediate, NativeLinear)
 # As they were at import, so that a patched class is noticed too.
@@ -19,6 +19,13 @@ _FORWARDS = {kind: kind.forward for kind in (*_KINDS, nn.Linear, nn.LayerNorm, n
 
 def described(layer: nn.Module, precision: str) -> Layer:
     """`precision` is for weights that are not frozen. Raises `Unfit` if the modules have to be called."""
+    try:
+        return _described(layer, precision)
+    except KeyError as name:
+        raise Unfit(f"{name} is no longer a module.") from None
+
+
+def _described(layer: nn.Module, precision: str) -> Layer:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
     own, expansion, activation = attention["self"], intermediate["dense"], intermediate.get("intermediate_act_fn")
@@ -63,6 +70,8 @@ def _weights(linear: Any, precision: str) -> Weights:
     _parts(linear, nn.Linear)
     weight, bias = linear.weight, linear.bias
     check_needs_no_gradient(weight, bias)
+    if weight.dtype != STORED_AS[precision] and not torch.is_autocast_enabled("cpu"):
+        raise Unfit("The types differ, which is for torch to report.")
     return Weights(precision, weight, bias)
 
 

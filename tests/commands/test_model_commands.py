@@ -44,7 +44,8 @@ def test_verify_passes_for_every_head(cli, tokenizer, tmp_path, head):
     our_model(head).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     report = cli("verify", tmp_path, "--json").json
-    assert report["passed"] and {"layer 2", "loss", "gradients"} <= {c["quantity"] for c in report["comparisons"]}
+    quantities = {c["quantity"] for c in report["comparisons"]}
+    assert report["passed"] and {"layer 2", "frozen, last layer", "loss", "gradients"} <= quantities
 
 
 def test_verify_fails_on_a_slightly_wrong_model(cli, pretrained, monkeypatch):

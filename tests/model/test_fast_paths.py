@@ -1,3 +1,5 @@
+"""The `cpu` set's routes."""
+
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from modeling_roberta_repro import attention, block_attention, capabilities, products
-from modeling_roberta_repro.dropout import Dropout
+from modeling_roberta_repro import attention, block_attention, capabilities, cpu_kernels, kernels, products
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -22,9 +23,10 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 @pytest.fixture(autouse=True)
 def every_fast_path(monkeypatch):
     """Small inputs on any processor take the routes that large ones take on the best."""
-    monkeypatch.setattr(products, "onednn_beats_blas", lambda rows, transposed: True)
+    monkeypatch.setenv(kernels.FORCED_SET, "cpu")
+    monkeypatch.setattr(products, "onednn_beats_blas", lambda: True)
     monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "JOIN_MIN_ROWS", 1)
+    monkeypatch.setattr(cpu_kernels, "JOIN_MIN_ROWS", 1)
     monkeypatch.setattr(block_attention, "BLOCK_SCORES", 1)
     monkeypatch.setattr(attention, "CALL_SCORES", 0)
 
@@ -56,25 +58,23 @@ def test_a_broken_private_operator_is_dropped(monkeypatch):
 @pytest.mark.parametrize(
     ("features", "limit", "expected"),
     [
-        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "", (True, True, True)),
-        ({"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": True, "avx512_bf16": True}, "avx2", (True, False, False)),
-        ({"cpu_name": "AMD EPYC", "avx2": True}, "", (True, False, False)),
-        ({"cpu_name": "Intel Xeon", "avx2": True, "avx512_f": True, "amx_bf16": True}, "", (False, False, True)),
+        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "", (True, True)),
+        ({"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": True, "avx512_bf16": True}, "avx2", (False, False)),
+        ({"cpu_name": "AMD EPYC", "avx2": True}, "", (False, False)),
+        ({"cpu_name": "Intel Xeon", "avx2": True, "avx512_f": True, "amx_bf16": True}, "", (False, True)),
     ],
 )
 @needs_onednn
 def test_kernel_and_precision_follow_the_processor(monkeypatch, features, limit, expected):
-    monkeypatch.setattr(capabilities, "_cpu_features", lambda: features)
+    monkeypatch.setattr(capabilities, "cpu_features", lambda: features)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
 
     def choices():
-        few, transposed, many = (capabilities.onednn_beats_blas(*x) for x in [(24, False), (24, True), (512, False)])
-        assert many == transposed
-        return few, many, capabilities.cpu_has_bf16()
+        return capabilities.onednn_beats_blas(), capabilities.cpu_has_bf16()
 
     assert choices() == expected
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert choices() == (False, False, False)
+    assert choices() == (False, False)
 
 
 @pytest.mark.parametrize(("dropout", "lengths"), [(0.1, (9, 5, 7)), (0.0, (9, 2, 2)), (0.0, (9, 8, 8))])
@@ -96,14 +96,14 @@ def test_native_bf16_route_gives_the_gradients_of_the_widened_one(monkeypatch, d
 
 @pytest.mark.parametrize("probability", [0.1, 0.5, 1.0])
 def test_dropout_drops_its_share_and_keeps_the_mean(probability):
-    layer, ones = Dropout(probability), torch.ones(999, 401)
-    output = layer(ones)
+    layer, ones, drop = nn.Dropout(probability), torch.ones(999, 401), kernels.SETS["cpu"].drop
+    output = drop(layer, ones)
     assert (output == 0).float().mean() == pytest.approx(probability, abs=0.003)
     assert all(abs((output.flatten()[lane::4] == 0).float().mean() - probability) < 0.006 for lane in range(4))
     if probability < 1:
         assert output.mean() == pytest.approx(1, abs=0.01)
-        assert not torch.equal(output, layer(ones))
-    assert layer.eval()(ones) is ones
+        assert not torch.equal(output, drop(layer, ones))
+    assert drop(layer.eval(), ones) is ones
 
 
 def test_attention_with_dropout_has_the_gradient_of_what_it_computes():

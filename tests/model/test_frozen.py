@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
 from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear, int8_linear
+from modeling_roberta_repro.kernels import FORCED_SET
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 needs_int8 = pytest.mark.skipif(not int8_linear.largest_int8_weight(), reason="this torch has no int8 products")
@@ -33,7 +35,8 @@ def test_frozen_fp32_gives_the_same_outputs(head):
 
 @pytest.mark.parametrize("route", ["fused", "unfused", "switched off", "broken"])
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
-def test_every_frozen_route_matches_stock(monkeypatch, route, activation):
+def test_every_frozen_route_of_the_cpu_set_matches_stock(monkeypatch, route, activation):
+    monkeypatch.setenv(FORCED_SET, "cpu")
     monkeypatch.setattr(frozen_linear, "cpu_has_avx512", lambda: route == "fused")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", route != "switched off")
     if route == "broken":
@@ -105,7 +108,7 @@ def test_int8_copes_with_the_official_weights_large_features(download, monkeypat
     )
     expected = model(**batch)[0].detach()
     error = relative_error(copy.deepcopy(model).freeze_for_inference("int8")(**batch)[0], expected)
-    monkeypatch.setattr(freezing, "_evenings", lambda _: {})
+    monkeypatch.setattr(freezing, "_evenings", lambda _: itertools.repeat((None, None)))
     assert error < min(0.1, 0.75 * relative_error(model.freeze_for_inference("int8")(**batch)[0], expected))
 
 
@@ -140,6 +143,7 @@ def test_a_model_that_cannot_be_frozen_is_left_as_it_was(monkeypatch):
     model = our_model("Model").train()
     with pytest.raises(ValueError, match="fp32, bf16, int8"):
         model.freeze_for_inference("fp8")
+    monkeypatch.setenv(FORCED_SET, "cpu")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with pytest.raises(ValueError, match="oneDNN"):
         model.freeze_for_inference("int8")
