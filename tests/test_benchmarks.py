@@ -41,16 +41,17 @@ def test_a_peer_with_other_outputs_stops_the_race(monkeypatch, output):
 def test_a_race_under_other_conditions_is_labelled_and_replaces_nothing(monkeypatch, tmp_path):
     result = run_race(monkeypatch, {"ours, frozen": Scripted(0.5), "stock": Scripted(1.0)})
     Results(tmp_path, []).add_race("long", result)
-    Results(tmp_path, conditions(parse(["--only", "long", "--no-onednn"]))).add_race("long", result)
-    Results(tmp_path, []).add_memory("a step", "fp32", {"ours": 10**9, "stock": 4 * 10**9})
+    Results(tmp_path, conditions(parse(["--only", "long", "--avx2"]))).add_race("long", result)
+    Results(tmp_path, []).add_line("memory", "fp32", "a finding")
     text = Results(tmp_path, []).publish()
-    assert "| work, fp32 |" in text and "| work, oneDNN off, fp32 |" in text and "a share of 25%" in text
+    assert "| work, fp32 |" in text and "| work, AVX2, fp32 |" in text and "- fp32: a finding" in text
+    assert "inference, AVX2: our lead over the best peer is 2.00x" in text
     assert (tmp_path / "speed.md").read_text() == text and (tmp_path / "speed.png").exists()
 
 
 @pytest.mark.parametrize(
     ("flags", "remedy"),
-    [("--only mrpc", "--mrpc"), ("--no-onednn --precision int8", "from: fp32"), ("--only small", "--no-compiled")],
+    [("--only mrpc", "--mrpc"), ("--avx2 --precision bf16", "from: fp32"), ("--only small", "--no-compiled")],
 )
 def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, remedy):
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -121,7 +121,12 @@ def _with_labels(
 
 
 def _compare(
-    case: str, ours: PreTrainedModel, frozen: PreTrainedModel, stock: PreTrainedModel, inputs: dict[str, Tensor], absolute: dict[str, float]
+    case: str,
+    ours: PreTrainedModel,
+    frozen: PreTrainedModel,
+    stock: PreTrainedModel,
+    inputs: dict[str, Tensor],
+    absolute: dict[str, float],
 ) -> Iterator[Comparison]:
     real = inputs["attention_mask"].bool().flatten(0, -2)
 

@@ -1,9 +1,13 @@
 """Race our model against its peers, on Linux. `make bench` builds the peers' environment and runs this."""
 
 import argparse
+import os
+import statistics
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ import torch
 from tokenization.errors import InputError
 from trainer_scripts.results import say
 
-from .options import INFERENCE, PRECISIONS, conditions, parse
+from .options import AVX2_ONLY, INFERENCE, PRECISIONS, conditions, parse
 from .race import Race, race
 from .results import Results
 from .worker import TUNED_ALLOCATOR, Worker
@@ -40,33 +44,43 @@ class Benchmark:
             self.steps["mrpc"] = self.works.mrpc(options.mrpc)
         self.environment = TUNED_ALLOCATOR if options.allocator == "tuned" else {}
         self.peers = str(Path(options.peers).absolute()) if options.peers else None
-        self.threads, self.models = torch.get_num_threads(), options.out.absolute() / "models"
-        self.torch_settings = {"device": options.device, "onednn": not options.no_onednn}
+        self.threads = torch.get_num_threads()
+        self.trainers = {name: x for name, x in STEPS.items() if not (x.get("compiled") and options.no_compiled)}
+        if options.earlier:
+            self.trainers["ours, earlier"] = {"ours": True, "checkout": str(options.earlier.absolute())}
 
     def inference(self, precision: str) -> Iterator[tuple[str, Race]]:
         if not (names := [name for name in INFERENCE if name in self.options.only]):
             return
         say(f"Starting the contenders for inference in {precision}.")
-        if self.peers:
-            with Worker(self.peers, {}, "conversion.convert", models=self.models, calibration=self.works.calibration()):
-                pass
         with ExitStack() as stack:
-
-            def start(python: str, maker: str, precision: str = precision, **settings: Any) -> Worker:
-                worker = Worker(python, self.environment, maker, precision=precision, threads=self.threads, **settings)
-                return stack.enter_context(worker)
-
-            ours, common = (sys.executable, "torch_models.encoder"), self.torch_settings
-            workers = {"ours, frozen": start(*ours, precision, **common, ours=True, frozen=True)}
-            if precision != "int8":
-                workers["ours"] = start(*ours, precision, **common, ours=True)
-                workers["stock"] = start(self.peers or sys.executable, "torch_models.encoder", precision, **common)
-            for name, (maker, precisions) in RUNTIMES.items():
-                if self.peers and precision in precisions:
-                    workers[name] = start(self.peers, maker, models=self.models)
-            reference = workers["ours"] if precision == "fp32" else start(*ours, "fp32", **common, ours=True)
+            workers = {name: stack.enter_context(start()) for name, start in self._encoders(precision).items()}
+            reference = (
+                workers["ours"] if precision == "fp32" else stack.enter_context(self._encoders("fp32")["ours"]())
+            )
             for name in names:
                 yield name, race(getattr(self.works, name)(), precision, self.options.device, workers, reference)
+
+    def first_answers(self, precision: str) -> str:
+        def seconds(start: Callable[[], Worker]) -> float:
+            started = time.perf_counter()
+            with start() as worker:
+                worker.ask("seconds", sentence)
+                return time.perf_counter() - started
+
+        sentence, starts = self.works.sentence().warm_up[:1], self._encoders(precision).items()
+        medians = (f"{name} {statistics.median(seconds(start) for _ in range(3)):.1f}" for name, start in starts)
+        return f"seconds from starting Python to the first answer: {'; '.join(medians)}"
+
+    def memory_over_shapes(self, precision: str) -> str:
+        """One layer is enough, since every layer uses the same scratch memory."""
+        peaks = []
+        with self._encoders(precision)["ours, frozen"](num_hidden_layers=1) as worker:
+            for batches in self.works.shapes():
+                for batch in batches:
+                    worker.ask("seconds", [batch])
+                peaks.append(f"{worker.ask('peak_bytes') / 1e6:,.0f}")
+        return f"peak MB of one frozen layer after each 2,500 new shapes: {'; '.join(peaks)}"
 
     def training(self, precision: str) -> Iterator[tuple[str, Race]]:
         for name, work in self.steps.items():
@@ -77,12 +91,11 @@ class Benchmark:
                 shape = {"head": work.head, "size": work.size}
                 workers = {
                     contender: stack.enter_context(self._stepper(self.environment, precision, **shape, **settings))
-                    for contender, settings in STEPS.items()
-                    if not (settings.get("compiled") and self.options.no_compiled)
+                    for contender, settings in self.trainers.items()
                 }
                 yield name, race(work, precision, self.options.device, workers, workers["ours"])
 
-    def peak_bytes(self, precision: str) -> dict[str, int]:
+    def memory_of_a_step(self, precision: str) -> str:
         """One contender at a time, with the system's allocator. The short step first gives the optimizer its state."""
         peaks = {}
         for name in ("ours", "stock"):
@@ -90,7 +103,7 @@ class Benchmark:
                 for shape in ((1, 64), (16, 512)):
                     worker.ask("seconds", self.works.pretraining("base", *shape).warm_up)
                 peaks[name] = worker.ask("peak_bytes")
-        return peaks
+        return "peak GB in a step of base, 16 x 512: " + ", ".join(f"{name} {x / 1e9:.1f}" for name, x in peaks.items())
 
     def runs(self, name: str) -> bool:
         """Whether this work was asked for, and fits in memory."""
@@ -103,22 +116,54 @@ class Benchmark:
             return False
         return True
 
+    def _encoders(self, precision: str) -> dict[str, Callable[..., Worker]]:
+        def starter(python: str, maker: str, **settings: Any) -> Callable[..., Worker]:
+            return partial(
+                Worker, python, self.environment, maker, precision=precision, threads=self.threads, **settings
+            )
+
+        in_torch = partial(starter, maker="torch_models.encoder", device=self.options.device)
+        starters = {"ours, frozen": in_torch(sys.executable, ours=True, frozen=True)}
+        if precision != "int8":
+            starters |= {"ours": in_torch(sys.executable, ours=True), "stock": in_torch(self.peers or sys.executable)}
+        if self.peers:
+            models = self._converted_models
+            for name, (maker, precisions) in RUNTIMES.items():
+                if precision in precisions and not (self.options.avx2 and name == "ONNX Runtime"):
+                    starters[name] = starter(self.peers, maker, models=models)
+        return starters
+
+    @cached_property
+    def _converted_models(self) -> Path:
+        assert self.peers
+        models = self.options.out.absolute() / "models"
+        with Worker(self.peers, {}, "conversion.convert", models=models, calibration=self.works.calibration()):
+            return models
+
     def _stepper(self, environment: dict[str, str], precision: str, **settings: Any) -> Worker:
-        common = {"precision": precision, "threads": self.threads, **self.torch_settings}
-        return Worker(sys.executable, environment, "torch_models.Step", **common, **settings)
+        common = {"precision": precision, "threads": self.threads, "device": self.options.device}
+        python = self.peers if self.peers and "checkout" in settings else sys.executable
+        return Worker(python, environment, "torch_models.Step", **common, **settings)
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.avx2:
+        os.environ.update(AVX2_ONLY)
+    torch.set_num_threads(options.threads or torch.get_num_threads())
     benchmark, results = Benchmark(options), Results(options.out, conditions(options))
     for precision in options.precision:
         for name, result in benchmark.inference(precision):
             say(results.add_race(name, result))
+        if benchmark.runs("start"):
+            say(results.add_line("start", precision, benchmark.first_answers(precision)))
+        if benchmark.runs("shapes"):
+            say(results.add_line("shapes", precision, benchmark.memory_over_shapes(precision)))
         if precision == "int8":
             continue
         for name, result in benchmark.training(precision):
             say(results.add_race(name, result))
         if benchmark.runs("memory"):
-            say(results.add_memory("a step of base, 16 x 512", precision, benchmark.peak_bytes(precision)))
+            say(results.add_line("memory", precision, benchmark.memory_of_a_step(precision)))
     print(results.publish())
 
 

@@ -10,8 +10,16 @@ from trainer_scripts.hardware import choose_device, has_bf16
 
 INFERENCE = ("mixed", "sorted", "sentence", "long")
 TRAINING = ("base", "small", "mrpc")
-WORKS = (*INFERENCE, *TRAINING, "memory")
+WORKS = (*INFERENCE, "start", "shapes", *TRAINING, "memory")
 PRECISIONS = ("fp32", "bf16", "int8")
+# For ours, torch, OpenVINO and CTranslate2. ONNX Runtime has no such setting.
+AVX2_ONLY = {
+    "ROBERTA_REPRO_MAX_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+}
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -23,7 +31,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="default: all that the device has")
     parser.add_argument("--device", default="cpu", help="on any other than cpu, the only peer is stock")
     parser.add_argument("--allocator", choices=["tuned", "system"], default="tuned", help="for every contender")
-    parser.add_argument("--no-onednn", action="store_true", help="switch torch's oneDNN off, and race stock alone")
+    parser.add_argument("--avx2", action="store_true", help="cap every contender at AVX2, without ONNX Runtime")
+    parser.add_argument("--threads", type=int, choices=range(1, 1025), metavar="N", help="default: torch's")
+    parser.add_argument("--earlier", type=Path, metavar="DIR", help="a checkout of another commit, to train against")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
     parser.add_argument("--rounds", type=int, choices=range(1, 33), default=4, metavar="N", help="default: 4")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a race replaces its last result here")
@@ -36,15 +46,15 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options.only = [name for name in WORKS if name != "mrpc" or options.mrpc]
     if "mrpc" in options.only and not options.mrpc:
         parser.error("--only mrpc needs --mrpc, with MRPC's train.tsv")
+    if options.earlier and not (options.peers and (options.earlier / "modeling_roberta_repro").is_dir()):
+        parser.error("--earlier needs a checkout of this project, and --peers, in whose environment it runs")
 
     device = choose_device(options.device)
-    offered = ["fp32"]
-    if not options.no_onednn:
-        offered += ["bf16"] * has_bf16(device) + ["int8"] * (device.type == "cpu")
+    offered = ["fp32"] + ["bf16"] * (has_bf16(device) and not options.avx2) + ["int8"] * (device.type == "cpu")
     options.precision = options.precision or offered
     if lacking := [name for name in options.precision if name not in offered]:
         parser.error(f"{lacking[0]} has no fast kernels here. Choose --precision from: {', '.join(offered)}")
-    if options.no_onednn or device.type != "cpu":
+    if device.type != "cpu":
         options.peers = None
     compiles = not options.no_compiled and set(TRAINING) & set(options.only)
     if compiles and not shutil.which(os.environ.get("CXX", "g++")):
@@ -57,6 +67,7 @@ def conditions(options: argparse.Namespace) -> list[str]:
     unusual = {
         options.device: options.device != "cpu",
         "system allocator": options.allocator == "system",
-        "oneDNN off": options.no_onednn,
+        "AVX2": options.avx2,
+        f"threads {options.threads}": options.threads,
     }
     return [name for name, holds in unusual.items() if holds]

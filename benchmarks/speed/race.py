@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,7 @@ class Race:
     precision: str
     matrix_peak: float
     entries: dict[str, Entry]
+    conditions: Sequence[str] = ()
 
     def speedups(self, name: str, peer: str) -> list[float]:
         rates = zip(self.entries[name].tokens_a_second, self.entries[peer].tokens_a_second, strict=True)

@@ -18,7 +18,7 @@ def table(races: list[Race]) -> str:
             lead = "" if name == race.champion() else _spread(race.speedups(race.champion(), name), ".2f", "x")
             rows.append(
                 (
-                    "" if number else f"{race.title}, {race.precision}",
+                    "" if number else ", ".join([race.title, *race.conditions, race.precision]),
                     name,
                     _spread(entry.tokens_a_second, ",.0f"),
                     f"{entry.operations_a_second / race.matrix_peak:.0%}"
@@ -31,10 +31,16 @@ def table(races: list[Race]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def memory_line(title: str, peak_bytes: dict[str, int]) -> str:
-    ours, stock = peak_bytes["ours"], peak_bytes["stock"]
-    return (
-        f"Peak memory, {title}: ours {ours / 1e9:.1f} GB, stock {stock / 1e9:.1f} GB, a share of {ours / stock:.0%}.\n"
+def mean_leads(races: list[Race]) -> str:
+    leads: dict[str, list[float]] = {}
+    for race in races:
+        if not race.training and (peer := race.best_peer()):
+            lead = statistics.median(race.speedups(race.champion(), peer))
+            leads.setdefault(", ".join(["inference", *race.conditions]), []).append(lead)
+    return "".join(
+        f"- {name}: our lead over the best peer is {statistics.geometric_mean(each):.2f}x, as the geometric mean of "
+        f"{len(each)} races\n"
+        for name, each in leads.items()
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .options import INFERENCE, PRECISIONS, TRAINING
 from .race import Entry, Race
-from .report import draw, memory_line, table
+from .report import draw, mean_leads, table
 
 
 class Results:
@@ -15,14 +15,14 @@ class Results:
         folder.mkdir(parents=True, exist_ok=True)
 
     def add_race(self, name: str, race: Race) -> str:
-        race = replace(race, title=", ".join([race.title, *self.conditions]))
+        race = replace(race, conditions=self.conditions)
         self._write(name, race.precision, asdict(race))
         return table([race])
 
-    def add_memory(self, title: str, precision: str, peak_bytes: dict[str, int]) -> str:
-        title = ", ".join([title, *self.conditions, precision])
-        self._write("memory", precision, {"title": title, "peak_bytes": peak_bytes})
-        return memory_line(title, peak_bytes)
+    def add_line(self, name: str, precision: str, finding: str) -> str:
+        line = f"- {', '.join([precision, *self.conditions])}: {finding}"
+        self._write(f"line-{name}", precision, {"line": line})
+        return line
 
     def publish(self) -> str:
         """Writes speed.md and speed.png, and returns the first. The chart leaves unusual conditions out if it can."""
@@ -31,8 +31,8 @@ class Results:
             [_stored(file) for stem in stems for file in sorted(self.folder.glob(f"{stem}{ending}"))]
             for ending in (".json", "-*.json")
         )
-        memories = [memory_line(**json.loads(file.read_text())) for file in sorted(self.folder.glob("memory-*.json"))]
-        text = "\n".join([*(table(races) for races in (usual, unusual) if races), *memories])
+        lines = [json.loads(file.read_text())["line"] + "\n" for file in sorted(self.folder.glob("line-*.json"))]
+        text = "\n".join([*(table(races) for races in (usual, unusual) if races), mean_leads(usual + unusual), *lines])
         (self.folder / "speed.md").write_text(text)
         if usual or unusual:
             draw(usual or unusual, self.folder / "speed.png")

@@ -1,6 +1,7 @@
 """Our model and stock's as contenders. Ours is imported only when asked for: the peers' environment lacks it."""
 
 import importlib
+import sys
 
 import torch
 import transformers
@@ -10,10 +11,11 @@ from transformers import PreTrainedModel
 from .worker import OFFICIAL, Batch, Run
 
 
-def encoder(device: str, precision: str, threads: int, onednn: bool, ours: bool = False, frozen: bool = False) -> Run:
-    _set_up_torch(threads, onednn)
+def encoder(device: str, precision: str, threads: int, ours: bool = False, frozen: bool = False, **config: int) -> Run:
+    torch.set_num_threads(threads)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    model = _model_class("Model", ours).from_pretrained(OFFICIAL, add_pooling_layer=False, dtype=dtype).to(device)
+    model = _model_class("Model", ours).from_pretrained(OFFICIAL, add_pooling_layer=False, dtype=dtype, **config)
+    model.to(device)
     if frozen:
         model.freeze_for_inference(precision)
 
@@ -34,13 +36,15 @@ class Step:
         device: str,
         precision: str,
         threads: int,
-        onednn: bool,
         head: str,
         size: str,
         ours: bool = False,
         compiled: bool = False,
+        checkout: str | None = None,
     ) -> None:
-        _set_up_torch(threads, onednn)
+        if checkout:
+            sys.path.insert(0, checkout)
+        torch.set_num_threads(threads)
         self.device, self.bf16 = torch.device(device), precision == "bf16"
         self.model = _starting_model(head, size, ours).to(device)
         # Blocks all have one shape, which compiles best as a constant. Padded pairs do not.
@@ -59,11 +63,6 @@ class Step:
     @torch.no_grad()
     def loss(self, batch: Batch) -> float:
         return float(self.model.eval()(**_tensors(batch, self.device)).loss)
-
-
-def _set_up_torch(threads: int, onednn: bool) -> None:
-    torch.set_num_threads(threads)
-    torch.backends.mkldnn.enabled = onednn  # type: ignore[assignment]
 
 
 def _starting_model(head: str, size: str, ours: bool) -> PreTrainedModel:

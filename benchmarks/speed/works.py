@@ -1,6 +1,8 @@
 """What is timed: batches of real text, the same for every contender."""
 
+import itertools
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +72,15 @@ class Works:
 
     def long(self) -> Work:
         return Work("2 x 512", [self._full(2, 512)], [[self._full(2, 512)]] * 2 * self.rounds)
+
+    def shapes(self) -> Iterator[list[Batch]]:
+        """Four lots of 2,500 batches, no two of one shape. Each has one long text among short ones."""
+        shapes = random.Random(0).sample(list(itertools.product(range(1, 21), range(13, 513))), 10_000)
+        for start in range(0, len(shapes), 2_500):
+            batches = [self._full(*shape) for shape in shapes[start : start + 2_500]]
+            for batch in batches:
+                batch["attention_mask"][1:, 4:] = 0
+            yield batches
 
     def calibration(self) -> list[Batch]:
         return [self._padded([text]) for text in self.sentences[-32:]]

@@ -44,7 +44,9 @@ def native(request):
         yield use(request.param, monkeypatch)
 
 
-@pytest.fixture(scope="module", params=[*(name for name in kernels.SETS if name not in ("reference", "native")), *BUILDS])
+@pytest.fixture(
+    scope="module", params=[*(name for name in kernels.SETS if name not in ("reference", "native")), *BUILDS]
+)
 def kernel_set(request):
     """Every registered set but `reference`, with `native` in each of its builds."""
     with pytest.MonkeyPatch.context() as monkeypatch:
