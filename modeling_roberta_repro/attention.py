@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .block_attention import BlockAttention, beats_fused_kernel, goes_head_by_head
+from .block_attention import BlockAttention, beats_fused_kernel
 from .capabilities import cpu_has_bf16
 from .layout import Layout
 
@@ -50,7 +50,7 @@ def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, lengths: list[int
     contexts = []
     for run, *inputs in zip(runs, *parts, strict=True):
         q, k, v = (x.unflatten(0, run).transpose(1, 2) for x in inputs)  # [S, H, L, d]
-        if dropout or beats_fused_kernel(q.dtype, q.shape[:3].numel() * run[1]) or goes_head_by_head(q):
+        if dropout or beats_fused_kernel(q.dtype, q.shape[:3].numel() * run[1]):
             context = BlockAttention.apply(q, k, v, None, dropout)
         else:
             context = functional.scaled_dot_product_attention(q, k, v)

@@ -1,7 +1,7 @@
 """Attention from plain products, in blocks that stay in the processor's cache.
 
 torch's fused CPU kernel has no dropout, and its fallback stores three floats a score. It also multiplies with MKL,
-which is slow in bf16 and on AMD processors.
+which is slow in bf16.
 
 Shapes: S = equally long sequences, H = heads, L = their length, d = head width.
 """
@@ -13,25 +13,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .capabilities import cpu_has_amx, onednn_beats_blas
+from .capabilities import cpu_has_amx
 from .dropout import draw_kept
-from .products import product
 
 BLOCK_SCORES = 1 << 20
 # oneDNN compiles a kernel for each shape, which pays from this many scores.
 BF16_MIN_SCORES = 1 << 19
-# Its fp32 product takes one head at a time, which pays from this length.
-SINGLE_HEAD_LENGTH = 416
 
 
 def beats_fused_kernel(dtype: torch.dtype, scores: int) -> bool:
     """With AMX, the fused kernel has a fast bf16 route of its own."""
     return dtype == torch.bfloat16 and scores >= BF16_MIN_SCORES and not cpu_has_amx()
-
-
-def goes_head_by_head(query: Tensor) -> bool:
-    length = query.shape[2]
-    return query.dtype == torch.float32 and length >= SINGLE_HEAD_LENGTH and onednn_beats_blas()
 
 
 class BlockAttention(torch.autograd.Function):
@@ -49,7 +41,7 @@ class BlockAttention(torch.autograd.Function):
                 kept, ctx.scale = draw_kept(weights.shape, dropout)
                 weights.mul_(kept)
                 masks.append(kept)
-            torch.mul(_multiply(weights, value[block].contiguous()), ctx.scale, out=context[block])
+            torch.mul(weights @ value[block].contiguous(), ctx.scale, out=context[block])
         ctx.save_for_backward(query, key, value, bias, context, *masks)
         return context
 
@@ -66,18 +58,18 @@ class BlockAttention(torch.autograd.Function):
                 weights = kept_weights = _weights(q, k, bias, block)
                 if masks:
                     kept_weights = masks[number].to(q.dtype).mul_(weights)
-                grad_value[block] = _multiply(grad.mT, kept_weights).mT
-                grad_scores = _multiply(grad, value[block].contiguous().mT).mul_(kept_weights)
+                grad_value[block] = (grad.mT @ kept_weights).mT
+                grad_scores = (grad @ value[block].contiguous().mT).mul_(kept_weights)
                 grad_scores.addcmul_(weights, row_means[block], value=-1)
-                torch.mul(_multiply(grad_scores, k), q.shape[-1] ** -0.5, out=grad_query[block])
-                grad_key[block] = _multiply(q.mT, grad_scores).mT
+                torch.mul(grad_scores @ k, q.shape[-1] ** -0.5, out=grad_query[block])
+                grad_key[block] = (q.mT @ grad_scores).mT
         return grad_query, grad_key, grad_value, None, None
 
 
 def _blocks(query: Tensor) -> Iterator[tuple[slice, slice]]:
     """A few short sequences, or a few heads of a long one."""
     sequences, heads, length, _ = query.shape
-    heads_at_once = 1 if goes_head_by_head(query) else max(2, BLOCK_SCORES // length**2)
+    heads_at_once = max(2, BLOCK_SCORES // length**2)
     sequences_at_once = max(1, heads_at_once // heads)
     for sequence in range(0, sequences, sequences_at_once):
         for head in range(0, heads, heads_at_once):
@@ -85,14 +77,8 @@ def _blocks(query: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def _weights(query: Tensor, key: Tensor, bias: Tensor | None, block: tuple[slice, slice]) -> Tensor:
-    scores = _multiply(query, key.mT)
+    scores = query @ key.mT
     return (scores if bias is None else scores.add_(bias[block[0]])).softmax(-1)
-
-
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    if left.shape[:2] == (1, 1):
-        return product(left[0, 0], right[0, 0].T)[None, None]
-    return left @ right
 
 
 def _scaled(part: Tensor, scale: float | None = None) -> Tensor:

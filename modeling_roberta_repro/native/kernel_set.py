@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,14 @@ from torch.autograd import forward_ad
 from ..capabilities import compute_dtype, cpu_has_amx, is_plain_linear
 from ..cpu_kernels import CpuKernels
 from ..frozen_linear import Evening, FrozenLinear
-from ..layout import Kernels, Layout, joined
+from ..layout import Layout, joined
 from . import operators
+from .differentiable import AddAndNorm, Attend, Drop, Project, VocabularyLoss
 from .frozen import NativeLinear
 from .mapped_pages import let_go_of_mapped_pages
-from .operators import Unfit, Weights
-from .whole_layers import check_needs_no_gradient, described, is_exact_gelu
-
-PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+from .operators import PRECISION_OF, Unfit
+from .training_operators import Mask
+from .whole_layers import check_is_plain, check_needs_no_gradient, described, is_exact_gelu
 
 
 class NativeKernels(CpuKernels):
@@ -37,28 +38,40 @@ class NativeKernels(CpuKernels):
 
     def project(self, linear: nn.Module, rows: Tensor) -> Tensor:
         with suppress(Unfit):
-            return self._project(linear, rows, gelu=False)
+            return self._project([linear], rows, gelu=False)[0]
         return super().project(linear, rows)
 
     def project_together(self, linears: Sequence[nn.Module], rows: Tensor) -> Sequence[Tensor]:
-        if torch.is_grad_enabled():
-            return super().project_together(linears, rows)
-        return Kernels.project_together(self, linears, rows)
+        with suppress(Unfit):
+            return self._project(linears, rows, gelu=False)
+        return super().project_together(linears, rows)
 
     def project_and_activate(self, linear: nn.Module, activation: nn.Module, rows: Tensor) -> Tensor:
         if is_exact_gelu(activation):
             with suppress(Unfit):
-                return self._project(linear, rows, gelu=True)
+                return self._project([linear], rows, gelu=True)[0]
         return super().project_and_activate(linear, activation, rows)
+
+    def drop(self, dropout: nn.Module, rows: Tensor) -> Tensor:
+        with suppress(Unfit):
+            mask = _mask_for(dropout)
+            return Drop.apply(self.build, mask, rows) if mask.probability else rows
+        return super().drop(dropout, rows)
+
+    def add_and_norm(self, dropout: nn.Module, norm: nn.Module, update: Tensor, residual: Tensor) -> Tensor:
+        with suppress(Unfit):
+            check_is_plain(norm, nn.LayerNorm)
+            if residual.dtype == getattr(norm.weight, "dtype", None) == torch.float32:
+                settings = self.build, _mask_for(dropout), norm.eps
+                return AddAndNorm.apply(*settings, update, residual, norm.weight, norm.bias)[0]
+        return super().add_and_norm(dropout, norm, update, residual)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
     ) -> tuple[Tensor, Tensor | None]:
-        if not dropout:
-            with suppress(Unfit):
-                check_needs_no_gradient(query, key, value)
-                precision, lengths = self._precision(query.dtype), layout.tokens.lengths
-                return operators.attend(self.build, precision, (query, key, value), lengths).to(query.dtype), None
+        with suppress(Unfit):
+            self._precision(query.dtype)
+            return Attend.apply(self.build, layout.tokens.lengths, Mask.draw(dropout), query, key, value), None
         return super().attend(query, key, value, layout, dropout)
 
     def encode(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
@@ -68,6 +81,12 @@ class NativeKernels(CpuKernels):
             whole = [described(layer, precision) for layer in layers]
             return operators.encode(self.build, whole, hidden, layout.tokens.lengths, rows).to(hidden.dtype)
         return super().encode(layers, hidden, layout, rows)
+
+    def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
+        with suppress(Unfit):
+            dtype = self._product_type([decoder], rows)
+            return VocabularyLoss.apply(self.build, dtype, targets, rows, decoder.weight, decoder.bias)
+        return super().vocabulary_loss(decoder, rows, targets)
 
     def has_int8(self) -> bool:
         return "int8" in self.precisions or super().has_int8()
@@ -80,17 +99,26 @@ class NativeKernels(CpuKernels):
             let_go_of_mapped_pages(linear.weight)
         return frozen
 
-    def _project(self, linear: nn.Module, rows: Tensor, gelu: bool) -> Tensor:
-        if not is_plain_linear(linear):
-            raise Unfit("The layer is wrapped or hooked.")
-        check_needs_no_gradient(rows, linear.weight, linear.bias)
+    def _project(self, linears: Sequence[nn.Module], rows: Tensor, gelu: bool) -> Sequence[Tensor]:
+        dtype = self._product_type(linears, rows)
+        parameters = (getattr(linear, name) for linear in linears for name in ("weight", "bias"))
+        return Project.apply(self.build, dtype, gelu, rows, *parameters)
+
+    def _product_type(self, linears: Sequence[nn.Module], rows: Tensor) -> torch.dtype:
         dtype = compute_dtype(rows)
-        if compute_dtype(linear.weight) != dtype:
-            raise Unfit("The types differ, which is for torch to report.")
-        weights = Weights(self._precision(dtype), linear.weight, linear.bias)
-        return operators.project(self.build, weights, rows, gelu).to(dtype)
+        self._precision(dtype)
+        for linear in linears:
+            check_is_plain(linear, nn.Linear)
+            if not is_plain_linear(linear) or compute_dtype(linear.weight) != dtype:
+                raise Unfit("The weights are special, or of another type, which is for torch to report.")
+        return dtype
 
     def _precision(self, dtype: torch.dtype) -> str:
         if PRECISION_OF.get(dtype) not in self.precisions:
             raise Unfit(f"There are no kernels for {dtype}.")
         return PRECISION_OF[dtype]
+
+
+def _mask_for(dropout: Any) -> Mask:
+    check_is_plain(dropout, nn.Dropout)
+    return Mask.draw(dropout.p if dropout.training else 0.0)

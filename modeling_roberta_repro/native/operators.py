@@ -1,6 +1,6 @@
-"""The only callers of the compiled code, which takes addresses and trusts them. So every check is here.
+"""The callers of the compiled code for inference. It takes addresses and trusts them, so every check is here.
 
-Shapes: T = rows, I = input width, O = output width, D = hidden size, H = heads, d = head width.
+Shapes: T = rows, I = input width, O = output width, D = hidden size.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 PRECISIONS = ("fp32", "bf16", "int8")  # In the order of `Precision` in module.cpp.
 STORED_AS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 # A tile reads int8 eight values at a time, and sums no more of them than fit 32 bits.
 INPUT_MULTIPLE, MOST_INPUTS = 8, 1 << 16
 
@@ -29,7 +30,7 @@ def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
         or not tensor.is_cpu
         or tensor.layout != torch.strided
         or tensor.shape != shape
-        or (tensor.dtype != dtype and tensor.dtype not in (torch.float32, torch.bfloat16))
+        or (tensor.dtype != dtype and not (tensor.dtype in PRECISION_OF and dtype in PRECISION_OF))
         or (tensor.is_contiguous() and tensor.untyped_storage().nbytes() < tensor.nbytes)  # Sharding frees it.
     ):
         raise Unfit(f"The compiled kernels need a dense CPU tensor of shape {shape} in fp32 or bf16 here.")
@@ -98,20 +99,8 @@ def project(build: ModuleType, weights: Weights, rows: Tensor, gelu: bool) -> Te
     out = rows.new_empty(*batch, weights.outputs)
     fields = weights.fields_for(build, weights.precision, weights.outputs, weights.inputs)
     sides = (rows.data_ptr(), weights.inputs), batch.numel(), (out.data_ptr(), weights.outputs)
-    build.project(*_settings(weights.precision), fields, *sides, gelu)
+    build.project(*settings(weights.precision), fields, *sides, gelu)
     return out
-
-
-def attend(build: ModuleType, precision: str, inputs: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """Query, key and value [T, H, d] -> [T, H, d] in fp32."""
-    if len(inputs) != 3 or inputs[0].ndim != 3 or 0 in inputs[0].shape:
-        raise Unfit("Attention needs a query, a key and a value of shape (tokens, heads, width).")
-    rows, heads, width = inputs[0].shape
-    matrices = [checked(x, torch.float32, rows, heads, width) for x in inputs]
-    context = torch.empty_like(matrices[0])
-    fields = ((x.data_ptr(), heads * width) for x in (*matrices, context))
-    build.attend(*_settings(precision), _starts(lengths, rows), heads, width, *fields)
-    return context
 
 
 def encode(
@@ -126,8 +115,8 @@ def encode(
     if rows is not None and not all(a < b for a, b in itertools.pairwise([-1, *read, tokens])):
         raise Unfit("The rows to read must ascend, and lie among the tokens.")
     fields = [_layer_fields(build, layer, precision, width, heads) for layer in layers]
-    starts, out = _starts(lengths, tokens), hidden.new_empty(len(read), width)
-    build.encode(*_settings(precision), fields, heads, starts, hidden.data_ptr(), read, out.data_ptr())
+    starts, out = starts_of(lengths, tokens), hidden.new_empty(len(read), width)
+    build.encode(*settings(precision), fields, heads, starts, hidden.data_ptr(), read, out.data_ptr())
     return out
 
 
@@ -153,11 +142,11 @@ def _panels(build: ModuleType, weight: Tensor) -> Tensor:
     return panels
 
 
-def _starts(lengths: Sequence[int], rows: int) -> list[int]:
+def starts_of(lengths: Sequence[int], rows: int) -> list[int]:
     if sum(lengths) != rows or min(lengths) < 0:
         raise Unfit(f"The sequences' lengths do not add up to the {rows} tokens.")
     return [0, *itertools.accumulate(length for length in lengths if length)]
 
 
-def _settings(precision: str) -> tuple[int, int]:
+def settings(precision: str) -> tuple[int, int]:
     return torch.get_num_threads(), PRECISIONS.index(precision)

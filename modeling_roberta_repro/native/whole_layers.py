@@ -49,6 +49,11 @@ def is_exact_gelu(activation: Any) -> bool:
     return is_plain(activation, GELUActivation) and activation.act is functional.gelu
 
 
+def check_is_plain(module: nn.Module, kind: type[nn.Module]) -> None:
+    if not is_plain(module, kind) or kind.forward is not _FORWARDS[kind]:
+        raise Unfit(f"A {kind.__name__} is hooked, patched or replaced.")
+
+
 def check_needs_no_gradient(*tensors: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         raise Unfit("A gradient is wanted.")
@@ -57,7 +62,8 @@ def check_needs_no_gradient(*tensors: Tensor | None) -> None:
 def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
     parts = _parts(block, AddAndNorm)
     weights, norm, dropout = _weights(parts["dense"], precision), parts["LayerNorm"], parts["dropout"]
-    _parts(norm, nn.LayerNorm), _parts(dropout, nn.Dropout)
+    check_is_plain(norm, nn.LayerNorm)
+    check_is_plain(dropout, nn.Dropout)
     if dropout.training and dropout.p:
         raise Unfit("Dropout is on.")
     check_needs_no_gradient(*norm._parameters.values())
@@ -67,7 +73,7 @@ def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
 def _weights(linear: Any, precision: str) -> Weights:
     if type(linear) is NativeLinear and not is_hooked(linear):
         return linear.weights
-    _parts(linear, nn.Linear)
+    check_is_plain(linear, nn.Linear)
     weight, bias = linear.weight, linear.bias
     check_needs_no_gradient(weight, bias)
     if weight.dtype != STORED_AS[precision] and not torch.is_autocast_enabled("cpu"):
@@ -77,6 +83,5 @@ def _weights(linear: Any, precision: str) -> Weights:
 
 def _parts(module: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:
     """The children of a plain module. Reading them as attributes would take a twentieth of a short call."""
-    if not is_plain(module, kind) or kind.forward is not _FORWARDS[kind]:
-        raise Unfit(f"A {kind.__name__} is hooked, patched or replaced.")
+    check_is_plain(module, kind)
     return module._modules

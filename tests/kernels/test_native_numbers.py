@@ -6,12 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.kernel_sets import distance
 from support.models import our_model, padded_batch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from modeling_roberta_repro.native import operators
+from modeling_roberta_repro.native import operators, training_operators
 from modeling_roberta_repro.native.frozen import NativeLinear
+from modeling_roberta_repro.native.training_operators import Mask
 
 
 @pytest.fixture(params=operators.PRECISIONS)
@@ -72,9 +74,17 @@ def test_attention_copes_with_flat_and_with_sharp_scores(native, scale):
     query, key, value = torch.randn(3, 70, 2, 16)
     inputs = [x.double().transpose(0, 1) for x in (query * scale, key, value)]
     expected = functional.scaled_dot_product_attention(*inputs).transpose(0, 1).float()
-    for precision, limit in [("fp32", 3e-5), ("int8", 1e-2)]:
-        context = operators.attend(native.build, precision, (query * scale, key, value), [70])
-        assert_close(context, expected, atol=limit, rtol=0)
+    context, _ = training_operators.attend(native.build, (query * scale, key, value), [70], Mask(0, 0))
+    assert_close(context, expected, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [0, 30])
+def test_int8_attention_copes_with_them_too(native, scale):
+    model, batch = our_model("Model", num_hidden_layers=1, initializer_range=0.1), padded_batch((60, 9))
+    for parameter in model.encoder.layer[0].attention.self.query.parameters():
+        parameter.data *= scale
+    expected = model(**batch)[0]
+    assert distance(model.freeze_for_inference("int8")(**batch)[0], expected) < 0.03
 
 
 def test_python_threads_share_a_model(precision):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from modeling_roberta_repro import layers
-from modeling_roberta_repro.native import operators
+from modeling_roberta_repro.native import operators, training_operators
 from modeling_roberta_repro.native.operators import Unfit, Weights
 from modeling_roberta_repro.native.whole_layers import described
 
@@ -133,11 +133,18 @@ def test_a_broken_layer_raises_torchs_own_error(native, breakage):
 def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows, dtype):
     layer, x = described(our_model("Model").encoder.layer[0], "fp32"), torch.ones(shape, dtype=dtype)
     read = None if rows is None else torch.tensor(rows, dtype=torch.long)
+    mask = training_operators.Mask(0.1, 0)
     for call in (
         lambda: operators.encode(native.build, [layer], x, lengths, read),
         lambda: operators.encode(native.build, [layer], torch.ones(5, 32), lengths, read),
-        lambda: operators.attend(native.build, "fp32", (x, x, x), lengths),
-        lambda: operators.attend(native.build, "fp32", (torch.ones(5, 1, 32), x, x), lengths),
+        lambda: training_operators.attend(native.build, (x, x, x), lengths, mask)[0],
+        lambda: training_operators.attend(native.build, (torch.ones(5, 1, 32), x, x), lengths, mask)[0],
+        lambda: training_operators.attend_backward(native.build, [torch.ones(5, 1, 32)] * 4 + [x], x, lengths, mask)[0],
+        lambda: training_operators.multiply(native.build, torch.float32, torch.ones(5, 32), x, torch.float32),
+        lambda: training_operators.multiply(native.build, torch.float32, torch.ones(5, 1), torch.ones(1, 32), x),
+        lambda: training_operators.drop(native.build, x, mask),
+        lambda: training_operators.add_and_norm(native.build, x, torch.ones(5, 32), *torch.ones(2, 32), 0.1, mask)[0],
+        lambda: training_operators.cross_entropy_(native.build, x, torch.tensor(lengths)),
         lambda: operators.project(native.build, layer.intermediate, x, gelu=False),
         lambda: operators.project(native.build, Weights("fp32", x, None), torch.ones(2, 32), gelu=False),
     ):

@@ -120,10 +120,10 @@ def test_attention_with_dropout_averages_to_attention_without():
     assert_close(mean, attention._attend_in_runs(*inputs, lengths, 0.0), atol=0.1, rtol=0)
 
 
-@given(st.tuples(*[st.integers(1, 5)] * 4), st.integers(1, 400), st.booleans())
-def test_any_division_into_blocks_gives_the_fused_kernels_output_and_gradients(shape, scores, head_by_head):
+@given(st.tuples(*[st.integers(1, 5)] * 4), st.integers(1, 400))
+def test_any_division_into_blocks_gives_the_fused_kernels_output_and_gradients(shape, scores):
     inputs, grad = [torch.randn(shape, requires_grad=True) for _ in range(3)], torch.randn(shape)
-    with patch.multiple(block_attention, BLOCK_SCORES=scores, goes_head_by_head=lambda _: head_by_head):
+    with patch.object(block_attention, "BLOCK_SCORES", scores):
         outputs = block_attention.BlockAttention.apply(*inputs, None, 0.0), scaled_dot_product_attention(*inputs)
         mine, reference = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
     assert_close(mine, reference, **CLOSE)

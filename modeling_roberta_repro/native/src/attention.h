@@ -1,6 +1,7 @@
 // Attention, for one head of one sequence at a time. Its keys and values become panels, and its queries pass a few at
 // a time, so that scores never leave the cache.
 #pragma once
+#include "dropout.h"
 #include "team.h"
 
 constexpr long QUERIES = 24;
@@ -40,7 +41,7 @@ class Panels {
         for (long first = 0; first < columns; first += PANEL) {
             float* panel = words[first / PANEL];
             pack_rows(rows.from(first), std::min<long>(PANEL, columns - first), depth, panel);
-            if (!IS_FP32<Format>) pack_columns<Format>({panel, PANEL}, PANEL, depth, panel, steps[0] + first);
+            if (!IS_FP32<Format>) pack_columns<Format>(Matrix{panel, PANEL}, PANEL, depth, panel, steps[0] + first);
         }
     }
 
@@ -61,12 +62,17 @@ class Panels {
 
     // A vector of such a product, times its columns' steps.
     INLINED Floats scaled(const float* sums, long column) const {
-        return IS_FP32<Format> ? load(sums + column) : load(sums + column) * load(steps[0] + column);
+        return IS_SCALED<Format> ? load(sums + column) * load(steps[0] + column) : load(sums + column);
     }
 
   private:
     Scratch words, steps;
     long columns = 0, depth = 0;
+};
+
+// What the way back needs to compute a row of the softmax again.
+struct Softmax {
+    float peak, inverse_sum;
 };
 
 // One thread's room for attention.
@@ -81,16 +87,22 @@ class Head {
           mixed(QUERIES, round_up(width, PANEL)),
           words(QUERIES, round_up(std::max(longest, width), LANES)) {}
 
-    void attend(Projections in, long length, Matrix context) {
+    void attend(Projections in, long length, Matrix context, Dropout dropout = {}, Softmax* rows = nullptr) {
         keys.take_rows(in.key, length, width);
         values.take_columns(in.value, width, length);
         for (long first = 0; first < length; first += QUERIES) {
             const long count = std::min(QUERIES, length - first);
             float sums[QUERIES];
-            for (long r = 0; r < count; r++)
-                sums[r] = IS_FP32<Format> ? 0 : dot(in.query[first + r], in.query[first + r], width);
+            for (long r = 0; r < count; r++) {
+                sums[r] = IS_SCALED<Format> ? dot(in.query[first + r], in.query[first + r], width) : 0;
+            }
             keys.multiply_into(scores.matrix(), encoded(in.query.from(first), count, width, sums), count);
-            for (long r = 0; r < count; r++) sums[r] = exponentiate(scores[r], length, steps[r]);
+            for (long r = 0; r < count; r++) {
+                const float peak = highest(scores[r], length);
+                sums[r] = exponentiate(scores[r], length, peak, steps[r]);
+                if (rows) rows[first + r] = {peak, 1 / sums[r]};
+                if (dropout.drops()) dropout.row(first + r).apply(scores[r], length, scores[r]);
+            }
             // No numerator is above 1, so their sum bounds that of their squares.
             values.multiply_into(mixed.matrix(), encoded(scores.matrix(), count, length, sums), count);
             for (long r = 0; r < count; r++) {
@@ -118,12 +130,19 @@ class Head {
         }
     }
 
+    float highest(const float* row, long length) const {
+        Floats peaks = splat(-INFINITY);
+        for_vectors(length, [&](long i, long n) INLINED {
+            const Floats scaled = keys.scaled(row, i);
+            peaks = larger(peaks, keep_first(scaled, n, -INFINITY));
+        });
+        return across_lanes(peaks, larger);
+    }
+
     // Turns a row of scores into the softmax's numerators, and returns their sum.
-    float exponentiate(float* row, long length, float step) const {
-        Floats highest = splat(-INFINITY), sums{};
-        for_vectors(length, [&](long i, long n)
-                                INLINED { highest = larger(highest, keep_first(keys.scaled(row, i), n, -INFINITY)); });
-        const float peak = across_lanes(highest, larger), factor = step * LOG2_E / std::sqrt(float(width));
+    float exponentiate(float* row, long length, float peak, float step) const {
+        const float factor = step * LOG2_E / std::sqrt(float(width));
+        Floats sums{};
         for_vectors(length, [&](long i, long n) INLINED {
             Floats numerators = keep_first(power_of_two((keys.scaled(row, i) - peak) * factor), n);
             store(row + i, numerators);

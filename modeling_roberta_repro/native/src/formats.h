@@ -5,8 +5,10 @@
 //   PER_WORD, STEP, ROWS  values in a word, words that `add` takes at once, and rows of a tile
 //   add                   adds the products of a row's words and a panel's to the sums
 //   encode                a row of floats as words, padded with zeros to whole vectors of values
-//   levels                for attention's panels: values that are already scaled, each in the low half of its lane
+//   pairs                 for a panel of 16-bit values: two rows of floats, already scaled, as one of words
 #pragma once
+#include <type_traits>
+
 #include "vectors.h"
 
 // A value is its level times `step`, plus `origin`.
@@ -21,6 +23,12 @@ struct Fp32 {
     static Sums add(Sums sums, const Ints* row, const Ints* panel) {
         return multiply_add((Floats)*row, (Floats)*panel, sums);
     }
+
+    template <class Value>
+    static Scale encode(const Value* row, long width, float* words, float = 0) {
+        for_vectors(width, [&](long i, long n) INLINED { store(words + i, load(row + i, n)); });
+        return {};
+    }
 };
 
 #if HAS_BF16
@@ -30,15 +38,11 @@ struct Bf16 {
 
     static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_bf16(sums, *row, *panel); }
 
-    static Floats step_for(Floats) { return splat(1); }
+    static Floats pairs(Floats even, Floats odd) { return bf16_pairs(even, odd); }
 
-    static Ints levels(Floats x) {
-        Bits nearest_even = ((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16;
-        return x == x ? (Ints)nearest_even : Ints{} + 0x7fc0;
-    }
-
-    static Scale encode(const float* row, long width, float* words, float = 0) {
-        for_vectors(width, [&](long i, long n) INLINED { store_shorts(words + i / 2, levels(load(row + i, n))); });
+    template <class Value>
+    static Scale encode(const Value* row, long width, float* words, float = 0) {
+        for_vectors(width, [&](long i, long n) INLINED { store_bf16(words + i / 2, load(row + i, n)); });
         return {};
     }
 };
@@ -61,13 +65,15 @@ struct Int16 {
         return squares;
     }
 
-    static Ints levels(Floats x) { return rounded(x); }
+    static Floats pairs(Floats even, Floats odd) {
+        return (Floats)(((Bits)rounded(even) & 0xffff) | (Bits)rounded(odd) << 16);
+    }
 
     // `squares` is at least the sum of the row's squares.
     static Scale encode(const float* row, long width, float* words, float squares) {
         float step = step_for(squares), inverse = 1 / step;
         for_vectors(width,
-                    [&](long i, long n) INLINED { store_shorts(words + i / 2, levels(load(row + i, n) * inverse)); });
+                    [&](long i, long n) INLINED { store_shorts(words + i / 2, rounded(load(row + i, n) * inverse)); });
         return {step, 0};
     }
 };
@@ -111,6 +117,9 @@ struct Int8 {
 
 template <class Format>
 constexpr bool IS_FP32 = Format::PER_WORD == 1;
+
+template <class Format>
+constexpr bool IS_SCALED = std::is_same_v<typename Format::Sums, Ints>;
 
 template <class Format>
 constexpr long words_for(long width) {

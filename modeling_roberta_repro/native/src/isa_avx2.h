@@ -29,6 +29,8 @@ inline void store_bytes(void* to, Ints x) {
     _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
+inline Ints load_shorts(const void* from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
+
 // Four columns of LANES rows, each as a vector.
 inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];

@@ -23,6 +23,10 @@ inline void store_first(float* to, Floats x, long count) { _mm512_mask_storeu_ps
 inline void store_shorts(void* to, Ints x) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)x)); }
 inline void store_bytes(void* to, Ints x) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
+inline Ints load_shorts(const void* from) {
+    return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
+}
+
 // Four columns of LANES rows, each as a vector.
 inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];
@@ -53,4 +57,11 @@ inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm512_add_epi16((__m512i)
 
 #if HAS_BF16
 inline Floats dot_bf16(Floats sums, Ints a, Ints b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+inline void store_bf16(void* to, Floats x) { _mm256_storeu_si256((__m256i*)to, (__m256i)_mm512_cvtneps_pbh(x)); }
+
+// Each lane of `even` beside that of `odd`.
+inline Floats bf16_pairs(Floats even, Floats odd) {
+    const Ints order = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (16 << 16);
+    return (Floats)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
+}
 #endif

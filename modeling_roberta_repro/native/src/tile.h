@@ -2,8 +2,6 @@
 //
 // A panel is [depth][PANEL] words, so that a tile reads it from front to back.
 #pragma once
-#include <type_traits>
-
 #include "formats.h"
 
 template <class T>
@@ -17,6 +15,36 @@ struct Strided {
 };
 using Matrix = Strided<float>;
 using ConstMatrix = Strided<const float>;
+
+// A matrix of torch's, in fp32 or in bf16.
+struct View {
+    void* data;
+    long stride;
+    bool is_bf16;
+
+    // Calls work(matrix) with the type that it has.
+    template <class Work>
+    void typed(Work work) const {
+        if (is_bf16) return work(Strided<Bfloat>{static_cast<Bfloat*>(data), stride});
+        work(Matrix{static_cast<float*>(data), stride});
+    }
+
+    View from(long row, long column = 0) const {
+        return {static_cast<char*>(data) + (row * stride + column) * (is_bf16 ? 2 : 4), stride, is_bf16};
+    }
+
+    void read(long rows, long width, Matrix to) const {
+        typed([&](auto matrix) {
+            for (long row = 0; row < rows; row++) convert(matrix[row], width, to[row]);
+        });
+    }
+
+    void write(long rows, long width, ConstMatrix from) const {
+        typed([&](auto matrix) {
+            for (long row = 0; row < rows; row++) convert(from[row], width, matrix[row]);
+        });
+    }
+};
 
 // An odd number of cache lines, so that the rows of a tile fall into different sets of the cache.
 constexpr long padded_stride(long words) { return (parts_of(words, 16) | 1) * 16; }
@@ -73,7 +101,7 @@ inline void multiply_few(ConstMatrix rows, long count, const float* panel, long 
         if (count < ROWS) return multiply_few<Format, ROWS - 1>(rows, count, panel, depth, out, ahead, adding);
     }
     // One long sum of floats would round more than a BLAS does.
-    const long stretch = std::is_same_v<typename Format::Sums, Floats> ? 768 : depth;
+    const long stretch = IS_SCALED<Format> ? depth : 768;
     for (long k = 0; k < depth; k += stretch) {
         long words = std::min(stretch, depth - k);
         tile<Format, ROWS>(rows.from(0, k), panel + k * PANEL, words, out, adding || k, ahead);
@@ -90,39 +118,49 @@ inline void multiply(ConstMatrix rows, long count, const float* panel, long dept
     }
 }
 
-// Makes a panel's columns of `count` rows of words. Columns from `count` on are zero.
-inline void pack_rows(ConstMatrix rows, long count, long depth, float* panel) {
-    for (long first = 0; first < PANEL; first += LANES) {
+// [count][depth] words become [depth][width], with zeros from column `count` on. `width` is whole vectors.
+inline void transpose(ConstMatrix rows, long count, long depth, Matrix to, long width) {
+    for (long first = 0; first < width; first += LANES) {
         long k = 0;
         for (Floats columns[4]; first + LANES <= count && k + 4 <= depth; k += 4) {
             load_columns(rows[first] + k, rows.stride, columns);
-            UNROLLED for (int i = 0; i < 4; i++) store(panel + (k + i) * PANEL + first, columns[i]);
+            UNROLLED for (int i = 0; i < 4; i++) store(to[k + i] + first, columns[i]);
         }
         for (; k < depth; k++) {
-            float* to = panel + k * PANEL;
-            store(to + first, Floats{});
-            for (long r = first; r < std::min(count, first + LANES); r++) std::memcpy(to + r, rows[r] + k, sizeof *to);
+            store(to[k] + first, Floats{});
+            for (long r = first; r < std::min(count, first + LANES); r++) std::memcpy(to[k] + r, rows[r] + k, 4);
         }
     }
 }
 
-// Makes a panel of the first `count` columns of floats, which may be the panel itself. Gives each column's step.
-template <class Format>
-inline void pack_columns(ConstMatrix from, long count, long depth, float* panel, float* steps = nullptr) {
-    for (long first = 0; first < PANEL; first += LANES) {
-        long lanes = std::clamp<long>(count - first, 0, LANES);
-        auto row = [&](long k) INLINED { return lanes && k < depth ? load(from[k] + first, lanes) : Floats{}; };
-        if constexpr (IS_FP32<Format>) {
-            for (long k = 0; k < depth; k++) store(panel + k * PANEL + first, row(k));
-        } else {
+// Makes a panel's columns of `count` rows of words.
+inline void pack_rows(ConstMatrix rows, long count, long depth, float* panel) {
+    transpose(rows, count, depth, {panel, PANEL}, PANEL);
+}
+
+// Makes a panel of the first `count` columns of `from`, which may be the panel itself. A format with scales also
+// gives each column's step.
+template <class Format, class Value>
+inline void pack_columns(Strided<Value> from, long count, long depth, float* panel, float* steps = nullptr) {
+    auto values = [&](long k, long first)
+                      INLINED { return first < count && k < depth ? load(from[k] + first, count - first) : Floats{}; };
+    Floats inverses[VECTORS];
+    if constexpr (IS_SCALED<Format>) {
+        for (long first = 0; first < PANEL; first += LANES) {
             Floats squares{};
-            for (long k = 0; k < depth; k++) squares += row(k) * row(k);
-            Floats step = Format::step_for(squares), inverse = 1 / step;
-            store(steps + first, step);
-            for (long k = 0; k < depth; k += 2) {
-                Bits even = (Bits)Format::levels(row(k) * inverse), odd = (Bits)Format::levels(row(k + 1) * inverse);
-                store(panel + k / 2 * PANEL + first, (Floats)((even & 0xffff) | odd << 16));
+            for (long k = 0; k < depth; k++) squares += values(k, first) * values(k, first);
+            store(steps + first, Format::step_for(squares));
+            inverses[first / LANES] = 1 / load(steps + first);
+        }
+    }
+    for (long k = 0; k < depth; k += Format::PER_WORD) {
+        UNROLLED for (long first = 0; first < PANEL; first += LANES) {
+            Floats words = values(k, first);
+            if constexpr (!IS_FP32<Format>) {
+                const Floats inverse = IS_SCALED<Format> ? inverses[first / LANES] : splat(1);
+                words = Format::pairs(words * inverse, values(k + 1, first) * inverse);
             }
+            store(panel + k / Format::PER_WORD * PANEL + first, words);
         }
     }
 }

@@ -41,6 +41,31 @@ inline INLINED void store(float* to, Floats x, long count = LANES) {
     std::memcpy(to, &x, sizeof x);
 }
 
+struct Bfloat {
+    uint16_t bits;
+};
+
+#if !HAS_BF16
+inline void store_bf16(void* to, Floats x) {
+    Bits nearest_even = ((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16;
+    store_shorts(to, x == x ? (Ints)nearest_even : Ints{} + 0x7fc0);
+}
+#endif
+
+inline INLINED Floats load(const Bfloat* from, long count = LANES) {
+    if (count >= LANES) return (Floats)((Bits)load_shorts(from) << 16);
+    Bfloat whole[LANES] = {};
+    std::memcpy(whole, from, count * sizeof *from);
+    return (Floats)((Bits)load_shorts(whole) << 16);
+}
+
+inline INLINED void store(Bfloat* to, Floats x, long count = LANES) {
+    if (count >= LANES) return store_bf16(to, x);
+    Bfloat whole[LANES];
+    store_bf16(whole, x);
+    std::memcpy(to, whole, count * sizeof *to);
+}
+
 inline INLINED Floats keep_first(Floats x, long count, float filler = 0) {
     return count < LANES ? (lane_numbers() < int(count) ? x : splat(filler)) : x;
 }
@@ -51,6 +76,11 @@ inline INLINED void for_vectors(long width, Work work) {
     long start = 0;
     for (; start + LANES <= width; start += LANES) work(start, LANES);
     if (start < width) work(start, width - start);
+}
+
+template <class From, class To>
+inline void convert(const From* from, long width, To* to) {
+    for_vectors(width, [&](long i, long n) INLINED { store(to + i, load(from + i, n), n); });
 }
 
 template <class Join>
@@ -97,4 +127,10 @@ inline INLINED Floats normal_tail(Floats t) {
 inline INLINED Floats gelu(Floats x) {
     Floats t = smaller(splat(FURTHEST_TAIL), absolute(x));
     return multiply_add(-t, normal_tail(t), larger(Floats{}, x));
+}
+
+inline INLINED Floats gelu_slope(Floats x) {
+    Floats t = smaller(splat(FURTHEST_TAIL), absolute(x));
+    Floats below_zero = normal_tail(t) - t * .39894228f * power_of_two(t * t * (-LOG2_E / 2));
+    return x < 0 ? below_zero : 1 - below_zero;
 }

@@ -90,6 +90,22 @@ inline __m512 dot_bf16(__m512 sums, __m512bh a, __m512bh b) {
     return floats(
         [&](int i) { return sums[i] + wide(a, 2 * i + 1) * wide(b, 2 * i + 1) + wide(a, 2 * i) * wide(b, 2 * i); });
 }
+inline __m512i widen(__m256i a) {
+    return each<__m512i, uint32_t>([&](int i) { return part<uint16_t>(a, i); });
+}
+inline uint16_t bf16(float x) {
+    const uint32_t bits = part<uint32_t>(x, 0);
+    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+}
+inline __m256i to_bf16(__m512 a) {
+    return each<__m256i, uint16_t>([&](int i) { return bf16(a[i]); });
+}
+inline __m512i both_to_bf16(__m512 high, __m512 low) {
+    return each<__m512i, uint16_t>([&](int i) { return bf16((i < 16 ? low : high)[i % 16]); });
+}
+inline __m512i permute_shorts(__m512i order, __m512i a) {
+    return each<__m512i, uint16_t>([&](int i) { return part<uint16_t>(a, part<uint16_t>(order, i) % 32); });
+}
 
 }  // namespace emulated
 
@@ -101,6 +117,9 @@ inline __m512 dot_bf16(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_broadcast_f32x4 emulated::broadcast
 #define _mm512_cvtepi32_epi16 emulated::narrow<__m256i, int16_t>
 #define _mm512_cvtepi32_epi8 emulated::narrow<__m128i, int8_t>
+#define _mm512_cvtepu16_epi32 emulated::widen
+#define _mm512_cvtne2ps_pbh emulated::both_to_bf16
+#define _mm512_cvtneps_pbh emulated::to_bf16
 #define _mm512_cvtps_epi32 emulated::round
 #define _mm512_dpbf16_ps emulated::dot_bf16
 #define _mm512_dpbusd_epi32 emulated::add_dot<uint8_t, int8_t>
@@ -113,6 +132,7 @@ inline __m512 dot_bf16(__m512 sums, __m512bh a, __m512bh b) {
 #define _mm512_maskz_loadu_ps emulated::load
 #define _mm512_max_ps emulated::max
 #define _mm512_min_ps emulated::min
+#define _mm512_permutexvar_epi16 emulated::permute_shorts
 #define _mm512_shuffle_ps emulated::shuffle
 #define _mm512_unpackhi_ps(a, b) emulated::unpack(a, b, 2)
 #define _mm512_unpacklo_ps(a, b) emulated::unpack(a, b, 0)

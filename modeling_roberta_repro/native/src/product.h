@@ -1,0 +1,145 @@
+// A product of two of torch's matrices, either of which may be transposed: the three products of a linear layer in
+// training. Both sides are rearranged and rounded a block at a time, so no copy of a whole weight is made.
+#pragma once
+#include "team.h"
+
+// out [rows][columns] = left [rows][depth] * right [depth][columns] * scale, plus `bias`, or plus `out` if `adding`.
+struct Product {
+    View left, right, out;
+    bool left_transposed, right_transposed;
+    long rows, columns, depth;
+    const float* bias;  // May be null.
+    float scale;
+    bool adding;       // Needs `out` in fp32.
+    bool gelu;         // Of the result.
+    View slopes;       // GELU's derivative, like `out`. May be null.
+    float* left_sums;  // [rows]: adds each row's sum, times `scale`, which is a bias's gradient. May be null.
+};
+
+template <class Format>
+class Multiplier {
+  public:
+    Multiplier(int threads, const Product& job)
+        : job(job),
+          // A sum in several parts passes through `out`, where bf16 would round it each time.
+          block_depth(job.out.is_bf16 ? job.depth : evenly(job.depth, BLOCK_WORDS * Format::PER_WORD, 2 * LANES)),
+          most_words(round_up(words_for<Format>(block_depth), LANES)),
+          block_rows(evenly(job.rows, BLOCK_ROWS, PANEL)),
+          left(block_rows, most_words),
+          panels(threads, most_words * PANEL),
+          staging(threads * LANES, most_words) {}
+
+    void run(Team& team) const {
+        const long across = parts_of(job.columns, PANEL), cuts = std::max(1L, parts_of(4 * (team.size - 1), across));
+        for (long row = 0; row < job.rows; row += block_rows) {
+            for (long k = 0; k < job.depth; k += block_depth) {
+                const Block block{row, std::min(block_rows, job.rows - row), k, std::min(block_depth, job.depth - k)};
+                const long cut_rows = round_up(parts_of(block.rows, cuts), Format::ROWS);
+                take_left(team, block);
+                team.share(parts_of(block.rows, cut_rows) * across, [&](long item) {
+                    const long first = item / across * cut_rows, column = item % across * PANEL;
+                    take_right(team, block, column);
+                    job.out.typed([&](auto out) {
+                        multiply_panel(block, first, std::min(block.rows, first + cut_rows), panels[team.rank], column,
+                                       out);
+                    });
+                });
+            }
+        }
+    }
+
+  private:
+    static constexpr long BLOCK_WORDS = 768, BLOCK_ROWS = 1088;
+
+    struct Block {
+        long first_row, rows, first_k, depth;
+    };
+
+    const Product& job;
+    long block_depth, most_words, block_rows;
+    Scratch left, panels, staging;
+
+    // The size of equal parts of at most about `most`.
+    static long evenly(long count, long most, long multiple) {
+        return round_up(parts_of(count, parts_of(count, most)), multiple);
+    }
+
+    void take_left(Team& team, Block block) const {
+        job.left.typed([&](auto from) {
+            if (!job.left_transposed) {
+                return team.share_rows(block.rows, [&](long row) {
+                    Format::encode(from[block.first_row + row] + block.first_k, block.depth, left[row]);
+                    if (job.left_sums) add_sum(block, row);
+                });
+            }
+            team.share(parts_of(block.rows, PANEL), [&](long item) {
+                const long first = item * PANEL, count = std::min<long>(PANEL, block.rows - first);
+                const long words = words_for<Format>(block.depth), whole = round_up(words, LANES);
+                float* panel = panels[team.rank];
+                pack_columns<Format>(from.from(block.first_k, block.first_row + first), count, block.depth, panel);
+                std::fill(panel + words * PANEL, panel + whole * PANEL, 0.f);
+                transpose({panel, PANEL}, whole, PANEL, left.matrix().from(first), whole);
+                for (long row = first; job.left_sums && row < first + count; row++) add_sum(block, row);
+            });
+        });
+    }
+
+    void add_sum(Block block, long row) const {
+        using Value = std::conditional_t<IS_FP32<Format>, float, Bfloat>;
+        Floats sums{};
+        for (long i = 0; i < block.depth; i += LANES) sums += load(reinterpret_cast<const Value*>(left[row]) + i);
+        job.left_sums[block.first_row + row] += sum_of(sums) * job.scale;
+    }
+
+    void take_right(const Team& team, Block block, long column) const {
+        const long count = std::min<long>(PANEL, job.columns - column);
+        float* panel = panels[team.rank];
+        job.right.typed([&](auto from) {
+            if (!job.right_transposed) {
+                return pack_columns<Format>(from.from(block.first_k, column), count, block.depth, panel);
+            }
+            if constexpr (IS_FP32<Format> && std::is_same_v<decltype(from), Matrix>) {
+                return pack_rows(from.from(column, block.first_k), count, block.depth, panel);
+            }
+            const Matrix rows = staging.matrix().from(team.rank * LANES);
+            for (long first = 0; first < PANEL; first += LANES) {
+                const long few = std::clamp<long>(count - first, 0, LANES);
+                for (long r = 0; r < few; r++)
+                    Format::encode(from[column + first + r] + block.first_k, block.depth, rows[r]);
+                transpose(rows, few, words_for<Format>(block.depth), {panel + first, PANEL}, LANES);
+            }
+        });
+    }
+
+    template <class Value>
+    void multiply_panel(Block block, long first, long end, const float* panel, long column, Strided<Value> all) const {
+        const long width = std::min<long>(PANEL, job.columns - column);
+        const bool adding = job.adding || block.first_k, gelu = job.gelu && block.first_k + block.depth == job.depth;
+        const float *bias = block.first_k ? nullptr : job.bias, scale = job.scale;
+        const Strided<Value> out = all.from(block.first_row, column);
+        Value* const slopes =
+            gelu && job.slopes.data ? static_cast<Value*>(job.slopes.from(block.first_row, column).data) : nullptr;
+        Ahead nothing{reinterpret_cast<uintptr_t>(panel)};
+        for (long row = first; row < end; row += Format::ROWS) {
+            const long few = std::min<long>(Format::ROWS, end - row);
+            for (long r = row; r < row + few; r++) {
+                for (long i = 0; i < width; i += 64 / sizeof(Value)) {
+                    __builtin_prefetch(out[r] + i, 1);
+                    if (slopes) __builtin_prefetch(slopes + r * out.stride + i, 1);
+                }
+            }
+            alignas(64) float sums[Format::ROWS][PANEL];
+            multiply_few<Format>(left.matrix().from(row), few, panel, words_for<Format>(block.depth), {sums[0], PANEL},
+                                 nothing);
+            for_vectors(width, [&](long i, long n) INLINED {
+                const Floats offset = bias ? load(bias + column + i, n) : Floats{};
+                for (long r = row; r < row + few; r++) {
+                    Floats x = multiply_add(load(sums[r - row] + i), splat(scale), offset);
+                    if (adding) x += load(out[r] + i, n);
+                    if (slopes) store(slopes + r * out.stride + i, gelu_slope(x), n);
+                    store(out[r] + i, gelu ? ::gelu(x) : x, n);
+                }
+            });
+        }
+    }
+};
