@@ -13,7 +13,7 @@ from tokenization.errors import InputError
 from .data_order import Epochs, TrainingSteps
 from .finetuning_data import FinetuningData, collate
 from .finetuning_plan import FinetuningPlan
-from .guarded_trainer import GuardedTrainer, History, guarded_arguments, stored_history
+from .guarded_trainer import GuardedTrainer, History, guarded_arguments, stored_state
 from .inference import NotFiniteError
 from .micro_batches import Division, divide_evenly, rows_that_fit
 from .processes import Processes
@@ -55,7 +55,7 @@ class Finetuning:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
     def train(self, checkpoint: Path | None, folder: RunFolder) -> History:
-        done, history = (step_of(checkpoint), stored_history(checkpoint)) if checkpoint else (0, [])
+        done, history = (step_of(checkpoint), stored_state(checkpoint).log_history) if checkpoint else (0, [])
         if done >= self.steps:
             return history
         plan, best = self.plan, best_entry(history, self.plan.chosen_by)

@@ -64,8 +64,8 @@ class GuardedTrainer(Trainer):
         return metrics
 
 
-def stored_history(checkpoint: Path) -> History:
-    return list(TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).log_history)
+def stored_state(checkpoint: Path) -> TrainerState:
+    return TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
 
 
 def guarded_arguments(

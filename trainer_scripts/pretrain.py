@@ -135,19 +135,18 @@ def _duration(seconds: float) -> str:
 def _save_finished(
     training: Training, history: list[dict[str, Any]], record: RunRecord[Plan], folder: RunFolder
 ) -> None:
-    assert record.steps is not None
     first, last = evaluations(history)[0], evaluations(history)[-1]
     results = {
         **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
         "masked_loss": round(last["eval_masked_loss"], 4),
         "unigram_loss": round(last["eval_unigram_loss"], 4),
-        "steps": record.steps,
+        "steps": last["step"],
         "tokens_per_second": round(last["tokens_per_second"]),
     }
     staging = emptied(folder.trainer_output / "final")
     save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
     draw_loss_curve(history, staging / CURVE_FILE)
-    described = {**_describe(training, record.steps), "warmup_steps": training.warmup_steps(record.steps)}
+    described = {**_describe(training, last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
     write_model_card(staging, str(folder.path), record.plan, described, training.data.report, results)
     record.files = sorted(file.name for file in staging.iterdir())
     publish(staging, folder.path, MODEL_MARKER)

@@ -51,6 +51,7 @@ class Progress(TrainerCallback):
         )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar.total = state.max_steps  # It follows the clock under `--minutes`.
         self.bar.update()
 
     def on_log(

@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import TrainerState, TrainingArguments
 
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import Prepared
 
+from .clock import Clock, is_clocked
 from .data_order import TrainingSteps
-from .guarded_trainer import guarded_arguments, stored_history
+from .guarded_trainer import guarded_arguments, stored_state
 from .held_out import HeldOut
 from .masked_blocks import MaskedBlocks, RowPadder
 from .micro_batches import divide, rows_that_fit
@@ -26,6 +27,7 @@ from .trainer import PretrainingTrainer
 
 KEPT_CHECKPOINTS = 2
 NEVER = 2**62
+MOST_STEPS = 2**32
 
 
 class Training:
@@ -59,13 +61,14 @@ class Training:
         return time_step(self.model, self.items, pad, self.division, self.hardware.bf16, self.processes)
 
     def count_steps(self, timing: Timing | None = None) -> int:
+        """For `--minutes`, this is the estimate that the schedule is made for."""
         plan = self.plan
         if plan.steps:
             return plan.steps
         if not plan.minutes:
             return math.ceil(plan.arguments["num_train_epochs"] / self.passes_a_step)
         steps = max(1, round(60 * plan.minutes / (timing or self.time_step()).step_seconds))
-        return min(steps, math.ceil(plan.most_passes / self.passes_a_step)) if plan.most_passes else steps
+        return min(steps, self._most_steps())
 
     def warmup_steps(self, steps: int) -> int:
         warmup = self.plan.arguments["warmup_steps"]
@@ -74,26 +77,40 @@ class Training:
     def train(self, steps: int, folder: RunFolder) -> list[dict[str, Any]]:
         """Returns `Trainer`'s log of the whole run, earlier sittings included."""
         done = step_of(self.checkpoint) if self.checkpoint else 0
-        if self.checkpoint and done >= steps:
-            return stored_history(self.checkpoint)
+        stored = stored_state(self.checkpoint) if self.checkpoint else None
+        clock = self._clock(steps, stored)
+        if stored and done >= (clock.last_step if clock else steps):
+            return list(stored.log_history)
+        most_steps = clock.most if clock else steps
+        arguments = self._arguments(steps, held_out := HeldOut(self.data), folder)
+        arguments.max_steps = most_steps
 
-        held_out = HeldOut(self.data)
         keep = self.fields.get("save_total_limit", KEPT_CHECKPOINTS)
-        by_the_clock = not {"save_steps", "save_strategy"} & set(self.fields)
-        safeguards = Safeguards(folder, self.processes, keep, by_the_clock)
+        saves_by_the_clock = not {"save_steps", "save_strategy"} & set(self.fields)
+        safeguards = Safeguards(folder, self.processes, keep, saves_by_the_clock)
         progress = PretrainingProgress(not self.fields.get("disable_tqdm"), self.plan.recipe)
         trainer = PretrainingTrainer(
             held_out,
+            scheduled_steps=steps,
             safeguards=safeguards,
             passes_a_step=self.passes_a_step,
             model=self.model,
-            args=self._arguments(steps, held_out, folder),
-            train_dataset=TrainingSteps(self.items, self.plan.batch_size, self.division.slots, steps, done),
+            args=arguments,
+            train_dataset=TrainingSteps(self.items, self.plan.batch_size, self.division.slots, most_steps, done),
             data_collator=RowPadder(self.data.tokenizer),
             processing_class=self.data.tokenizer,
-            callbacks=[progress] if self.processes.is_first else [],
+            callbacks=[*([clock] if clock else []), *([progress] if self.processes.is_first else [])],
         )
         return trainer.train_safely(self.checkpoint)
+
+    def _most_steps(self) -> int:
+        return math.ceil(self.plan.most_passes / self.passes_a_step) if self.plan.most_passes else MOST_STEPS
+
+    def _clock(self, steps: int, stored: TrainerState | None) -> Clock | None:
+        if not self.plan.minutes or (stored and not is_clocked(stored)):
+            return None
+        counted = int(self.plan.arguments["warmup_steps"])  # A share of the run gives zero.
+        return Clock(60 * self.plan.minutes, steps, self._most_steps(), counted, stored, self.processes)
 
     def _arguments(self, steps: int, held_out: HeldOut, folder: RunFolder) -> TrainingArguments:
         # Scoring a token costs a third of training on it, so this keeps evaluation near 1% of the time.

@@ -84,14 +84,6 @@ def test_bf16_training_keeps_fp32_weights_and_follows_fp32(cli, prepared, tmp_pa
     assert models[1].dtype == torch.float32 and not torch.equal(*(model.lm_head.bias for model in models))
 
 
-def test_minutes_become_a_stored_step_count(cli, prepared, tmp_path):
-    command = ["pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--minutes", 0.005, "--json"]
-    result = cli(*command).json
-    assert json.loads((tmp_path / "_work/run.json").read_text())["steps"] == result["steps"]
-    again = cli(*command)
-    assert again.json == result and "already finished" in again.err
-
-
 @pytest.mark.parametrize(
     ("flags", "shares"),
     [
