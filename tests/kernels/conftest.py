@@ -20,7 +20,8 @@ BUILDS = list(instruction_sets.FEATURES) if FOLDER else instruction_sets.support
 def load_build(name):
     if FOLDER:
         spec = importlib.util.spec_from_file_location(f"tested._{name}", next(Path(FOLDER).glob(f"_{name}.*.so")))
-        return importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
+        return build
     try:
         return instruction_sets.load_build(name)
     except ImportError:

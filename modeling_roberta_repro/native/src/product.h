@@ -64,6 +64,19 @@ class Multiplier {
         return round_up(parts_of(count, parts_of(count, most)), multiple);
     }
 
+    // The processor does not foresee reads that run down a column, so each few rows ask for later ones.
+    template <class Value>
+    static void pack_ahead(Strided<Value> from, long count, long depth, float* panel) {
+        constexpr long FEW = 8, AHEAD = 24;
+        for (long k = 0; k < depth; k += FEW) {
+            for (long later = k + AHEAD; later < std::min(depth, k + AHEAD + FEW); later++) {
+                for (long i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(from[later] + i);
+                __builtin_prefetch(from[later] + count - 1);
+            }
+            pack_columns<Format>(from.from(k), count, std::min(FEW, depth - k), panel + k / Format::PER_WORD * PANEL);
+        }
+    }
+
     void take_left(Team& team, Block block) const {
         job.left.typed([&](auto from) {
             if (!job.left_transposed) {
@@ -76,7 +89,7 @@ class Multiplier {
                 const long first = item * PANEL, count = std::min<long>(PANEL, block.rows - first);
                 const long words = words_for<Format>(block.depth), whole = round_up(words, LANES);
                 float* panel = panels[team.rank];
-                pack_columns<Format>(from.from(block.first_k, block.first_row + first), count, block.depth, panel);
+                pack_ahead(from.from(block.first_k, block.first_row + first), count, block.depth, panel);
                 std::fill(panel + words * PANEL, panel + whole * PANEL, 0.f);
                 transpose({panel, PANEL}, whole, PANEL, left.matrix().from(first), whole);
                 for (long row = first; job.left_sums && row < first + count; row++) add_sum(block, row);
@@ -96,7 +109,7 @@ class Multiplier {
         float* panel = panels[team.rank];
         job.right.typed([&](auto from) {
             if (!job.right_transposed) {
-                return pack_columns<Format>(from.from(block.first_k, column), count, block.depth, panel);
+                return pack_ahead(from.from(block.first_k, column), count, block.depth, panel);
             }
             if constexpr (IS_FP32<Format> && std::is_same_v<decltype(from), Matrix>) {
                 return pack_rows(from.from(column, block.first_k), count, block.depth, panel);
