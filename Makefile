@@ -54,6 +54,6 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --config-settings build-dir=build/install
 	touch $@
 
-.venv/has-dev: pyproject.toml constraints.txt | .venv/has-core
+.venv/has-dev: .venv/has-core
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --config-settings build-dir=build/install
 	touch $@

@@ -23,6 +23,14 @@ def test_a_stored_run_on_stored_blocks_resumes_to_the_same_loss(cli, stored):
     assert outcome.json["masked_loss"] == pytest.approx(stored["masked_loss"], abs=2e-4)
 
 
+def test_a_stored_run_by_the_clock_has_one_step_left(cli, stored):
+    """Its two steps took twenty seconds each."""
+    shutil.copytree(STORED / "clocked-run", "clocked")
+    flags = ["--minutes", 1, "--batch-size", 4, "--device", "cpu", "--json"]
+    outcome = cli("pretrain", "blocks", "--from", "source", "--out", "clocked", *flags)
+    assert "Resuming from" in outcome.err and outcome.json["steps"] == 3
+
+
 def test_a_stored_model_and_tokenizer_give_the_same_outputs(stored):
     ids = AutoTokenizer.from_pretrained("source").encode("The old <mask>.")
     assert ids == stored["ids"]

@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies
 from support.text import prose
 from transformers import RobertaConfig, RobertaForMaskedLM
 
-from benchmarks.study import race
+from benchmarks.study import contenders, race
 from benchmarks.study.__main__ import main
 from benchmarks.study.arms import QUESTIONS, Arm, arms_of
 from benchmarks.study.examples import Examples, Steps
@@ -96,12 +96,12 @@ def test_a_study_resumes_without_training_and_refuses_other_settings(tmp_path, m
         main([*flags, "200"])
 
 
-def test_the_gain_splits_in_two_and_is_a_bound_until_stock_arrives():
-    ours = [(1000, 2.0, 5.0)]
-    assert race.gain(ours, [(30_000, 120.0, 5.5)], 5.5) == "60x: 2.00x from faster steps, and 30x from fewer."
-    assert race.gain(ours, [(30_000, 120.0, 5.6)], 5.5) == (
-        "more than 60x: 2.00x from faster steps, and more than 30x from fewer."
-    )
+def test_the_races_table_gives_means_and_ranges_over_the_seeds():
+    run = {"seconds": 3600.2, "tokens": 2e6, "masked_loss": 3.0}
+    scores = {"a": dict(zip(race.SETS, ([0.1, 0.3], [0.5, 0.5], [0.6, 1.0]), strict=True))}
+    *_, tuned, trial = race.table({"a": run, "b": run}, scores).splitlines()
+    assert tuned.startswith("| a | 3,600 | 2.0 | 3.000 | 0.200 (0.100 to 0.300) |")
+    assert tuned.endswith("| 0.500 (0.400 to 0.600) |") and trial.count("|") == tuned.count("|")
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 1000])
@@ -114,8 +114,7 @@ def test_stock_and_ours_get_one_score_for_the_same_weights(prepared, batch_size)
     assert held_out.masked_loss(stock, batch_size, Processes()) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_contender_stops_at_the_goal_or_at_its_limit(prepared):
-    contest = race.Race(load_prepared(prepared))
-    assert len(contest.stock(2, 1e-3, limit=0, points=1)) == 1
-    contest.goal = float("inf")
-    assert [point[0] for point in contest.ours(0)] == [round(race.OUR_SCORING_STEPS * 16 * contest.block_tokens)]
+def test_stock_stops_by_the_clock_and_is_saved_for_fine_tuning(prepared, tmp_path):
+    outcome = contenders.stock(prepared, tmp_path, minutes=1e-9, batch_size=2, rate=1e-3)
+    assert 0 < outcome["tokens"] <= 2 * 2 * load_prepared(prepared).report["max_length"]
+    assert load_model(str(tmp_path), "ForMaskedLM").config.hidden_dropout_prob == 0.1

@@ -19,7 +19,7 @@ Curve = list[tuple[int, float, float]]  # Tokens seen, seconds spent and `masked
 
 
 class Scorer(TrainerCallback):
-    """Scores `model` whenever `is_due(step, seconds)`, and stops it after the first point that `is_last`."""
+    """Scores `model` whenever `is_due(step, seconds)`."""
 
     def __init__(
         self,
@@ -27,10 +27,9 @@ class Scorer(TrainerCallback):
         held_out: HeldOut,
         tokens_a_step: float,
         is_due: Callable[[int, float], bool],
-        is_last: Callable[[float, float], bool] = lambda seconds, loss: False,
     ) -> None:
         self.model, self.held_out, self.tokens_a_step = model, held_out, tokens_a_step
-        self.is_due, self.is_last = is_due, is_last
+        self.is_due = is_due
         self.curve: Curve = []
         self.seconds = 0.0
 
@@ -43,12 +42,17 @@ class Scorer(TrainerCallback):
         if self.is_due(state.global_step, self.seconds):
             loss = self.held_out.masked_loss(self.model, 32, Processes())
             self.curve.append((round(state.global_step * self.tokens_a_step), self.seconds, loss))
-            control.should_training_stop |= self.is_last(self.seconds, loss)
         self.started = time.perf_counter()
 
 
 def train(
-    model: nn.Module, rows: Dataset[Any], collate: Callable[..., Any], recipe: Recipe, scorer: Scorer, **fields: Any
+    model: nn.Module,
+    rows: Dataset[Any],
+    collate: Callable[..., Any],
+    recipe: Recipe,
+    scorer: Scorer,
+    *callbacks: TrainerCallback,
+    **fields: Any,
 ) -> Curve:
     """`fields` go to `TrainingArguments`, and win over the recipe."""
     device = choose_device(None)
@@ -65,7 +69,7 @@ def train(
             logging_strategy="no",
             disable_tqdm=True,
         )
-        trainer = Trainer(model, arguments, collate, rows, callbacks=[scorer])
+        trainer = Trainer(model, arguments, collate, rows, callbacks=[*callbacks, scorer])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return scorer.curve

@@ -45,6 +45,13 @@ def test_one_process_resumes_what_two_began(cli, corpus, runs, tmp_path):
     assert_close(load_file(out / "model.safetensors"), load_file(one / "model.safetensors"), atol=1e-6, rtol=1e-5)
 
 
+def test_two_processes_agree_when_the_minutes_are_over(prepared, tmp_path):
+    flags = ["--size", "tiny", "--batch-size", 2, "--minutes", 0.01, "--device", "cpu", "--json"]
+    steps = json.loads(in_two_processes("pretrain", prepared, "--out", tmp_path, *flags).stdout)["steps"]
+    state = json.loads((tmp_path / f"checkpoint-{steps}/trainer_state.json").read_text())
+    assert state["max_steps"] == steps and "Clock" in state["stateful_callbacks"]
+
+
 def test_fine_tuning_makes_one_update_however_a_batch_is_divided(cli, runs, tmp_path):
     start = shutil.copytree(runs[0], tmp_path / "start")
     config = json.loads((start / "config.json").read_text())
