@@ -3,6 +3,9 @@ BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard modeling_roberta_repro/native/src/*)
 EMULATION := tests/support/emulation
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
+WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODULE_NAME=linted \
+	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
+	modeling_roberta_repro/native/src/module.cpp
 
 .PHONY: install quickstart test test-emulated test-sanitized test-installs lint bench
 
@@ -25,11 +28,13 @@ test-sanitized: build/sanitized/built
 test-installs:
 	for way in wheel sdist git no-compiler; do bash .ci/try-install $$way || exit 1; done
 
-lint: .venv/has-dev build/emulated/built
+lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNELS)) $(EMULATION)/*.h
+	$(WARNINGS) -DISA_HEADER='"isa_avx2.h"' -DHAS_VNNI=0 -DHAS_BF16=0 -march=haswell
+	$(WARNINGS) -DISA_HEADER='"isa_avx512.h"' -DHAS_VNNI=1 -DHAS_BF16=1 -march=cooperlake
 
 # BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
 bench: .venv/has-core .venv-peers/has-peers
@@ -54,6 +59,8 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --config-settings build-dir=build/install
 	touch $@
 
-.venv/has-dev: .venv/has-core
+# Not on top of has-core, which would compile the kernels twice.
+.venv/has-dev: pyproject.toml constraints.txt $(KERNELS)
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --config-settings build-dir=build/install
-	touch $@
+	touch $@ .venv/has-core

@@ -150,7 +150,7 @@ class Encoder(nn.Module):
     ) -> Tensor:
         """Run every layer, the last on `rows` alone. Fills whichever of `states` and `maps` is a list."""
         if states is None and maps is None:
-            return layout.kernels.encode(self.layer, hidden, layout, rows)
+            return layout.kernels.encode(list(self.layer), hidden, layout, rows)
         for depth, layer in enumerate(self.layer, start=1):
             read = rows if depth == len(self.layer) else None
             if states is not None:

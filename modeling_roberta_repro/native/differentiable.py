@@ -32,6 +32,8 @@ class Project(Function):
             outputs.append(compiled.multiply(build, dtype, rows, weight.T, dtype, bias, gelu=gelu, slopes=slope))
             slopes.append(slope)
         ctx.build, ctx.dtype, ctx.gelu = build, dtype, gelu
+        if not (gelu or any(ctx.needs_input_grad[4:])):  # As under LoRA. Only their shape and type matter then.
+            rows = rows.new_zeros(()).expand(rows.shape).requires_grad_()
         ctx.save_for_backward(rows, *parameters, *slopes)
         return tuple(outputs)
 

@@ -3,6 +3,7 @@
 Shapes: I = input width, O = output width.
 """
 
+from functools import reduce
 from types import ModuleType
 
 import torch
@@ -39,7 +40,7 @@ def _int8_scales(weight: Tensor, has_vnni: bool) -> Tensor:
     # 255, so the levels of one sign may add up to 128, of which rounding can take 2. That is finer than 7 bits.
     eights = weight.unflatten(1, (-1, 8))
     sums = [
-        sum(eights[..., first + place].mul(sign).clamp_(min=0) for place in (0, 1, 4, 5)).amax(1)
+        reduce(torch.add, (eights[..., first + i].mul(sign).clamp_(min=0) for i in (0, 1, 4, 5))).amax(1)
         for first in (0, 2)
         for sign in (1, -1)
     ]

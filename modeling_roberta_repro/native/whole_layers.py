@@ -14,7 +14,9 @@ from .operators import STORED_AS, Layer, Norm, Unfit, Weights
 
 _KINDS = (EncoderLayer, Attention, SelfAttention, AddAndNorm, Intermediate, NativeLinear)
 # As they were at import, so that a patched class is noticed too.
-_FORWARDS = {kind: kind.forward for kind in (*_KINDS, nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity)}
+_FORWARDS: dict[type, object] = {
+    kind: kind.forward for kind in (*_KINDS, nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity)
+}
 
 
 def described(layer: nn.Module, precision: str) -> Layer:
@@ -28,7 +30,7 @@ def described(layer: nn.Module, precision: str) -> Layer:
 def _described(layer: nn.Module, precision: str) -> Layer:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
-    own, expansion, activation = attention["self"], intermediate["dense"], intermediate.get("intermediate_act_fn")
+    own, expansion, activation = attention["self"], intermediate["dense"], intermediate["intermediate_act_fn"]
     projections = _parts(own, SelfAttention)
     if own.training and projections["dropout"].p:
         raise Unfit("Dropout is on.")

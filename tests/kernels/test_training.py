@@ -143,6 +143,22 @@ def test_lora_gets_the_references_gradients(native):
     assert_close(step(model), expected, **CLOSE)
 
 
+def test_a_frozen_layer_keeps_no_input_and_still_has_second_derivatives(native):
+    linear, x, kept = torch.nn.Linear(8, 3).requires_grad_(False), torch.randn(50, 8, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda saved: saved):
+        outputs = native.project(linear, x), linear(x)
+    assert all(saved is None or saved.untyped_storage().nbytes() < x.nbytes for saved in kept)
+    firsts = (torch.autograd.grad(y.pow(3).sum(), x, create_graph=True)[0] for y in outputs)
+    assert_close(*(torch.autograd.grad(first.square().sum(), x) for first in firsts), **CLOSE)
+
+
+def test_the_loss_copes_with_huge_and_with_banned_logits(native):
+    decoder, rows, targets = torch.nn.Linear(8, 3001), 100 * torch.randn(4, 8), torch.tensor([0, 7, 1024, 3000])
+    decoder.bias.data[8:1000] = -torch.inf
+    losses = native.vocabulary_loss(decoder, rows, targets), functional.cross_entropy(decoder(rows), targets) * 4
+    assert_close(*((loss, gradients(decoder, loss)) for loss in losses), atol=1e-2, rtol=1e-4)
+
+
 def test_second_derivatives_are_those_of_eager_attention(native):
     def curvature(model):
         torch.manual_seed(0)

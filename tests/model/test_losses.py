@@ -4,7 +4,7 @@ from support.models import HEADS, gradients, inputs_for, labels_for, our_model, 
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
-from modeling_roberta_repro import losses
+from modeling_roberta_repro import losses, vocabulary_loss
 
 CASES = [(head, 2) for head in HEADS[1:]] + [("ForSequenceClassification", 1), ("ForSequenceClassification", 3)]
 
@@ -61,7 +61,7 @@ def test_an_answer_outside_the_text_is_ignored():
 
 
 def test_sliced_vocabulary_loss_matches_plain_cross_entropy(monkeypatch):
-    monkeypatch.setattr(losses, "BLOCK_LOGITS", 1)  # Three slices, the last one short.
+    monkeypatch.setattr(vocabulary_loss, "BLOCK_LOGITS", 1)  # Three slices, the last one short.
     head = our_model("ForMaskedLM").double().lm_head
     rows, targets = 30 * torch.randn(5, 32).double(), torch.tensor([0, 255, 256, 599, 599])
     sliced = losses.target_loss(head, rows, targets, None)

@@ -118,6 +118,7 @@ def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
     model, file, _ = tuned("qa")
     assert cli("evaluate", model, file, "--precision", "int8", "--json").json["f1"] > 0.85
     assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
+    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     cli("evaluate", model, file, "--precision", "int8").refused("--precision int8 needs", "Use fp32")
 
