@@ -21,7 +21,6 @@ from . import contenders
 from .contenders import Outcome
 from .folder import StudyFolder, add_corpus_and_out, run_resumably
 
-SEEDS = range(3)
 STOCK_TRIALS = [(8, 3e-4), (16, 5e-4), (32, 1e-3)]  # Batch size and rate.
 # The task, its metric and its epochs.
 SETS = {"SST-2": ("classify", "accuracy", 2), "WNUT-17": ("tag", "f1", 3), "part of speech": ("tag", "accuracy", 3)}
@@ -34,7 +33,7 @@ class Race:
         self.folder.blocks(FAST_SMALL.vocab_size, FAST_SMALL.max_length, ["full"])
 
     def pretrain(self) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
-        """Stock's trials, and the models to fine-tune. Each stage's runs are equally long, so no core is ever idle."""
+        """Stock's trials, and the models to fine-tune. The runs of a stage are equally long, so they can share a machine."""
         long, short = self.options.minutes, self.options.minutes / 6
         names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in STOCK_TRIALS}
         first = {name: (contenders.stock, short, *settings) for name, settings in names.items()}
@@ -50,14 +49,14 @@ class Race:
 
     def finetune(self, models: Sequence[str]) -> dict[str, dict[str, list[float]]]:
         files = dict(zip(SETS, (self.options.sst2, self.options.wnut, self.options.pos), strict=True))
-        runs = {}
-        for seed, (title, (task, metric, epochs)), model in itertools.product(SEEDS, SETS.items(), models):
+        runs, seeds = {}, range(self.options.seeds)
+        for seed, (title, (task, metric, epochs)), model in itertools.product(seeds, SETS.items(), models):
             flags: list[object] = ["--task", task, "--epochs", epochs]
             flags += itertools.chain(*zip(("--train", "--eval"), files[title], strict=False))
             name = f"{model}, {title}, seed {seed}"
             runs[name] = partial(contenders.finetuned, self.models / model, self.models / name, flags, metric, seed)
         scores = self._side_by_side(runs, "Fine-tuning")
-        return {m: {title: [scores[f"{m}, {title}, seed {seed}"] for seed in SEEDS] for title in SETS} for m in models}
+        return {m: {title: [scores[f"{m}, {title}, seed {seed}"] for seed in seeds] for title in SETS} for m in models}
 
     def _pretrain(self, runs: dict[str, tuple[Any, ...]]) -> dict[str, Outcome]:
         blocks = self.options.out / "full"
@@ -98,6 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--pos", type=Path, nargs=1, metavar="CONLLU", required=True, help="a tenth is held out")
     parser.add_argument("--minutes", type=minutes, default=60, metavar="M", help="short runs get a sixth (default: 60)")
     parser.add_argument("--jobs", type=at_least(1), default=1, metavar="N", help="runs at once, which share the cores")
+    parser.add_argument("--seeds", type=at_least(1), default=3, metavar="N", help="for fine-tuning (default: 3)")
     options = parser.parse_args(arguments)
     if missing := [file for file in (*options.sst2, *options.wnut, *options.pos) if not file.is_file()]:
         parser.error(f"{missing[0]} is not a file")
