@@ -54,10 +54,18 @@ def run(options: Namespace) -> Result:
     instruction_set = getattr(kernels, "instruction_set", None)
 
     comparisons: list[Comparison] = []
+    only_rounding = True
     for case, batch in _cases(tokenizer, min(512, longest_sequence(ours.config))).items():
         say(f"Comparing on {case} input.")
         inputs = {name: tensor.to(device) for name, tensor in _with_labels(batch, head, ours, tokenizer).items()}
-        comparisons += _compare(case, ours, frozen, stock, inputs, absolute)
+        found = list(_compare(case, ours, frozen, stock, inputs, absolute))
+        if not all(c.passed for c in found):
+            say("Comparing again with stock in fp64, to see whose rounding this is.")
+            only_rounding &= device.type != "mps" and _is_stocks_rounding(
+                found, list(_compare(case, ours, frozen, stock.double(), inputs, absolute))
+            )
+            stock.float()
+        comparisons += found
     failed = [c for c in comparisons if not c.passed]
     fields = {
         "model": options.model,
@@ -70,11 +78,21 @@ def run(options: Namespace) -> Result:
     if failed:
         failure = (
             f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
-            f"{failed[0].quantity} on {failed[0].input} input. Use stock Transformers for it, and please report this."
+            f"{failed[0].quantity} on {failed[0].input} input. "
+        ) + (
+            "In each, stock in fp32 is further from stock in fp64 than we are: this input magnifies rounding."
+            if only_rounding
+            else "Use stock Transformers for it, and please report this."
         )
     heading = f"kernels: {kernels.name}" + (f" ({instruction_set})" if instruction_set else "")
     advice = why_no_compiled_kernels() if device.type == "cpu" else ""
     return Result(fields, text=f"{heading}\n{_table(comparisons)}", advice=advice, failure=failure)
+
+
+def _is_stocks_rounding(found: list[Comparison], exact: list[Comparison]) -> bool:
+    """If we are less than half as far from fp64 as from stock, then stock is further from fp64 than we are."""
+    pairs = zip(found, exact, strict=True)
+    return all(c.passed or 2 * again.difference * c.limit < c.difference * again.limit for c, again in pairs)
 
 
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
@@ -165,6 +183,7 @@ def _compare(
 
 
 def _stock_output(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tensor) -> transformers.utils.ModelOutput:
+    inputs = {name: x.to(stock.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     if not hasattr(stock, "qa_outputs"):
         return stock(**inputs, output_hidden_states=True)
     # Stock lets padding compete for the answer. Ruling it out gives its loss on each sequence alone.

@@ -66,11 +66,12 @@ inline __m512 broadcast(__m128 a) {
 inline __m512 insert(__m512 a, __m128 b, int quarter) {
     return floats([&](int i) { return i / 4 == quarter ? b[i % 4] : a[i]; });
 }
+// With UBSan, GCC 12 reads the wrong lane for (c ? a : b)[i].
 inline __m512 unpack(__m512 a, __m512 b, int first) {
-    return floats([&](int i) { return (i % 2 ? b : a)[i / 4 * 4 + first + i % 4 / 2]; });
+    return floats([&](int i) { return part<float>(i % 2 ? b : a, i / 4 * 4 + first + i % 4 / 2); });
 }
 inline __m512 shuffle(__m512 a, __m512 b, int order) {
-    return floats([&](int i) { return (i % 4 < 2 ? a : b)[i / 4 * 4 + (order >> 2 * (i % 4) & 3)]; });
+    return floats([&](int i) { return part<float>(i % 4 < 2 ? a : b, i / 4 * 4 + (order >> 2 * (i % 4) & 3)); });
 }
 template <class Vector, class Part>
 Vector narrow(__m512i a) {
@@ -101,7 +102,7 @@ inline __m256i to_bf16(__m512 a) {
     return each<__m256i, uint16_t>([&](int i) { return bf16(a[i]); });
 }
 inline __m512i both_to_bf16(__m512 high, __m512 low) {
-    return each<__m512i, uint16_t>([&](int i) { return bf16((i < 16 ? low : high)[i % 16]); });
+    return each<__m512i, uint16_t>([&](int i) { return bf16(part<float>(i < 16 ? low : high, i % 16)); });
 }
 inline __m512i permute_shorts(__m512i order, __m512i a) {
     return each<__m512i, uint16_t>([&](int i) { return part<uint16_t>(a, part<uint16_t>(order, i) % 32); });
