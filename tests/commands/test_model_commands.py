@@ -55,6 +55,17 @@ def test_verify_fails_on_a_slightly_wrong_model(cli, pretrained, monkeypatch):
     monkeypatch.setattr(layers.Intermediate, "forward", tanh_gelu)
     outcome = cli("verify", pretrained[0])
     assert outcome.code == 1 and "FAIL" in outcome.out and "differs from stock" in outcome.err
+    assert "Use stock" in outcome.err
+
+
+def test_verify_says_when_it_is_stock_that_rounds(cli, pretrained, monkeypatch):
+    def rough(self, hidden):
+        exact = torch.nn.functional.gelu(self.dense(hidden))
+        return exact if exact.dtype == torch.float64 else 1.01 * exact
+
+    monkeypatch.setattr(transformers.models.roberta.modeling_roberta.RobertaIntermediate, "forward", rough)
+    outcome = cli("verify", pretrained[0])
+    assert outcome.code == 1 and "further from stock in fp64" in outcome.err
 
 
 def test_verify_passes_for_roberta_base(cli, download):
