@@ -8,7 +8,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from transformers import RobertaConfig, RobertaForMaskedLM, set_seed
+from transformers import RobertaConfig, RobertaForMaskedLM, logging, set_seed
 
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
@@ -85,6 +85,7 @@ def _block_tokens(data: Prepared) -> float:
 
 
 def _command(*arguments: object) -> dict[str, Any]:
+    logging.set_verbosity_error()  # As the command does for itself, when it is the first to import Transformers.
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as messages:
         try:
             cli.main([*map(str, arguments), "--json"])
