@@ -33,7 +33,7 @@ class Race:
         self.folder.blocks(FAST_SMALL.vocab_size, FAST_SMALL.max_length, ["full"])
 
     def pretrain(self) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
-        """Stock's trials, and the models to fine-tune. The runs of a stage are equally long, so they can share a machine."""
+        """Stock's trials, and the models to fine-tune. A stage's runs are equally long, so they can share cores."""
         long, short = self.options.minutes, self.options.minutes / 6
         names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in STOCK_TRIALS}
         first = {name: (contenders.stock, short, *settings) for name, settings in names.items()}
