@@ -81,10 +81,11 @@ class Training:
         clock = self._clock(steps, stored)
         if stored and done >= (clock.last_step if clock else steps):
             return list(stored.log_history)
-        most_steps = clock.most if clock else steps
-        arguments = self._arguments(steps, held_out := HeldOut(self.data), folder)
-        arguments.max_steps = most_steps
 
+        held_out = HeldOut(self.data)
+        arguments = self._arguments(steps, held_out, folder)
+        if clock:
+            arguments.max_steps = clock.most
         keep = self.fields.get("save_total_limit", KEPT_CHECKPOINTS)
         saves_by_the_clock = not {"save_steps", "save_strategy"} & set(self.fields)
         safeguards = Safeguards(folder, self.processes, keep, saves_by_the_clock)
@@ -96,7 +97,9 @@ class Training:
             passes_a_step=self.passes_a_step,
             model=self.model,
             args=arguments,
-            train_dataset=TrainingSteps(self.items, self.plan.batch_size, self.division.slots, most_steps, done),
+            train_dataset=TrainingSteps(
+                self.items, self.plan.batch_size, self.division.slots, arguments.max_steps, done
+            ),
             data_collator=RowPadder(self.data.tokenizer),
             processing_class=self.data.tokenizer,
             callbacks=[*([clock] if clock else []), *([progress] if self.processes.is_first else [])],

@@ -45,7 +45,7 @@ def stock(blocks: Path, out: Path, minutes: float, batch_size: int, rate: float)
     model = _stock_model(data, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     items = MaskedBlocks(data.blocks["train"], Masker(data.tokenizer, PAPER_MASK_SHARE), seed=0)
     clock = Clock(60 * minutes, SCHEDULE_STEPS, SCHEDULE_STEPS, 0, None, Processes())
-    scorer = Scorer(model, HeldOut(data), batch_size * _block_tokens(data), lambda step, _: step >= clock.last_step)
+    scorer = Scorer(model, HeldOut(data), batch_size * _block_tokens(data), lambda step: step >= clock.last_step)
     rows = TrainingSteps(items, batch_size, batch_size, SCHEDULE_STEPS, 0)
     fields = {"max_steps": SCHEDULE_STEPS, "per_device_train_batch_size": batch_size, "learning_rate": rate}
     tokens, seconds, loss = train(model, rows, RowPadder(data.tokenizer), FAST_SMALL, scorer, clock, **fields)[-1]

@@ -51,7 +51,7 @@ class Runs:
             rows,
             self._collate,
             self.recipe,
-            Scorer(model, self.held_out, tokens / steps, lambda step, _: step in scored),
+            Scorer(model, self.held_out, tokens / steps, lambda step: step in scored),
             **self._schedule(arm, steps),
             per_device_train_batch_size=rows.slots,
             seed=seed,

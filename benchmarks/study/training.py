@@ -19,14 +19,14 @@ Curve = list[tuple[int, float, float]]  # Tokens seen, seconds spent and `masked
 
 
 class Scorer(TrainerCallback):
-    """Scores `model` whenever `is_due(step, seconds)`."""
+    """Scores `model` whenever `is_due(step)`."""
 
     def __init__(
         self,
         model: PreTrainedModel,
         held_out: HeldOut,
         tokens_a_step: float,
-        is_due: Callable[[int, float], bool],
+        is_due: Callable[[int], bool],
     ) -> None:
         self.model, self.held_out, self.tokens_a_step = model, held_out, tokens_a_step
         self.is_due = is_due
@@ -39,7 +39,7 @@ class Scorer(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **_: Any) -> None:
         wait_for(args.device)
         self.seconds += time.perf_counter() - self.started
-        if self.is_due(state.global_step, self.seconds):
+        if self.is_due(state.global_step):
             loss = self.held_out.masked_loss(self.model, 32, Processes())
             self.curve.append((round(state.global_step * self.tokens_a_step), self.seconds, loss))
         self.started = time.perf_counter()
