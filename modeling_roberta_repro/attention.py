@@ -4,6 +4,7 @@ Shapes: S = sequences, L = a sequence's length, T = tokens in the batch, H = hea
 """
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,11 +20,11 @@ CALL_SCORES = 1 << 16
 
 def attend_on_cpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float) -> Tensor:
     """Map [T, H, d] inputs to the context [T, H, d]."""
-    dtype, lengths = query.dtype, layout.tokens.lengths
+    dtype, lengths = query.dtype, layout.lengths
     if dtype == torch.bfloat16 and not cpu_has_bf16():
         query, key, value = query.float(), key.float(), value.float()
     with torch.autocast("cpu", enabled=False):
-        if _padding_pays(query, lengths, layout.tokens.shape[1], dropout):
+        if layout.starts is None and _padding_pays(query, lengths, layout.tokens.shape[1], dropout):
             q, k, v = (layout.tokens.scatter(x).transpose(1, 2) for x in (query, key, value))
             context = BlockAttention.apply(q, k, v, layout.score_bias(q), dropout)
             context = layout.tokens.gather(context.transpose(1, 2))
@@ -32,7 +33,7 @@ def attend_on_cpu(query: Tensor, key: Tensor, value: Tensor, layout: Layout, dro
     return context.to(dtype)
 
 
-def _padding_pays(query: Tensor, lengths: list[int], padded_length: int, dropout: float) -> bool:
+def _padding_pays(query: Tensor, lengths: Sequence[int], padded_length: int, dropout: float) -> bool:
     """Whether one call on the padded batch is faster than one for each run of equally long sequences."""
     runs, heads = len(list(itertools.groupby(lengths))), query.shape[1]
     real, padded = heads * sum(length**2 for length in lengths), heads * len(lengths) * padded_length**2
@@ -41,7 +42,7 @@ def _padding_pays(query: Tensor, lengths: list[int], padded_length: int, dropout
     return runs > 1 and padded < 1.5 * real and beats_fused_kernel(query.dtype, padded)
 
 
-def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], dropout: float) -> Tensor:
+def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], dropout: float) -> Tensor:
     """One call, with no mask, for each run of equally long sequences."""
     runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths) if length]
     sizes = [count * length for count, length in runs]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from .losses import IGNORED
+from .inputs import IGNORED
 from .masking import Masker, Masking
 
 
@@ -24,7 +24,10 @@ class DataCollatorForDynamicMasking:
         mlm_probability: The share of ordinary tokens that become targets.
         masking: Whether a target is a "token", a whole "word" or a "span" of words.
         pad_to_multiple_of: Round the padded length up to a multiple of this.
+        mlm: As in stock's collator. If false, nothing is masked, and every real token is its own label.
     """
+
+    mlm = True  # For collators that were pickled without it.
 
     def __init__(
         self,
@@ -33,7 +36,11 @@ class DataCollatorForDynamicMasking:
         *,
         masking: Masking = "token",
         pad_to_multiple_of: int | None = None,
+        mlm: bool = True,
     ) -> None:
+        if isinstance(mlm_probability, bool):
+            raise ValueError("The second argument is mlm_probability here, and mlm in stock's. Pass both by name.")
+        self.mlm = mlm
         self.tokenizer = tokenizer
         self._masker = Masker(tokenizer, mlm_probability, masking)
         self._multiple = pad_to_multiple_of or 1
@@ -50,7 +57,7 @@ class DataCollatorForDynamicMasking:
             real = np.asarray(columns.get("attention_mask", ids != self.tokenizer.pad_token_id), dtype=np.int64)
             # Processes of one run share their torch seed. The ids tell their batches apart.
             random = np.random.default_rng([seed, number, zlib.crc32(ids.tobytes())])
-            masked, labels = self._masker(ids, random, real)
+            masked, labels = self._masker(ids, random, real) if self.mlm else (ids, np.where(real, ids, IGNORED))
             rows.append({"input_ids": masked, "attention_mask": real, "labels": labels})
         return pad_masked_rows(rows, self.tokenizer.pad_token_id, self.tokenizer.padding_side, self._multiple)
 

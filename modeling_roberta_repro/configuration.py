@@ -27,8 +27,13 @@ SIZES: dict[str, dict[str, Any]] = {
 class RobertaReproConfig(PreTrainedConfig):
     """Stock RoBERTa's fields, with the values of `FacebookAI/roberta-base` as defaults.
 
-    One field is new. With `sparse_prediction`, a masked language model that is in training
-    mode and is given labels scores the target positions alone and returns no logits.
+    Two fields are new.
+
+    Args:
+        sparse_prediction: A masked language model that is in training mode and is given labels scores the target
+            positions alone, and returns no logits.
+        padding_free: Submodules work on the real tokens laid end to end, as [tokens, hidden]. If false, each takes
+            and returns stock's shapes, at stock's speed.
     """
 
     model_type = "roberta-repro"
@@ -54,6 +59,7 @@ class RobertaReproConfig(PreTrainedConfig):
     is_decoder: bool = False
     add_cross_attention: bool = False
     sparse_prediction: bool = True
+    padding_free: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .capabilities import is_hooked, is_plain_linear
+from .batch import Batch, Inputs
+from .capabilities import is_exact_gelu, is_plain_linear
 from .configuration import longest_sequence
 from .frozen_linear import Evening, FrozenLinear, refuse_frozen
-from .kernels import choose, lay_out
+from .kernels import choose
+from .shapes import lay_out
 
 # The type of the hidden states.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}
@@ -28,7 +30,7 @@ def check_can_freeze(precision: str, device: torch.device) -> None:
     if precision == "int8" and device.type != "cpu":
         raise ValueError(f"int8 runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
     if precision == "int8" and not choose(device).has_int8():
-        raise ValueError("int8 needs the compiled kernels or torch's oneDNN, and neither works here. Use fp32.")
+        raise ValueError("int8 has no path on this processor: it needs x86-64, with our kernels or oneDNN. Use fp32.")
 
 
 @torch.no_grad()
@@ -52,7 +54,7 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
         projections = [attention.query, attention.key, attention.value]
         attention.joined = kernels.freeze(projections, precision, for_attention, gelu=False)
         del attention.query, attention.key, attention.value
-        gelu = model.config.hidden_act == "gelu" and not is_hooked(intermediate.intermediate_act_fn)
+        gelu = is_exact_gelu(intermediate.intermediate_act_fn)
         intermediate.dense = kernels.freeze([intermediate.dense], precision, for_intermediate, gelu)
         if gelu:
             intermediate.intermediate_act_fn = nn.Identity()
@@ -67,11 +69,12 @@ def _evenings(encoder: PreTrainedModel) -> Iterator[tuple[Evening, Evening]]:
     A layer is run only when its turn has come, so that the fp32 weights need not all be in memory together.
     """
     ids, mask = _sample(encoder)
-    layout, read = lay_out(mask, ids, explicit=False), list[Tensor]()
-    hidden = encoder.embeddings(ids, None, None, None, layout.tokens)
+    batch = Batch(Inputs(ids, mask, None, None, None), {}, encoder.config.pad_token_id)
+    layout, read = lay_out(batch, explicit=False), list[Tensor]()
+    hidden = layout.tokens.gather(encoder.embeddings(ids))
     for layer in encoder.encoder.layer:
         with layer.intermediate.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
-            before, hidden = hidden, layer(hidden, layout, None, False)
+            before, hidden = hidden, layer(hidden, layout)
         yield Evening.of(before), Evening.of(read.pop())
 
 

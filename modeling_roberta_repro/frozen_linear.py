@@ -53,7 +53,9 @@ class FrozenLinear(nn.Module):
             refuse_frozen("be traced or compiled")
         if rows.requires_grad and torch.is_grad_enabled():
             refuse_frozen("give gradients")
-        return self.apply_to(rows)
+        return (
+            self.apply_to(rows) if rows.ndim == 2 else self.apply_to(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+        )
 
     def apply_to(self, rows: Tensor) -> Tensor:
         raise NotImplementedError

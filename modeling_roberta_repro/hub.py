@@ -4,16 +4,17 @@ from types import TracebackType
 from typing import Any, Self
 
 import transformers
-from transformers import AutoConfig, AutoTokenizer, RobertaConfig, RobertaTokenizer
+from transformers import AutoConfig, AutoTokenizer, RobertaTokenizer
 
 from . import modeling, plain_roberta
 from .configuration import RobertaReproConfig
+from .remote_code import AUTO_CLASSES
 
 
 def register() -> None:
     AutoConfig.register(RobertaReproConfig.model_type, RobertaReproConfig, exist_ok=True)
     AutoTokenizer.register(RobertaReproConfig, RobertaTokenizer, exist_ok=True)
-    for auto_class, name in modeling.AUTO_CLASSES.items():
+    for auto_class, name in AUTO_CLASSES.items():
         getattr(transformers, auto_class).register(RobertaReproConfig, getattr(modeling, name), exist_ok=True)
 
 
@@ -21,21 +22,22 @@ class RobertaOverride:
     """What `use_for_roberta` returns. Models that are already loaded keep their class after `undo`."""
 
     def __init__(self) -> None:
-        self._replaced: list[tuple[dict[type, Any], Any]] = []
-        for name, model_name in modeling.AUTO_CLASSES.items():
+        self._replaced: list[tuple[dict[type, Any], type, Any]] = []
+        for name in AUTO_CLASSES:
             auto_class = getattr(transformers, name)
             # Transformers has no public way to take a registration back.
             registered = auto_class._model_mapping._extra_content
-            self._replaced.append((registered, registered.get(RobertaConfig)))
-            auto_class.register(RobertaConfig, getattr(plain_roberta, model_name.replace("Repro", "")), exist_ok=True)
+            for config in plain_roberta.FAMILIES.values():
+                self._replaced.append((registered, config, registered.get(config)))
+                auto_class.register(config, plain_roberta.CLASSES[config, name], exist_ok=True)
 
     def undo(self) -> None:
-        """Put back whatever served `roberta` checkpoints before."""
+        """Put back whatever served these checkpoints before."""
         while self._replaced:
-            registered, earlier = self._replaced.pop()
-            registered.pop(RobertaConfig, None)
+            registered, config, earlier = self._replaced.pop()
+            registered.pop(config, None)
             if earlier is not None:
-                registered[RobertaConfig] = earlier
+                registered[config] = earlier
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +49,7 @@ class RobertaOverride:
 
 
 def use_for_roberta() -> RobertaOverride:
-    """Make the Auto classes load plain `roberta` checkpoints with our code.
+    """Make the Auto classes load `roberta`, `xlm-roberta` and `camembert` checkpoints with our code.
 
     This takes effect at once. To end it, use the result in a `with` block or call its `undo()`.
     """

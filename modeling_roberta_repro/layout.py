@@ -4,31 +4,67 @@ Shapes: S = sequences, L = padded length, T = tokens laid end to end, D = hidden
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .capabilities import is_tracing
 from .frozen_linear import Evening, FrozenLinear, PackedLinear
 from .padding import Selection
 
 
-@dataclass(frozen=True)
 class Layout:
-    """Where the sequences lie among the T tokens, which only attention needs to know, and which kernels to use."""
+    """Where the sequences lie among the T tokens, which only attention needs to know, and which kernels to use.
 
-    tokens: Selection
-    visible: Tensor | None  # Broadcasts to [S, H, L, L]: bool, or a bias to add to the scores.
-    explicit: bool  # Whether to form the attention maps, with plain operators.
-    kernels: "Kernels"
+    It is no dataclass, because FSDP and Accelerate would copy one for each layer and lose what it has worked out.
+    """
+
+    def __init__(
+        self,
+        tokens: Selection,
+        kernels: "Kernels",
+        visible: Tensor | None,
+        explicit: bool,
+        starts: Tensor | None = None,
+        lengths: Sequence[int] = (),
+    ) -> None:
+        self.tokens, self.kernels, self.lengths = tokens, kernels, lengths
+        self.visible = visible  # Broadcasts to [S, H, L, L]: bool, or a bias to add to the scores.
+        self.explicit = explicit  # Whether to form the attention maps, with plain operators.
+        self.starts = starts  # [S, L] bool, where a row holds several sequences.
+        self._bias: Tensor | None = None
+        self._offsets: Tensor | None = None
+
+    def mask(self) -> Tensor | None:
+        """`visible`, with each sequence of a row kept to itself."""
+        if self.starts is None:
+            return self.visible
+        numbers = self.starts.long().cumsum(1)
+        together = numbers[:, None, :, None] == numbers[:, None, None, :]
+        return together if self.visible is None else together & self.visible
 
     def score_bias(self, like: Tensor) -> Tensor | None:
-        bias = self.visible
-        if bias is not None and not bias.is_floating_point():
-            # A finite bias, so that a sequence with no real token gives no NaN.
-            bias = torch.zeros_like(bias, dtype=like.dtype).masked_fill(bias == 0, torch.finfo(like.dtype).min)
-        return None if bias is None else bias.to(like.device, like.dtype)
+        if (bias := self._bias) is not None and (bias.device, bias.dtype) == (like.device, like.dtype):
+            return bias
+        if (mask := self.mask()) is None:
+            return None
+        if mask.is_floating_point():
+            return mask.to(like.device, like.dtype)
+        # A finite bias, so that a sequence with no real token gives no NaN.
+        bias = torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask == 0, torch.finfo(like.dtype).min)
+        bias = bias.to(like.device)
+        if not is_tracing():
+            self._bias = bias
+        return bias
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """Where each sequence that has tokens starts, and where the last one ends, in int32."""
+        if self._offsets is None or self._offsets.device != device:
+            ends = np.cumsum([0, *filter(None, self.lengths)], dtype=np.int32)
+            self._offsets = torch.from_numpy(ends).to(device, non_blocking=True)
+        return self._offsets
 
 
 class Kernels:
@@ -77,7 +113,7 @@ class Kernels:
     def encode(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
         """[T, D] through the layers, the last on `rows` alone."""
         for depth, layer in enumerate(layers, start=1):
-            hidden = layer(hidden, layout, rows if depth == len(layers) else None, False)
+            hidden = layer(hidden, layout, None, **({} if rows is None or depth < len(layers) else {"_rows": rows}))
         return hidden
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
@@ -99,4 +135,4 @@ def joined(linears: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
 
 def widened(tensor: Tensor) -> Tensor:
     """A sum of many losses would lose most of its digits in a 16-bit type."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()

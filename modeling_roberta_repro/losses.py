@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from .capabilities import is_plain, is_plain_linear, is_tracing
-from .inputs import first_outside
+from .capabilities import has_values, is_on_host, is_plain, is_plain_linear
+from .inputs import IGNORED as IGNORED
+from .inputs import Integers, check_labels
 from .kernels import choose
 from .layers import LanguageModelHead
 from .layout import widened
-
-IGNORED = -100
+from .padding import beside
 
 # `Trainer` counts the labels of a whole optimizer step, over micro-batches and processes.
 ItemCount = Tensor | int | None
@@ -22,19 +22,34 @@ ItemCount = Tensor | int | None
 
 def mean_loss(total: Tensor, own_count: Tensor | int, num_items_in_batch: ItemCount) -> Tensor:
     """With nothing to predict the total is zero, and so is the mean."""
-    count = torch.as_tensor(own_count if num_items_in_batch is None else num_items_in_batch, device=total.device)
-    return total / count.clamp(min=1).reshape(())
+    count = own_count if num_items_in_batch is None else num_items_in_batch
+    return total / (beside(count, total).clamp(min=1).reshape(()) if isinstance(count, Tensor) else max(count, 1))
 
 
-def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount) -> Tensor:
-    """Cross-entropy of logits [R, classes] against labels [R]."""
-    labels = labels.to(logits.device).reshape(-1).long()
-    _check_labels(labels, logits.shape[-1])
+def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on_host: Integers | None) -> Tensor:
+    """Cross-entropy of logits [R, classes] against labels [R]. `on_host` is their copy, if the batch made one."""
+    if labels.dtype.is_floating_point and has_values(labels) and is_on_host(labels):
+        if labels.frac().any():
+            raise ValueError("labels holds fractions, but this head needs class numbers. Pass integer labels.")
+        on_host = labels.long().numpy()
+    check_labels(on_host, logits.shape[-1])
+    labels = beside(labels if labels.dtype == torch.long else labels.long(), logits).reshape(-1)
     total = functional.cross_entropy(widened(logits), labels, reduction="sum", ignore_index=IGNORED)
-    return mean_loss(total, (labels != IGNORED).sum(), num_items_in_batch)
+    count = (labels != IGNORED).sum() if on_host is None else int((on_host != IGNORED).sum())
+    return mean_loss(total, count, num_items_in_batch)
 
 
-def sequence_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig, num_items_in_batch: ItemCount) -> Tensor:
+def choice_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on_host: Integers | None) -> Tensor:
+    """Like stock's, it also takes a probability for each choice. `Trainer` then counts each of those."""
+    if not (labels.dtype.is_floating_point and labels.shape == logits.shape):
+        return class_loss(logits, labels, num_items_in_batch, on_host)
+    total = functional.cross_entropy(widened(logits), beside(labels, logits), reduction="sum")
+    return mean_loss(total * logits.shape[1], labels.numel(), num_items_in_batch)
+
+
+def sequence_loss(
+    logits: Tensor, labels: Tensor, config: PreTrainedConfig, num_items_in_batch: ItemCount, on_host: Integers | None
+) -> Tensor:
     """Regression, one class or several, told apart by stock's rule and recorded in the config as stock does."""
     if config.problem_type is None:
         if config.num_labels == 1:
@@ -44,7 +59,7 @@ def sequence_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig, num_
         else:
             config.problem_type = "multi_label_classification"
     if config.problem_type == "single_label_classification":
-        return class_loss(logits, labels, num_items_in_batch)
+        return class_loss(logits, labels, num_items_in_batch, on_host)
     if labels.numel() != logits.numel():
         raise ValueError(
             f"labels has shape {tuple(labels.shape)}, but {config.problem_type} needs {tuple(logits.shape)}. "
@@ -56,30 +71,25 @@ def sequence_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig, num_
     return mean_loss(total, labels.numel(), num_items_in_batch)
 
 
-def boundary_loss(logits: Tensor, positions: Tensor, real: Tensor | None, first: Tensor) -> Tensor:
-    """The loss of one end of an answer, from logits [S, L]. A position past the text or on padding is ignored."""
-    positions = positions.to(logits.device).reshape(-1)
-    positions = torch.where(positions < 0, first.to(logits.device), positions)
-    inside = positions < logits.shape[1]
+def span_loss(logits: Tensor, positions: Tensor, real: Tensor | None, first: Tensor | None) -> Tensor:
+    """From logits [S, L, 2] and each answer's start and end [S, 2]. One past the text or on padding is ignored."""
+    positions, length = beside(positions, logits).long(), logits.shape[1]
+    positions = torch.where(positions < 0, 0 if first is None else beside(first, logits)[:, None] % length, positions)
+    inside = positions < length
     if real is not None:
-        inside = inside & real.to(logits.device).gather(1, (positions * inside)[:, None]).squeeze(1)
-    return class_loss(logits, positions.masked_fill(~inside, IGNORED), None)
+        inside = inside & beside(real, logits).gather(1, positions * inside)
+    losses = functional.cross_entropy(widened(logits), torch.where(inside, positions, IGNORED), reduction="none")
+    return (losses / inside.sum(0).clamp(min=1)).sum() / 2
 
 
-def target_loss(head: nn.Module, rows: Tensor, targets: Tensor, num_items_in_batch: ItemCount) -> Tensor:
-    """The language-model loss of hidden states [R, D] against target ids [R]."""
-    # A traced graph keeps the ignored rows too, and a wrapped decoder need not say how large its vocabulary is.
-    if is_tracing() or not (len(rows) and is_plain(head, LanguageModelHead) and is_plain_linear(head.decoder)):
-        return class_loss(head(rows), targets, num_items_in_batch)
-    _check_labels(targets, head.decoder.out_features)
+def target_loss(
+    head: nn.Module, rows: Tensor, targets: Tensor, num_items_in_batch: ItemCount, on_host: Integers | None = None
+) -> Tensor:
+    """The language-model loss of hidden states [R, D] against target ids [R], none of which is ignored."""
+    # A wrapped decoder need not say how large its vocabulary is.
+    if not (len(rows) and is_plain(head, LanguageModelHead) and is_plain_linear(head.decoder)):
+        return class_loss(head(rows), targets, num_items_in_batch, on_host)
+    check_labels(on_host, head.decoder.out_features)
     kernels = choose(rows.device)
     total = kernels.vocabulary_loss(head.decoder, head.transform(rows, kernels), targets.long())
     return mean_loss(total, len(targets), num_items_in_batch)
-
-
-def _check_labels(labels: Tensor, classes: int) -> None:
-    if (bad := first_outside(labels.masked_fill(labels == IGNORED, 0), classes)) is not None:
-        raise ValueError(
-            f"labels holds {bad}, but this head has classes 0 to {classes - 1}. Number the labels from 0, use "
-            f"{IGNORED} for those to ignore, and check num_labels (or vocab_size) in the config."
-        )

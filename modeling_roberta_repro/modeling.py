@@ -8,7 +8,7 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 
 import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,39 +23,59 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils import ModelOutput
 
+from .batch import Batch, Inputs, Read
 from .capabilities import is_hooked
 from .configuration import RobertaReproConfig, check_config
+from .encoding import encode, option, read_first, shapes_for
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
-from .inputs import check_extra_arguments, check_given_positions, check_shape, logger, padded_input
-from .kernels import lay_out
-from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, call_with, classifier_dropout
-from .losses import IGNORED, boundary_loss, class_loss, sequence_loss, target_loss
-from .padding import Selection, first_tokens, real_tokens, take_columns
+from .inputs import logger, refuse_decoding
+from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
+from .losses import choice_loss, class_loss, sequence_loss, span_loss, target_loss
+from .padding import Padded, beside
+from .remote_code import is_our_code, prepare_to_save
+from .shapes import Shapes
 
-AUTO_CLASSES = {
-    "AutoModel": "RobertaReproModel",
-    "AutoModelForMaskedLM": "RobertaReproForMaskedLM",
-    "AutoModelForSequenceClassification": "RobertaReproForSequenceClassification",
-    "AutoModelForTokenClassification": "RobertaReproForTokenClassification",
-    "AutoModelForQuestionAnswering": "RobertaReproForQuestionAnswering",
-    "AutoModelForMultipleChoice": "RobertaReproForMultipleChoice",
-}
+# Transformers 5.8 and older fetch only the files that this one names.
+if TYPE_CHECKING:
+    from .attention import attend_on_cpu  # noqa: F401
+    from .attention_functions import attend_with  # noqa: F401
+    from .block_attention import BlockAttention  # noqa: F401
+    from .cpu_kernels import CpuKernels  # noqa: F401
+    from .cuda_kernels import CudaKernels  # noqa: F401
+    from .dropout import draw_kept  # noqa: F401
+    from .int8_linear import Int8Linear  # noqa: F401
+    from .kernels import choose  # noqa: F401
+    from .layout import Layout  # noqa: F401
+    from .positions import number_positions  # noqa: F401
+    from .products import product  # noqa: F401
+    from .records import Records  # noqa: F401
+    from .vocabulary_loss import VocabularyLoss  # noqa: F401
 
 
 class RobertaReproPreTrainedModel(PreTrainedModel):
     config: RobertaReproConfig
     base_model_prefix = "roberta"
+    _auto_class: str | None = None
     supports_gradient_checkpointing = True
-    _supports_sdpa = True
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ["Embeddings", "EncoderLayer"]
     # Official checkpoints hold these whether or not the loaded head uses them.
     _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\."]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Like a subclass of stock's, a user's is no remote code until they register it.
+        if "_auto_class" not in vars(cls) and cls._auto_class is not None:
+            cls._auto_class = None
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, LanguageModelHead):
             initialization.zeros_(module.bias)
+        elif isinstance(module, Embeddings):
+            initialization.copy_(module.position_ids, torch.arange(module.position_ids.shape[-1])[None])
+            initialization.zeros_(module.token_type_ids)
 
     def freeze_for_inference(self, precision: str = "fp32") -> Self:
         """Repack the encoder's weights, in place, for the fastest inference in "fp32", "bf16" or "int8".
@@ -86,44 +106,34 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         if is_frozen(self):
             refuse_frozen("be saved")
-        if self._auto_class is not None:
-            # Left alone, Transformers would list only the head that is being saved.
-            self.config.auto_map = {
-                "AutoConfig": "configuration.RobertaReproConfig",
-                **{auto_class: f"modeling.{name}" for auto_class, name in AUTO_CLASSES.items()},
-            }
+        prepare_to_save(self, RobertaReproModel, save_directory, kwargs.get("is_main_process", True))
         super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
+        """`push_to_hub=True` uploads what is not listed here, and a subclass has copied the code by then."""
+        return {name: at for name, at in super()._get_files_timestamps(working_dir).items() if not is_our_code(name)}
 
     def _new_encoder(self, add_pooling_layer: bool = False) -> "RobertaReproModel":
         return RobertaReproModel(self.config, add_pooling_layer)
 
+    def _survey(
+        self, inputs: Inputs, options: dict[str, Any], labels: Tensor | None, read: Read = None, by_token: bool = False
+    ) -> Batch:
+        return Batch(inputs, options, self.config.pad_token_id, labels, read, by_token)
+
     def _encode(
-        self,
-        input_ids: Tensor | None,
-        attention_mask: Tensor | None,
-        token_type_ids: Tensor | None,
-        position_ids: Tensor | None,
-        inputs_embeds: Tensor | None,
-        options: dict[str, Any],
-        read: Tensor | None = None,
+        self, batch: Batch, shapes: Shapes, options: dict[str, Any]
     ) -> tuple[BaseModelOutputWithPoolingAndCrossAttentions, dict[str, Any]]:
         """Run the encoder for a head. Also returns the outputs that every head passes on."""
-        encoded = self.roberta(
-            input_ids,
-            attention_mask=attention_mask,
-            token_type_ids=token_type_ids,
-            position_ids=position_ids,
-            inputs_embeds=inputs_embeds,
-            **{**options, "return_dict": True, "_read": read},
-        )
+        input_ids, *others = batch.inputs
+        named = dict(zip(Inputs._fields[1:], others, strict=True))
+        surveyed = None if is_hooked(self.roberta) else batch  # A hook may write into the inputs.
+        private = {"return_dict": True, "_batch": surveyed, "_shapes": shapes}
+        encoded = self.roberta(input_ids, **named, **{**options, **private})
         return encoded, {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
 
-    def _option(self, name: str, options: dict[str, Any]) -> bool:
-        given = options.get(name)
-        return bool(getattr(self.config, name) if given is None else given)
-
     def _returned(self, output: ModelOutput, options: dict[str, Any]) -> Any:
-        return output if self._option("return_dict", options) else output.to_tuple()
+        return output if option(self.config, "return_dict", options) else output.to_tuple()
 
 
 class RobertaReproModel(RobertaReproPreTrainedModel):
@@ -134,6 +144,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
     def __init__(self, config: PreTrainedConfig, add_pooling_layer: bool = True) -> None:
         check_config(config)
         super().__init__(config)
+        self.gradient_checkpointing = False
         self.embeddings = Embeddings(config)
         self.encoder = Encoder(config)
         self.pooler = Pooler(config) if add_pooling_layer else None
@@ -163,43 +174,22 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        cache: None = None,
+        use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPoolingAndCrossAttentions:
-        check_extra_arguments(kwargs)
-        padded = padded_input(input_ids, inputs_embeds, attention_mask)
-        if position_ids is not None:
-            check_given_positions(position_ids, attention_mask, self.config)
-        states: list[Tensor] | None = [] if self._option("output_hidden_states", kwargs) else None
-        maps: list[Tensor] | None = [] if self._option("output_attentions", kwargs) else None
-        explicit = maps is not None or self.config._attn_implementation == "eager"
-        layout = lay_out(attention_mask, padded, explicit)
-        computed, rows = self._last_layer_rows(kwargs.get("_read") if states is None else None, layout.tokens)
-
-        inputs = (input_ids, token_type_ids, position_ids, inputs_embeds)
-        hidden = call_with(layout.kernels, self.embeddings, *inputs, layout.tokens)  # [T, D]
-        hidden = computed.scatter(self.encoder(hidden, layout, rows, states, maps))  # [S, L, D]
-
-        pooled = (
-            None if self.pooler is None else self.pooler(take_columns(hidden, first_tokens(attention_mask, padded)))
-        )
-        output = BaseModelOutputWithPoolingAndCrossAttentions(
-            last_hidden_state=hidden,
-            pooler_output=pooled,
-            hidden_states=None if states is None else (*map(layout.tokens.scatter, states), hidden),
-            attentions=None if maps is None else tuple(maps),
-            cross_attentions=None if maps is None else (),  # As in stock, so that tuples are equally long.
-        )
-        return self._returned(output, kwargs)
-
-    def _last_layer_rows(self, read: Tensor | None, tokens: Selection) -> tuple[Selection, Tensor | None]:
-        """Narrow the last layer to the positions [S, L] that a head will `read`, unless a hook is watching."""
-        if read is None or not self.encoder.layer:
-            return tokens, None
-        wanted = Selection.of(read if tokens.chosen is None else read & tokens.chosen, read)
-        watchers: list[nn.Module] = [self, self.encoder, *self.encoder.layer[-1].modules()]
-        if wanted.index is None or any(map(is_hooked, watchers)):
-            return tokens, None
-        return wanted, tokens.gather(read).nonzero().squeeze(1)
+        crossed = {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
+        refuse_decoding({**kwargs, **crossed, "cache": cache})
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        batch, read = kwargs.pop("_batch", None), kwargs.pop("_read", None)
+        if batch is None or not batch.is_of(inputs):
+            batch = self._survey(inputs, kwargs, None, read)
+        shapes = kwargs.pop("_shapes", None) or shapes_for(self)
+        # A subclass, like a hook, may read more of the result than the head does.
+        is_watched = is_hooked(self) or type(self).forward is not RobertaReproModel.forward
+        return self._returned(encode(self, batch, shapes, kwargs, is_watched), kwargs)
 
 
 class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
@@ -238,27 +228,26 @@ class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> MaskedLMOutput:
-        check_extra_arguments(
+        refuse_decoding(
             {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
         )
-        inputs = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        padded, real = padded_input(input_ids, inputs_embeds, attention_mask), real_tokens(attention_mask)
-        count = kwargs.get("num_items_in_batch")
-        labels = _token_labels(labels, real, padded)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        shapes, count = shapes_for(self), kwargs.get("num_items_in_batch")
         # A tuple without logits would shift its other items, so tuples always have them.
         sparse = self.training and getattr(self.config, "sparse_prediction", False)
-        if labels is not None and kwargs.pop("_loss_only", sparse and self._option("return_dict", kwargs)):
-            is_target = labels != IGNORED
-            targets = Selection.of(is_target, padded)
-            encoded, extras = self._encode(*inputs, kwargs, read=is_target)
-            rows = targets.gather(encoded[0])
-            return MaskedLMOutput(loss=target_loss(self.lm_head, rows, targets.gather(labels), count), **extras)
+        sparse = kwargs.pop("_loss_only", sparse and option(self.config, "return_dict", kwargs))
+        sparse = sparse and labels is not None and shapes != "stock"
+        batch = self._survey(inputs, kwargs, labels, "labelled" if sparse else None, by_token=True)
+        encoded, extras = self._encode(batch, shapes, kwargs)
 
-        encoded, extras = self._encode(*inputs, kwargs)
-        tokens = Selection.of(real, padded)
-        logits = self.lm_head(tokens.gather(encoded[0]))  # [T, vocabulary]
-        loss = None if labels is None else class_loss(logits, tokens.gather(labels), count)
-        return self._returned(MaskedLMOutput(loss=loss, logits=tokens.scatter(logits), **extras), kwargs)
+        scored = Padded(batch.padded) if shapes == "stock" else batch.read
+        rows, targets = scored.gather(encoded[0]), None if batch.labels is None else scored.gather(batch.labels)
+        if sparse and targets is not None and batch.host_labels is not None:
+            return MaskedLMOutput(loss=target_loss(self.lm_head, rows, targets, count, batch.host_labels), **extras)
+        logits = self.lm_head(rows)
+        loss = None if targets is None else class_loss(logits.flatten(0, -2), targets, count, batch.host_labels)
+        output = MaskedLMOutput(loss=loss, logits=None if sparse else scored.scatter(logits), **extras)
+        return self._returned(output, kwargs)
 
 
 class RobertaReproForSequenceClassification(RobertaReproPreTrainedModel):
@@ -283,14 +272,14 @@ class RobertaReproForSequenceClassification(RobertaReproPreTrainedModel):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        padded = padded_input(input_ids, inputs_embeds, attention_mask)
-        first = first_tokens(attention_mask, padded)
-        inputs = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        # Users swap in heads of their own, which may pool over every token.
-        reads_first = isinstance(getattr(self.classifier, "original_module", self.classifier), ClassificationHead)
-        encoded, extras = self._encode(*inputs, kwargs, read=_marked(first, padded) if reads_first else None)
-        logits = self.classifier(take_columns(encoded[0], first)[:, None] if reads_first else encoded[0])
-        loss = None if labels is None else sequence_loss(logits, labels, self.config, kwargs.get("num_items_in_batch"))
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        shapes, count = shapes_for(self, self.classifier), kwargs.get("num_items_in_batch")
+        batch = self._survey(
+            inputs, kwargs, labels, None if any(map(is_hooked, self.classifier.modules())) else "first"
+        )
+        encoded, extras = self._encode(batch, shapes, kwargs)
+        logits = read_first(self.classifier, encoded[0], batch, shapes)
+        loss = None if labels is None else sequence_loss(logits, labels, self.config, count, batch.host_labels)
         return self._returned(SequenceClassifierOutput(loss=loss, logits=logits, **extras), kwargs)
 
 
@@ -317,10 +306,13 @@ class RobertaReproForTokenClassification(RobertaReproPreTrainedModel):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        encoded, extras = self._encode(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, kwargs)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        batch, count = self._survey(inputs, kwargs, labels, by_token=True), kwargs.get("num_items_in_batch")
+        encoded, extras = self._encode(batch, shapes_for(self), kwargs)
         logits = self.classifier(self.dropout(encoded[0]))  # [S, L, labels]
-        labels = _token_labels(labels, real_tokens(attention_mask), logits)
-        loss = None if labels is None else class_loss(logits.flatten(0, 1), labels, kwargs.get("num_items_in_batch"))
+        loss = (
+            None if batch.labels is None else class_loss(logits.flatten(0, 1), batch.labels, count, batch.host_labels)
+        )
         return self._returned(TokenClassifierOutput(loss=loss, logits=logits, **extras), kwargs)
 
 
@@ -347,18 +339,18 @@ class RobertaReproForQuestionAnswering(RobertaReproPreTrainedModel):
         end_positions: Tensor | None = None,
         **kwargs: Any,
     ) -> QuestionAnsweringModelOutput:
-        encoded, extras = self._encode(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, kwargs)
-        logits = self.qa_outputs(encoded[0])  # [S, L, 2]
-        if (real := real_tokens(attention_mask)) is not None:
-            logits = logits.masked_fill(~real[:, :, None].to(logits.device), torch.finfo(logits.dtype).min)
+        inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        batch = self._survey(inputs, kwargs, None)
+        encoded, extras = self._encode(batch, shapes_for(self), kwargs)
+        logits, real = self.qa_outputs(encoded[0]), batch.real  # [S, L, 2]
+        if real is not None:
+            logits = torch.where(beside(real, logits)[:, :, None], logits, torch.finfo(logits.dtype).min)
         start, end = (side.contiguous() for side in logits.unbind(-1))
         loss = None
         if start_positions is not None and end_positions is not None:
+            batch.refuse_flattened("The loss of question answering")
             # `Trainer` counts only `labels`, so it sends no count here and divides this mean itself.
-            first = first_tokens(attention_mask, logits)
-            loss = (
-                boundary_loss(start, start_positions, real, first) + boundary_loss(end, end_positions, real, first)
-            ) / 2
+            loss = span_loss(logits, torch.column_stack([start_positions, end_positions]), real, batch.first)
         output = QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end, **extras)
         return self._returned(output, kwargs)
 
@@ -394,26 +386,11 @@ class RobertaReproForMultipleChoice(RobertaReproPreTrainedModel):
             None if x is None else x.flatten(0, -2) for x in (input_ids, attention_mask, token_type_ids, position_ids)
         )
         embeds = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)
-        padded = padded_input(ids, embeds, mask)  # [S * C, L]
-        read = _marked(first_tokens(mask, padded), padded)
-        encoded, extras = self._encode(ids, mask, types, positions, embeds, kwargs, read)
+        batch = self._survey(Inputs(ids, mask, types, positions, embeds), kwargs, labels, "first")  # [S * C, L]
+        batch.refuse_flattened("Multiple choice")
+        encoded, extras = self._encode(batch, shapes_for(self), kwargs)
         choices = next(x for x in (input_ids, inputs_embeds) if x is not None).shape[1]
         logits = self.classifier(self.dropout(encoded.pooler_output)).view(-1, choices)
-        loss = None if labels is None else class_loss(logits, labels, kwargs.get("num_items_in_batch"))
+        count = kwargs.get("num_items_in_batch")
+        loss = None if labels is None else choice_loss(logits, labels, count, batch.host_labels)
         return self._returned(MultipleChoiceModelOutput(loss=loss, logits=logits, **extras), kwargs)
-
-
-def _token_labels(labels: Tensor | None, real: Tensor | None, padded: Tensor) -> Tensor | None:
-    """Labels [S, L], with those on padding set to be ignored."""
-    if labels is None:
-        return None
-    if labels.ndim == 1 and len(labels) == padded.shape[0] * padded.shape[1]:
-        labels = labels.view(padded.shape[:2])
-    check_shape("labels", labels, padded)
-    labels = labels.to(padded.device)
-    return labels if real is None else labels.masked_fill(~real.to(labels.device), IGNORED)
-
-
-def _marked(columns: Tensor, padded: Tensor) -> Tensor:
-    """[S] -> [S, L] bool, true at each sequence's column."""
-    return torch.arange(padded.shape[1], device=columns.device) == columns[:, None]

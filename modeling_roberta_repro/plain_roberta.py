@@ -1,38 +1,35 @@
-"""Our models under stock RoBERTa's names and config, which is what makes them save as plain `roberta`."""
+"""Our models under stock's names and configs, which is what makes them save as plain `roberta` and its relatives.
 
-from transformers import RobertaConfig
+The classes are this module's attributes, such as `RobertaForMaskedLM` and `CamembertModel`, for pickle to find.
+"""
+
+from typing import Any
+
+from transformers import CamembertConfig, PreTrainedConfig, RobertaConfig, XLMRobertaConfig
 
 from . import modeling
+from .remote_code import AUTO_CLASSES
+
+FAMILIES: dict[str, type[PreTrainedConfig]] = {
+    "Roberta": RobertaConfig,
+    "XLMRoberta": XLMRobertaConfig,
+    "Camembert": CamembertConfig,
+}
 
 
-class RobertaModel(modeling.RobertaReproModel):
-    config: RobertaConfig
-    _auto_class: str | None = None
+def _new_encoder(self: modeling.RobertaReproPreTrainedModel, add_pooling_layer: bool = False) -> Any:
+    family = next(config for config in FAMILIES.values() if issubclass(type(self).config_class, config))
+    return CLASSES[family, "AutoModel"](self.config, add_pooling_layer)
 
 
-class _PlainHead(modeling.RobertaReproPreTrainedModel):
-    config: RobertaConfig
-    _auto_class: str | None = None
-
-    def _new_encoder(self, add_pooling_layer: bool = False) -> RobertaModel:
-        return RobertaModel(self.config, add_pooling_layer)
+def _renamed(ours: str, family: str) -> type:
+    fields = {"__module__": __name__, "config_class": FAMILIES[family], "_new_encoder": _new_encoder}
+    return type(ours.replace("RobertaRepro", family), (getattr(modeling, ours),), fields)
 
 
-class RobertaForMaskedLM(_PlainHead, modeling.RobertaReproForMaskedLM):
-    pass
-
-
-class RobertaForSequenceClassification(_PlainHead, modeling.RobertaReproForSequenceClassification):
-    pass
-
-
-class RobertaForTokenClassification(_PlainHead, modeling.RobertaReproForTokenClassification):
-    pass
-
-
-class RobertaForQuestionAnswering(_PlainHead, modeling.RobertaReproForQuestionAnswering):
-    pass
-
-
-class RobertaForMultipleChoice(_PlainHead, modeling.RobertaReproForMultipleChoice):
-    pass
+CLASSES = {
+    (config, auto_class): _renamed(name, family)
+    for family, config in FAMILIES.items()
+    for auto_class, name in AUTO_CLASSES.items()
+}
+globals().update({kind.__name__: kind for kind in CLASSES.values()})

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from ..capabilities import compute_dtype, cpu_has_amx, is_plain_linear
+from ..capabilities import compute_dtype, cpu_has_amx, is_exact_gelu, is_plain_linear
 from ..cpu_kernels import CpuKernels
 from ..frozen_linear import Evening, FrozenLinear
 from ..layout import Layout, joined
@@ -19,7 +19,7 @@ from .frozen import NativeLinear
 from .mapped_pages import let_go_of_mapped_pages
 from .operators import PRECISION_OF, Unfit
 from .training_operators import Mask
-from .whole_layers import check_is_plain, check_needs_no_gradient, described, is_exact_gelu
+from .whole_layers import check_is_plain, check_needs_no_gradient, described
 
 
 class NativeKernels(CpuKernels):
@@ -71,7 +71,7 @@ class NativeKernels(CpuKernels):
     ) -> tuple[Tensor, Tensor | None]:
         with suppress(Unfit):
             self._precision(query.dtype)
-            return Attend.apply(self.build, layout.tokens.lengths, Mask.draw(dropout), query, key, value), None
+            return Attend.apply(self.build, layout.lengths, Mask.draw(dropout), query, key, value), None
         return super().attend(query, key, value, layout, dropout)
 
     def encode(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
@@ -79,7 +79,7 @@ class NativeKernels(CpuKernels):
             check_needs_no_gradient(hidden)
             precision = self._precision(compute_dtype(hidden))
             whole = [described(layer, precision) for layer in layers]
-            return operators.encode(self.build, whole, hidden, layout.tokens.lengths, rows).to(hidden.dtype)
+            return operators.encode(self.build, whole, hidden, layout.lengths, rows).to(hidden.dtype)
         return super().encode(layers, hidden, layout, rows)
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:

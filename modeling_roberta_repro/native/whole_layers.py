@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers.activations import GELUActivation
 
-from ..capabilities import is_hooked, is_plain
-from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
+from ..capabilities import is_exact_gelu, is_hooked, is_plain
+from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention, is_ours
 from .frozen import NativeLinear
 from .operators import STORED_AS, Layer, Norm, Unfit, Weights
 
@@ -27,28 +25,27 @@ def described(layer: nn.Module, precision: str) -> Layer:
         raise Unfit(f"{name} is no longer a module.") from None
 
 
-def _described(layer: nn.Module, precision: str) -> Layer:
+def _described(layer: Any, precision: str) -> Layer:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
     own, expansion, activation = attention["self"], intermediate["dense"], intermediate["intermediate_act_fn"]
     projections = _parts(own, SelfAttention)
     if own.training and projections["dropout"].p:
         raise Unfit("Dropout is on.")
+    if own.is_causal or own.extra_scaling() is not None or not is_ours(layer.feed_forward_chunk):
+        raise Unfit("The layer was changed.")
     gelu_is_fused = type(expansion) is NativeLinear and expansion.gelu
     if not (is_plain(activation, nn.Identity) if gelu_is_fused else is_exact_gelu(activation)):
         raise Unfit("The activation is not GELU.")
     names = ("joined",) if "joined" in projections else ("query", "key", "value")
+    weights = [_weights(projections[name], precision) for name in names]
     return Layer(
-        own.num_attention_heads,
-        [_weights(projections[name], precision) for name in names],
+        sum(part.outputs for part in weights) // (3 * own.attention_head_size),
+        weights,
         *_add_and_norm(attention["output"], precision),
         _weights(expansion, precision),
         *_add_and_norm(parts["output"], precision),
     )
-
-
-def is_exact_gelu(activation: Any) -> bool:
-    return is_plain(activation, GELUActivation) and activation.act is functional.gelu
 
 
 def check_is_plain(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from support.models import HEADS, auto_class, labels_for, padded_batch, twins
+from support.models import HEADS, SMALL, auto_class, labels_for, padded_batch, twins
 from support.text import prose
 from torch.testing import assert_close
 from transformers import AutoTokenizer, Trainer, TrainingArguments, pipeline
@@ -133,3 +133,16 @@ def test_fine_tuning_follows_stocks_curve(tokenizer, tmp_path, trainer_class, ex
         names = ("loss", "eval_loss", "eval_accuracy")
         curves.append([entry[name] for entry in trainer.state.log_history for name in names if name in entry])
     assert len(curves[0]) == 20 and curves[0] == pytest.approx(curves[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["XLMRoberta", "Camembert"])
+def test_use_for_roberta_takes_the_relatives_too(family, tmp_path):
+    stock = getattr(transformers, f"{family}ForMaskedLM")(getattr(transformers, f"{family}Config")(**SMALL)).eval()
+    stock.save_pretrained(tmp_path / "stock")
+    with use_for_roberta():
+        model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "stock")
+    assert is_ours(pickle.loads(pickle.dumps(model)))
+    assert_close(*(x(**padded_batch((6, 6)) | {"input_ids": torch.full((2, 6), 9)}).logits for x in (model, stock)))
+    model.save_pretrained(tmp_path / "again")
+    assert (tmp_path / "again/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
+    assert not is_ours(transformers.AutoModel.from_pretrained(tmp_path / "again"))

@@ -46,10 +46,10 @@ def native(request):
 
 
 @pytest.fixture(
-    scope="module", params=[*(name for name in kernels.SETS if name not in ("reference", "native")), *BUILDS]
+    scope="module", params=[*(name for name in kernels.SETS if name not in ("reference", "cuda", "native")), *BUILDS]
 )
 def kernel_set(request):
-    """Every registered set but `reference`, with `native` in each of its builds."""
+    """Every set for a CPU but `reference`, with `native` in each of its builds."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         yield use(request.param, monkeypatch)
 

@@ -64,7 +64,7 @@ def test_a_set_can_be_forced_and_other_devices_get_reference(monkeypatch):
     assert kernels.choose(torch.device("meta")).name == "reference"
     for name in kernels.SETS:
         monkeypatch.setenv(kernels.FORCED_SET, name)
-        assert kernels.choose(CPU).name == name
+        assert kernels.choose(torch.device("cuda") if name == "cuda" else CPU).name == name
 
 
 @pytest.mark.parametrize(("variable", "choice"), [(kernels.FORCED_SET, "reference"), (instruction_sets.CAP, "avx2")])

@@ -112,7 +112,7 @@ BREAKAGES = {
     "norm": lambda layer: setattr(layer.output.LayerNorm.weight, "data", torch.zeros(3)),
     "type": lambda layer: layer.output.dense.double(),
     "bf16": lambda layer: layer.output.dense.bfloat16(),
-    "heads": lambda layer: setattr(layer.attention.self, "num_attention_heads", 5),
+    "heads": lambda layer: setattr(layer.attention.self, "attention_head_size", 5),
 }
 
 

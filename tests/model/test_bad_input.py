@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support.models import our_model, padded_batch
-from transformers import BertConfig, DataCollatorWithFlattening
+from transformers import BertConfig
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproModel
 
@@ -33,13 +33,6 @@ def test_the_error_names_the_cause(inputs, message):
 def test_the_limit_counts_tokens_not_padding():
     batch = padded_batch((64, 90))
     assert our_model("Model")(batch["input_ids"][:1], batch["attention_mask"][:1])[0].shape == (1, 90, 32)
-
-
-@pytest.mark.parametrize("options", [{}, {"return_flash_attn_kwargs": True}, {"return_seq_idx": True}])
-def test_flattened_batches_are_refused(options):
-    batch = DataCollatorWithFlattening(**options)([{"input_ids": [0, 9, 2]}, {"input_ids": [0, 7, 7, 2]}])
-    with pytest.raises(ValueError, match="flattened batch"):
-        our_model("ForMaskedLM")(**batch)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import logging
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 import transformers
 from support.models import HEADS, SMALL, auto_class, inputs_for, our_model, padded_batch
 from torch.testing import assert_close
+from transformers.dynamic_module_utils import get_relative_imports
 
 from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel
 
@@ -76,3 +78,25 @@ def test_roberta_base_gives_its_known_outputs(download, warnings_logged):
     hidden = [[-0.0231, 0.0782, 0.0074], [-0.1854, 0.0540, -0.0175], [0.0548, 0.0799, 0.1687]]
     assert_close(output.logits[0, :3, :3], torch.tensor(logits), atol=1e-3, rtol=0)
     assert_close(output.hidden_states[-1][0, :3, :3], torch.tensor(hidden), atol=1e-4, rtol=0)
+
+
+class Subclass(RobertaReproForMaskedLM):
+    pass
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_saved_subclass_names_only_code_that_is_there(registered, tmp_path, monkeypatch):
+    our_model("ForMaskedLM").save_pretrained(tmp_path / "start")
+    monkeypatch.setattr(Subclass, "_auto_class", "AutoModelForMaskedLM" if registered else None)
+    Subclass.from_pretrained(tmp_path / "start").save_pretrained(tmp_path / "out")
+    named = json.loads((tmp_path / "out/config.json").read_text())["auto_map"]
+    assert named["AutoModelForMaskedLM"].endswith(".Subclass" if registered else ".RobertaReproForMaskedLM")
+    for module, name in (code.split(".") for code in named.values()):
+        assert f"class {name}(" in (tmp_path / f"out/{module}.py").read_text()
+
+
+def test_the_models_file_names_every_file_that_travels(tmp_path):
+    """Transformers 5.8 and older fetch no others."""
+    our_model("Model").save_pretrained(tmp_path)
+    travelling = {file.stem for file in tmp_path.glob("*.py")}
+    assert set(get_relative_imports(tmp_path / "modeling.py")) == travelling - {"modeling"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.models import our_model
 from support.text import prose
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, Trainer, TrainingArguments, set_seed
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling, Trainer, TrainingArguments, set_seed
 
 from modeling_roberta_repro import DataCollatorForDynamicMasking
 from modeling_roberta_repro.masking import LONGEST_WORD, Masker
@@ -30,6 +30,13 @@ def test_shares_are_15_then_80_10_10(tokenizer, examples, masking):
     assert len(truth) / (batch["attention_mask"].sum() - 2 * len(target)) == pytest.approx(0.15, abs=0.004)
     assert (shown == tokenizer.mask_token_id).float().mean() == pytest.approx(0.8, abs=0.02)
     assert (shown == truth).float().mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_without_mlm_the_batch_is_stocks(tokenizer, examples):
+    ours = DataCollatorForDynamicMasking(tokenizer, mlm=False)(examples[:9])
+    torch.testing.assert_close(ours, dict(DataCollatorForLanguageModeling(tokenizer, mlm=False)(examples[:9])))
+    with pytest.raises(ValueError, match="Pass both by name"):
+        DataCollatorForDynamicMasking(tokenizer, True)
 
 
 @given(st.lists(st.integers(0, 359), max_size=80), st.sampled_from(KINDS), st.floats(0, 1), st.integers(0, 99))
