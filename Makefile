@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := CMakeLists.txt $(wildcard modeling_roberta_repro/native/src/*)
+CLASSES ?= OursTest
 EMULATION := tests/support/emulation
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
 WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODULE_NAME=linted \
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	modeling_roberta_repro/native/src/module.cpp
 
-.PHONY: install quickstart test test-emulated test-sanitized test-installs lint bench
+.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest lint bench check-gpu
 
 install: .venv/has-dev
 
@@ -28,6 +29,19 @@ test-sanitized: build/sanitized/built
 test-installs:
 	for way in wheel sdist git no-compiler; do bash .ci/try-install $$way || exit 1; done
 
+# Transformers' tests for every model, from the source distribution of the installed release.
+test-upstream: .venv/has-dev
+	rm -rf build/upstream && mkdir -p build/upstream/fetched
+	$(BIN)/pip install --quiet parameterized
+	$(BIN)/pip download --quiet --no-deps --no-binary transformers --dest build/upstream \
+		transformers==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("transformers"))')
+	tar -xzf build/upstream/*.tar.gz -C build/upstream/fetched --strip-components 2 --wildcards '*/tests/test_modeling_common.py'
+	PYTHONPATH=build/upstream $(BIN)/pytest tests/upstream/common_tests.py -k $(CLASSES) -rf --numprocesses 2
+
+# The lower bounds in pyproject.toml.
+test-oldest: .venv-oldest/has-dev
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,6 +53,10 @@ lint: .venv/has-dev
 # BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
 bench: .venv/has-core .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(BENCH)
+
+# It installs nothing: any Python with torch and Transformers will do.
+check-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
 
 # Every instruction set, with those past AVX2 emulated.
 build/emulated/built: FLAGS := -O1;-Wall;-Wextra;-Werror
@@ -52,6 +70,11 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 .venv-peers/has-peers: benchmarks/speed/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv-oldest/has-dev: pyproject.toml constraints-oldest.txt $(KERNELS)
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]" --config-settings build-dir=build/oldest
 	touch $@
 
 .venv/has-core: pyproject.toml constraints.txt $(KERNELS)

@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+from support.stand_in_gpu import stand_in_gpu
 
+from benchmarks.check_gpu import races
+from benchmarks.check_gpu.__main__ import main as check_gpu
 from benchmarks.speed import race, report
 from benchmarks.speed.options import conditions, parse
 from benchmarks.speed.results import Results
 from benchmarks.speed.works import Work
+from modeling_roberta_repro.layers import SelfAttention
 
 BATCH = {"input_ids": np.array([[0, 5, 2], [0, 2, 1]]), "attention_mask": np.array([[1, 1, 1], [1, 1, 0]])}
 
@@ -58,3 +62,15 @@ def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, r
     with pytest.raises(SystemExit):
         parse(flags.split())
     assert remedy in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_gpu_check_runs_on_a_stand_in_and_notices_wrong_numbers(capsys, monkeypatch):
+    monkeypatch.setattr(races, "BATCHES", 1)
+    flags = ["--device", "cpu", "--size", "tiny", "--rows", "1", "--no-compiled"]
+    with stand_in_gpu() as calls:
+        check_gpu(flags)
+    assert calls and capsys.readouterr().out.count("the best stock") == 2
+
+    monkeypatch.setattr(SelfAttention, "extra_scaling", lambda _: 1.01)
+    with pytest.raises(SystemExit, match="numbers are off"):
+        check_gpu(flags)

@@ -1,18 +1,15 @@
 """A corpus read once into an Arrow table of passages, which later stages can slice at will."""
 
 import json
-import os
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
-from datasets import Features, List, Value
 
 from .errors import InputError
 from .files import LONGEST_RECORD, BinaryFileError, check_encoding, find_encoding, read_lines, too_long
@@ -22,19 +19,13 @@ from .records import TextColumn
 from .sentences import sentence_ends
 from .sources import Corpus, FileSource, HubSource, Source
 
+if TYPE_CHECKING:
+    import datasets
+
 PASSAGE_CHARACTERS = 1 << 16
 # Starting worker processes pays off from about this many bytes or characters.
 PARALLEL_FROM = 4_000_000
 HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
-
-PASSAGE_COLUMNS = Features(
-    text=Value("string"),
-    size=Value("int64"),
-    # For each document that ends in the passage: a hash of its text, and the offset of its end.
-    document_keys=List(Value("uint32")),
-    document_ends=List(Value("int32")),
-    notes=Value("string"),
-)
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class _SourceNotes:
 class CorpusText:
     """The whole corpus as one long string on disk, laid out as `paragraphs.py` describes."""
 
-    def __init__(self, passages: datasets.Dataset, report: dict[str, Any]) -> None:
+    def __init__(self, passages: "datasets.Dataset", report: dict[str, Any]) -> None:
         self.passages, self.report = passages, report
         self.bounds = np.concatenate([[0], passages.data["size"].to_numpy().cumsum()])
 
@@ -76,11 +67,29 @@ class CorpusText:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within a container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+def _passage_columns() -> "datasets.Features":
+    from datasets import Features, List, Value
+
+    return Features(
+        text=Value("string"),
+        size=Value("int64"),
+        # For each document that ends in the passage: a hash of its text, and the offset of its end.
+        document_keys=List(Value("uint32")),
+        document_ends=List(Value("int32")),
+        notes=Value("string"),
+    )
 
 
 def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | None = None) -> CorpusText:
     """Read every source. This is the quick stage, and it finds every fault in the input."""
+    import datasets
+
     if reading.encoding:
         check_encoding(reading.encoding)
     if workers is None:
@@ -93,7 +102,7 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
     datasets.disable_progress_bars()
     passages = datasets.Dataset.from_generator(
         _rows,
-        features=PASSAGE_COLUMNS,
+        features=_passage_columns(),
         gen_kwargs={"sources": corpus.sources, "reading": reading},
         cache_dir=str(scratch),
         fingerprint="passages",

@@ -3,13 +3,11 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 import pyarrow
 import xxhash
-from datasets import Features, List, Value
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
@@ -21,13 +19,16 @@ from .packing import Packer, Packing
 from .sources import PREPARED_RECORD
 from .tokenizer_files import load_tokenizer, save_tokenizer
 
+if TYPE_CHECKING:
+    import datasets
+
 FORMAT_VERSION = 1
 TOKENIZER_FOLDER, COUNTS_FILE = "tokenizer", "token_counts.npy"
 
 
 @dataclass(frozen=True)
 class Prepared:
-    blocks: datasets.DatasetDict
+    blocks: "datasets.DatasetDict"
     tokenizer: PreTrainedTokenizerBase
     token_counts: NDArray[np.int64]  # How often each id occurs in the training split.
     report: dict[str, Any]
@@ -38,6 +39,8 @@ def is_prepared(folder: Path) -> bool:
 
 
 def load_prepared(folder: Path) -> Prepared:
+    import datasets
+
     report = read_record(folder / PREPARED_RECORD, FORMAT_VERSION)
     try:
         blocks = datasets.load_from_disk(str(folder.resolve()))
@@ -59,6 +62,8 @@ def write_prepared(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Pack `text` into `folder`, and return the report that is stored with it."""
+    import datasets
+
     stretches, packer = plan_stretches(text), Packer(tokenizer, max_length, packing)
     if workers is None:
         workers = available_cores() if len(text) >= PARALLEL_FROM else 1
@@ -102,8 +107,10 @@ def write_prepared(
 
 def _pack(
     text: CorpusText, stretches: list[Stretch], packer: Packer, split: str, scratch: Path, workers: int
-) -> datasets.Dataset:
-    features = Features(input_ids=List(Value("int32")))
+) -> "datasets.Dataset":
+    import datasets
+
+    features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")))
     if not stretches:
         return datasets.Dataset.from_dict({"input_ids": []}, features)
 
@@ -135,7 +142,7 @@ def _as_table(blocks: list[list[int]]) -> pyarrow.Table:
     return pyarrow.table({"input_ids": pyarrow.ListArray.from_arrays(offsets, ids)})
 
 
-def _count_tokens(blocks: datasets.Dataset, vocab_size: int, digest: xxhash.xxh3_128) -> NDArray[np.int64]:
+def _count_tokens(blocks: "datasets.Dataset", vocab_size: int, digest: xxhash.xxh3_128) -> NDArray[np.int64]:
     counts = np.zeros(vocab_size, dtype=np.int64)
     for chunk in blocks.data["input_ids"].chunks:
         ids = chunk.flatten().to_numpy()

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import pyarrow
 
 from .delimited import DelimitedFile, NumberedRow
@@ -14,6 +13,9 @@ from .errors import InputError
 from .files import read_lines
 from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
 from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
+
+if TYPE_CHECKING:
+    import datasets
 
 USUAL_TEXT_COLUMNS = ("content", "body", "sentence", "document", "paragraph", "article", "raw_content")
 
@@ -62,7 +64,7 @@ class TextColumn:
                 name = self._choose_from_schema(file.schema_arrow)
                 yield from self._of_batches(read_batches(file, [name], path), name)
 
-    def of_dataset(self, dataset: datasets.Dataset) -> Iterator[Record]:
+    def of_dataset(self, dataset: "datasets.Dataset") -> Iterator[Record]:
         name = self._choose_from_schema(dataset.data.schema)
         return self._of_batches(dataset.select_columns(name).with_format("arrow").iter(ROWS_AT_ONCE), name)
 

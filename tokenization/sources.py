@@ -6,13 +6,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import datasets
 import xxhash
 
 from .errors import InputError, first_line
 from .files import COMPRESSION_SUFFIXES
 from .folders import PARTIAL
+
+if TYPE_CHECKING:
+    import datasets
 
 FORMATS = {
     ".txt": "text",
@@ -50,7 +53,7 @@ class FileSource:
 @dataclass(frozen=True)
 class HubSource:
     name: str
-    dataset: datasets.Dataset
+    dataset: "datasets.Dataset"
     format = "Hub data set"
 
     def __str__(self) -> str:
@@ -125,12 +128,14 @@ def check_readable(path: Path) -> None:
         raise InputError(f"{path} cannot be read: permission denied. Change its permissions, or leave it out.")
 
 
-def load_from_hub(argument: str) -> datasets.DatasetDict:
+def load_from_hub(argument: str) -> "datasets.DatasetDict":
     """Load `owner/name` or `owner/name:configuration`."""
     named = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", argument)
     path = Path(argument)
     if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES, *TASK_SUFFIXES):
         raise InputError(f"{argument}: no such file or folder. Check the path; a Hub data set is named owner/name.")
+    import datasets
+
     try:
         return datasets.load_dataset(named[1], named[2])
     except Exception as error:  # The library raises a dozen unrelated types.

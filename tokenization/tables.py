@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import datasets
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .errors import InputError
@@ -18,6 +16,9 @@ from .files import check_encoding, decode_lines, read_lines
 from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
 from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
 from .sources import FileSource, check_readable, load_from_hub
+
+if TYPE_CHECKING:
+    import datasets
 
 STANDARD_INPUT = ("-", "/dev/stdin")
 Cells = tuple[int, list[Any]]
@@ -223,6 +224,8 @@ def _of_parquet(path: Path) -> Table:
     table = Table(str(path), "Parquet", [], rows)
     with open_parquet(path) as file:
         if file is not None and b"huggingface" in (file.schema_arrow.metadata or {}):
+            import datasets  # It wrote this file, and knows the classes' names.
+
             table.class_names = _class_names(datasets.Features.from_arrow_schema(file.schema_arrow))
     return table
 
@@ -245,6 +248,8 @@ def _of_batches(batches: Iterable[Any], source: str) -> Iterator[Row]:
     return (Row(f"{source}, row {n}", values) for n, values in enumerate(rows, start=1))
 
 
-def _class_names(features: datasets.Features) -> dict[str, list[str]]:
+def _class_names(features: "datasets.Features") -> dict[str, list[str]]:
+    import datasets
+
     elements = {name: getattr(feature, "feature", feature) for name, feature in features.items()}
     return {name: list(kind.names) for name, kind in elements.items() if isinstance(kind, datasets.ClassLabel)}

@@ -43,7 +43,7 @@ def run(options: Namespace) -> Result | None:
     fields = trainer_fields(options)
     # Built early, since it checks the flags and joins the other processes.
     hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
-    check_one_device(hardware, "finetune")
+    check_one_device(hardware, options)
     if options.lora:
         check_can_use_lora()
     processes, folder = Processes(), RunFolder(options.out, "finetune.json")

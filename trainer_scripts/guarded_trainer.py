@@ -1,5 +1,6 @@
 """`Trainer` under `Safeguards`, reading a data set that is laid out step by step."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ History = list[dict[str, Any]]
 
 class GuardedTrainer(Trainer):
     control: TrainerControl
+    gradients_are_grouped = False
 
     def __init__(self, safeguards: Safeguards, passes_a_step: float, **options: Any) -> None:
         super().__init__(**options)
@@ -47,6 +49,20 @@ class GuardedTrainer(Trainer):
                 exit_code=128 + (safeguards.received_signal or 15),
             )
         return list(self.state.log_history)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches and not self.gradients_are_grouped:
+            self._group_gradients(batches[0]["input_ids"].ndim)
+        return batches, count
+
+    def _group_gradients(self, dimensions: int) -> None:
+        """DDP regroups them after its first pass, and then sums in another order. So that pass is not a real step."""
+        self.gradients_are_grouped, model = True, self.model_wrapped
+        if self.processes.count > 1 and not self.args.ddp_find_unused_parameters:
+            ids = torch.zeros(*[1] * (dimensions - 1), 2, dtype=torch.long, device=self.args.device)
+            model.train()(input_ids=ids)[0].sum().backward()
+            model.zero_grad()
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
         loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
@@ -75,8 +91,7 @@ def guarded_arguments(
         "logging_steps": min(max(steps // 200, 1), 100),
         "dataloader_pin_memory": not fields.get("use_cpu") and torch.cuda.is_available(),
         "run_name": folder.path.resolve().name,
-        # Otherwise gradients are regrouped after each start's first step, and are summed in another order.
-        "ddp_find_unused_parameters": True,
+        "ddp_find_unused_parameters": False,
     }
     fixed = {
         "output_dir": str(folder.trainer_output),

@@ -8,9 +8,12 @@ from modeling_roberta_repro.kernels import choose
 from modeling_roberta_repro.native import instruction_sets
 from tokenization.errors import InputError
 
+from .container import fit_threads_to_cores, usable_memory
+
 
 def choose_device(name: str | None) -> torch.device:
     _check_kernel_settings()
+    fit_threads_to_cores()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         return accelerator or torch.device("cpu")
@@ -48,12 +51,14 @@ def has_bf16(device: torch.device) -> bool:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+    return int(torch.mps.recommended_max_memory()) if device.type == "mps" else usable_memory()
 
 
 def memory_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return int(torch.mps.driver_allocated_memory())
     return int(psutil.Process().memory_info().rss)
 
 

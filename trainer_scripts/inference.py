@@ -26,14 +26,15 @@ class NotFiniteError(InputError):
 
 
 def load_for_inference(options: Namespace, head: str | None = None) -> PreTrainedModel:
-    device = choose_device(options.device)
     precision = options.precision or "fp32"
+    device = choose_device(options.device or ("cpu" if precision == "int8" else None))
     forget_old_kernels()
     try:
         check_can_freeze(precision, device)
     except ValueError as error:
         raise InputError(f"--precision {error}") from None
-    model = load_model(options.model, head, dtype=DTYPES[precision]).to(device).freeze_for_inference(precision)
+    model = load_model(options.model, head, dtype=DTYPES[precision], padding_free=True)
+    model.to(device).freeze_for_inference(precision)
     keep_freed_memory()
     return model
 

@@ -9,11 +9,12 @@ from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproConfig, modeling
 from modeling_roberta_repro.configuration import SIZES
+from modeling_roberta_repro.remote_code import AUTO_CLASSES
 from tokenization.errors import InputError, first_line
 from tokenization.tokenizer_files import check_folder_or_hub_name
 
 # Class names after "RobertaRepro", or after stock's "Roberta", "XLMRoberta" and "Camembert".
-HEADS = tuple(name.removeprefix("RobertaRepro") for name in modeling.AUTO_CLASSES.values())
+HEADS = tuple(name.removeprefix("RobertaRepro") for name in AUTO_CLASSES.values())
 
 
 def load_config(name: str) -> RobertaReproConfig:

@@ -1,8 +1,8 @@
 """The training data as one long list of masked blocks, in which item i depends only on the seed and i."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import datasets
 import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -13,11 +13,14 @@ from modeling_roberta_repro.masking import Masker
 
 from .data_order import Row, shuffled
 
+if TYPE_CHECKING:
+    import datasets
+
 
 class MaskedBlocks:
     """Epoch after epoch of blocks, each epoch in a new order and under new masks."""
 
-    def __init__(self, blocks: datasets.Dataset, masker: Masker, seed: int) -> None:
+    def __init__(self, blocks: "datasets.Dataset", masker: Masker, seed: int) -> None:
         self.blocks, self.masker, self.seed = blocks, masker, seed
 
     def __getitem__(self, item: int) -> Row:

@@ -17,6 +17,10 @@ MOST_ACCELERATOR_TOKENS = 65_536
 MEMORY_SHARE = 0.6
 # Weights, gradients, Adam's two moments and a working copy, all in fp32.
 BYTES_A_PARAMETER = 20
+# For each attention score. Without a fused kernel for training, as on MPS, torch keeps the softmax, the dropout's
+# mask and their product.
+SCORE_BYTES = {"cpu": 1, "cuda": 1}
+STORED_SCORE_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device)
     memory = MEMORY_SHARE * total_memory(device)
     if device.type == "cpu":
         memory /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    layer_bytes = 4 * (12 * config.hidden_size + 2 * config.intermediate_size) + config.num_attention_heads * max_length
+    scores = config.num_attention_heads * max_length * SCORE_BYTES.get(device.type, STORED_SCORE_BYTES)
+    layer_bytes = 4 * (12 * config.hidden_size + 2 * config.intermediate_size) + scores
     logit_bytes = 0.15 * 4 * 4 * config.vocab_size
     tokens = (memory - BYTES_A_PARAMETER * model.num_parameters()) / (
         config.num_hidden_layers * layer_bytes + logit_bytes

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 from .loss_curve import CURVE_FILE
 from .plan import Plan
 from .reports import score_tables
-from .usage_examples import loading_example
+from .usage_examples import OLDER_RELEASES, PLUGIN, loading_example
 
 CARD_FILE = "README.md"
 PIPELINE_TAGS = {
@@ -39,12 +39,7 @@ def write_model_card(
     body = f"""A RoBERTa masked language model with {run["parameters"]:,} parameters, {start} with roberta-repro.
 It can repeat what is in its training text, biases included.
 
-## Use
-
-```python
-{loading_example(name, plan.save_as)}
-```
-
+{_use(loading_example(name, plan.save_as))}
 ## Results
 
 {_table(results)}
@@ -78,12 +73,7 @@ def write_task_card(
     by_class = "".join(f"\n```text\n{table}\n```\n" for table in score_tables(scores))
     body = f"""`{_public_name(origin)}`, fine-tuned with roberta-repro for the task `{run["task"]}`.
 
-## Use
-
-```python
-{example}
-```
-
+{_use(example)}
 ## Results
 
 These rows also picked the best epoch, so new rows may score a little lower.
@@ -101,6 +91,10 @@ These rows also picked the best epoch, so new rows may score a little lower.
 {_table(run)}
 """
     _write(folder, name, origin, body, pipeline_tag=PIPELINE_TAGS[run["task"]])
+
+
+def _use(example: str) -> str:
+    return f"## Use\n\n```python\n{example}\n```\n{OLDER_RELEASES if example.startswith(PLUGIN) else ''}"
 
 
 def _write(folder: Path, name: str, origin: str | None, body: str, **fields: Any) -> None:

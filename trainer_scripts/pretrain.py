@@ -36,6 +36,7 @@ def run(options: Namespace) -> Result | None:
         fields["save_steps"] = options.save_every
     # Built early, since it checks the flags and joins the other processes.
     hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
+    check_one_device(hardware, options)
     processes, folder = Processes(), RunFolder(options.out)
     with ExitStack() as stack:
         stack.callback(processes.close)
@@ -66,7 +67,6 @@ def _open_training(
         raise InputError(
             f"Not every machine can see {folder.path} and {data_folder}. Put them on a shared file system."
         )
-    check_one_device(hardware, "pretrain")
     data = load_prepared(data_folder)
     checkpoint = processes.on_first(folder.latest_checkpoint)
     if checkpoint and record.data_digest != data.report["digest"]:

@@ -13,7 +13,7 @@ from tokenization.tokenizer_files import save_tokenizer
 
 # `from_pretrained` finds nothing in a folder without this file.
 MODEL_MARKER = "config.json"
-OUR_FIELDS = ("model_type", "architectures", "auto_map", "sparse_prediction")
+OUR_FIELDS = ("model_type", "architectures", "auto_map", "sparse_prediction", "padding_free")
 
 
 def plain_config(config: PreTrainedConfig) -> RobertaConfig:

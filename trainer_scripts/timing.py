@@ -22,7 +22,12 @@ class Timing:
 
 
 def time_step(
-    model: PreTrainedModel, items: MaskedBlocks, pad: RowPadder, division: Division, bf16: bool, processes: Processes
+    model: PreTrainedModel,
+    items: MaskedBlocks,
+    pad: RowPadder,
+    division: Division,
+    dtype: torch.dtype,
+    processes: Processes,
 ) -> Timing:
     """Time single micro-batches and updates, since one whole step of 8,192 sequences can take hours.
 
@@ -36,7 +41,7 @@ def time_step(
     for trial in range(MOST_TRIALS):
         started = time.perf_counter()
         rows = [items[trial * division.micro_batch + row] for row in range(division.micro_batch)]
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss = model(**{name: x.to(device) for name, x in pad(rows).items()}).loss
         memory = max(memory, memory_in_use(device))
         loss.backward()

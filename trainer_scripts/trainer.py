@@ -15,7 +15,8 @@ class PretrainingTrainer(GuardedTrainer):
     def __init__(self, held_out: HeldOut, scheduled_steps: int, **options: Any) -> None:
         super().__init__(eval_dataset=held_out.rows, **options)
         self.held_out, self.scheduled_steps = held_out, scheduled_steps
-        self.tokens, self.seconds = 0, 0.0
+        self.tokens: Tensor | int = 0
+        self.seconds = 0.0
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Under `--minutes`, `max_steps` is only a limit."""
@@ -26,7 +27,7 @@ class PretrainingTrainer(GuardedTrainer):
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
-        self.tokens += int(inputs["attention_mask"].sum())
+        self.tokens += inputs["attention_mask"].sum()  # Reading it now would make a GPU wait.
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -42,5 +43,5 @@ class PretrainingTrainer(GuardedTrainer):
             "eval_unigram_loss": self.held_out.unigram_loss,
         }
         if self.seconds:
-            metrics["tokens_per_second"] = self.processes.sum([self.tokens])[0] / self.seconds
+            metrics["tokens_per_second"] = self.processes.sum([int(self.tokens)])[0] / self.seconds
         return self.report(metrics)

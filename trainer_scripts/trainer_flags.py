@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
@@ -112,11 +113,12 @@ def flag(name: str) -> str:
     return ours if ours in flags_of("pretrain") + flags_of("finetune") else f"--{name}"
 
 
-def check_one_device(hardware: TrainingArguments, command: str) -> None:
-    if hardware.n_gpu > 1:
+def check_one_device(hardware: TrainingArguments, options: argparse.Namespace) -> None:
+    is_alone = hardware.device.type == "cuda" and hardware.world_size == 1
+    if is_alone and options.device != "cuda:0" and (cards := torch.cuda.device_count()) > 1:
         raise InputError(
-            f"One process sees {hardware.n_gpu} GPUs. Use them all with `torchrun --nproc-per-node {hardware.n_gpu} -m "
-            f"trainer_scripts {command} ...`, or one with CUDA_VISIBLE_DEVICES=0."
+            f"One process sees {cards} GPUs. Use them all with `torchrun --nproc-per-node {cards} -m "
+            f"trainer_scripts {options.command} ...`, or one with --device cuda:0."
         )
 
 
@@ -127,4 +129,5 @@ def training_arguments(**fields: Any) -> TrainingArguments:
             callback()  # Fails if its library is missing.
     except (ValueError, ImportError, RuntimeError, OSError) as error:
         raise InputError(f"TrainingArguments refuses these flags: {first_line(error)}.") from None
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # Otherwise `Trainer` would spread each batch over all that it sees.
     return arguments

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerState, TrainingArguments
 
 from modeling_roberta_repro.masking import Masker
@@ -55,10 +56,13 @@ class Training:
         self.division = divide(plan.batch_size, processes.count, most_rows, fields.get("gradient_accumulation_steps"))
 
     def time_step(self) -> Timing:
-        if self.hardware.activation_checkpointing:
-            self.model.activation_checkpointing_enable()
-        pad = RowPadder(self.data.tokenizer)
-        return time_step(self.model, self.items, pad, self.division, self.hardware.bf16, self.processes)
+        hardware, pad = self.hardware, RowPadder(self.data.tokenizer)
+        for name in ("activation_checkpointing", "gradient_checkpointing"):  # Transformers has renamed it.
+            if getattr(hardware, name, False):
+                getattr(self.model, f"{name}_enable")()
+                break
+        dtype = torch.bfloat16 if hardware.bf16 else torch.float16 if hardware.fp16 else torch.float32
+        return time_step(self.model, self.items, pad, self.division, dtype, self.processes)
 
     def count_steps(self, timing: Timing | None = None) -> int:
         """For `--minutes`, this is the estimate that the schedule is made for."""
@@ -124,6 +128,8 @@ class Training:
             "eval_on_start": self.plan.start_from is not None,
             "per_device_eval_batch_size": self.division.micro_batch,
             "save_steps": NEVER,
+            # An untied head has a second bias, which nothing reads.
+            "ddp_find_unused_parameters": not self.model.config.tie_word_embeddings,
         }
         fields = {**defaults, **self.fields, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
         if self.plan.decay_share:

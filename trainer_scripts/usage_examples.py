@@ -1,6 +1,10 @@
 """Python that uses a trained model, for its card and for the closing message."""
 
 PLUGIN = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"
+OLDER_RELEASES = """
+`trust_remote_code` needs Transformers 5.4 or later. For an older one, make a plain copy with
+`roberta-repro export MODEL --to roberta --out DIR`.
+"""
 # By task: what to import from Transformers, and the code.
 USES = {
     "fill-mask": ("pipeline", 'print(pipeline("fill-mask", model=name)("This is a <mask>."))'),

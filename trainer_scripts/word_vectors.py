@@ -5,13 +5,16 @@ Shapes: V = vocabulary, C = contexts, each a token at an offset.
 """
 
 import math
+from typing import TYPE_CHECKING
 
-import datasets
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+
+if TYPE_CHECKING:
+    import datasets
 
 COUNTED_TOKENS = 4_000_000  # Keeps this to seconds on any corpus.
 WEIGHT_BY_DISTANCE = {1: 1.0, 2: 0.5}
@@ -19,7 +22,7 @@ SINGULAR_VALUE_POWER = 0.75
 ITERATIONS, SPARE_DIRECTIONS = 3, 16
 
 
-def sample_tokens(blocks: datasets.Dataset, tokens: int) -> NDArray[np.int64]:
+def sample_tokens(blocks: "datasets.Dataset", tokens: int) -> NDArray[np.int64]:
     """Evenly spaced blocks, laid end to end. `tokens` is how many all of them hold."""
     chosen = list(range(0, len(blocks), math.ceil(tokens / COUNTED_TOKENS)))
     return blocks.with_format("arrow")[chosen]["input_ids"].combine_chunks().flatten().to_numpy().astype(np.int64)

@@ -120,7 +120,7 @@ def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
     assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
     monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    cli("evaluate", model, file, "--precision", "int8").refused("--precision int8 needs", "Use fp32")
+    cli("evaluate", model, file, "--precision", "int8").refused("int8 has no path", "Use fp32")
 
 
 def test_lora_changes_only_the_attention_and_the_head(tune, base, tmp_path):

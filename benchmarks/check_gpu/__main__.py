@@ -1,0 +1,61 @@
+"""Check our outputs, gradients and speed on a GPU. The weights are random, so it needs no data and no network."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from modeling_roberta_repro.configuration import SIZES
+from modeling_roberta_repro.cuda_kernels import working_operator
+
+from . import races
+from .agreement import agreements
+from .models import DTYPES
+
+# What is raced, the sequences in a batch, and the target against the best stock.
+RACES = {"packed pretraining": (races.pretraining, 16, 1.5), "mixed-length inference": (races.inference, 256, 2.5)}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.check_gpu", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the check itself")
+    parser.add_argument("--size", choices=SIZES, default="base", help="of the raced model (default: base)")
+    parser.add_argument("--rows", type=int, choices=range(1, 4097), metavar="N", help="default: 16 and 256 a batch")
+    parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
+    options = parser.parse_args(arguments)
+    device, precisions = torch.device(options.device), ["fp32"]
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            sys.exit(f"error: torch {torch.__version__} sees no GPU. Run this where a CUDA build of torch sees one.")
+        precisions += ["fp16", "bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
+        _describe_card(device, precisions)
+
+    print("Relative distance from stock in fp64:")
+    found = list(agreements(device, precisions))
+    for x in found:
+        print(f"  {x.what}, {x.precision}: ours {x.ours:.1e}, stock {x.stock:.1e}{'' if x.holds else ', TOO FAR'}")
+    if not all(x.holds for x in found):
+        sys.exit("error: our numbers are off on this device. Set ROBERTA_REPRO_KERNELS=reference, and report this.")
+
+    print(f"Real tokens a second, size {options.size}, {precisions[-1]}:", flush=True)
+    for title, (race, rows, target) in RACES.items():
+        try:
+            rates = race(device, precisions[-1], options.size, options.rows or rows, not options.no_compiled)
+        except torch.OutOfMemoryError:
+            sys.exit(f"error: {title} with {options.rows or rows} rows does not fit this card. Lower --rows.")
+        ratio = rates["ours"] / max(rate for name, rate in rates.items() if name != "ours")
+        each = "; ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
+        print(f"  {title}: {each}. That is {ratio:.2f}x the best stock, and the target is {target}x.", flush=True)
+
+
+def _describe_card(device: torch.device, precisions: list[str]) -> None:
+    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, Transformers {transformers.__version__}")
+    for precision in precisions:
+        operator = working_operator(device, DTYPES[precision], 64, True)
+        print(f"Attention in {precision}: {operator.__name__ if operator else 'padded, since no operator passed'}")
+
+
+if __name__ == "__main__":
+    main()
