@@ -133,6 +133,9 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         return encoded, {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
 
     def _returned(self, output: ModelOutput, options: dict[str, Any]) -> Any:
+        loss = getattr(output, "loss", None)
+        if loss is not None and not loss.requires_grad and torch.is_grad_enabled() and is_frozen(self):
+            loss.backward = lambda *_, **__: refuse_frozen("give gradients")
         return output if option(self.config, "return_dict", options) else output.to_tuple()
 
 

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -10,7 +11,7 @@ README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```(bash|python)\n(.*?)```", README, re.DOTALL)
 
 
-def test_the_examples_run_in_order(cli, corpus, download, tmp_path, monkeypatch):
+def test_the_examples_run_in_order(cli, corpus, download, tmp_path, monkeypatch, capsys):
     download("FacebookAI/roberta-base")
     shutil.copytree(corpus, tmp_path / "my-text")
     write_rows(tmp_path / "reviews.csv", classify_rows(16))
@@ -27,5 +28,8 @@ def test_the_examples_run_in_order(cli, corpus, download, tmp_path, monkeypatch)
             program, *arguments = shlex.split(line)
             outcome = cli(*arguments)
             assert (program, outcome.code) == ("roberta-repro", 0), f"{line}\n{outcome.err}"
+            assert outcome.out.strip(), line
+    assert json.loads(Path("classifier/config.json").read_text())["finetuning"]["columns"]["text"] == "text"
+    assert "token_str" in capsys.readouterr().out
     for large in ("adapted", "classifier"):  # Gigabytes, which pytest would keep.
         shutil.rmtree(large)

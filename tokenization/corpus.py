@@ -1,23 +1,28 @@
 """A corpus read once into an Arrow table of passages, which later stages can slice at will."""
 
+import gc
 import json
+import re
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, text_column
 from .errors import InputError
-from .files import LONGEST_RECORD, BinaryFileError, check_encoding, find_encoding, read_lines, too_long
-from .json_files import Record, without_half_pairs
+from .files import LONGEST_RECORD, BinaryFileError, encoding_named, is_utf8, read_lines, too_long
+from .json_files import without_half_pairs
 from .paragraphs import DOCUMENT_END, DocumentRule, Paragraphs
-from .records import TextColumn
+from .rows import NoRowsError, Table
 from .sentences import sentence_ends
 from .sources import Corpus, FileSource, HubSource, Source
+from .tables import TableReading, of_hub, open_table
 
 if TYPE_CHECKING:
     import datasets
@@ -60,6 +65,11 @@ class CorpusText:
         text = "".join(self.passages.data.fast_slice(first, count)["text"].to_pylist())
         return text[span.start - self.bounds[first] : span.stop - self.bounds[first]]
 
+    def close(self) -> None:
+        """Windows cannot delete a file that is still mapped."""
+        del self.passages
+        gc.collect()
+
     def shuffled_passages(self) -> Iterator[str]:
         """In a fixed order, any beginning of which is a fair sample."""
         for number in np.random.default_rng(0).permutation(len(self.passages)):
@@ -90,8 +100,7 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
     """Read every source. This is the quick stage, and it finds every fault in the input."""
     import datasets
 
-    if reading.encoding:
-        check_encoding(reading.encoding)
+    encoding_named(reading.encoding)
     if workers is None:
         size = sum(s.path.stat().st_size if isinstance(s, FileSource) else 0 for s in corpus.sources)
         workers = available_cores() if size >= PARALLEL_FROM else 1
@@ -126,7 +135,9 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         raise InputError(f"No text found: {'; '.join(skipped[:5])}. Name files that hold text, and check --text.")
     report = {
         "corpus": corpus.names,
-        "hub_datasets": [source.name.partition(":")[0] for source in corpus.sources if isinstance(source, HubSource)],
+        "hub_datasets": [
+            re.split("[:@]", source.name)[0] for source in corpus.sources if isinstance(source, HubSource)
+        ],
         "assumed": [f"{what} ({_which(sources, len(corpus.sources))})" for what, sources in assumed.items()],
         "skipped": skipped,
         "documents": documents,
@@ -172,58 +183,55 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
 
 
 def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Iterator[str]:
-    paragraphs = Paragraphs(reading.document)
-    unit = "file"
+    paragraphs, form, encoding = Paragraphs(reading.document), source.format, reading.encoding
+    if encoding and isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
+        # So one --encoding can serve a folder of mixed files without garbling those that are UTF-8.
+        encoding = None if source.found_in_folder and is_utf8(source.path) else encoding
+        form += f" with --encoding {encoding}" if encoding else " in UTF-8"
     if isinstance(source, FileSource) and source.format == "text":
-        yield from paragraphs.of_lines(read_lines(source.path, reading.encoding))
+        yield from paragraphs.of_lines(read_lines(source.path, encoding))
     else:
-        unit, column = "row", TextColumn(str(source), reading.text, reading.encoding)
-        for text in _record_texts(source, _records(source, column), notes):
-            yield from paragraphs.of_text(text)
-        if column.name is not None:
-            notes.assumed.append(f"the text is column {column.name!r}")
-        if column.title_lines:
-            notes.skipped.append(f"{source}: {column.title_lines} line(s) above the table")
-
-    form = source.format
-    if isinstance(source, FileSource) and form != "Parquet":
-        form += f" in {find_encoding(source.path, reading.encoding).removesuffix('-sig')}"
-    units = {"file": unit, "line": "line", "blank-line": "run of lines between blank ones"}
-    notes.assumed[:0] = [f"read as {form}", f"a document is a {units[reading.document]}"]
+        with suppress(NoRowsError):
+            for text in _row_texts(_open_table(source, reading.text, encoding), reading.text, notes):
+                yield from paragraphs.of_text(text)
+    units = {"file": "file" if source.format == "text" else "row", "line": "line"}
+    unit = units.get(reading.document, "run of lines between blank ones")
+    notes.assumed[:0] = [f"read as {form}", f"a document is a {unit}"]
     if paragraphs.rejoined:
         notes.assumed.append("hard-wrapped lines are rejoined")
 
 
-def _records(source: Source, column: TextColumn) -> Iterator[Record]:
+def _open_table(source: Source, wanted: str | None, encoding: str | None) -> Table:
     if isinstance(source, HubSource):
-        return column.of_dataset(source.dataset)
-    if source.format in ("CSV", "TSV"):
-        return column.of_delimited(source.path, "," if source.format == "CSV" else "\t")
-    if source.format == "Parquet":
-        return column.of_parquet(source.path)
-    return column.of_json(source.path, named_lines=source.format == "JSON Lines")
+        return of_hub(source)
+    by_number = (wanted or "").isdecimal()
+    known = {plain(wanted)} if wanted else {name for group in TEXT_NAMES for name in group}
+    reading = TableReading(encoding, lambda cells: not known.isdisjoint(map(plain, cells)), lambda _: by_number)
+    return open_table(str(source.path), reading, source.format)
 
 
-def _record_texts(source: Source, records: Iterable[Record], notes: _SourceNotes) -> Iterator[str]:
-    blank_rows, first_blank = 0, ""
-    for place, text in records:
-        if isinstance(text, list) and all(isinstance(paragraph, str) for paragraph in text):
+def _row_texts(table: Table, wanted: str | None, notes: _SourceNotes) -> Iterator[str]:
+    column, blank_rows, first_blank = text_column(table, wanted), 0, ""
+    notes.assumed.append(f"the text is column {column!r}")
+    for row in table.column_rows(column) if table.column_rows else table.rows():
+        if is_paragraphs(text := cell(row, column)):
             text = "\n".join(text)
-        if text is not None and not isinstance(text, str):
-            raise InputError(
-                f"{source}, {place}: holds {type(text).__name__}, not text. Name another column with --text."
-            )
-        if not text or text.isspace():
-            blank_rows, first_blank = blank_rows + 1, first_blank or place
+        if text is None and table.delimiter:
+            raise InputError(f"{row.place}: ends before its text. Complete it, or quote text that has line breaks.")
+        if is_blank(text):
+            blank_rows, first_blank = blank_rows + 1, first_blank or row.line
             continue
-        if len(text) > LONGEST_RECORD:
-            raise too_long(f"{source}, {place}", "Split it into several rows.")
+        if not isinstance(text, str) and not row.is_typed:
+            raise InputError(f"{row.place}: holds {type(text).__name__}, not text. Name another column with --text.")
+        if len(text := str(text)) > LONGEST_RECORD:
+            raise too_long(row.place, "Split it into several rows.")
         mended = without_half_pairs(text)
         if mended is not text and HALF_PAIRS not in notes.assumed:
             notes.assumed.append(HALF_PAIRS)
         yield mended
+    notes.skipped += [f"{table.source}: {note}" for note in table.notes]
     if blank_rows:
-        notes.skipped.append(f"{source}: {blank_rows} row(s) without text, the first at {first_blank}")
+        notes.skipped.append(f"{table.source}: {blank_rows} row(s) without text, the first at {first_blank}")
 
 
 def _passages(pieces: Iterable[str]) -> Iterator[str]:

@@ -6,8 +6,10 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError
 from .files import LONGEST_RECORD, read_lines, too_long
@@ -68,17 +70,12 @@ class DelimitedFile:
     def _all_rows(self) -> Iterator[NumberedRow]:
         """A blank row has no cells."""
         csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
-        reader = csv.reader(
-            _without_excel_hint(read_lines(self.path, self.encoding)),
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        number = 1
+        lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, as_they_end=True)))
+        reader, number = self._reader(lines, skips_spaces=True), 1
         try:
             for cells in reader:
-                yield number, cells if any(map(str.strip, cells)) else []
+                typed = list(itertools.islice(again, reader.line_num + 1 - number))
+                yield number, self._with_spaces(cells, typed) if any(map(str.strip, cells)) else []
                 number = reader.line_num + 1
         except csv.Error as error:
             place = f"{self.path}, line {number}"
@@ -87,6 +84,19 @@ class DelimitedFile:
             if "end of data" in str(error):
                 raise _QuotingError(f"{place}: a quote is never closed. Close it, or the file is truncated.") from None
             raise _QuotingError(f'{place}: text follows a closing quote. Write a quote inside a field as "".') from None
+
+    def _reader(self, lines: Iterable[str], skips_spaces: bool) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=skips_spaces, strict=True)
+
+    def _with_spaces(self, cells: list[str], lines: list[str]) -> list[str]:
+        """Spaces before an opening quote are layout. Those before an unquoted text are part of it."""
+        if not any(line.startswith(" ") or f"{self.delimiter} " in line for line in lines):
+            return cells
+        with suppress(csv.Error):
+            if len(exact := next(self._reader(lines, skips_spaces=False))) == len(cells):
+                return [typed if typed.lstrip(" ") == cell else cell for typed, cell in zip(exact, cells, strict=True)]
+        return cells
 
     def _fit(self) -> tuple[bool, float]:
         """Whether this delimiter gives most of the first rows one width above one, and what share of them."""
@@ -138,4 +148,4 @@ class _QuotingError(InputError):
 
 def _without_excel_hint(lines: Iterable[str]) -> Iterator[str]:
     for number, line in enumerate(lines):
-        yield "\n" if number == 0 and re.fullmatch(r"sep=.\n", line) else line
+        yield "\n" if number == 0 and re.fullmatch(r"sep=.[\r\n]+", line) else line

@@ -1,4 +1,10 @@
-"""The error that the command line shows without a traceback."""
+"""The error that the command line shows without a traceback, and how to tell the causes of others."""
+
+import re
+
+# safetensors, tokenizers, Arrow and torch each report these with a type of their own, so only the text tells.
+NO_ROOM = r"No space left|Disk quota exceeded|File too large|not enough space|PytorchStreamWriter|unexpected pos "
+NO_MEMORY = r"^\w*MemoryError|(?i:(can't|cannot) allocate memory|out of memory|not enough memory)|bad_alloc"
 
 
 class InputError(Exception):
@@ -7,5 +13,18 @@ class InputError(Exception):
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting inside one of ours."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = getattr(error, "server_message", None) or str(error)  # The Hub's client puts the server's reason last.
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+def cause_like(pattern: str, error: BaseException | None) -> BaseException | None:
+    """The error itself, or the one behind it, whose type and text match. Ours quote users' text, and never do."""
+    while error and (isinstance(error, InputError) or not re.search(pattern, f"{type(error).__name__}: {error}")):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def printable(text: str, kept: str = "") -> str:
+    """With control characters spelled out, so that a user's text cannot command a terminal."""
+    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda x: x[0] if x[0] in kept else ascii(x[0])[1:-1], text)

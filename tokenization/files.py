@@ -1,18 +1,21 @@
-"""Bytes to lines: compression, text encodings, and the limit on one record."""
+"""Bytes to lines, for files and pipes alike: compression, the text encoding, and the limit on one record."""
 
 import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, cast
+from typing import Any, cast
 
 import pyarrow
+import webencodings
 
 from .errors import InputError, first_line
 
@@ -20,38 +23,37 @@ from .errors import InputError, first_line
 LONGEST_RECORD = 128_000_000
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 READ_SIZE = 1 << 16
-
-# UTF-32's little-endian mark starts with UTF-16's, so it has to come first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+STREAM = "standard input"
 # Every control character that text has no use for. Tab, line ends, form feed and escape are not among them.
-CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
+CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
 
 
-class BinaryFileError(InputError):
-    """The file holds no text."""
+class NotTextError(InputError):
+    """The bytes are not text in the encoding that was tried."""
 
 
-def check_encoding(name: str) -> None:
+class BinaryFileError(NotTextError):
+    """Nor would they be in another."""
+
+
+def encoding_named(name: str | None) -> webencodings.Encoding:
+    """As in browsers: a file that is said to be Latin-1 has cp1252's quotes and dashes."""
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
+        codec = codecs.lookup(io.TextIOWrapper(io.BytesIO(), name or "utf-8").encoding)
     except LookupError:
         raise InputError(f"--encoding {name} is unknown. Use a name such as cp1252, latin-1 or shift_jis.") from None
+    return webencodings.lookup("latin1") if codec.name == "iso8859-1" else webencodings.Encoding(codec.name, codec)
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, undoing the compression that its first bytes announce."""
+def open_bytes(path: Path | None) -> Iterator[Any]:
+    """Open a file, or standard input for None, undoing the compression that its first bytes announce."""
     try:
-        with path.open("rb") as raw:
+        with path.open("rb") if path else nullcontext(sys.stdin.buffer) as opened:
+            raw: Any = opened if hasattr(opened, "peek") else io.BufferedReader(cast(Any, opened))
             magic = raw.peek(10)
             if magic.startswith(b"\x1f\x8b"):
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+                yield gzip.GzipFile(fileobj=raw)
             elif re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):
                 yield bz2.BZ2File(raw)
             elif magic.startswith(b"\xfd7zXZ\x00"):
@@ -61,87 +63,74 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             else:
                 yield raw
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        name = path or STREAM
         if isinstance(error, OSError) and error.errno:
-            raise InputError(f"{path} cannot be read: {error.strerror}. Check the file, or leave it out.") from None
-        raise InputError(f"{path} is truncated or damaged ({first_line(error)}). Copy or download it again.") from None
+            raise InputError(f"{name} cannot be read: {error.strerror}. Check the file, or leave it out.") from None
+        raise InputError(f"{name} is truncated or damaged ({first_line(error)}). Copy or download it again.") from None
 
 
-def find_encoding(path: Path, fallback: str | None) -> str:
-    """A byte order mark decides. Otherwise UTF-8, or `fallback` for a file that is not UTF-8.
-
-    So one --encoding can serve a folder of mixed files without garbling those that are UTF-8.
-    """
+def read_lines(path: Path | None, encoding: str | None, as_they_end: bool = False) -> Iterator[str]:
+    """A byte order mark decides, else `encoding`, else UTF-8. Lines end in "\\n", unless `as_they_end`."""
+    source, number, held, size = str(path or STREAM), 1, list[str](), 0
+    newlines = io.IncrementalNewlineDecoder(None, translate=not as_they_end)
     with open_bytes(path) as stream:
-        head = stream.read(READ_SIZE)
-        for mark, name in BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return name
-        wide = fallback is not None and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32"))
-        binary = head.startswith(b"%PDF-") or len(head.translate(None, CONTROL_BYTES)) < 0.95 * len(head)
-        if fallback and wide and (binary or b"\0" in head):
-            return fallback
-        if binary:
-            raise BinaryFileError(
-                f"{path} is a binary file, not text. Leave it out or, if it is UTF-16 without a byte order mark, "
-                "pass --encoding utf-16-le."
-            )
-        if fallback is None:
-            return "utf-8"
-        while head.isascii() and (head := stream.read(READ_SIZE)):
-            pass
-        if not head or _is_mostly_utf8(head + stream.read(READ_SIZE)):
-            return "utf-8" if head else fallback
-    # As in browsers: files said to be Latin-1 have cp1252's quotes and dashes where Latin-1 has control codes.
-    return "cp1252" if codecs.lookup(fallback).name == "iso8859-1" else fallback
+        try:
+            for count, text in enumerate(itertools.chain(_decoded(stream, encoding), [""])):
+                if not count and _is_binary(text):
+                    raise _binary(source)
+                for piece in io.StringIO(newlines.decode(text, final=not text), newline=""):
+                    held.append(piece)
+                    if (size := size + len(piece)) > LONGEST_RECORD:
+                        raise too_long(f"{source}, line {number}", "Break it into lines.")
+                    if "\0" in piece:
+                        raise NotTextError(f"{source}, line {number}: holds NUL bytes, so it is damaged. Remove them.")
+                    if piece[-1] in "\r\n":
+                        yield "".join(held).removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
+                        number, held, size = number + 1, [], 0
+        except UnicodeError as error:
+            raise _undecodable(source, number, error) from None
+    if held:
+        yield "".join(held).removeprefix("\ufeff")
 
 
-def _is_mostly_utf8(data: bytes) -> bool:
-    """Tells UTF-8 with a few damaged bytes from a legacy encoding, which is seldom valid UTF-8 by chance."""
-    text = data.decode("utf-8", "replace")
-    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
-    return len(text) - len(text.encode("ascii", "ignore")) - damaged > 2 * damaged
-
-
-def read_lines(path: Path, fallback_encoding: str | None) -> Iterator[str]:
-    """The file's lines, each ending in "\\n" whatever the file used, except perhaps the last."""
-    encoding = find_encoding(path, fallback_encoding)
-    with open_bytes(path) as stream:
-        yield from decode_lines(stream, encoding, str(path))
-
-
-def decode_lines(stream: IO[bytes], encoding: str, source: str) -> Iterator[str]:
-    text = io.TextIOWrapper(stream, encoding)
-    number = 0
+def is_utf8(path: Path) -> bool:
     try:
-        while line := text.readline(LONGEST_RECORD + 1):
-            number += 1
-            if len(line) > LONGEST_RECORD:
-                raise too_long(f"{source}, line {number}", "Break it into lines.")
-            if "\0" in line:
-                raise InputError(f"{source}, line {number}: holds NUL bytes, so it is binary or damaged. Remove them.")
-            yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
-    except UnicodeError as error:
-        raise _undecodable(source, encoding, number, error) from None
+        return all(line is not None for line in read_lines(path, None))
+    except NotTextError:
+        return False
 
 
 def too_long(place: str, remedy: str) -> InputError:
     return InputError(f"{place}: longer than {LONGEST_RECORD:,} characters, the limit for one record. {remedy}")
 
 
-def _undecodable(source: str, encoding: str, lines_read: int, error: UnicodeError) -> InputError:
+def _decoded(stream: Any, encoding: str | None) -> Iterator[str]:
+    chunks = iter(lambda: stream.read1(READ_SIZE), b"")
+    if stream.peek(4).startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # The web has no UTF-32.
+        return codecs.iterdecode(chunks, "utf-32")
+    text: Iterator[str] = webencodings.iter_decode(chunks, encoding_named(encoding), "strict")[0]
+    return text
+
+
+def _is_binary(start: str) -> bool:
+    return start.startswith("%PDF-") or len(CONTROL.findall(start)) > 0.05 * len(start)
+
+
+def _binary(source: str) -> BinaryFileError:
+    return BinaryFileError(
+        f"{source} is a binary file, not text. Leave it out or, if it is UTF-16 without a byte order mark, "
+        "pass --encoding utf-16-le."
+    )
+
+
+def _undecodable(source: str, line: int, error: UnicodeError) -> InputError:
     place, cause = source, first_line(error)
     if isinstance(error, UnicodeDecodeError):
-        # The decoder works a buffer ahead of the last line that it gave out.
-        number = lines_read + 1 + error.object[: error.start].decode(error.encoding, "replace").count("\n")
-        place, cause = f"{source}, line {number}", f"byte 0x{error.object[error.start]:02X}"
-        if error.reason in ("unexpected end of data", "truncated data"):
-            return InputError(
-                f"{place}: ends in the middle of a character, so it is truncated. Copy it again or, if it is not "
-                f"{encoding}, name its encoding with --encoding."
-            )
-        if encoding == "utf-8-sig" or (encoding == "utf-8" and _is_mostly_utf8(error.object)):
-            return InputError(f"{place}: {cause} is damage in a file that is otherwise UTF-8. Correct or remove it.")
-    return InputError(
-        f"{place}: not valid {encoding.removesuffix('-sig')} ({cause}). Name the file's encoding with --encoding, "
-        "for example cp1252, cp1251 or shift_jis, or convert it to UTF-8."
+        if line == 1 and not error.encoding.startswith("utf-16") and _is_binary(error.object.decode("latin-1")):
+            return _binary(source)
+        line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        place, cause = f"{source}, line {line}", f"byte 0x{error.object[error.start]:02X}: {error.reason}"
+    return NotTextError(
+        f"{place}: cannot be decoded ({cause}). Name the file's encoding with --encoding, for example cp1252, cp1251 "
+        "or shift_jis. If it is UTF-8, it is damaged or truncated there."
     )

@@ -4,12 +4,14 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError, first_line
 from .files import LONGEST_RECORD, read_lines, too_long
 
 # Where a record is ("line 7") and what it holds.
 Record = tuple[str, object]
+DEEPEST = 100
 
 
 def is_json_lines(path: Path, encoding: str | None, named_so: bool) -> bool:
@@ -57,6 +59,14 @@ def numbered_items(items: Iterable[object]) -> Iterator[Record]:
     return ((f"item {n}", item) for n, item in enumerate(items, start=1))
 
 
+def depth(value: object) -> int:
+    level: list[Any] = [value]
+    count = 0
+    while level := [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, list | dict)]:
+        level, count = list(itertools.chain.from_iterable(level)), count + 1
+    return count
+
+
 def without_half_pairs(text: str) -> str:
     """JSON can hold half an emoji, and scraped text often does. It becomes U+FFFD."""
     try:
@@ -68,13 +78,18 @@ def without_half_pairs(text: str) -> str:
 
 def _parse(text: str, source: str, first_line_number: int) -> object:
     try:
-        return json.loads(text.rstrip(), strict=False)
+        document = json.loads(text.rstrip(), strict=False)
+        if text.count("[") + text.count("{") > DEEPEST and depth(document) > DEEPEST:
+            raise RecursionError
+        return document
     except json.JSONDecodeError as error:
         raise InputError(
             f"{source}, line {first_line_number + error.lineno - 1}: not valid JSON at column {error.colno} "
             f"({error.msg}). Correct it or, if the file is truncated, copy it again."
         ) from None
-    except (RecursionError, ValueError) as error:
+    except RecursionError:
+        raise InputError(f"{source}, line {first_line_number}: is nested over {DEEPEST} deep. Flatten it.") from None
+    except ValueError as error:
         raise InputError(
             f"{source}, line {first_line_number}: unreadable JSON ({first_line(error)}). Remove it."
         ) from None

@@ -27,7 +27,7 @@ def open_parquet(path: Path) -> Iterator[ParquetFile | None]:
                 shutil.copyfileobj(compressed, stream)
         try:
             yield ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) if stream.tell() else None
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise InputError(
                 f"{path} is truncated, or is not Parquet ({first_line(error)}). Copy or download it again."
             ) from None

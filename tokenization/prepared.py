@@ -1,6 +1,7 @@
 """Prepared data: blocks as a `DatasetDict`, beside the tokenizer that made them and a record of how."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 TOKENIZER_FOLDER, COUNTS_FILE = "tokenizer", "token_counts.npy"
+CHECKED_BYTES = 1_000_000_000  # About a second's work. A larger set is sampled evenly.
+REMEDY = "Copy it again, or prepare it anew."
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,38 @@ def load_prepared(folder: Path) -> Prepared:
         counts = np.load(folder / COUNTS_FILE)
         if (len(blocks["train"]), len(blocks["validation"])) != (report["train_blocks"], report["validation_blocks"]):
             raise ValueError("blocks are missing")
-    except (OSError, ValueError, KeyError, EOFError) as error:
-        raise InputError(f"{folder} is incomplete ({first_line(error)}). Copy it again, or prepare it anew.") from None
-    return Prepared(blocks, load_tokenizer(str(folder / TOKENIZER_FOLDER)), counts, report)
+        data = Prepared(blocks, load_tokenizer(str(folder / TOKENIZER_FOLDER)), counts, report)
+        _check_contents(data)
+    except (OSError, ValueError, KeyError, EOFError, pyarrow.ArrowException) as error:
+        raise InputError(f"{folder} is damaged or incomplete ({first_line(error)}). {REMEDY}") from None
+    return data
+
+
+def is_block(ids: NDArray[np.int64], start_id: int) -> bool:
+    """For training to ask of each block that it reads, since a large set is only sampled beforehand.
+
+    No text gives id 0, which is `<s>` or unused, and a failing disk mostly leaves zeros.
+    """
+    return len(ids) > 1 and bool(ids[0] == start_id and ids[1:].min() > 0)
+
+
+def _check_contents(data: Prepared) -> None:
+    start_id, size, digest = data.tokenizer.cls_token_id, len(data.tokenizer), xxhash.xxh3_128()
+    chunks = [chunk for split in ("train", "validation") for chunk in data.blocks[split].data["input_ids"].chunks]
+    stride = math.ceil(4 * data.report["blocks"] * data.report["max_length"] / CHECKED_BYTES)
+    for chunk in chunks[::stride]:
+        chunk.validate(full=True)
+        ids, starts = chunk.flatten().to_numpy(), chunk.offsets.to_numpy()
+        digest.update(ids)
+        is_divided = np.array_equal(np.flatnonzero(ids == start_id), starts[:-1] - starts[0])
+        if not is_divided or ids.min(initial=0) < 0 or ids.max(initial=0) >= size:
+            raise ValueError("blocks are overwritten")
+    if stride == 1 and digest.hexdigest() != data.report["digest"]:
+        raise ValueError("blocks have changed")
+    counted = int(data.token_counts.sum()) + len(data.blocks["validation"].data["input_ids"].combine_chunks().flatten())
+    room = data.report["blocks"] * data.report["max_length"]
+    if data.token_counts[start_id] != data.report["train_blocks"] or round(counted / room, 4) != data.report["fill"]:
+        raise ValueError(f"{COUNTS_FILE} has changed")
 
 
 def write_prepared(

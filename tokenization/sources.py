@@ -12,7 +12,7 @@ import xxhash
 
 from .errors import InputError, first_line
 from .files import COMPRESSION_SUFFIXES
-from .folders import PARTIAL
+from .folders import MARK, PARTIAL
 
 if TYPE_CHECKING:
     import datasets
@@ -27,11 +27,14 @@ FORMATS = {
     ".tab": "TSV",
     ".parquet": "Parquet",
     ".pq": "Parquet",
+    ".xlsx": "Excel",
+    ".xlsm": "Excel",
 }
-TASK_SUFFIXES = (".xlsx", ".conll", ".conllu")
+TASK_SUFFIXES = (".conll", ".conllu")
 PREPARED_RECORD = "prepared.json"
 # A folder that holds one of these is a model, a tokenizer or prepared data.
-OUTPUT_MARKS = (PREPARED_RECORD, "tokenizer_config.json", "_work/lock", f"{PARTIAL}/lock")
+OUTPUT_MARKS: tuple[str, ...] = (PREPARED_RECORD, "tokenizer_config.json", "_work/run.json", "_work/finetune.json")
+OUTPUT_MARKS += (f"_work/scratch/{MARK}", f"{PARTIAL}/{MARK}", "_work/lock", f"{PARTIAL}/lock")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class FileSource:
 class HubSource:
     name: str
     dataset: "datasets.Dataset"
+    split: str
+    other_splits: list[str]
     format = "Hub data set"
 
     def __str__(self) -> str:
@@ -92,7 +97,8 @@ def find_corpus(arguments: Sequence[str]) -> Corpus:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         corpus.names.append(path.resolve().name if matches else argument)
         if not matches:
-            corpus.sources.append(_from_hub(argument, corpus.skipped))
+            corpus.sources.append(source := load_from_hub(argument, ["train"]))
+            corpus.skipped += [f"{argument}: the {name} split" for name in source.other_splits if "@" not in argument]
         elif (path / PREPARED_RECORD).exists():
             raise InputError(f"{path} is prepared data, which only `pretrain` takes, and alone. Name the text instead.")
         for match in matches:
@@ -128,28 +134,32 @@ def check_readable(path: Path) -> None:
         raise InputError(f"{path} cannot be read: permission denied. Change its permissions, or leave it out.")
 
 
-def load_from_hub(argument: str) -> "datasets.DatasetDict":
-    """Load `owner/name` or `owner/name:configuration`."""
-    named = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", argument)
-    path = Path(argument)
+def load_from_hub(argument: str, preferred: Sequence[str]) -> HubSource:
+    """Download one split of `owner/name[:configuration][@split]`."""
+    named = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?", argument)
+    path = Path(argument.partition("@")[0])
     if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES, *TASK_SUFFIXES):
         raise InputError(f"{argument}: no such file or folder. Check the path; a Hub data set is named owner/name.")
     import datasets
 
+    name, configuration, split = named.groups()
     try:
-        return datasets.load_dataset(named[1], named[2])
+        builder = datasets.load_dataset_builder(name, configuration)
+        files = builder.config.data_files  # None offline, where the library's cache serves what it has.
+        splits = list(map(str, files or builder.info.splits))
+        wanted = [split] if split else [*preferred, *(splits if len(splits) == 1 else [])]
+        if (split := next((x for x in wanted if x in splits), None)) is None:
+            whole = argument.partition("@")[0]
+            raise InputError(f"{whole} has the splits {', '.join(splits)}. Name one, as in {whole}@{splits[0]}.")
+        # Given only a split's name, the library downloads them all.
+        alone = {"data_files": {split: list(files[split])}, "features": builder.info.features} if files else {}
+        dataset = datasets.load_dataset(name, configuration, split=split, verification_mode="no_checks", **alone)
+    except InputError:
+        raise
     except Exception as error:  # The library raises a dozen unrelated types.
         cause = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".") or first_line(error)
         raise InputError(
             f"{argument} is not a file or folder, and loading it from the Hub failed: {cause}. Check the name "
-            "(owner/name, or owner/name:configuration), and run `hf auth login` for a private data set."
+            "(owner/name[:configuration][@split]), and run `hf auth login` for a private data set."
         ) from None
-
-
-def _from_hub(argument: str, skipped: list[str]) -> HubSource:
-    splits = load_from_hub(argument)
-    if "train" not in splits and len(splits) > 1:
-        raise InputError(f"{argument} has splits {', '.join(splits)} but no 'train'. Download the files you want.")
-    chosen = "train" if "train" in splits else next(iter(splits))
-    skipped.extend(f"{argument}: the {name} split" for name in splits if name != chosen)
-    return HubSource(argument, splits[chosen])
+    return HubSource(argument, dataset, split, [x for x in splits if x != split])

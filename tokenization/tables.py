@@ -1,55 +1,29 @@
-"""Files of rows, whatever their format, as named columns. Values stay as they were typed."""
+"""Opening a file of rows, whatever its format, for a corpus or a task."""
 
 import itertools
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from .columns import TEXT_NAMES, is_paragraphs, plain
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .errors import InputError
-from .excel_files import as_sample, read_sheet
-from .files import check_encoding, decode_lines, read_lines
+from .excel_files import as_sample, check_expansion, read_sheet
+from .files import STREAM, encoding_named, read_lines
 from .json_files import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
 from .parquet_files import ROWS_AT_ONCE, open_parquet, read_batches
-from .sources import FileSource, check_readable, load_from_hub
+from .rows import Row, Table
+from .sources import FileSource, HubSource, check_readable, load_from_hub
 
 if TYPE_CHECKING:
     import datasets
 
 STANDARD_INPUT = ("-", "/dev/stdin")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 Cells = tuple[int, list[Any]]
-
-
-class Row(NamedTuple):
-    place: str  # The file and the line, to open a message with.
-    values: dict[str, Any]
-
-
-@dataclass
-class Table:
-    source: str
-    form: str
-    columns: list[str]
-    rows: Callable[[], Iterator[Row]]  # Starts again on each call, except for standard input.
-    sample: list[Row] = field(default_factory=list)
-    header: str = "certain"  # Or "assumed", when a first row may as well be data, or "none".
-    delimiter: str | None = None
-    class_names: dict[str, list[str]] = field(default_factory=dict)  # For columns that store classes as numbers.
-    notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.sample = self.sample or list(itertools.islice(self.rows(), SAMPLE_ROWS))
-        self.columns = self.columns or list(dict.fromkeys(name for row in self.sample for name in row.values))
-        if not self.sample:
-            raise InputError(f"{self.source} has no rows. Check that it is the right file, and that it is whole.")
-
-    @property
-    def is_stream(self) -> bool:
-        return self.form == "standard input"
 
 
 @dataclass(frozen=True)
@@ -61,8 +35,7 @@ class TableReading:
     unnest: Callable[[object], Iterable[Record] | None] = lambda document: None  # For JSON of a known layout.
 
     def __post_init__(self) -> None:
-        if self.encoding:
-            check_encoding(self.encoding)
+        encoding_named(self.encoding)
 
 
 def path_and_sheet(argument: str) -> tuple[Path, str | None]:
@@ -73,7 +46,7 @@ def path_and_sheet(argument: str) -> tuple[Path, str | None]:
 def table_format(argument: str) -> str:
     path, _ = path_and_sheet(argument)
     if argument in STANDARD_INPUT:
-        return "standard input"
+        return STREAM
     if not path.exists():
         return "Hub data set"
     if path.is_dir():
@@ -81,19 +54,24 @@ def table_format(argument: str) -> str:
     check_readable(path)
     if path.suffix.lower() in (".xls", ".ods", ".numbers", ".xlsb"):
         raise InputError(f"{path} is in a spreadsheet format that cannot be read here. Save it as .xlsx or CSV.")
-    return "Excel" if path.suffix.lower() in (".xlsx", ".xlsm") else FileSource(path, False).format
+    return FileSource(path, False).format
 
 
-def open_table(argument: str, reading: TableReading, form: str | None = None) -> Table:
+def open_table(argument: str, reading: TableReading, form: str | None = None, labelled: bool = False) -> Table:
     """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
     form, (path, sheet) = form or table_format(argument), path_and_sheet(argument)
-    if form == "standard input":
+    if form == STREAM:
         return _of_stream(reading)
-    if form == "Hub data set":
-        return _of_hub(argument, reading.splits)
-    # Excel saves tab-separated rows as .txt.
-    if form == "text" and not _is_a_header(next(read_lines(path, reading.encoding), ""), "\t", reading):
-        return Table(str(path), form, ["text"], lambda: _of_lines(read_lines(path, reading.encoding), str(path)))
+    if form == HubSource.format:
+        return of_hub(load_from_hub(argument, reading.splits))
+    if form == "text":
+        lines, source = partial(read_lines, path, reading.encoding), str(path)
+        start = list(itertools.islice(filter(str.strip, lines()), SAMPLE_ROWS))
+        if start and FASTTEXT_LABEL.match(start[0]):
+            return Table(source, "fastText", [], lambda: _of_fasttext(_of_lines(lines(), source)))
+        if not labelled and not _opens_with_a_header(start, reading):
+            return Table(source, form, ["text"], lambda: _of_lines(lines(), source))
+        form = "TSV"  # Excel saves tab-separated rows as .txt.
     if form == "Parquet":
         return _of_parquet(path)
     if form in ("JSON", "JSON Lines"):
@@ -112,27 +90,39 @@ def _of_lines(lines: Iterable[str], source: str) -> Iterator[Row]:
     return (Row(f"{source}, line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1))
 
 
+def _of_fasttext(lines: Iterable[Row]) -> Iterator[Row]:
+    for row in lines:
+        if (line := row.values["text"]).strip():
+            labels = FASTTEXT_LABEL.findall(line) or None
+            yield Row(row.place, {"text": FASTTEXT_LABEL.sub("", line), "label": labels})
+
+
 def _of_stream(reading: TableReading) -> Table:
     """Plain lines, or JSON Lines if the first line opens an object. Nothing is read ahead of that line."""
-    source = "standard input"
-    lines = decode_lines(sys.stdin.buffer, reading.encoding or "utf-8", source)
+    lines = read_lines(None, reading.encoding)
     first = list(itertools.islice(lines, 1))
     lines = itertools.chain(first, lines)
     is_json = bool(first and re.match(r'\s*\{\s*"', first[0]))
-    rows = _of_records(parse_lines(lines, source), source) if is_json else _of_lines(lines, source)
+    rows = _of_records(parse_lines(lines, STREAM), STREAM) if is_json else _of_lines(lines, STREAM)
     sample = list(itertools.islice(rows, 1))
-    table = Table(source, "standard input", [], lambda: itertools.chain(sample, rows), sample)
-    if not is_json and (re.match(r'\s*\[\s*([{"]|$)', first[0]) or _is_a_header(first[0], ",;\t", reading)):
-        table.notes.append("this looks like a table, but each line is taken as a text; send JSON Lines, or name a file")
+    form = "JSON Lines" if is_json else "text"
+    table = Table(STREAM, form, [], lambda: itertools.chain(sample, rows), sample, is_stream=True)
+    cells = re.split("[,;\t]", first[0], maxsplit=SAMPLE_ROWS)
+    if not is_json and (re.match(r'\s*\[\s*([{"]|$)', first[0]) or (cells[1:] and reading.is_header(cells))):
+        table.note("this looks like a table, but each line is taken as a text; send JSON Lines, or name a file")
     return table
 
 
-def _is_a_header(line: str, delimiters: str, reading: TableReading) -> bool:
-    cells = re.split(f"[{delimiters}]", line)
-    return len(cells) > 1 and reading.is_header(cells)
+def _opens_with_a_header(lines: list[str], reading: TableReading) -> bool:
+    """One usual name before a tab may as well be a text's first word, so the other lines have to agree."""
+    cells = lines[0].split("\t") if lines else []
+    if len(cells) < 2 or not reading.is_header(cells):
+        return False
+    return all(reading.is_header([cell]) for cell in cells) or 2 * sum("\t" in x for x in lines[1:]) > len(lines) - 1
 
 
 def _of_excel(path: Path, sheet: str | None, reading: TableReading) -> Table:
+    check_expansion(path)
     notes: list[str] = []
     read = partial(read_sheet, path, sheet, reading.is_header, notes)
     sample = as_sample(read())
@@ -163,7 +153,7 @@ def _of_cells(
             passed_inside = passed
             beyond = {str(n): cell for n, cell in enumerate(cells, start=1) if n > len(names) and str(cell).strip()}
             named = dict(itertools.zip_longest(names, cells[: len(names)]))
-            yield Row(f"{path}, {unit} {number}", named | beyond)
+            yield Row(f"{path}, {unit} {number}", named | beyond, is_typed=True)
         note = f"{passed_inside:,} blank row(s) or repeated header(s) are passed over"
         if passed_inside and note not in notes:
             notes.append(note)
@@ -197,7 +187,7 @@ def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> lis
     if not isinstance(document, dict) or not document:
         return items_of(document)
     values = list(document.values())
-    if not is_header(list(document)):
+    if not is_header(list(document)) or _is_an_envelope(document, is_header):
         return values if all(isinstance(value, dict) for value in values) else items_of(document)
     # A column under each key, as pandas writes by default, or else a single row.
     if all(isinstance(value, dict) for value in values):
@@ -208,39 +198,49 @@ def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> lis
     return [document]
 
 
+def _is_an_envelope(document: dict[str, Any], is_header: Callable[[list[str]], bool]) -> bool:
+    """As a web service answers: one list of rows, beside a `message` or one more field with a usual name."""
+    lists = [value for value in document.values() if isinstance(value, list) and value]
+    usual = [plain(name) for name in document if is_header([name]) and plain(name) != "message"]
+    if len(lists) != 1 or len(usual) > 1 or any(name in group for name in usual for group in TEXT_NAMES):
+        return False
+    return not usual or (isinstance(lists[0][0], dict) and is_header(list(lists[0][0])))
+
+
 def _of_records(records: Iterable[Record], source: str) -> Iterator[Row]:
     for place, item in records:
-        if not isinstance(item, dict | str):
+        if not isinstance(item, dict | str | None) and not is_paragraphs(item):
             raise InputError(f'{source}, {place}: is not an object. Write each row like {{"text": "..."}}.')
         yield Row(f"{source}, {place}", item if isinstance(item, dict) else {"text": item})
 
 
 def _of_parquet(path: Path) -> Table:
-    def rows() -> Iterator[Row]:
+    def rows(*names: str) -> Iterator[Row]:
         with open_parquet(path) as file:
             if file is not None:
-                yield from _of_batches(read_batches(file, file.schema_arrow.names, path), str(path))
+                yield from _of_batches(read_batches(file, names or file.schema_arrow.names, path), str(path))
 
-    table = Table(str(path), "Parquet", [], rows)
+    table = Table(str(path), "Parquet", [], rows, column_rows=rows)
     with open_parquet(path) as file:
-        if file is not None and b"huggingface" in (file.schema_arrow.metadata or {}):
-            import datasets  # It wrote this file, and knows the classes' names.
+        assert file is not None  # It has rows.
+        table.schema = file.schema_arrow
+    if len(table.schema) > len(table.columns):
+        raise InputError(f"{path} has two columns of one name. Rename one.")
+    if b"huggingface" in (table.schema.metadata or {}):
+        import datasets  # It wrote this file, and knows the classes' names.
 
-            table.class_names = _class_names(datasets.Features.from_arrow_schema(file.schema_arrow))
+        table.class_names = _class_names(datasets.Features.from_arrow_schema(table.schema))
     return table
 
 
-def _of_hub(argument: str, preferred: Sequence[str]) -> Table:
-    name, _, named_split = argument.partition("@")
-    splits = load_from_hub(name)
-    wanted = [named_split] if named_split else [*preferred, *(splits if len(splits) == 1 else [])]
-    split = next((split for split in wanted if split in splits), None)
-    if split is None:
-        raise InputError(f"{name} has the splits {', '.join(splits)}. Name one, as in {name}@{next(iter(splits))}.")
-    source, dataset = f"{name}@{split}", splits[split].with_format("arrow")
-    table = Table(source, "Hub data set", [], lambda: _of_batches(dataset.iter(ROWS_AT_ONCE), source))
-    table.class_names = _class_names(dataset.features)
-    return table
+def of_hub(source: HubSource) -> Table:
+    dataset, name = source.dataset.with_format("arrow"), f"{source.name.partition('@')[0]}@{source.split}"
+
+    def rows(*names: str) -> Iterator[Row]:
+        return _of_batches((dataset.select_columns(list(names)) if names else dataset).iter(ROWS_AT_ONCE), name)
+
+    known = {"class_names": _class_names(dataset.features), "schema": dataset.data.schema}
+    return Table(name, source.format, [], rows, column_rows=rows, **known)
 
 
 def _of_batches(batches: Iterable[Any], source: str) -> Iterator[Row]:

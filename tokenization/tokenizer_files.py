@@ -26,7 +26,12 @@ def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
         raise InputError(f"{name} holds no tokenizer files. Save the model's tokenizer there with save_pretrained.")
     missing = [role for role in ("cls", "sep", "pad", "mask") if getattr(tokenizer, f"{role}_token_id") is None]
-    if missing or not hasattr(tokenizer, "backend_tokenizer"):
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"The tokenizer of {name}, {type(tokenizer).__name__}, is written in Python, and the commands need one "
+            "from the `tokenizers` library. Use this model from Python, with our model classes and its own tokenizer."
+        )
+    if missing:
         raise InputError(
             f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>. Train one with "
             "`roberta-repro tokenizer`, or use FacebookAI/roberta-base."

@@ -9,6 +9,7 @@ from numpy.lib import format as npy
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokenization.columns import Columns
 from tokenization.errors import InputError
 from tokenization.folders import new_file
 from tokenization.tokenizer_files import load_tokenizer
@@ -17,7 +18,7 @@ from .inference import Batch, load_for_inference, run_sequences
 from .loading import load_config
 from .results import Result
 from .row_stream import RowStream
-from .tasks.columns import Columns
+from .sentence_modules import SentenceModules, load_modules
 from .tasks.encoding import TextEncoder
 from .tasks.reader import SingleTexts
 
@@ -26,31 +27,28 @@ def run(options: Namespace) -> Result:
     if options.out.suffix.lower() != ".npy":
         raise InputError(f"--out {options.out}: the vectors are written as a NumPy array. End the name in .npy.")
     config, reader = load_config(options.model), SingleTexts()
-    encoder, truncated = TextEncoder(load_tokenizer(options.model), config), 0
+    chosen = {"mean": ["mean"], "first": ["cls"]}.get(options.pooling)
+    modules = SentenceModules(chosen) if chosen else load_modules(options.model)
+    encoder, truncated, width = TextEncoder(load_tokenizer(options.model), config, modules.max_length), 0, 0
     rows = RowStream(reader, *reader.open(options.file, Columns(options.text), options.encoding, "predict"))
     with new_file(options.out) as staging, staging.open("wb") as stream:
         model = load_for_inference(options, "Model")
-        _write_header(stream, 0, config.hidden_size)
+        _write_header(stream, 0, width)
         for chunk in rows.chunks():
-            sequences, cuts = zip(*(encoder.fitted(*(texts or [""])) for _, texts in chunk), strict=True)
-            truncated += sum(cuts)
-            vectors = torch.stack(run_sequences(model, sequences, partial(_pooled, pooling=options.pooling)))
+            texts = [modules.prompt + (inputs[0] if inputs else "") for _, inputs in chunk]
+            sequences, cuts = zip(*(encoder.fitted(x.lower() if modules.lower_case else x) for x in texts), strict=True)
+            vectors = torch.stack(run_sequences(model, sequences, partial(_pooled, modules=modules)))
             vectors = torch.nn.functional.normalize(vectors) if options.normalize else vectors
+            truncated, width = truncated + sum(cuts), vectors.shape[1]
             stream.write(vectors.numpy().astype("<f4").tobytes())
-        _write_header(stream, rows.done, config.hidden_size)
+        _write_header(stream, rows.done, width)
     rows.warn(truncated, encoder.max_length)
-    return Result(
-        {"examples": rows.done, "dimensions": config.hidden_size, "truncated": truncated, "out": str(options.out)}
-    )
+    return Result({"examples": rows.done, "dimensions": width, "truncated": truncated, "out": str(options.out)})
 
 
-def _pooled(model: PreTrainedModel, batch: Batch, pooling: str) -> Tensor:
-    """The mean counts `<s>` and `</s>`, as sentence-transformers' does."""
-    read = batch["attention_mask"].bool().clone()
-    if pooling == "first":
-        read[:, 1:] = False
-    hidden: Tensor = model(**batch, _read=read).last_hidden_state.float()
-    return (hidden * read[:, :, None]).sum(1) / read.sum(1, keepdim=True)
+def _pooled(model: PreTrainedModel, batch: Batch, modules: SentenceModules) -> Tensor:
+    states = model(**batch, _read="first" if modules.poolings == ["cls"] else None).last_hidden_state
+    return modules.vectors(states.float(), batch["attention_mask"])
 
 
 def _write_header(stream: IO[bytes], rows: int, width: int) -> None:

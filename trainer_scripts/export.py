@@ -12,6 +12,7 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 from .loading import load_model, saved_head
 from .results import Result
 from .saving import MODEL_MARKER, plain_config, save_model
+from .sentence_modules import copy_modules
 
 
 def run(options: Namespace) -> Result:
@@ -22,6 +23,7 @@ def _to_roberta(options: Namespace) -> Result:
     with new_folder(options.out, MODEL_MARKER) as staging:
         model = load_model(options.model)
         save_model(model, load_tokenizer(options.model), staging, "roberta")
+        copy_modules(options.model, staging)
     auto_class = f"AutoModel{saved_head(model.config)}".replace("ModelModel", "Model")
     return Result(
         {"format": "roberta", "out": str(options.out)},
@@ -38,6 +40,9 @@ def _to_onnx(options: Namespace) -> Result:
         model = load_model(options.model, dtype=torch.float32)
         tokenizer = load_tokenizer(options.model)
         checked = export_and_check(model, staging / GRAPH_FILE)
-        plain_config(model.config).save_pretrained(staging)
+        config = plain_config(model.config)
+        config.architectures = [type(model).__name__.replace("Repro", "")]
+        config.save_pretrained(staging)
+        copy_modules(options.model, staging)
         save_tokenizer(tokenizer, staging)
     return Result({"format": "onnx", "out": str(options.out / GRAPH_FILE), **checked})

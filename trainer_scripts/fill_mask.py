@@ -12,7 +12,7 @@ from tokenization.errors import InputError
 from tokenization.packing import literal_encoder
 from tokenization.tokenizer_files import load_tokenizer
 
-from .inference import load_for_inference
+from .inference import checked, load_for_inference
 from .likelihood import Query, log_probabilities
 from .results import Result, say
 
@@ -30,7 +30,7 @@ def run(options: Namespace) -> Result:
 def fill_masks(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, top: int) -> dict[str, Any]:
     ids = _checked_ids(model, tokenizer, text)
     is_mask = ids == tokenizer.mask_token_id
-    probabilities = model.lm_head(model.roberta(ids).last_hidden_state[is_mask]).float().softmax(-1)
+    probabilities = checked(model.lm_head(model.roberta(ids).last_hidden_state[is_mask]), model).softmax(-1)
     best = probabilities.topk(min(top, probabilities.shape[1]))
     masks = [
         [{"token": tokenizer.decode([i]), "id": i, "probability": p} for i, p in zip(row_ids, row, strict=True)]

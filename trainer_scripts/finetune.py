@@ -1,9 +1,8 @@
 """The `finetune` command: read, train, keep the best epoch, save and upload."""
 
 from argparse import Namespace
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack
 from dataclasses import replace
-from io import StringIO
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.folders import emptied, publish
 from tokenization.tokenizer_files import load_tokenizer
 
 from .allocator import keep_freed_memory
 from .finetuning import Finetuning, best_entry
-from .finetuning_data import digest, read_data
+from .finetuning_data import digest, first_digest, read_data
 from .finetuning_model import check_can_use_lora, restored, with_adapters, with_task_head
 from .finetuning_plan import FinetuningPlan, make_plan, requested_settings
 from .guarded_trainer import History
@@ -24,11 +22,11 @@ from .loading import load_config
 from .loss_curve import CURVE_FILE, draw_task_curve
 from .model_card import write_task_card
 from .processes import Processes
-from .reports import rounded, show_scores
+from .reports import doubts, rounded, show_scores
 from .results import Result, list_fields, say
 from .run_folder import RunFolder, step_of
 from .run_record import RunRecord, read_run_record
-from .saving import MODEL_MARKER, save_model
+from .saving import save_model
 from .tasks.encoding import TextEncoder
 from .tasks.registry import TASKS
 from .text_commands import quoted
@@ -50,8 +48,6 @@ def run(options: Namespace) -> Result | None:
     with ExitStack() as stack:
         stack.callback(processes.close)
         processes.on_first(lambda: stack.enter_context(folder.claimed()))
-        if not processes.is_first:
-            stack.enter_context(redirect_stderr(StringIO()))
         if options.push_to_hub:
             processes.on_first(lambda: check_can_upload(options.push_to_hub, fields))
         record, finetuning = _set_up(options, fields, folder, hardware.device, processes)
@@ -84,7 +80,8 @@ def _set_up(
 
     earlier = processes.on_first(lambda: read_run_record(folder, FinetuningPlan))
     if earlier and earlier.is_resumed_by(record, folder):
-        if not earlier.results and folder.checkpoints() and earlier.data_digest != record.data_digest:
+        has_begun = not earlier.results and folder.checkpoints()
+        if has_begun and earlier.data_digest != record.data_digest and earlier.data_digest != first_digest(task, data):
             raise InputError(
                 f"{folder.path} holds a run that began with other tokens for these rows. Restore MODEL's tokenizer, "
                 "or give another --out."
@@ -136,13 +133,12 @@ def _save_best(options: Namespace, finetuning: Finetuning, history: History, rec
         "best_epoch": round(best["step"] / finetuning.epoch_steps, 2),
         **{name: _describe(finetuning)[name] for name in ("epochs", "seed")},
     }
-    staging = emptied(folder.trainer_output / "final")
-    save_model(model, finetuning.tokenizer, staging, plan.save_as)
-    draw_task_curve(history, plan.chosen_by, staging / CURVE_FILE)
     recipe, example = _describe(finetuning) | plan.arguments, _example(finetuning, folder)
-    write_task_card(staging, str(folder.path), options.model, example, recipe, report, rounded(best["scores"]))
-    record.files = sorted(file.name for file in staging.iterdir())
-    publish(staging, folder.path, MODEL_MARKER)
+    with folder.new_model() as staging:
+        save_model(model, finetuning.tokenizer, staging, plan.save_as)
+        draw_task_curve(history, plan.chosen_by, staging / CURVE_FILE)
+        write_task_card(staging, str(folder.path), options.model, example, recipe, report, rounded(best["scores"]))
+        record.files = sorted(file.name for file in staging.iterdir())
     record.results, record.steps = results, finetuning.steps
     record.write(folder)
 
@@ -156,7 +152,9 @@ def _closing_result(options: Namespace, finetuning: Finetuning, record: Record, 
     assert record.results is not None and record.files is not None
     result = Result({**record.results, "out": str(folder.path)})
     command = f"roberta-repro predict {quoted(folder.path)} FILE"
-    result.advice = f"Use it:\n\n{command}\n\nOr in Python:\n\n{_example(finetuning, folder)}"
+    warnings = "".join(f"warning: {doubt}\n" for doubt in doubts(record.results, finetuning.plan.max_length))
+    lead = f"{warnings}\nTo try it as it is" if warnings else "Use it"
+    result.advice = f"{lead}:\n\n{command}\n\nOr in Python:\n\n{_example(finetuning, folder)}"
     if options.push_to_hub:
         add_upload(result, options.push_to_hub, folder.path, record.files, finetuning.fields)
     result.text = show_scores(result.fields)

@@ -22,6 +22,7 @@ from .run_folder import RunFolder, step_of
 from .safeguards import Safeguards
 from .task_runs import score_examples
 from .tasks.task import Task
+from .trainer_flags import in_steps
 
 SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
 
@@ -59,17 +60,24 @@ class Finetuning:
         if done >= self.steps:
             return history
         plan, best = self.plan, best_entry(history, self.plan.chosen_by)
-        safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), save_by_the_clock=True)
+        given = in_steps(self.fields, self.epoch_steps)
+        # The best step is saved whatever the strategy.
+        saves = "no" if given.get("save_strategy") in ("no", "best") else "steps"
+        safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), saves == "steps")
         safeguards.best_step = best["step"] if best else None
-        fields = {"eval_steps": self.epoch_steps, "save_steps": self.epoch_steps, **self.fields, **plan.arguments}
-        if checkpoint:  # A signal at the end of an epoch saves without waiting for its scores.
+        fields: dict[str, Any] = {
+            "eval_strategy": "steps",
+            "eval_steps": self.epoch_steps,
+            "save_steps": self.epoch_steps,
+        }
+        fields |= {**given, **plan.arguments, "save_strategy": saves}
+        # A signal at the end of an epoch saves without waiting for its scores.
+        if checkpoint and fields["eval_strategy"] != "no":
             is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)
             every = fields["eval_steps"]  # Below 1, it is a share of the run.
             fields["eval_on_start"] = (
                 done % math.ceil(every * self.steps if every < 1 else every) == 0 and not is_scored
             )
-        # To `Trainer`, the whole run is one epoch.
-        fields |= {"eval_strategy": "steps", "save_strategy": "steps"}
         fields["label_names"] = [name for name in self.data.rows[0] if name != "input_ids"]
         epochs = Epochs(self.data.rows, self.epoch_steps * plan.batch_size, plan.seed)
         trainer = _Trainer(

@@ -26,6 +26,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 @dataclass
 class FinetuningData:
     rows: list[Row]  # More than the examples, where long texts become windows.
+    trained: list[Example]
     scored: list[Example]
     train_digest: str
     eval_digest: str | None
@@ -59,7 +60,13 @@ def read_data(task: Task, options: Namespace) -> FinetuningData:
         "eval": _public_name(options.eval) if options.eval else "held out of the training file",
     }
     eval_digest = digest(_contents(scored)) if options.eval else None
-    return FinetuningData(rows, scored, train_digest, eval_digest, tokens, report)
+    return FinetuningData(rows, examples, scored, train_digest, eval_digest, tokens, report)
+
+
+def first_digest(task: Task, data: FinetuningData) -> str:
+    """Of the rows as the first release cut them, so that its runs resume."""
+    encoded = (task.encode(task.as_first_released(example.inputs)) for example in data.trained)
+    return digest([row for pair in zip(data.trained, encoded, strict=True) for row in task.training_rows(*pair)])
 
 
 def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:

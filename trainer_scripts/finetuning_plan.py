@@ -13,7 +13,7 @@ from .finetuning_data import FinetuningData
 from .loading import nearest_size
 from .recipes import FINETUNING
 from .tasks.task import Task
-from .trainer_flags import binding, given_batch_size
+from .trainer_flags import binding, given_batch_size, sets_batch_size
 
 SETTINGS = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
 
@@ -47,6 +47,8 @@ class FinetuningPlan:
 def requested_settings(options: Namespace, fields: dict[str, Any], plan: FinetuningPlan) -> dict[str, Any]:
     """The flags as they were typed, with None for those left out and digests in place of paths."""
     typed = {name: getattr(options, name) for name in SETTINGS}
+    if sets_batch_size(fields):
+        typed["batch_size"] = plan.batch_size
     return {**typed, "model": plan.model, "train": plan.train, "eval": plan.eval, **binding(fields)}
 
 

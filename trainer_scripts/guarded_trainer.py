@@ -14,7 +14,6 @@ from .progress import Progress
 from .results import RunStopped
 from .run_folder import RunFolder
 from .safeguards import Safeguards
-from .saving import explaining_write_errors
 from .trainer_flags import training_arguments
 
 History = list[dict[str, Any]]
@@ -36,9 +35,12 @@ class GuardedTrainer(Trainer):
     def train_safely(self, checkpoint: Path | None) -> History:
         """Returns the log of the whole run, earlier sittings included."""
         safeguards = self.safeguards
-        with safeguards.catching_signals(), explaining_write_errors(safeguards.folder.path, safeguards.last_good):
+        with safeguards.catching_signals():
             try:
                 self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            except Exception as error:
+                error.add_note(safeguards.last_good())
+                raise
             finally:  # So that an error starts on a line of its own.
                 if (progress := self.pop_callback(Progress)) and progress.bar is not None:
                     progress.bar.close()

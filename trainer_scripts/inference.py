@@ -54,8 +54,10 @@ def as_batch(sequences: Sequence[Sequence[int]], pad_token_id: int, device: torc
 
 
 def checked(outputs: Tensor, model: PreTrainedModel) -> Tensor:
-    if outputs.isnan().any():
-        raise NotFiniteError(f"{model.name_or_path} gives NaN, so its weights are damaged. Train or copy it again.")
+    if not outputs.isfinite().all():
+        raise NotFiniteError(
+            f"{model.name_or_path} gives NaN or infinity, so its weights are damaged. Train or copy it again."
+        )
     return outputs.float().cpu()
 
 

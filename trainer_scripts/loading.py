@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from modeling_roberta_repro import RobertaReproConfig, modeling
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.remote_code import AUTO_CLASSES
-from tokenization.errors import InputError, first_line
+from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line
 from tokenization.tokenizer_files import check_folder_or_hub_name
 
 # Class names after "RobertaRepro", or after stock's "Roberta", "XLMRoberta" and "Camembert".
@@ -63,6 +63,8 @@ def load_weights(name: str, head: str, **options: Any) -> tuple[PreTrainedModel,
     try:
         model, info = model_class.from_pretrained(name, output_loading_info=True, **options)
     except Exception as error:  # safetensors, pickle and the Hub's client each have their own types.
+        if cause_like(f"{NO_MEMORY}|{NO_ROOM}", error):
+            raise
         raise InputError(
             f"Cannot load the weights of {name}: {first_line(error)}. Copy or download it again."
         ) from None

@@ -10,6 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from modeling_roberta_repro.collator import pad_masked_rows
 from modeling_roberta_repro.losses import IGNORED
 from modeling_roberta_repro.masking import Masker
+from tokenization.errors import InputError
+from tokenization.prepared import REMEDY, is_block
 
 from .data_order import Row, shuffled
 
@@ -22,11 +24,14 @@ class MaskedBlocks:
 
     def __init__(self, blocks: "datasets.Dataset", masker: Masker, seed: int) -> None:
         self.blocks, self.masker, self.seed = blocks, masker, seed
+        self.start_id = blocks.data.fast_slice(0, 1)["input_ids"][0][0].as_py()
 
     def __getitem__(self, item: int) -> Row:
         epoch, place = divmod(item, len(self.blocks))
         block = shuffled(place, len(self.blocks), f"{self.seed} {epoch}")
         ids = self.blocks.data.fast_slice(block, 1)["input_ids"][0].values.to_numpy()
+        if not is_block(ids, self.start_id):
+            raise InputError(f"Block {block:,} of the prepared data is damaged. {REMEDY}")
         masked, labels = self.masker(ids, np.random.default_rng([self.seed, epoch, block]))
         return {"input_ids": masked, "attention_mask": np.ones_like(masked), "labels": labels}
 

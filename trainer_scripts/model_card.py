@@ -1,9 +1,12 @@
 """The README of a trained model. It is public once uploaded, so it quotes no text from the corpus."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
+
+from tokenization.errors import printable
 
 from .loss_curve import CURVE_FILE
 from .plan import Plan
@@ -24,7 +27,7 @@ def write_model_card(
     folder: Path, name: str, plan: Plan, run: dict[str, Any], data: dict[str, Any], results: dict[str, Any]
 ) -> None:
     origin = plan.start_from
-    start = f"further pretrained from `{_public_name(origin)}`" if origin else "trained from scratch"
+    start = f"further pretrained from {_as_text(_public_name(origin))}" if origin else "trained from scratch"
     corpus = {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
     recipe = {
         **plan.arguments,
@@ -70,8 +73,8 @@ def write_task_card(
     scores: dict[str, Any],
 ) -> None:
     plain_scores = {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
-    by_class = "".join(f"\n```text\n{table}\n```\n" for table in score_tables(scores))
-    body = f"""`{_public_name(origin)}`, fine-tuned with roberta-repro for the task `{run["task"]}`.
+    by_class = "".join(f"\n{_fenced(table, 'text')}" for table in score_tables(scores))
+    body = f"""{_as_text(_public_name(origin))}, fine-tuned with roberta-repro for the task `{run["task"]}`.
 
 {_use(example)}
 ## Results
@@ -94,14 +97,14 @@ These rows also picked the best epoch, so new rows may score a little lower.
 
 
 def _use(example: str) -> str:
-    return f"## Use\n\n```python\n{example}\n```\n{OLDER_RELEASES if example.startswith(PLUGIN) else ''}"
+    return f"## Use\n\n{_fenced(example, 'python')}{OLDER_RELEASES if example.startswith(PLUGIN) else ''}"
 
 
 def _write(folder: Path, name: str, origin: str | None, body: str, **fields: Any) -> None:
     base_model = origin if origin and not Path(origin).is_dir() else None
     tags = ["roberta", "roberta-repro"]
     metadata = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **fields)
-    card = f"---\n{metadata.to_yaml()}\n---\n\n# {Path(name).resolve().name}\n\n{body}"
+    card = f"---\n{metadata.to_yaml()}\n---\n\n# {_as_text(Path(name).resolve().name)}\n\n{body}"
     (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
 
 
@@ -110,6 +113,16 @@ def _public_name(model: str) -> str:
     return Path(model).resolve().name if Path(model).is_dir() else model
 
 
+def _as_text(value: object) -> str:
+    """Markdown shows it as it is. An underscore inside a word means nothing there."""
+    return re.sub(r"[\\`*<>\[\]|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(value)))
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * (1 + max(map(len, ["``", *re.findall("`+", text)])))
+    return f"{fence}{language}\n{text}\n{fence}\n"
+
+
 def _table(fields: dict[str, Any]) -> str:
-    rows = [f"| {name} | {value} |" for name, value in fields.items() if value is not None]
+    rows = [f"| {name} | {_as_text(value)} |" for name, value in fields.items() if value is not None]
     return "\n".join(["| | |", "| --- | --- |", *rows])

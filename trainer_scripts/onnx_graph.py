@@ -7,6 +7,7 @@ from typing import Any
 
 import onnxruntime
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -47,16 +48,17 @@ def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
     say("Tracing the model.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
+        program = torch.onnx.export(
             graph,
             traced_with,
-            file,
             input_names=INPUT_NAMES,
             output_names=list(expected),
             dynamic_shapes=(axes, axes),
-            external_data=4 * model.num_parameters() > LARGEST_SINGLE_FILE,
             verbose=False,
         )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Each node holds a stack trace, with this machine's paths.
+    program.save(file, external_data=4 * model.num_parameters() > LARGEST_SINGLE_FILE)
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])

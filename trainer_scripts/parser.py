@@ -93,7 +93,9 @@ def build_parser() -> Parser:
     sub = command("embed", "Write a vector for each text.", "embed:run")
     _add_rows(sub, TEXTS_HELP)
     sub.add_argument("--out", type=Path, required=True, metavar="FILE.npy", help="a new file")
-    sub.add_argument("--pooling", choices=["mean", "first"], default="mean", help="all tokens (default), or <s>")
+    sub.add_argument(
+        "--pooling", choices=["mean", "first"], help="all tokens, or <s> (default: the model's own, or mean)"
+    )
     sub.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
 
     _add_rows(command("score", "Give each text's pseudo-log-likelihood.", "score:run"), TEXTS_HELP)

@@ -21,7 +21,7 @@ from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 from .loading import load_config, load_model, nearest_size, weights_digest
 from .new_tokens import check_keeps_ids
 from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
-from .trainer_flags import binding, flag, given_batch_size
+from .trainer_flags import binding, flag, given_batch_size, sets_batch_size
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
 # The flags that make up a plan. The first group decides the prepared data.
@@ -63,6 +63,8 @@ class Plan:
 def requested_settings(options: Namespace, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """The flags as they were typed, with None for those left out and digests in place of paths."""
     typed = {name: getattr(options, name) for name in DATA_SETTINGS + RUN_SETTINGS}
+    if sets_batch_size(fields):
+        typed["batch_size"] = plan.batch_size
     identities = {
         "corpus": plan.corpus,
         "tokenizer": options.tokenizer and plan.tokenizer,

@@ -4,11 +4,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from tokenization.folders import new_file
+from tokenization.rows import Row
 
 from .inference import load_for_inference
 from .results import Result
 from .row_stream import RowStream
-from .row_writers import Chunk, RowWriter, json_line, with_added
+from .row_writers import Chunk, RowWriter, json_line
 from .task_runs import load_task, run_encoded
 from .tasks.registry import column_flags
 
@@ -16,6 +17,8 @@ from .tasks.registry import column_flags
 def run(options: Namespace) -> Result | None:
     writer = RowWriter(options.out) if options.out else None
     task = load_task(options.model)
+    if writer:
+        RowWriter(options.out).check(Row(f"A label of {options.model}", dict.fromkeys(task.labels)))
     table, columns = task.open(options.file, column_flags(options, task), options.encoding, "predict")
     rows = RowStream(task, table, columns, writer.check) if writer else RowStream(task, table, columns)
     truncated = 0
@@ -29,7 +32,7 @@ def run(options: Namespace) -> Result | None:
             truncated += sum(item.truncated for item in encoded)
             decoded = map(task.decode, texts, encoded, run_encoded(model, task, encoded))
             yield [
-                with_added(row.values, dict.fromkeys(task.adds) if inputs is None else next(decoded), table.columns)
+                rows.with_added(row, dict.fromkeys(task.adds) if inputs is None else next(decoded))
                 for row, inputs in chunk
             ]
         rows.warn(truncated, task.encoder.max_length)
@@ -39,5 +42,5 @@ def run(options: Namespace) -> Result | None:
             print("\n".join(map(json_line, chunk)), file=options.stdout, flush=True)
         return None
     with new_file(options.out) as staging:
-        writer.write(predictions(), staging)
+        writer.write(predictions(), staging, table.schema)
     return Result({"task": task.name, "examples": rows.done, "truncated": truncated, "out": str(options.out)})

@@ -8,7 +8,6 @@ from typing import Any
 from transformers import TrainingArguments
 
 from tokenization.errors import InputError
-from tokenization.folders import emptied, publish
 from tokenization.prepared import is_prepared, load_prepared
 
 from .allocator import keep_freed_memory
@@ -21,7 +20,7 @@ from .results import Result, list_fields, say
 from .run_folder import RunFolder
 from .run_record import RunRecord
 from .run_setup import set_up
-from .saving import MODEL_MARKER, save_model
+from .saving import save_model
 from .text_commands import quoted
 from .timing import Timing
 from .trainer_flags import check_one_device, trainer_fields, training_arguments
@@ -143,13 +142,12 @@ def _save_finished(
         "steps": last["step"],
         "tokens_per_second": round(last["tokens_per_second"]),
     }
-    staging = emptied(folder.trainer_output / "final")
-    save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
-    draw_loss_curve(history, staging / CURVE_FILE)
     described = {**_describe(training, last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
-    write_model_card(staging, str(folder.path), record.plan, described, training.data.report, results)
-    record.files = sorted(file.name for file in staging.iterdir())
-    publish(staging, folder.path, MODEL_MARKER)
+    with folder.new_model() as staging:
+        save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
+        draw_loss_curve(history, staging / CURVE_FILE)
+        write_model_card(staging, str(folder.path), record.plan, described, training.data.report, results)
+        record.files = sorted(file.name for file in staging.iterdir())
     record.results = results
     record.write(folder)
 

@@ -1,8 +1,11 @@
 """What a command gives back. Results go to standard output, and all else to standard error."""
 
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
+
+from tokenization.errors import printable
 
 LONGEST_LIST = 20
 
@@ -27,7 +30,9 @@ class RunStopped(Exception):
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Of the processes of a distributed run, the first speaks for all. Errors do not come through here."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(message, "\n\t"), file=sys.stderr, flush=True)
 
 
 def list_fields(fields: dict[str, Any]) -> str:
@@ -42,4 +47,4 @@ def list_fields(fields: dict[str, Any]) -> str:
 
 
 def _shown(value: object) -> str:
-    return f"{value:,}" if isinstance(value, int | float) and not isinstance(value, bool) else str(value)
+    return f"{value:,}" if isinstance(value, int | float) and not isinstance(value, bool) else printable(str(value))

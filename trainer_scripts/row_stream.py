@@ -2,15 +2,15 @@
 
 import select
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
 
-from tokenization.tables import Row, Table
+from tokenization.columns import Columns
+from tokenization.rows import Row, Table
 
 from .results import say
-from .tasks.columns import Columns
 from .tasks.reader import Reader
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 512, 200_000
@@ -25,10 +25,12 @@ class RowStream:
         self.reader, self.table, self.columns = reader, table, columns
         self.total = None if table.is_stream else 0
         self.done, self.blank, self.first_blank = 0, 0, ""
+        self.names, self.added_as = dict.fromkeys(table.columns), dict[str, str]()
         if self.total is not None:
             for row in table.rows():
                 reader.inputs(row, columns)
                 check(row)
+                self.names |= dict.fromkeys(row.values)
                 self.total += 1
         say_how_read(table, columns, self.total)
 
@@ -51,6 +53,14 @@ class RowStream:
                 yield chunk
                 bar.update(len(chunk))
 
+    def with_added(self, row: Row, added: dict[str, Any]) -> dict[str, Any]:
+        """A name that the input has taken gets a prefix, the same in every row."""
+        self.added_as = self.added_as or {name: _unused(name, "predicted_", self.names) for name in added}
+        taken = [*row.values, *self.added_as.values()]
+        # A stream may bring one of our names after we have used it. Then the input's column gives way.
+        kept = {_unused(x, "input_", taken) if x in self.added_as.values() else x: row.values[x] for x in row.values}
+        return kept | {self.added_as[name]: value for name, value in added.items()}
+
     def warn(self, truncated: int, max_length: int) -> None:
         if self.blank:
             say(f"warning: {self.blank:,} row(s) have no text, the first at {self.first_blank}. They keep their place.")
@@ -61,11 +71,20 @@ class RowStream:
 def say_how_read(table: Table, columns: Columns, rows: int | None) -> None:
     count = "" if rows is None else f"{rows:,} rows of {table.form}; "
     say(f"{table.source}: {count}{'; '.join([columns.described(), *table.notes])}")
+    for warning in table.warnings:
+        say(f"warning: {warning}")
 
 
 def progress_bar(total: int | None, description: str | None = None) -> tqdm:
     interval = 0.2 if sys.stderr.isatty() else 60
     return tqdm(total=total, desc=description, unit="row", delay=2, leave=False, mininterval=interval, maxinterval=120)
+
+
+def _unused(name: str, prefix: str, taken: Iterable[str]) -> str:
+    spellings = {other.strip().casefold() for other in taken}
+    while name in spellings:
+        name = prefix + name
+    return name
 
 
 def _input_is_idle() -> bool:

@@ -8,6 +8,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import date, time
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,15 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 from openpyxl.cell import WriteOnlyCell
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
 from tokenization.errors import InputError
-from tokenization.json_files import without_half_pairs
-from tokenization.tables import Row
+from tokenization.json_files import depth, without_half_pairs
+from tokenization.rows import Row
 
 Chunk = list[dict[str, Any]]
 EXCEL_ROWS, EXCEL_CELL_CHARACTERS = 1_048_576, 32_767
+NOT_IN_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+DEEPEST_IN_PARQUET = 30  # Its readers stop at 100 levels, and a list takes two.
 # A spreadsheet program computes a cell that opens so. A plain number is safe.
 FORMULA = re.compile(r"(?![-+][\d.,]+(e[-+]?\d+)?$)(\s*[=+\-@]|[\t\r])", re.IGNORECASE)
 
@@ -31,34 +33,25 @@ FORMULA = re.compile(r"(?![-+][\d.,]+(e[-+]?\d+)?$)(\s*[=+\-@]|[\t\r])", re.IGNO
 def json_line(values: object) -> str:
     """Strict JSON, in which NaN is null and a date is text."""
     text = json.dumps(_finite(values), ensure_ascii=False, default=_as_text)
-    # Escaped, since some readers break lines at the first three, and UTF-8 cannot hold the rest.
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def with_added(values: dict[str, Any], added: dict[str, Any], columns: list[str]) -> dict[str, Any]:
-    """The input's columns stay as they are, so a name that is taken gets a prefix."""
-    row, taken = dict(values), {name.strip().casefold() for name in (*values, *columns)}
-    for name, value in added.items():
-        while name in taken:
-            name = f"predicted_{name}"
-        row[name] = value
-    return row
+    # Terminals obey some of these, some readers break lines at others, and UTF-8 cannot hold the rest.
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 class RowWriter:
     def __init__(self, out: Path) -> None:
         self.out, self.suffix, self.checked = out, out.suffix.lower(), 0
-        if self.suffix not in WRITERS:
-            raise InputError(f"--out {out} names no known format. End it in one of {', '.join(WRITERS)}.")
+        if self.suffix not in (".parquet", *WRITERS):
+            raise InputError(f"--out {out} names no known format. End it in .parquet, {', '.join(WRITERS)}.")
 
     def check(self, row: Row) -> None:
         """Refuse, ahead of the work, what the format cannot hold."""
         self.checked += 1
         if self.suffix == ".xlsx":
-            _excel_values(row.values.values(), self.checked, row.place)
+            _excel_values([*row.values, *row.values.values()], self.checked, row.place)
 
-    def write(self, chunks: Iterable[Chunk], path: Path) -> None:
-        WRITERS[self.suffix](chunks, path)
+    def write(self, chunks: Iterable[Chunk], path: Path, schema: pyarrow.Schema | None = None) -> None:
+        """Parquet keeps the types in `schema`."""
+        _write_parquet(chunks, path, schema) if self.suffix == ".parquet" else WRITERS[self.suffix](chunks, path)
 
 
 def _write_json_lines(chunks: Iterable[Chunk], path: Path) -> None:
@@ -87,6 +80,7 @@ def _write_excel(chunks: Iterable[Chunk], path: Path) -> None:
         cells = [WriteOnlyCell(sheet, value) for value in _excel_values(values, number, f"Result row {number}")]
         for cell in cells:
             if isinstance(cell.value, str):
+                cell._value = re.sub("_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", cell.value)  # Or it would spell a character.
                 cell.data_type = "s"  # openpyxl takes text that opens with = for a formula.
         sheet.append(cells)
     workbook.save(path)
@@ -95,10 +89,10 @@ def _write_excel(chunks: Iterable[Chunk], path: Path) -> None:
 def _excel_values(values: Iterable[Any], number: int, place: str) -> list[Any]:
     flat = list(map(_excel_value, values))
     texts = [value for value in flat if isinstance(value, str)]
-    if number >= EXCEL_ROWS or any(len(x) > EXCEL_CELL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(x) for x in texts):
+    if number >= EXCEL_ROWS or any(len(x) > EXCEL_CELL_CHARACTERS or NOT_IN_XML.search(x) for x in texts):
         raise InputError(
             f"{place}: does not fit a workbook, which holds {EXCEL_ROWS:,} rows, {EXCEL_CELL_CHARACTERS:,} characters "
-            "a cell and no control characters. Give --out a name that ends in .csv or .jsonl."
+            "a cell and no control characters or noncharacters. Give --out a name that ends in .csv or .jsonl."
         )
     return flat
 
@@ -110,56 +104,63 @@ def _excel_value(value: Any) -> Any:
     return str(value) if isinstance(value, int) and abs(value) >= 10**15 else _flat(value)
 
 
-def _write_parquet(chunks: Iterable[Chunk], path: Path) -> None:
-    kinds: dict[str, pyarrow.DataType | None] = {}  # None for values of mixed types, which are written as text.
+def _write_parquet(chunks: Iterable[Chunk], path: Path, known: pyarrow.Schema | None) -> None:
+    with _spooled(chunks, path) as (names, again):
+        stored = {field.name: field for field in known or []}
+        kinds = {name: stored[name].type if name in stored else _type_of(name, again) for name in names}
+        fields = [
+            stored.get(name) or (without_half_pairs(name), pyarrow.string() if kind is None else kind)
+            for name, kind in kinds.items()
+        ]
+        schema = pyarrow.schema(fields, known and known.metadata)
+        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+            for chunk in again():
+                writer.write_table(pyarrow.table([_column(chunk, *kind) for kind in kinds.items()], schema=schema))
 
-    def note_types(chunk: Chunk) -> None:
-        for name in _names(chunk):
-            earlier = kinds.setdefault(name, pyarrow.null())
-            try:
-                both = [earlier, pyarrow.array([row.get(name) for row in chunk]).type]
-                schemas = [pyarrow.schema([(name, kind)]) for kind in both if earlier is not None]
-                merged = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
-                kinds[name] = None if "struct<>" in str(merged) else merged
-            except (pyarrow.ArrowException, ValueError, OverflowError):
-                kinds[name] = None
 
-    spooled = _spooled(chunks, path, note_types)
-    schema = pyarrow.schema([(name, pyarrow.string() if kind is None else kind) for name, kind in kinds.items()])
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        for chunk in spooled:
-            columns = {name: [row.get(name) for row in chunk] for name in kinds}
-            for name in (name for name, kind in kinds.items() if kind is None):
-                columns[name] = [None if value is None else str(_flat(value)) for value in columns[name]]
-            writer.write_table(pyarrow.table(columns, schema))
+def _type_of(name: str, chunks: Callable[[], Iterator[Chunk]]) -> pyarrow.DataType | None:
+    """None unless one type holds every value of the column exactly."""
+    try:
+        kinds = {pyarrow.array([row.get(name) for row in chunk]).type for chunk in chunks()}
+        schemas = [pyarrow.schema([("column", kind)]) for kind in kinds]
+        kind = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
+        for chunk in chunks() if len(kinds) > 1 or kind.num_fields else []:
+            if depth(_column(chunk, name, kind).to_pylist()) > DEEPEST_IN_PARQUET:
+                return None
+    except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
+        return None
+    return None if "struct<>" in str(kind) else kind
+
+
+def _column(chunk: Chunk, name: str, kind: pyarrow.DataType | None) -> pyarrow.Array:
+    values = [row.get(name) for row in chunk]
+    if kind is None:
+        return pyarrow.array([None if x is None else str(_flat(x)) for x in values], pyarrow.string())
+    return pyarrow.array(values, kind)
 
 
 def _grid(chunks: Iterable[Chunk], path: Path) -> Iterator[list[Any]]:
     """The header, then each row's values under it."""
-    names: dict[str, None] = {}
-    spooled = _spooled(chunks, path, lambda chunk: names.update(_names(chunk)))
-    yield list(names)
-    yield from ([row.get(name) for name in names] for chunk in spooled for row in chunk)
+    with _spooled(chunks, path) as (names, again):
+        yield names
+        yield from ([row.get(name) for name in names] for chunk in again() for row in chunk)
 
 
-def _spooled(chunks: Iterable[Chunk], beside: Path, look_at: Callable[[Chunk], None]) -> Iterator[Chunk]:
+@contextmanager
+def _spooled(chunks: Iterable[Chunk], beside: Path) -> Iterator[tuple[list[str], Callable[[], Iterator[Chunk]]]]:
     """A table names its columns first, and the last JSON object may bring a new one. So rows wait on disk."""
-    spool, count = tempfile.TemporaryFile(dir=beside.parent), 0  # noqa: SIM115 (closed below)
-    for chunk in chunks:
-        look_at(chunk)
-        pickle.dump(chunk, spool)
-        count += 1
+    with tempfile.TemporaryFile(dir=beside.parent) as spool:
+        names, count = dict[str, None](), 0
+        for chunk in chunks:
+            names |= dict.fromkeys(name for row in chunk for name in row)
+            pickle.dump(chunk, spool)
+            count += 1
 
-    def again() -> Iterator[Chunk]:
-        with spool:
+        def again() -> Iterator[Chunk]:
             spool.seek(0)
             yield from (pickle.load(spool) for _ in range(count))
 
-    return again()
-
-
-def _names(chunk: Chunk) -> dict[str, None]:
-    return dict.fromkeys(name for row in chunk for name in row)
+        yield list(names), again
 
 
 def _flat(value: Any) -> Any:
@@ -188,6 +189,5 @@ WRITERS: dict[str, Callable[[Iterable[Chunk], Path], None]] = {
     ".json": _write_json,
     ".csv": lambda chunks, path: _write_delimited(chunks, path, ","),
     ".tsv": lambda chunks, path: _write_delimited(chunks, path, "\t"),
-    ".parquet": _write_parquet,
     ".xlsx": _write_excel,
 }

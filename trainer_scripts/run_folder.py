@@ -1,87 +1,95 @@
 """The layout of the `--out` folder of `pretrain` and `finetune`."""
 
 import re
-import shutil
-import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
-from tokenization.folders import check_unused, emptied, flush, locked
+from tokenization import folders
+from tokenization.errors import InputError
 
 from .results import say
+from .saving import MODEL_MARKER
+
+MODEL_FILES = (MODEL_MARKER, "model.safetensors")
 
 
 class RunFolder:
     def __init__(self, path: Path, record_name: str = "run.json") -> None:
         self.path, self.work = path, path / "_work"
-        self.data = self.work / "data"
+        self.data, self.scratch = self.work / "data", self.work / "scratch"
         # `Trainer` writes a checkpoint here, and it moves to `path` only when whole.
-        self.trainer_output = self.work / "saving"
-        self.record = self.work / record_name
+        self.trainer_output = self.scratch / "saving"
+        self.record, self.model_listing = self.work / record_name, self.work / folders.CONTENTS
+        self._damaged: dict[Path, str | None] = {}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        created = not self.path.exists()
+        first_lock = self.work / "lock"  # The first release's, which also left `saving` when it was killed.
         if not self.record.exists():
-            check_unused(self.path, allowed={"_work"})
-        with locked(self.work / "lock", self.path):
-            try:
-                emptied(self.trainer_output)
-                yield
-            finally:
-                shutil.rmtree(self.trainer_output, ignore_errors=True)
-                if not self.record.exists() and not self.data.exists():
-                    shutil.rmtree(self.path if created else self.work, ignore_errors=True)
+            folders.check_unused(self.path, allowed={self.work.name})
+            folders.check_unused(self.work, {self.scratch.name, *(["lock", "saving"] if first_lock.exists() else [])})
+        is_lock = first_lock.is_file() and not first_lock.stat().st_size
+        with (
+            folders.locked(first_lock, self.path) if is_lock else nullcontext(),
+            folders.scratch_folder(self.scratch, self.path),
+        ):
+            yield
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        """Yield a staging folder whose files become the finished model."""
+        yield (staging := folders.new_staging(self.scratch))
+        folders.list_contents(staging, self.model_listing, "model")
+        folders.publish(staging, self.path, MODEL_MARKER)
 
     def holds_model(self) -> bool:
-        return all((self.path / name).exists() for name in ("config.json", "model.safetensors"))
+        return all((self.path / name).exists() for name in MODEL_FILES)
+
+    def check_model(self, files: list[str]) -> None:
+        needed = [name for name in files if name.endswith((".json", ".safetensors"))]
+        if name := folders.damaged_file(self.path, needed, self.model_listing):
+            again = f"move {MODEL_FILES[1]} away and run the same command to make the model again"
+            raise InputError(f"{self.path / name} is damaged or was changed. Restore it, or {again}.")
 
     def checkpoints(self) -> list[Path]:
         """The whole ones, oldest first."""
-        numbered = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(filter(_is_whole, numbered), key=step_of)
+        return [path for path in self._numbered() if not self._damage_in(path)]
 
     def latest_checkpoint(self) -> Path | None:
-        whole = self.checkpoints()
-        for path in sorted(set(self.path.glob("checkpoint-*")) - set(whole)):
-            say(f"warning: {path} is incomplete, and is passed over.")
-        return whole[-1] if whole else None
+        for path in reversed(self._numbered()):
+            if not (name := self._damage_in(path)):
+                return path
+            say(f"warning: {path} is incomplete or damaged ({name}), and is passed over.")
+        return None
 
     def adopt_checkpoint(self, step: int, keep: int, best_step: int | None) -> None:
         """Move the checkpoint that `Trainer` just wrote into place, and only then prune."""
-        name = f"checkpoint-{step}"
-        flush(self.trainer_output / name)
-        self._discard(self.path / name)
-        (self.trainer_output / name).rename(self.path / name)
-        if keep > 0:
-            for old in self.checkpoints()[:-keep]:
-                if step_of(old) != best_step:
-                    self._discard(old)
+        checkpoint = self.path / f"checkpoint-{step}"
+        folders.move_into_place(self.trainer_output / checkpoint.name, checkpoint, self.scratch)
+        self._damaged[checkpoint] = None
+        for old in self.checkpoints()[:-keep] if keep > 0 else []:
+            if step_of(old) != best_step:
+                folders.discard(old, self.scratch)
 
     def discard_checkpoints(self) -> None:
-        for checkpoint in self.checkpoints():
-            self._discard(checkpoint)
+        for checkpoint in self._numbered():
+            folders.discard(checkpoint, self.scratch)
 
-    def _discard(self, checkpoint: Path) -> None:
-        if checkpoint.exists():  # Moved first, so that a kill cannot leave half of it under its own name.
-            shutil.rmtree(checkpoint.rename(self.trainer_output / "discarded"))
+    def _numbered(self) -> list[Path]:
+        return sorted(
+            (x for x in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", x.name)), key=step_of
+        )
+
+    def _damage_in(self, checkpoint: Path) -> str | None:
+        """What a copy or a failing disk has spoilt. Each checkpoint is read through once."""
+        if checkpoint not in self._damaged:
+            kind = "adapter_" if (checkpoint / "adapter_config.json").exists() else ""  # LoRA saves only its own.
+            names = [*(kind + name for name in MODEL_FILES), "trainer_state.json", "optimizer.pt", "scheduler.pt"]
+            names += [file.name for pattern in ("rng_state*.pth", "scaler.pt") for file in checkpoint.glob(pattern)]
+            self._damaged[checkpoint] = folders.damaged_file(checkpoint, names, checkpoint / folders.CONTENTS)
+        return self._damaged[checkpoint]
 
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    """Ours always are. This catches one that a copy or a failing disk has cut short."""
-    kind = "adapter_" if (checkpoint / "adapter_config.json").exists() else ""  # LoRA saves only what it trains.
-    try:
-        with safe_open(checkpoint / f"{kind}model.safetensors", "pt"):
-            pass
-        texts = [(checkpoint / name).read_bytes() for name in ("trainer_state.json", f"{kind}config.json")]
-    except (OSError, SafetensorError):
-        return False
-    archives = (checkpoint / name for name in ("optimizer.pt", "scheduler.pt"))
-    return all(text.rstrip().endswith(b"}") for text in texts) and all(map(zipfile.is_zipfile, archives))

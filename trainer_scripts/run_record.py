@@ -41,6 +41,8 @@ class RunRecord(Generic[P]):
         if not (differences := self._differences(request.requested, request.plan)):
             if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
                 self.results = None
+            if self.results:
+                folder.check_model(self.files or [])
             return True
         if not (self.results or folder.checkpoints()):
             return False

@@ -1,7 +1,7 @@
 """Everything the first process does before training: check the request against the folder, and prepare data."""
 
-import shutil
 from argparse import Namespace
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.corpus import Reading, read_corpus
-from tokenization.folders import emptied, flush, scratch_beside
+from tokenization.folders import move_into_place, new_staging, scratch_beside, vacate
 from tokenization.prepared import is_prepared, load_prepared, write_prepared
 from tokenization.sources import Corpus, find_corpus
 
@@ -51,15 +51,12 @@ def _prepare(
     corpus: Corpus, record: RunRecord[Plan], tokenizer: PreTrainedTokenizerBase | None, folder: RunFolder
 ) -> None:
     plan = record.plan
-    staging = emptied(folder.trainer_output / "data")
-    with scratch_beside(staging) as scratch:
-        text = read_corpus(corpus, Reading(plan.text, plan.encoding, plan.document), scratch)
+    staging, reading = new_staging(folder.scratch), Reading(plan.text, plan.encoding, plan.document)
+    with scratch_beside(staging) as scratch, closing(read_corpus(corpus, reading, scratch)) as text:
         tokenizer = tokenizer or learn_tokenizer(text, plan.vocab_size)[0]
         report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
-    flush(staging)
     # In this order, a kill never leaves a record beside data that was made for another.
-    if folder.data.exists():
-        shutil.rmtree(folder.data.rename(folder.trainer_output / "old-data"))
+    vacate(folder.data, folder.scratch)
     record.write(folder)
-    staging.rename(folder.data)
+    move_into_place(staging, folder.data, folder.scratch)
     say(list_fields({name: value for name, value in report.items() if name != "digest"}))

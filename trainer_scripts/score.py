@@ -5,23 +5,24 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator
 
+from tokenization.columns import Columns
+from tokenization.errors import printable
 from tokenization.tokenizer_files import load_tokenizer
 
 from .inference import load_for_inference
 from .likelihood import Query, log_probabilities
 from .loading import load_config
 from .row_stream import RowStream
-from .row_writers import json_line, with_added
-from .tasks.columns import Columns
+from .row_writers import json_line
 from .tasks.encoding import TextEncoder, windows
-from .tasks.reader import SingleTexts
+from .tasks.reader import WholeTexts
 
 # A row costs a pass for each of its tokens, so fewer go by between results than in `predict`.
 CHUNK_ROWS = 32
 
 
 def run(options: Namespace) -> None:
-    config, reader = load_config(options.model), SingleTexts()
+    config, reader = load_config(options.model), WholeTexts()
     encoder = TextEncoder(load_tokenizer(options.model), config)
     table, columns = reader.open(options.file, Columns(options.text), options.encoding, "predict")
     rows = RowStream(reader, table, columns)
@@ -37,8 +38,8 @@ def run(options: Namespace) -> None:
                 "pseudo_perplexity": math.exp(-total / len(ids)) if ids else None,
                 "tokens": len(ids),
             }
-            shown = f"{total:.4f}\t{' '.join(text.splitlines())}" if ids else ""
-            line = json_line(with_added(row.values, added, table.columns)) if options.json else shown
+            shown = f"{total:.4f}\t{printable(' '.join(text.splitlines()), chr(9))}" if ids else ""
+            line = json_line(rows.with_added(row, added)) if options.json else shown
             print(line, file=options.stdout, flush=True)
     rows.warn(0, encoder.max_length)
 

@@ -7,21 +7,26 @@ from collections.abc import Sequence
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokenization.tables import Table
+from tokenization.rows import Table
 from tokenization.tokenizer_files import load_tokenizer
 
 from .inference import batch_tokens, run_sequences
 from .loading import load_config, saved_head
 from .row_stream import progress_bar, say_how_read
+from .sentence_modules import score_activation
 from .tasks.encoding import TextEncoder
 from .tasks.metrics import Scores
 from .tasks.registry import column_flags, task_of
+from .tasks.regress import Regress
 from .tasks.task import Encoded, Example, Task
 
 
 def load_task(name: str) -> Task:
     config = load_config(name)
-    return task_of(name, saved_head(config), config)(TextEncoder(load_tokenizer(name), config), config)
+    task = task_of(name, saved_head(config), config)(TextEncoder(load_tokenizer(name), config), config)
+    if isinstance(task, Regress) and task.is_foreign:
+        task.activation = score_activation(name, config)
+    return task
 
 
 def read_examples(task: Task, argument: str, options: Namespace, purpose: str) -> tuple[Table, list[Example]]:

@@ -2,6 +2,7 @@
 
 import shlex
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,11 @@ def run_tokenizer(options: Namespace) -> Result:
     vocab_size = options.vocab_size or (len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE)
     bpe.check_vocab_size(vocab_size, base)
     corpus = find_corpus(options.corpus)
-    with new_folder(options.out, TOKENIZER_MARKER) as staging, scratch_beside(staging) as scratch:
-        text = read_corpus(corpus, reading_from(options), scratch)
+    with (
+        new_folder(options.out, TOKENIZER_MARKER) as staging,
+        scratch_beside(staging) as scratch,
+        closing(read_corpus(corpus, reading_from(options), scratch)) as text,
+    ):
         tokenizer, fit = learn_tokenizer(text, vocab_size, base)
         if base:
             fit["tokens_per_word_before"] = bpe.describe_fit(base, text)["tokens_per_word"]
@@ -58,8 +62,11 @@ def learn_tokenizer(
 def run_prepare(options: Namespace) -> Result:
     tokenizer = load_tokenizer(options.tokenizer)
     corpus = find_corpus(options.corpus)
-    with new_folder(options.out, PREPARED_RECORD) as staging, scratch_beside(staging) as scratch:
-        text = read_corpus(corpus, reading_from(options), scratch)
+    with (
+        new_folder(options.out, PREPARED_RECORD) as staging,
+        scratch_beside(staging) as scratch,
+        closing(read_corpus(corpus, reading_from(options), scratch)) as text,
+    ):
         report = write_prepared(text, tokenizer, options.max_length or 512, options.packing or "full", staging, scratch)
     return Result(
         {**report, "out": str(options.out)}, advice=f"Next: roberta-repro pretrain {quoted(options.out)} --out MODEL"

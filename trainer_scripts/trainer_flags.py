@@ -87,6 +87,9 @@ def _parse(flags: Sequence[str], command: str) -> dict[str, Any]:
             1 if name.startswith("adam_") else math.inf
         ):
             raise InputError(f"--{name} is {value}, which is out of range. Leave it out to get the recipe's value.")
+    saving, scoring = (getattr(given, f"{kind}_strategy", None) for kind in ("save", "eval"))
+    if command == "finetune" and saving == "no" and scoring != "no":
+        raise InputError("--save_strategy no would lose the best epoch. Add --eval_strategy no to keep the last.")
     return vars(given)
 
 
@@ -95,10 +98,20 @@ def binding(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith(FREE_PREFIXES)}
 
 
+def in_steps(fields: dict[str, Any], epoch_steps: int) -> dict[str, Any]:
+    """To `Trainer`, the whole run is one epoch. So what is asked for each epoch is given to it in steps."""
+    kinds = [kind for kind in ("eval", "save", "logging") if fields.get(f"{kind}_strategy") == "epoch"]
+    return fields | {f"{x}_strategy": "steps" for x in kinds} | {f"{x}_steps": epoch_steps for x in kinds}
+
+
+def sets_batch_size(fields: dict[str, Any]) -> bool:
+    return {"per_device_train_batch_size", "gradient_accumulation_steps"} <= set(fields)
+
+
 def given_batch_size(given: int | None, fields: dict[str, Any], processes: int) -> int | None:
-    rows, accumulation = fields.get("per_device_train_batch_size"), fields.get("gradient_accumulation_steps")
-    if not (rows and accumulation):
+    if not sets_batch_size(fields):
         return given
+    rows, accumulation = fields["per_device_train_batch_size"], fields["gradient_accumulation_steps"]
     if given and given != rows * accumulation * processes:
         raise InputError(
             f"--batch-size {given} is not {rows} a device x {accumulation} accumulation steps x {processes} "

@@ -25,6 +25,7 @@ from .safeguards import Safeguards
 from .starting_model import starting_model, trained_length
 from .timing import Timing, time_step
 from .trainer import PretrainingTrainer
+from .trainer_flags import in_steps
 
 KEPT_CHECKPOINTS = 2
 NEVER = 2**62
@@ -131,7 +132,8 @@ class Training:
             # An untied head has a second bias, which nothing reads.
             "ddp_find_unused_parameters": not self.model.config.tie_word_embeddings,
         }
-        fields = {**defaults, **self.fields, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
+        given = in_steps(self.fields, math.ceil(1 / self.passes_a_step))
+        fields = {**defaults, **given, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
         if self.plan.decay_share:
             fields |= held_rate(steps, self.warmup_steps(steps), self.plan.decay_share)
         fields["eval_on_start"] &= self.checkpoint is None

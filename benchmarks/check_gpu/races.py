@@ -53,7 +53,7 @@ def _tokens_a_second(runs: Mapping[str, Run], batches: list[Batch], device: torc
     """The median of five rounds, after one that warms up and compiles."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(6):
-        for name in reversed(runs) if number % 2 else runs:
+        for name in reversed(list(runs)) if number % 2 else runs:
             started = time.perf_counter()
             for batch in batches:
                 runs[name](batch)

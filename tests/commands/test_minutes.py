@@ -72,5 +72,5 @@ def test_a_run_that_was_stored_with_a_count_of_steps_keeps_it(cli, prepared, tmp
 
 def test_a_warm_up_in_steps_takes_that_many(cli, prepared, tmp_path, machine):
     machine.pace = lambda _: 4
-    cli("pretrain", prepared, "--out", tmp_path, *FLAGS, "--warmup_steps", 4)
+    assert cli("pretrain", prepared, "--out", tmp_path, *FLAGS, "--warmup_steps", 4).code == 0
     assert shares_of_the_peak_rate(tmp_path, 15)[:5] == pytest.approx([0, 0.25, 0.5, 0.75, 1])

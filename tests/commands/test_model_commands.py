@@ -3,6 +3,7 @@ import torch
 import transformers
 from support.models import HEADS, SMALL, our_model
 from support.processes import run_python
+from transformers import pipeline
 
 from modeling_roberta_repro import RobertaReproModel, layers
 from trainer_scripts.parity_texts import PASSAGE, SENTENCES
@@ -23,7 +24,11 @@ def test_fill_mask_gives_roberta_bases_known_answers(cli, download):
 
 def test_fill_mask_answers_each_mask(cli, pretrained):
     outcome = cli("fill-mask", pretrained[0], "The old <mask> wrote about the <mask> river.", "--precision", "bf16")
-    assert outcome.code == 0 and "mask 2" in outcome.out and len(outcome.out.splitlines()) == 13
+    text, *shown = outcome.out.splitlines()
+    expected = pipeline("fill-mask", str(pretrained[0]))(text)
+    assert shown[::6] == ["mask 1", "mask 2"] and len(shown) == 12
+    for line, candidates in zip(shown[1::6], expected, strict=True):
+        assert float(line.split()[0]) == pytest.approx(candidates[0]["score"], abs=0.02)
 
 
 def test_fill_mask_refuses_what_it_cannot_do(cli, pretrained, tokenizer, tmp_path):

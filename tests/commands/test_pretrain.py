@@ -1,5 +1,4 @@
 import json
-import math
 import shutil
 
 import numpy as np
@@ -135,7 +134,10 @@ def test_a_folder_of_other_files_is_left_alone(cli, corpus, tmp_path):
 def test_continuing_with_an_extended_tokenizer(cli, pretrained, tmp_path):
     source = pretrained[0]
     (tmp_path / "pt.txt").write_text("Não quero dizer nada sobre aquela manhã.\n" * 300, encoding="utf-8")
-    cli("tokenizer", tmp_path / "pt.txt", "--extend", source, "--vocab-size", 370, "--out", tmp_path / "t")
+    assert (
+        cli("tokenizer", tmp_path / "pt.txt", "--extend", source, "--vocab-size", 370, "--out", tmp_path / "t").code
+        == 0
+    )
     old, new = AutoTokenizer.from_pretrained(source), AutoTokenizer.from_pretrained(tmp_path / "t")
     model = AutoModelForMaskedLM.from_pretrained(source)
     before = model.get_input_embeddings().weight.clone()
@@ -158,7 +160,7 @@ def test_continuing_starts_from_the_weights_as_they_are(cli, pretrained, corpus,
 
 
 def test_continuing_with_an_unrelated_tokenizer_is_refused(cli, pretrained, corpus, tmp_path):
-    cli("tokenizer", corpus, "--vocab-size", 300, "--out", tmp_path / "t")
+    assert cli("tokenizer", corpus, "--vocab-size", 300, "--out", tmp_path / "t").code == 0
     flags = ["--from", pretrained[0], "--tokenizer", tmp_path / "t"]
     cli("pretrain", corpus, "--out", tmp_path / "out", *flags).refused("does not keep the ids", "--extend")
 
@@ -216,7 +218,7 @@ def test_each_epoch_has_every_block_in_a_new_order_under_new_masks(prepared):
 def test_any_batch_divides_on_any_hardware(batch, processes, most_rows):
     division = divide(batch, processes, most_rows)
     assert division.slots >= batch and division.micro_batch <= most_rows
-    assert division.accumulation == math.ceil(math.ceil(batch / processes) / most_rows)
+    assert (division.accumulation - 1) * most_rows * processes < batch  # One pass fewer would not do.
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,9 @@ def test_a_plain_export_is_stock_roberta(cli, saved, tmp_path, head, tied):
 def test_the_onnx_graph_takes_any_batch_length_and_padding(cli, saved, tmp_path, head):
     model = saved(head, num_hidden_layers=1)
     report = cli("export", tmp_path / "model", "--to", "onnx", "--out", tmp_path / "out", "--json").json
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == [f"Roberta{head}"]
+    written = b"".join(file.read_bytes() for file in (tmp_path / "out").iterdir())
+    assert b"site-packages" not in written and b"modeling.py" not in written and bytes(tmp_path) not in written
     session = onnxruntime.InferenceSession(report["out"])
     for lengths in [(11, 4, 2, 7), (1, 1)] + [(64,)] * (head != "ForMultipleChoice"):
         batch = {name: x.flip(-1) for name, x in inputs_for(head, lengths).items()}

@@ -38,6 +38,10 @@ pretrain("no token", "refused", "--push-to-hub", "me/model")
 pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token)
 os.environ["HF_TOKEN"] = token
 pretrain("not mine", "refused", "--push-to-hub", "other/model")
+pretrain("public", "refused", "--push-to-hub", "me/model", "--hub_private_repo", "true")
+pretrain("private", "private", "--push-to-hub", "secret", "--hub_private_repo", "true")
+cli("no rows", "finetune", "model", "--task", "tag", "--train=a.csv", "--out=refused", "--push-to-hub=me/unborn")
+cli("one split", "prepare", "other/parts@test", "--tokenizer", "model", "--out", "part", "--json")
 pretrain("failed", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
 open("plain/notes.txt", "w").write("private")
 pretrain("retried", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
@@ -113,6 +117,7 @@ def hub():
     server = Hub()
     rows = "".join(json.dumps({"text": text}) + "\n" for text in prose(5, 60)).encode()
     server.repositories = {"other/model": {}, "other/stories": {"train.jsonl": rows, "test.jsonl": rows}}
+    server.repositories["other/parts"] = {"train.jsonl": rows + rows, "test.jsonl": rows}
     server.repositories["other/reviews"] = {
         f"{split}.jsonl": "".join(json.dumps(row) + "\n" for row in classify_rows(count)).encode()
         for split, count in [("train", 40), ("validation", 9)]
@@ -138,6 +143,8 @@ def outcomes(home):
     [
         ("no token", "needs a token"),
         ("not mine", "Cannot write to other/model"),
+        ("public", "me/model is public"),
+        ("no rows", "a.csv: no such file"),
         ("no data set", "other/nothing is not a file"),
         ("no model", "Cannot load other/nothing"),
     ],
@@ -149,8 +156,19 @@ def test_trouble_is_reported_before_any_work(outcomes, home, case, phrase):
 
 def test_a_failed_upload_keeps_the_result_and_can_be_retried(outcomes, hub, home):
     assert outcomes["failed"]["code"] == 1 and "same command again" in outcomes["failed"]["err"]
+    assert "Storage quota exceeded" in outcomes["failed"]["err"]
     assert outcomes["retried"]["code"] == 0 and "already finished" in outcomes["retried"]["err"]
     assert hub.repositories["me/flaky"]["model.safetensors"] == (home / "plain/model.safetensors").read_bytes()
+
+
+def test_a_repository_is_created_only_for_an_upload_and_as_it_was_asked_for(outcomes, hub):
+    assert "me/unborn" not in hub.repositories
+    assert outcomes["private"]["code"] == 0 and hub.private == {"me/secret"}
+
+
+def test_only_the_named_split_is_downloaded(outcomes, hub):
+    assert json.loads(outcomes["one split"]["out"])["documents"] == 60
+    assert not [path for path in hub.requested if re.search("other/parts/resolve/.*train", path)]
 
 
 def test_nothing_of_the_corpus_reaches_the_server(outcomes, hub, home):

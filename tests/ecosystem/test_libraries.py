@@ -34,7 +34,7 @@ def test_lora_trains_saves_with_its_head_reloads_and_merges(tmp_path, targets):
 
 def test_sentence_transformers_wraps_encodes_trains_and_reloads(cli, pretrained, tmp_path):
     texts = [text[:60] for text in prose(0, 16)]
-    cli("export", pretrained[0], "--to", "roberta", "--out", tmp_path / "plain")
+    assert cli("export", pretrained[0], "--to", "roberta", "--out", tmp_path / "plain").code == 0
     model = SentenceTransformer(str(pretrained[0]), device="cpu")
     assert type(model[0].auto_model).__name__ == "RobertaReproModel"
     before = model.encode(texts)

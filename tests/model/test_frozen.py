@@ -81,9 +81,18 @@ def test_both_integer_kernels_are_exact(as_convolution, rows):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_frozen_model_takes_a_batch_of_padding_alone(precision):
-    batch = padded_batch()
+    batch, model = padded_batch(), our_model("Model").freeze_for_inference(precision)
+    expected = model(**batch)[0]
+    batch["attention_mask"][1:] = 0
+    assert_close(model(**batch)[0][0], expected[0])
     batch["attention_mask"] *= 0
-    assert not our_model("Model").freeze_for_inference(precision)(**batch)[0].any()
+    assert not model(**batch)[0].any()
+
+
+def test_backward_on_a_frozen_model_names_the_cause():
+    model = our_model("ForSequenceClassification").freeze_for_inference()
+    with pytest.raises(RuntimeError, match="frozen for inference"):
+        model(**padded_batch((3, 2)), labels=torch.tensor([0, 1])).loss.backward()
 
 
 @needs_int8

@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.blobs, self.received = {}, {}, []
+        self.private, self.requested = set(), []
         self.failing = {"me/flaky"}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -48,8 +49,10 @@ class Handler(BaseHTTPRequestHandler):
     def route(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.received.append(self.body)
+        self.server.requested.append(self.path)
         routes = {
             r"/api/repos/create": self.create,
+            r"/api/whoami-v2": lambda: self.reply({"name": "me", "orgs": []}),
             r"/api/validate-yaml": lambda: self.reply({}),
             r"/blobs/(\w+)": self.store,
             rf"/api/models/{REPOSITORY}/auth-check(?:/write)?": self.auth_check,
@@ -89,6 +92,10 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.body)
         name = f"{request['organization'] or 'me'}/{request['name']}"
         if self.may_write(name):
+            if name not in self.server.repositories and (
+                request.get("private") or request.get("visibility") == "private"
+            ):
+                self.server.private.add(name)
             self.server.repositories.setdefault(name, {})
             self.reply({"url": f"{self.server.url}/{name}"})
 
@@ -138,7 +145,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, name):
         siblings = [{"rfilename": path} for path in self.server.repositories[name]]
-        self.reply({"id": name, "sha": self.server.revision(name), "siblings": siblings})
+        self.reply(
+            {
+                "id": name,
+                "sha": self.server.revision(name),
+                "siblings": siblings,
+                "private": name in self.server.private,
+            }
+        )
 
     def resolve(self, name, path):
         if (data := self.server.repositories[name].get(path)) is None:

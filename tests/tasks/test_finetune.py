@@ -35,7 +35,7 @@ def tune(cli, base, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "score"), KINDS.items())
-def test_each_task_learns_and_its_card_runs(cli, tuned, kind, score):
+def test_each_task_learns_and_its_card_runs(cli, tuned, capsys, kind, score):
     model, file, result = tuned(kind)
     assert result[score] > 0.85 and result["train_examples"] + result["examples"] == 160
     evaluated = cli("evaluate", model, file, "--json").json
@@ -44,6 +44,10 @@ def test_each_task_learns_and_its_card_runs(cli, tuned, kind, score):
     card = ModelCard.load(model / "README.md")
     assert "frozen river" not in card.content and score in card.text
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert re.search(
+        {"qa": r"\A[\w .?<>/]*\n\Z", "choice": r"tensor\(\[\[0\.", "tag": r"^\["}.get(kind, "'score': "),
+        capsys.readouterr().out,
+    )
 
 
 def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
@@ -156,7 +160,7 @@ def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tm
     shown = cli("evaluate", tmp_path / "out", file).out
     assert re.search(r"examples +31\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
     other = write_rows(tmp_path / "b.csv", [{"id": 1, "text": "hello", "author": "Ada"}])
-    assert "1 rows of CSV; text: 'text'" in cli("predict", tmp_path / "out", other).err
+    assert "1 rows of CSV; text from column 'text'" in cli("predict", tmp_path / "out", other).err
     other = write_rows(tmp_path / "b.csv", [{"Nr": 1, "Antwort": "hello", "Name": "Ada"}])
     cli("predict", tmp_path / "out", other).refused("Give --text")
 

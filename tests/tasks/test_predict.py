@@ -13,7 +13,7 @@ import transformers
 from support.models import SMALL
 from support.task_files import classify_rows, json_lines, write_rows
 
-from tokenization.tables import Row
+from tokenization.rows import Row
 from trainer_scripts.row_writers import RowWriter
 
 READERS = {

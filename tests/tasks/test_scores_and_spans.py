@@ -71,12 +71,12 @@ def test_an_answer_anywhere_in_a_long_context_comes_back_from_its_tokens(encoder
     assert (found["answer"], found["start"], found["end"]) == (answer, len(lead), len(lead) + len(answer))
 
 
-def test_evaluation_abstains_only_if_the_file_has_an_unanswerable_question(encoder):
+def test_the_gold_answers_do_not_decide_whether_the_model_may_abstain(encoder):
     task, inputs = QuestionAnswering(encoder), ["?", "a"]
     encoded = task.encode(inputs)
     logits = torch.zeros(len(encoded.sequences[0]), 2).index_fill(0, torch.tensor(0), 9.0)
     answerable, impossible = Example("", ["?", "b"], [Answer("b", 0)]), Example("", inputs, [])
-    assert task.score([answerable], [encoded], [[logits]])["exact_match"] == 1
+    assert task.score([answerable], [encoded], [[logits]])["exact_match"] == 0
     assert task.score([answerable, impossible], [encoded] * 2, [[logits]] * 2)["exact_match"] == 0.5
 
 
@@ -118,3 +118,10 @@ def test_pairs_and_words_get_the_official_tokenizers_ids(download, name):
     expected, encoded = spaced(words, is_split_into_words=True), Tag(encoder).encode(Words.joined(words))
     assert encoded.sequences == [expected["input_ids"]]
     assert encoded.layout == [[expected.word_ids().index(number) for number in range(len(words))]]
+
+
+def test_each_class_gives_up_a_tenth_of_its_rows(read):
+    labels = ["common"] * 150 + ["usual"] * 40 + ["rare"] * 10
+    task, examples = read("rows.csv", "text,label\n" + "".join(f"Text {n},{x}\n" for n, x in enumerate(labels)))
+    held = [task.labels[example.target] for example in hold_out(task, examples)[1]]
+    assert [held.count(label) for label in ("common", "usual", "rare")] == [15, 4, 1]

@@ -90,7 +90,12 @@ def test_the_held_out_split_follows_content_not_names(cli, prepared, corpus, tok
     (tmp_path / "in").mkdir()
     for number, file in enumerate(sorted(corpus.iterdir(), reverse=True)):
         shutil.copy(file, tmp_path / "in" / f"validation-{number:02}.txt")
-    cli("prepare", tmp_path / "in", "--tokenizer", tokenizer_folder, "--out", tmp_path / "out", "--max-length", 32)
+    assert (
+        cli(
+            "prepare", tmp_path / "in", "--tokenizer", tokenizer_folder, "--out", tmp_path / "out", "--max-length", 32
+        ).code
+        == 0
+    )
     assert sorted(content(blocks_in(tmp_path / "out")["validation"])) == sorted(
         content(blocks_in(prepared)["validation"])
     )

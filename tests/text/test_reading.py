@@ -121,7 +121,7 @@ def test_the_text_column_is_named_or_numbered(read):
 
 
 def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read, tmp_path):
-    with pytest.raises(InputError, match=r"b.txt, line 3001: not valid utf-8 \(byte 0xE7\).*--encoding"):
+    with pytest.raises(InputError, match=r"b.txt, line 3001: cannot be decoded \(byte 0xE7.*--encoding"):
         read("b.txt", ("One.\n" * 3000 + "Ação boa.").encode("cp1252"))
     (tmp_path / "c.txt").write_text("Coração.", encoding="utf-8")
     assert read("?.txt", encoding="cp1252").endswith("One.\nAção boa.\n\nCoração.\n\n")
@@ -131,8 +131,10 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
         "cp1251": "Все люди рождаются свободными.",
     }.items():
         assert read("f.txt", text.encode(encoding), encoding=encoding) == f"{text}\n\n"
-    with pytest.raises(InputError, match="line 2: byte 0xE9 is damage"):
-        read("g.txt", "Coração é ótimo.\n".encode() + b"Caf\xe9 bom.", encoding="cp1252")
+    assert read("g.txt", "女".encode("gbk"), encoding="gbk") == "女\n\n"  # Those bytes are valid UTF-8 too.
+    (tmp_path / "h1.txt").write_text("Plain English.")
+    (tmp_path / "h2.txt").write_text("Wide text.", encoding="utf-16-le")
+    assert read("h?.txt", encoding="utf-16-le") == "Plain English.\n\nWide text.\n\n"
     assert read("d.txt", "Ação.".encode("utf-16-le"), encoding="utf-16-le") == "Ação.\n\n"
 
 
@@ -149,7 +151,7 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
         ("a.json", FILES["a.json"][:-20], "a.json, line .*truncated"),
         ("a.csv", 'id,text\n1,One\n2,"Two\n3,Three\n', "line 3: a quote is never closed"),
         ("a.csv", "id,text\n1,One\n2,Two, three\n3,Four\n", "line 3: has 3 fields"),
-        ("a.csv", "id,text\n1,One\n2\n", "line 3: has 1 of 2"),
+        ("a.csv", "id,text\n1,One\n2\n", "line 3: ends before its text"),
         ("a.parquet", parquet()[:-20], "a.parquet is truncated"),
         ("missing.txt", None, "no such file"),
     ],

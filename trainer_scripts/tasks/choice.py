@@ -10,15 +10,32 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tokenization.columns import (
+    TEXT_NAMES,
+    Columns,
+    as_structure,
+    as_text,
+    cell,
+    given,
+    listed,
+    not_found,
+    obvious,
+    plain,
+)
 from tokenization.errors import InputError
-from tokenization.tables import Row, Table
+from tokenization.rows import Row, Table
 
-from .columns import TEXT_NAMES, Columns, as_structure, as_text, cell, given, listed, not_found, obvious, plain
 from .labels import label_key, label_text
 from .metrics import Scores, majority_share
 from .task import Encoded, Example, Task
 
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
+
+
+class Asked(str):
+    """A passage with its question after it."""
+
+    ending = ""
 
 
 class Choice(Task):
@@ -49,7 +66,12 @@ class Choice(Task):
                 raise InputError(f"{row.place}: has no list of two or more choices. Give --choices their columns.")
         texts = super().inputs(row, columns)
         choices = [as_text(value, row, columns.choices[0]).strip() for value in values]
-        return (" ".join(texts), choices) if texts and all(choices) else None
+        if not texts or not all(choices):
+            return None
+        asked = Asked(" ".join(texts))
+        # Of two texts, the shorter is the question.
+        asked.ending = f" {texts[1]}" if texts[1:] and len(texts[1]) < len(texts[0]) else ""
+        return asked, choices
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
         assert columns.label and columns.choices
@@ -92,8 +114,12 @@ class Choice(Task):
         return best[0]
 
     def encode(self, inputs: tuple[str, list[str]]) -> Encoded:
-        sequences, cuts = zip(*(self.encoder.fitted(inputs[0], choice) for choice in inputs[1]), strict=True)
+        ending = getattr(inputs[0], "ending", "")
+        sequences, cuts = zip(*(self.encoder.fitted(inputs[0], choice, ending) for choice in inputs[1]), strict=True)
         return Encoded(list(sequences), any(cuts))
+
+    def as_first_released(self, inputs: tuple[str, list[str]]) -> tuple[str, list[str]]:
+        return str(inputs[0]), inputs[1]
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences, "labels": example.target}]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from tokenization.columns import Columns, as_structure, cell, is_blank, listed
 from tokenization.errors import InputError
-from tokenization.tables import Row, Table
+from tokenization.rows import Row, Table
 
-from .columns import Columns, as_structure, cell, is_blank, listed
 from .encoding import TextEncoder
 from .labels import LabelIds, collect_labels, label_key, label_text
 from .metrics import Scores, class_scores, label_set_scores
@@ -52,10 +52,13 @@ class Classify(Task):
     def _learn(self, sets: list[list[str]], several: bool, rows: list[Row], table: Table) -> None:
         self.multi_label = several and any(len(names) != 1 for names in sets)
         self.has_one_class = not self.multi_label
+        if self.multi_label:
+            odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
+            table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
         self.labels = collect_labels((name for names in sets for name in names), table.notes)
         if len(self.labels) < 2:
             raise InputError(
-                f"{table.source}: from {rows[0].place.rpartition(', ')[2]} to the end, there is only one class "
+                f"{table.source}: from {rows[0].line} to the end, there is only one class "
                 f"({listed(self.labels)}). Add rows of another class, or check --label."
             )
         counts = Counter(label_key(name) for names in sets for name in names)
@@ -69,7 +72,7 @@ class Classify(Task):
             table.notes.append(f"{len(self.labels):,} numbers are taken as classes; for amounts, use --task regress")
         if single:
             first = next(row for row, names in zip(rows, sets, strict=True) if set(names) & set(single))
-            table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.place.rpartition(', ')[2]}")
+            table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.line}")
 
     def _label_sets(self, rows: list[Row], table: Table, columns: Sequence[str]) -> tuple[list[list[str]], bool]:
         """Each row's labels, and whether the file's layout allows several."""
@@ -80,13 +83,16 @@ class Classify(Task):
         if separator := self._separator({value.strip() for value in values if isinstance(value, str)}):
             table.notes.append(f"labels are separated by {separator!r}")
             values = [value.split(separator) if isinstance(value, str) and value.strip() else value for value in values]
+        several = any(isinstance(value, list) for value in values)
+        if several and (blank := [row for row, value in zip(rows, values, strict=True) if is_blank(value)]):
+            raise InputError(f"{blank[0].place}: has no label in column {column!r}. Fill it in, or write [] for none.")
         sets = [
             [label_text(item, row, column, table) for item in value if not is_blank(item)]
             if isinstance(value, list)
             else [label_text(value, row, column, table)]
             for row, value in zip(rows, values, strict=True)
         ]
-        return sets, any(isinstance(value, list) for value in values)
+        return sets, several
 
     def _separator(self, cells: set[str]) -> str | None:
         """A sign that joins labels which also occur apart. The commas in "Yes, very" and "2,5" do not."""

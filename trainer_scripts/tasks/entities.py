@@ -10,7 +10,7 @@ UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 WORD = regex.compile(
     rf"https?://\S*[\w/]|\d+(?:[.,:]\d+)+|(?<=\w)['’](?:s|re|ve|ll|d|m)\b|[@#]?[\w--{UNSPACED}]+|(?=\S)\X", regex.V1
 )
-PREFIXED = regex.compile(r"([BIESUL])[-_](.+)|([BI])", regex.IGNORECASE)
+PREFIXED = regex.compile(r"([BIESULMW])[-_](.+)|([BI])", regex.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -29,7 +29,7 @@ def marks_entities(tag_set: Sequence[str]) -> bool:
 
 
 def entity_spans(tags: Sequence[str]) -> list[Span]:
-    """Word ranges under IO, BIO, BIOES or BILOU. As in CoNLL's scorer, a stray I- opens an entity."""
+    """Word ranges under IO, BIO, BIOES, BMES or BILOU. As in CoNLL's scorer, a stray I- opens an entity."""
     spans: list[Span] = []
     is_open = False
     for number, tag in enumerate(tags):
@@ -38,9 +38,9 @@ def entity_spans(tags: Sequence[str]) -> list[Span]:
             continue
         match = PREFIXED.fullmatch(tag)
         prefix, kind = ((match[1] or match[3]).upper(), match[2] or "entity") if match else ("I", tag)
-        if is_open and prefix in "IEL" and spans[-1].kind == kind:
+        if is_open and prefix in "IMEL" and spans[-1].kind == kind:
             spans[-1] = spans[-1]._replace(end=number + 1)
         else:
             spans.append(Span(kind, number, number + 1))
-        is_open = prefix in "BI"
+        is_open = prefix in "BIM"
     return spans

@@ -6,11 +6,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from tokenization.columns import is_blank, listed
 from tokenization.errors import InputError
 from tokenization.json_files import without_half_pairs
-from tokenization.tables import Row, Table
-
-from .columns import is_blank, listed
+from tokenization.rows import Row, Table
 
 
 def missing_label(row: Row, column: str) -> InputError:
@@ -28,9 +27,9 @@ def label_text(value: object, row: Row, column: str, table: Table) -> str:
 
 
 def label_key(label: str) -> str:
-    """Equal for spellings of one label. pandas writes 1 as 1.0, but 007 is not 7."""
+    """Equal for spellings of one label. pandas writes 1 as 1.0, but 007 is not 7, and 1,000 is not 1."""
     folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0+$|(?<=\w)\.$", r"\1", folded)
+    return re.sub(r"^(-?\d+)[.,](0|00|0000+)$|(?<=\w)\.$", r"\1", folded)
 
 
 def collect_labels(labels: Iterable[str], notes: list[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """Extractive question answering, over sliding windows. `<s>` stands for no answer in this window."""
 
+import re
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -9,18 +11,33 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tokenization.columns import Columns, as_text, cell, not_found, obvious, text_in
 from tokenization.errors import InputError
-from tokenization.tables import Row, Table, TableReading
+from tokenization.rows import Row, Table
+from tokenization.tables import TableReading
 
-from .columns import Columns, not_found, obvious, text_in
 from .encoding import windows
 from .metrics import Scores, answer_scores
+from .reader import whole
 from .squad import read_answers, unnest_squad
 from .task import Encoded, Example, Task
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
 CONTEXT_NAMES = ["context", "passage", "paragraph", "text"]
+
+
+class Context(str):
+    """The model reads a spreadsheet's "\\r\\n" as "\\n", and offsets count in the cell as it was `typed`."""
+
+    typed = ""
+
+    def as_typed(self, found: dict[str, Any]) -> dict[str, Any]:
+        if found["start"] is None or len(self.typed) <= len(self):
+            return found
+        breaks = [match.start() - n for n, match in enumerate(re.finditer("\r\n", self.typed))]
+        start, end = (found[side] + bisect_left(breaks, found[side]) for side in ("start", "end"))
+        return found | {"answer": self.typed[start:end], "start": start, "end": end}
 
 
 @dataclass
@@ -38,8 +55,8 @@ class QuestionAnswering(Task):
     label_names = [["answers", "answer", "answertext"]]
     weight_decay = 0.01
 
-    def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
-        return super().open_table(argument, replace(reading, unnest=unnest_squad), purpose)
+    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+        return super().open_table(argument, replace(reading, unnest=unnest_squad), flags, purpose)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         if not flags.text_pair:
@@ -52,7 +69,8 @@ class QuestionAnswering(Task):
     def inputs(self, row: Row, columns: Columns) -> list[str] | None:
         assert columns.text and columns.text_pair
         # Offsets count from the start of the context as it was given.
-        question, context = text_in(row, columns.text).strip(), text_in(row, columns.text_pair)
+        question, context = text_in(row, columns.text).strip(), Context(whole(text_in(row, columns.text_pair), row))
+        context.typed = as_text(cell(row, columns.text_pair), row, columns.text_pair)
         return [question, context] if question and context else None
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
@@ -73,12 +91,12 @@ class QuestionAnswering(Task):
             self.remembered.always_answers = all(example.target for example in examples)
 
     def encode(self, inputs: list[str]) -> Encoded:
-        question, context = (self.encoder.encode(text) for text in inputs)
-        asked, ids = question.ids[: min(LONGEST_QUESTION, (self.encoder.max_length - 4) // 2)], context.ids
+        question, context = self.encoder.opening(inputs[0]), self.encoder.encode(inputs[1])
+        asked, ids = question[: min(LONGEST_QUESTION, (self.encoder.max_length - 4) // 2)], context.ids
         parts = [seen for seen, _ in windows(len(ids), self.encoder.max_length - 4 - len(asked))]
         return Encoded(
             [self.encoder.joined(asked, ids[seen.start : seen.stop]) for seen in parts],
-            truncated=len(asked) < len(question.ids),
+            truncated=len(asked) < len(question),
             layout=Windows(len(asked) + 3, [seen.start for seen in parts], np.array(context.offsets).reshape(-1, 2)),
         )
 
@@ -101,14 +119,15 @@ class QuestionAnswering(Task):
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
     def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
-        return _best_answer(inputs[1], encoded, outputs, may_abstain=not self.remembered.always_answers)
+        found = _best_answer(inputs[1], encoded, outputs, may_abstain=not self.remembered.always_answers)
+        return inputs[1].as_typed(found) if isinstance(inputs[1], Context) else found
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         unanswerable = fmean(not example.target for example in examples)
         scores = [
             answer_scores(
                 [answer.text for answer in example.target],
-                _best_answer(example.inputs[1], item, logits, may_abstain=unanswerable > 0)["answer"],
+                self.decode(example.inputs, item, logits)["answer"],
             )
             for example, item, logits in zip(examples, encoded, outputs, strict=True)
         ]

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
-from tokenization.errors import InputError
-from tokenization.tables import STANDARD_INPUT, Row, Table, TableReading, open_table, table_format
-
-from .columns import (
+from tokenization.columns import (
     LABEL_NAMES,
     PAIR_NAMES,
     TEXT_NAMES,
@@ -19,10 +16,16 @@ from .columns import (
     obvious,
     only_other,
     plain,
+    text_column,
     text_in,
 )
+from tokenization.errors import InputError
+from tokenization.rows import Row, Table
+from tokenization.tables import STANDARD_INPUT, TableReading, open_table
 
 SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
+# In characters, for a task that reads a text to its end. "War and Peace" has 3.2 million.
+LONGEST_WHOLE_TEXT = 5_000_000
 
 
 @dataclass
@@ -57,7 +60,7 @@ class Reader:
             by_number=lambda cells: by_number or (not flags.text and self._is_like_training_rows(cells)),
             splits=SPLITS[purpose],
         )
-        table = self.open_table(argument, reading, purpose)
+        table = self.open_table(argument, reading, flags, purpose)
         columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
         if len(set(columns.names())) < len(columns.names()):
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Check the flags.")
@@ -66,9 +69,8 @@ class Reader:
             self.remembered.numbered_columns = len(table.columns) if table.header == "none" else None
         return table, columns
 
-    def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
-        form = table_format(argument)
-        return open_table(argument, reading, "TSV" if form == "text" and purpose != "predict" else form)
+    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+        return open_table(argument, reading, labelled=purpose != "predict")
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         label = [given(table, "--label", name) for name in flags.label or []] if labelled else []
@@ -124,9 +126,7 @@ class Reader:
         if not text and not pair and (not trained_on or trained_on["text_pair"]):
             pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
             text, pair = next(filter(all, pairs), (None, None))
-        text = text or obvious(table, self.text_names, [*taken, pair]) or only_other(table, [*taken, pair], True)
-        if text is None:
-            raise not_found(table, "--text", "has no obvious text column")
+        text = text or text_column(table, None, [*taken, pair], self.text_names)
         if pair is None and trained_on.get("text_pair"):
             raise not_found(table, "--text-pair", "has no obvious second text, and the model takes pairs")
         return text, pair
@@ -134,3 +134,14 @@ class Reader:
 
 class SingleTexts(Reader):
     pair_names = ()
+
+
+class WholeTexts(SingleTexts):
+    def inputs(self, row: Row, columns: Columns) -> Any:
+        return (texts := super().inputs(row, columns)) and [whole(texts[0], row)]
+
+
+def whole(text: str, row: Row) -> str:
+    if len(text) > LONGEST_WHOLE_TEXT:
+        raise InputError(f"{row.place}: has over {LONGEST_WHOLE_TEXT:,} characters, the limit here. Split the text.")
+    return text

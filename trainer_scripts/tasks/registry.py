@@ -4,11 +4,11 @@ from argparse import Namespace
 
 from transformers import PreTrainedConfig
 
+from tokenization.columns import Columns
 from tokenization.errors import InputError
 
 from .choice import Choice
 from .classify import Classify
-from .columns import Columns
 from .qa import QuestionAnswering
 from .regress import Regress
 from .tag import Tag

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokenization.columns import as_structure, as_text, cell, is_blank
 from tokenization.errors import InputError
 from tokenization.json_files import Record
-from tokenization.tables import Row
+from tokenization.rows import Row
 
-from .columns import as_structure, as_text, cell, is_blank
 from .labels import label_key
 
 

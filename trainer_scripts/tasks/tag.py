@@ -3,27 +3,26 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from modeling_roberta_repro.losses import IGNORED
-from tokenization.conll_files import open_conll
+from tokenization.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
 from tokenization.errors import InputError
-from tokenization.files import read_lines
-from tokenization.tables import Row, Table, TableReading, open_table, table_format
+from tokenization.rows import Row, Table
+from tokenization.tables import TableReading
 
-from .columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed
+from .annotations import character_spans, holds_spans, tags_of, word_spans
 from .encoding import windows
 from .entities import Span, entity_spans, marks_entities, split_words
-from .labels import LabelIds, collect_labels, label_text, missing_label
+from .labels import LabelIds, collect_labels, label_key, label_text, missing_label
 from .metrics import Scores, class_scores, majority_share, overlap_scores
+from .reader import whole
+from .tag_files import WORD_NAMES, open_tagged
 from .task import Encoded, Example, Task
-
-CONLL_SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio"}
 
 
 @dataclass
@@ -40,59 +39,50 @@ class Words:
 class Tag(Task):
     name, head = "tag", "ForTokenClassification"
     adds = ("entities",)
-    text_names = [["tokens", "words", "form", "token", "word"], *TEXT_NAMES]
+    text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
-    label_names = [["tags", "labels", "tag", "label"], ["nertags", "ner"], ["upos"], ["postags", "pos"]]
+    label_names = [
+        ["tags", "labels", "tag", "label"],
+        ["nertags", "ner"],
+        ["entities", "spans"],
+        ["upos"],
+        ["postags", "pos"],
+    ]
     rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
 
     @property
     def chosen_by(self) -> str:
         return "f1" if marks_entities(self.labels) else "accuracy"
 
-    def open_table(self, argument: str, reading: TableReading, purpose: str) -> Table:
-        form, path = table_format(argument), Path(argument).expanduser()
-        named_so = form == "text" and CONLL_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
-        if named_so or (form in ("text", "TSV") and (purpose != "predict" or self._is_tagged(path, reading))):
-            return open_conll(path, reading)
-        return open_table(argument, reading, form)
+    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+        return open_tagged(argument, reading, flags.text, self.labels if purpose == "predict" else None)
 
-    def _is_tagged(self, path: Path, reading: TableReading) -> bool:
-        lines = [line.split() for line in itertools.islice(read_lines(path, reading.encoding), 50) if line.strip()]
-        return 2 * sum(len(fields) > 1 and fields[-1] in self.labels for fields in lines) > len(lines)
-
-    def examples(self, table: Table, columns: Columns) -> list[Example]:
-        assert columns.text
-        for row in table.rows():
-            if not isinstance(as_structure(cell(row, columns.text)), list):
-                raise InputError(
-                    f"{row.place}: column {columns.text!r} is not a list of words. Use CoNLL, or JSON Lines like "
-                    '{"tokens": ["Ada", "left"], "tags": ["B-person", "O"]}.'
-                )
-        return super().examples(table, columns)
+    def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
+        # Beside spans of characters, as in Prodigy's files, the words are not the text.
+        spans = [name for name in table.columns if any(holds_spans(row.values.get(name)) for row in table.sample)]
+        if spans and not flags.text:
+            flags = replace(flags, text=obvious(table, TEXT_NAMES))
+        if labelled and not flags.label and len(spans) == 1 and not obvious(table, self.label_names):
+            flags = replace(flags, label=spans)
+        return super().find_columns(table, flags, labelled)
 
     def inputs(self, row: Row, columns: Columns) -> Words | None:
         assert columns.text
         value = cell(row, columns.text)
-        listed_words = value if columns.text == "text" else as_structure(value)
-        if isinstance(listed_words, list):
+        if isinstance(listed_words := _as_words(value, row, columns.text), list):
             words = Words.joined([as_text(word, row, columns.text) for word in listed_words])
         else:
-            words = Words(text := as_text(value, row, columns.text), split_words(text))
+            words = Words(text := whole(as_text(value, row, columns.text), row), split_words(text))
         return words if words.spans else None
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
-        assert columns.label
-        column, sentences = columns.label[0], []
-        for example, row in zip(examples, rows, strict=True):
-            tags = as_structure(cell(row, column))
-            if is_blank(tags):
-                raise missing_label(row, column)
-            tags = tags if isinstance(tags, list) else str(tags).split()
-            if len(tags) != len(example.inputs.spans):
-                raise InputError(
-                    f"{row.place}: has {len(example.inputs.spans)} words but {len(tags)} tags. Give each word one tag."
-                )
-            sentences.append([label_text(tag, row, column, table) for tag in tags])
+        assert columns.text and columns.label
+        column = columns.label[0]
+        if any(holds_spans(as_structure(cell(row, column))) for row in rows):
+            sentences = self._tags_of_spans(examples, rows, table, column)
+        else:
+            pairs = zip(examples, rows, strict=True)
+            sentences = [_tags_in(row, columns.text, column, len(x.inputs.spans), table) for x, row in pairs]
         if not self.labels:
             self.labels = collect_labels(itertools.chain.from_iterable(sentences), table.notes)
             if len(self.labels) < 2:
@@ -101,10 +91,33 @@ class Tag(Task):
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
 
+    def _tags_of_spans(self, examples: list[Example], rows: list[Row], table: Table, column: str) -> list[list[str]]:
+        found, widened = [], []
+        if bare := [row.line for row in rows if is_blank(cell(row, column))]:  # The tools leave the key out.
+            table.note(f"{len(bare):,} row(s) without {column!r} are taken to have no entity; the first is {bare[0]}")
+        for example, row in zip(examples, rows, strict=True):
+            words, value = example.inputs, as_structure(cell(row, column))
+            spans = character_spans([] if is_blank(value) else value, words.text, row.place)
+            of_words, cut = word_spans(spans, words.spans, words.text, row.place)
+            found.append(of_words)
+            widened += cut
+        if widened:
+            table.warnings.append(
+                f"{len(widened):,} span(s) cut a word, and are widened to whole words. The first is at {widened[0]}."
+            )
+        tags = [f"{prefix}-{span.kind}" for spans in found for span in spans for prefix in "BI"]
+        self.labels = self.labels or collect_labels(["O", *tags], table.notes)
+        known = set(map(label_key, self.labels))
+        return [tags_of(spans, len(x.inputs.spans), known) for spans, x in zip(found, examples, strict=True)]
+
     def encode(self, inputs: Words) -> Encoded:
         """The layout lists, for each window, where the words that it answers for begin."""
         # With its space, a word gets the tokens that it has in running text.
-        pieces = self.encoder.backend.encode_batch_fast([f" {inputs.text[start:end]}" for start, end in inputs.spans])
+        words, encode = (
+            [f" {inputs.text[start:end]}" for start, end in inputs.spans],
+            self.encoder.backend.encode_batch_fast,
+        )
+        pieces = (piece for start in range(0, len(words), 4096) for piece in encode(words[start : start + 4096]))
         ids, firsts = list[int](), set[int]()
         for piece in pieces:
             firsts.add(len(ids))
@@ -162,6 +175,26 @@ class Tag(Task):
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return set(example.target)
+
+
+def _as_words(value: object, row: Row, column: str) -> object:
+    """A line of text may look like a list. A table's cell has no other way to hold one."""
+    return value if column == "text" and not row.is_typed else as_structure(value)
+
+
+def _tags_in(row: Row, words_column: str, column: str, words: int, table: Table) -> list[str]:
+    if not isinstance(_as_words(cell(row, words_column), row, words_column), list):
+        raise InputError(
+            f"{row.place}: column {words_column!r} is not a list of words, and {column!r} has no spans. Use CoNLL, or "
+            'rows like {"tokens": ["Ada", "left"], "tags": ["B-who", "O"]} or {"text": "Ada left", "label": '
+            '[[0, 3, "who"]]}.'
+        )
+    if is_blank(tags := as_structure(cell(row, column))):
+        raise missing_label(row, column)
+    tags = tags if isinstance(tags, list) else str(tags).split()
+    if len(tags) != words:
+        raise InputError(f"{row.place}: has {words} words but {len(tags)} tags. Give each word one tag.")
+    return [label_text(tag, row, column, table) for tag in tags]
 
 
 def _word_logits(encoded: Encoded, outputs: list[Tensor]) -> Tensor:

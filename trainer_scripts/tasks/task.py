@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tokenization.columns import Columns
 from tokenization.errors import InputError
-from tokenization.tables import Row, Table
+from tokenization.rows import Row, Table
 
-from .columns import Columns
 from .encoding import TextEncoder
 from .labels import label_key
 from .metrics import Scores
@@ -50,7 +50,7 @@ class Task(Reader, ABC):
         self.encoder = encoder
         self.labels = [str(config.id2label[n]) for n in range(config.num_labels)] if config else []
         stored = dict(getattr(config, CONFIG_FIELD, None) or {})
-        if stored.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        if stored.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise InputError("This model was fine-tuned by a later release. Upgrade roberta-repro.")
         super().__init__(Remembered(**stored))
         self.is_foreign = config is not None and not stored
@@ -80,6 +80,10 @@ class Task(Reader, ABC):
     def encode(self, inputs: Any) -> Encoded:
         ids, truncated = self.encoder.fitted(*inputs)
         return Encoded([ids], truncated)
+
+    def as_first_released(self, inputs: Any) -> Any:
+        """Inputs that `encode` cuts as the first release did."""
+        return inputs
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences[0], "labels": example.target}]

@@ -1,4 +1,4 @@
-"""Finding the columns that a task needs, and reading their cells."""
+"""Finding a table's columns, by one rule for corpora and tasks, and reading their cells."""
 
 import ast
 import json
@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tokenization.errors import InputError
-from tokenization.json_files import without_half_pairs
-from tokenization.tables import Row, Table
+from .errors import InputError
+from .json_files import without_half_pairs
+from .rows import Row, Table, Unusable
 
 # Usual names, as `plain` spells them. A name in an earlier group wins over those in later ones.
 Names = Sequence[Sequence[str]]
 TEXT_NAMES: Names = [
     ["text"],
-    ["sentence", "review", "reviewtext", "content", "body", "tweet", "comment", "commenttext", "message", "document"],
+    ["sentence", "content", "body", "document"],
+    ["review", "reviewtext", "tweet", "comment", "commenttext", "message", "paragraph", "article", "rawcontent"],
 ]
 PAIR_NAMES = [
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")),
@@ -28,6 +29,8 @@ LABEL_NAMES: Names = [
     ["label", "labels"],
     ["goldlabel", "target", "class", "category", "sentiment", "intent", "quality", "isduplicate", "score", "rating"],
 ]
+STRUCTURE = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
+LONGEST_STRUCTURE = 1_000_000  # Python's parser takes hundreds of bytes for each character.
 LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?""")
 
 
@@ -46,7 +49,7 @@ class Columns:
     def described(self) -> str:
         chosen = ((field.name.replace("_", " "), getattr(self, field.name)) for field in fields(self))
         return "; ".join(
-            f"{role}: {listed([name] if isinstance(name, str) else name)}" for role, name in chosen if name
+            f"{role} from column {listed([name] if isinstance(name, str) else name)}" for role, name in chosen if name
         )
 
 
@@ -71,7 +74,10 @@ def named(table: Table, wanted: str) -> str | None:
 
 
 def given(table: Table, flag: str, wanted: str) -> str:
-    if (name := named(table, wanted)) is None:
+    name = named(table, wanted)
+    if name is None and table.form.startswith("JSON") and not table.is_stream:  # A key may first occur in any row.
+        name = next((wanted for row in table.rows() if wanted in row.values), None)
+    if name is None:
         raise not_found(table, flag, f"has no single column {wanted!r}")
     return name
 
@@ -90,13 +96,25 @@ def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) ->
         cells = [row.values[name] for row in table.sample if not is_blank(row.values.get(name))]
         is_text = any(isinstance(cell, str) and re.search(r"[^\W\d]", cell) for cell in cells)
         counts_rows = re.search(r"(^|[\W_])(id|idx|index|unnamed.*)$|^\d+$", name.casefold())
-        if name not in taken and cells and not counts_rows and (is_text or not holding_text):
+        if (
+            name not in taken
+            and cells
+            and (not counts_rows or len(table.columns) == 1)
+            and (is_text or not holding_text)
+        ):
             left.append(name)
     return left[0] if len(left) == 1 else None
 
 
+def text_column(table: Table, wanted: str | None, taken: Sequence[str | None] = (), usual: Names = TEXT_NAMES) -> str:
+    name = given(table, "--text", wanted) if wanted else obvious(table, usual, taken) or only_other(table, taken, True)
+    if name is None:
+        raise not_found(table, "--text", "has no obvious text column")
+    return name
+
+
 def not_found(table: Table, flag: str, cause: str) -> InputError:
-    if table.form in ("text", "standard input") and table.columns == ["text"]:
+    if table.form == "text":
         return InputError(f"{table.source} {cause}. It has plain lines: give a table or JSON Lines instead.")
     numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
     what = "each one's name" if flag == "--choices" else "a name"
@@ -104,14 +122,20 @@ def not_found(table: Table, flag: str, cause: str) -> InputError:
 
 
 def is_blank(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN too.
+    return value is None or value != value or (isinstance(value, str) and (not value or value.isspace()))  # NaN too.
+
+
+def is_paragraphs(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def cell(row: Row, column: str) -> Any:
     """The keys of JSON objects may change their spelling from row to row."""
-    if column in row.values:
-        return row.values[column]
-    return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
+    if column not in row.values:
+        return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
+    if isinstance(value := row.values[column], Unusable):
+        raise InputError(f"{row.place}: column {column!r} {value.reason}")
+    return value
 
 
 def as_text(value: object, row: Row, column: str) -> str:
@@ -123,12 +147,13 @@ def as_text(value: object, row: Row, column: str) -> str:
 
 
 def text_in(row: Row, column: str) -> str:
-    return as_text(cell(row, column), row, column)
+    text = as_text(cell(row, column), row, column)
+    return re.sub(r"\r\n?", "\n", text) if row.is_typed else text
 
 
 def as_structure(value: Any) -> Any:
     """A list or a mapping, also one that was written into a text cell as JSON or as Python shows it."""
-    if isinstance(value, str) and re.fullmatch(r"\s*(\[.*\]|\{.*\})\s*", value, re.DOTALL):
+    if isinstance(value, str) and len(value) <= LONGEST_STRUCTURE and STRUCTURE.fullmatch(value):
         # NumPy leaves the commas out, and Python would read ['a' 'b'] as one string.
         with_commas = re.sub(LIST_ITEM, lambda item: item[1] + (", " if item[2] else ""), value)
         attempts: list[tuple[Callable[[str], Any], str]] = [(json.loads, value), (ast.literal_eval, with_commas)]

@@ -1,0 +1,156 @@
+"""What sentence-transformers keeps beside an encoder: how its states become one vector, or its logit a score.
+
+Shapes: S = texts, L = padded length, D = hidden size.
+"""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+
+from tokenization.errors import InputError, first_line
+
+MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
+ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# From states [S, L, D], which are zero where the mask [S, L, 1] is. Older checkpoints join them in this order.
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
+    "mean": lambda states, mask: states.sum(1) / mask.sum(1),
+    "mean_sqrt_len_tokens": lambda states, mask: states.sum(1) / mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: (states * mask.cumsum(1)).sum(1) / (mask * mask.cumsum(1)).sum(1),
+    "lasttoken": lambda states, mask: states[range(len(states)), mask.sum((1, 2)) - 1],
+}
+Step = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class SentenceModules:
+    """The defaults are for a model that has none."""
+
+    poolings: list[str] = field(default_factory=lambda: ["mean"])
+    steps: list[Step] = field(default_factory=list)
+    max_length: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+    dimensions: int | None = None
+
+    def vectors(self, states: Tensor, mask: Tensor) -> Tensor:
+        vectors = torch.cat([POOLINGS[name](states, mask[:, :, None]) for name in self.poolings], dim=1).cpu()
+        for step in self.steps:
+            vectors = step(vectors)
+        return vectors[:, : self.dimensions]
+
+
+def load_modules(name: str) -> SentenceModules:
+    if not (listed := _listed(name)):
+        return SentenceModules()
+    kinds = [_kind(module) for module in listed]
+    pooled = kinds[:2] == ["Transformer", "Pooling"] and not listed[0]["path"]
+    if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
+        raise _cannot_run(name, f"the modules {', '.join(kinds)}")
+    own, pooling = _settings(name, OWN_SETTINGS), _settings(name, f"{listed[1]['path']}/config.json")
+    encoder: dict[str, Any] = next(filter(None, (_settings(name, file) for file in ENCODER_SETTINGS)), {})
+    marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
+    modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
+    modes = [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else named
+    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    if not set(modes) <= set(POOLINGS) or (prompt and not pooling.get("include_prompt", True)):
+        raise _cannot_run(name, f"a Pooling module with {pooling}")
+    steps = [_step(name, module) for module in listed[2:] if _kind(module) != "Dropout"]
+    lower_case = bool(encoder.get("do_lower_case"))
+    return SentenceModules(modes, steps, encoder.get("max_seq_length"), lower_case, prompt, own.get("truncate_dim"))
+
+
+def score_activation(name: str, config: PreTrainedConfig) -> Step | None:
+    """What turns a cross-encoder's logit into its library's score. That is a sigmoid unless the model names another."""
+    own, in_config = _settings(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
+    older = getattr(config, "sbert_ce_default_activation_function", None)
+    if path := own.get("activation_fn") or in_config.get("activation_fn") or older:
+        return _activation(name, path)
+    return torch.sigmoid if name.startswith("cross-encoder/") or own.get("model_type") == "CrossEncoder" else None
+
+
+def copy_modules(name: str, folder: Path) -> None:
+    files = [MODULES, OWN_SETTINGS, *ENCODER_SETTINGS]
+    for path in filter(None, (module["path"] for module in _listed(name))):
+        (folder / path).mkdir(parents=True, exist_ok=True)
+        inside = [file.name for file in Path(name, path).glob("*") if file.is_file()] or ["config.json", *WEIGHTS]
+        files += [f"{path}/{file}" for file in inside]
+    for file in files:
+        if found := _find(name, file):
+            shutil.copyfile(found, folder / file)
+
+
+def _step(name: str, module: dict[str, str]) -> Step:
+    kind, settings = _kind(module), _settings(name, f"{module['path']}/config.json")
+    if {settings.get(f"module_{side}_name") for side in ("input", "output")} - {None, "sentence_embedding"}:
+        raise _cannot_run(name, f"a {kind} module with {settings}")
+    if kind == "Normalize":
+        return functional.normalize
+    if not (file := next(filter(None, (_find(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
+        raise InputError(f"{name} lacks the weights of its module {module['path']}. Copy or download it again.")
+    weights = {key: weight.float() for key, weight in load_state_dict(file).items()}
+    if kind == "LayerNorm":
+        return lambda x: functional.layer_norm(x, x.shape[1:], weights["norm.weight"], weights["norm.bias"])
+    activation = _activation(name, settings.get("activation_function", "torch.nn.Tanh"))
+
+    def dense(vectors: Tensor) -> Tensor:
+        output = activation(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
+        if not settings.get("use_residual"):
+            return output
+        return output + (vectors @ weights["residual.weight"].T if "residual.weight" in weights else vectors)
+
+    return dense
+
+
+def _activation(name: str, path: str) -> Step:
+    kind = path.rpartition(".")[2]
+    if not path.startswith("torch.nn.") or kind not in ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU"):
+        raise _cannot_run(name, f"the activation {path}")
+    activation: nn.Module = getattr(nn, kind)()
+    return activation
+
+
+def _kind(module: dict[str, str]) -> str:
+    return module["type"].rpartition(".")[2] if module["type"].startswith("sentence_transformers.") else module["type"]
+
+
+def _listed(name: str) -> list[dict[str, str]]:
+    listed = list(_settings(name, MODULES))
+    for module in listed:
+        path = module.get("path") if isinstance(module, dict) and isinstance(module.get("type"), str) else None
+        if not isinstance(path, str) or Path(path).anchor or ".." in Path(path).parts:
+            raise InputError(f"{name}: {MODULES} lists {module!r}, which is no module in its folder. Correct it.")
+    return listed
+
+
+def _settings(name: str, file: str) -> Any:
+    try:
+        return json.loads(Path(found).read_bytes()) if (found := _find(name, file)) else {}
+    except ValueError as error:
+        raise InputError(f"{name}: {file} is damaged ({first_line(error)}). Copy or download it again.") from None
+
+
+def _find(name: str, file: str) -> str | None:
+    # Offline, a file that is not in the cache counts as absent.
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    found: str | None = cached_file(name, file, **lenient)
+    return found
+
+
+def _cannot_run(name: str, what: str) -> InputError:
+    return InputError(
+        f"{name} has {what}, which cannot be run here. Use it with sentence-transformers, or give `embed` a "
+        "--pooling to set its modules aside."
+    )
