@@ -14,7 +14,8 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from .allocator import keep_freed_memory
 from .finetuning import Finetuning, best_entry
-from .finetuning_data import digest, first_digest, read_data
+from .finetuning_data import read_data
+from .finetuning_digests import first_tokens_digest, tokens_digest
 from .finetuning_model import check_can_use_lora, restored, with_adapters, with_task_head
 from .finetuning_plan import FinetuningPlan, make_plan, requested_settings
 from .guarded_trainer import History
@@ -76,12 +77,16 @@ def _set_up(
     data = read_data(task, options)
     model, model_digest = with_task_head(options.model, task, options.seed or 0)
     plan = make_plan(options, fields, task, data, config, model_digest, processes.count)
-    record = RunRecord(requested_settings(options, fields, plan), plan, digest(data.rows))
+    record = RunRecord(requested_settings(options, fields, plan), plan, tokens_digest(data.rows))
 
     earlier = processes.on_first(lambda: read_run_record(folder, FinetuningPlan))
     if earlier and earlier.is_resumed_by(record, folder):
         has_begun = not earlier.results and folder.checkpoints()
-        if has_begun and earlier.data_digest != record.data_digest and earlier.data_digest != first_digest(task, data):
+        if (
+            has_begun
+            and earlier.data_digest != record.data_digest
+            and earlier.data_digest != first_tokens_digest(task, data.trained)
+        ):
             raise InputError(
                 f"{folder.path} holds a run that began with other tokens for these rows. Restore MODEL's tokenizer, "
                 "or give another --out."

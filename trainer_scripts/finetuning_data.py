@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from modeling_roberta_repro.losses import IGNORED
 from tokenization.errors import InputError
 from tokenization.tables import table_format
 
 from .data_order import Row
+from .finetuning_digests import digest, examples_digest
 from .inference import Batch, as_batch, padded
 from .results import say
 from .task_runs import read_examples
@@ -36,11 +36,11 @@ class FinetuningData:
 
 def read_data(task: Task, options: Namespace) -> FinetuningData:
     table, examples = read_examples(task, options.train, options, "train")
-    train_digest = digest([task.labels, *_contents(examples)])
+    train_digest = examples_digest(task, examples, with_labels=True)
     if options.eval:
         scored = read_examples(task, options.eval, options, "evaluate")[1]
-        seen = {ascii(example.inputs) for example in examples}
-        if shared := sum(ascii(example.inputs) in seen for example in scored):
+        seen = {task.spell_inputs(example.inputs) for example in examples}
+        if shared := sum(task.spell_inputs(example.inputs) in seen for example in scored):
             say(
                 f"warning: {shared:,} of the {len(scored):,} rows of --eval are in --train too, and flatter the scores."
             )
@@ -59,14 +59,8 @@ def read_data(task: Task, options: Namespace) -> FinetuningData:
         "train_truncated": truncated,
         "eval": _public_name(options.eval) if options.eval else "held out of the training file",
     }
-    eval_digest = digest(_contents(scored)) if options.eval else None
+    eval_digest = examples_digest(task, scored, with_labels=False) if options.eval else None
     return FinetuningData(rows, examples, scored, train_digest, eval_digest, tokens, report)
-
-
-def first_digest(task: Task, data: FinetuningData) -> str:
-    """Of the rows as the first release cut them, so that its runs resume."""
-    encoded = (task.encode(task.as_first_released(example.inputs)) for example in data.trained)
-    return digest([row for pair in zip(data.trained, encoded, strict=True) for row in task.training_rows(*pair)])
 
 
 def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -89,13 +83,6 @@ def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[E
     return [x for n, x in enumerate(examples) if n not in held], [x for n, x in enumerate(examples) if n in held]
 
 
-def digest(items: Sequence[object]) -> str:
-    hashed = xxhash.xxh3_128()
-    for item in items:
-        hashed.update(ascii(item).encode())
-    return hashed.hexdigest()
-
-
 def collate(rows: Sequence[Row], pad_token_id: int) -> Batch:
     sequences = [row["input_ids"] for row in rows]
     if isinstance(sequences[0][0], list):  # A sequence for each choice.
@@ -107,10 +94,6 @@ def collate(rows: Sequence[Row], pad_token_id: int) -> Batch:
         values = [row[name] for row in rows]
         batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
     return batch
-
-
-def _contents(examples: list[Example]) -> list[object]:
-    return [(example.inputs, example.target) for example in examples]
 
 
 def _public_name(argument: str) -> str:

@@ -8,8 +8,9 @@ from transformers import PreTrainedModel
 from modeling_roberta_repro.losses import IGNORED
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import Prepared
+from tokenization.rows import Row
 
-from .masked_blocks import MaskedBlocks, Row, RowPadder
+from .masked_blocks import MaskedBlocks, RowPadder
 from .processes import Processes
 
 # About 4,000 hidden tokens: a loss good to about 0.05, at a cost that a CPU can pay many times a run.

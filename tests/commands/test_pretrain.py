@@ -13,9 +13,10 @@ from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
 from tokenization.prepared import load_prepared
+from trainer_scripts.data_order import shuffled
 from trainer_scripts.held_out import HeldOut
 from trainer_scripts.initialisation import ACTIVE_LAYERS, OFFSETS, start_with_neighbours
-from trainer_scripts.masked_blocks import MaskedBlocks, shuffled
+from trainer_scripts.masked_blocks import MaskedBlocks
 from trainer_scripts.micro_batches import divide
 from trainer_scripts.new_tokens import add_new_tokens
 from trainer_scripts.processes import Processes

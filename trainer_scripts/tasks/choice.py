@@ -138,5 +138,8 @@ class Choice(Task):
         accuracy = fmean(int(torch.cat(logits).argmax()) == right for logits, right in zip(outputs, true, strict=True))
         return {"accuracy": accuracy, "majority_baseline": majority_share(true)}
 
+    def spell_inputs(self, inputs: tuple[str, list[str]]) -> str:
+        return f"({inputs[0]!a}, {list(inputs[1])!a})"
+
     def can_continue(self, config: PreTrainedConfig) -> bool:
         return True

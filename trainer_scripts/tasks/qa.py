@@ -19,7 +19,7 @@ from tokenization.tables import TableReading
 from .encoding import windows
 from .metrics import Scores, answer_scores
 from .reader import whole
-from .squad import read_answers, unnest_squad
+from .squad import Answer, read_answers, unnest_squad
 from .task import Encoded, Example, Task
 
 LONGEST_QUESTION = 64
@@ -137,8 +137,11 @@ class QuestionAnswering(Task):
     def can_continue(self, config: PreTrainedConfig) -> bool:
         return True
 
-    def group_of(self, example: Example) -> object:
-        return example.inputs[1]
+    def spell_target(self, target: list[Answer]) -> str:
+        return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"
+
+    def group_of(self, example: Example) -> str:
+        return ascii(example.inputs[1])
 
 
 def _best_answer(context: str, encoded: Encoded, outputs: list[Tensor], may_abstain: bool) -> dict[str, Any]:

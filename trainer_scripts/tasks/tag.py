@@ -173,6 +173,9 @@ class Tag(Task):
             },
         }
 
+    def spell_inputs(self, inputs: Words) -> str:
+        return f"Words(text={inputs.text!a}, spans={[(start, end) for start, end in inputs.spans]})"
+
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return set(example.target)
 

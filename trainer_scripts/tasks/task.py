@@ -104,9 +104,16 @@ class Task(Reader, ABC):
         """The labels that must not all be held out."""
         return ()
 
-    def group_of(self, example: Example) -> object:
+    def spell_inputs(self, inputs: Any) -> str:
+        """Stored digests are of these spellings, and choose the held-out rows. They must never change."""
+        return ascii(list(inputs))
+
+    def spell_target(self, target: Any) -> str:
+        return ascii(target)  # A number, or a list of them.
+
+    def group_of(self, example: Example) -> str:
         """Examples of one group are held out together."""
-        return example.inputs
+        return self.spell_inputs(example.inputs)
 
     def could_be_label(self, text: str) -> bool:
         """Blank, a number, a list, or known labels."""
