@@ -11,12 +11,12 @@ from pathlib import Path
 
 import datasets
 
+from tokenization.corpus.prepared import load_prepared
 from tokenization.errors import InputError
-from tokenization.prepared import load_prepared
 from tokenization.tokenizer_files import tokenizer_digest
-from trainer_scripts.held_out import HeldOut
-from trainer_scripts.loading import load_model
-from trainer_scripts.processes import Processes
+from trainer_scripts.checkpoints.loading import load_model
+from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.runs.processes import Processes
 
 
 def main() -> None:

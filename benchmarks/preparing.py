@@ -22,8 +22,8 @@ from pathlib import Path
 
 import psutil
 
-from tokenization.files import read_lines
-from tokenization.paragraphs import Paragraphs
+from tokenization.corpus.paragraphs import Paragraphs
+from tokenization.tables.lines import read_lines
 
 REFERENCE_CHARACTERS = 100_000_000
 
@@ -41,8 +41,8 @@ def make_input(source: Path, folder: Path, size: int) -> int:
 
 
 def run_command(arguments: list[str], results: Connection) -> None:
-    from trainer_scripts import text_commands
-    from trainer_scripts.parser import build_parser
+    from trainer_scripts.cli.parser import build_parser
+    from trainer_scripts.pretraining import prepare as text_commands
 
     options = build_parser().parse_args(arguments)
     started = time.perf_counter()  # After the imports, which the reference does not pay for either.

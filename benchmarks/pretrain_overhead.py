@@ -14,8 +14,8 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from trainer_scripts.allocator import use_huge_pages
 from trainer_scripts.cli import main
+from trainer_scripts.cli.allocator import use_huge_pages
 
 seconds: dict[str, float] = defaultdict(float)
 
@@ -39,7 +39,7 @@ def measure() -> None:
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer
 
-    from trainer_scripts.trainer import PretrainingTrainer
+    from trainer_scripts.pretraining.trainer import PretrainingTrainer
 
     clock(PretrainingTrainer, "train", "all")
     clock(PretrainingTrainer, "compute_loss", "bare step")

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import json
 import os
@@ -12,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from hypothesis import settings
+from support import task_files
 from support.text import QUICK, prose
 from transformers import AutoTokenizer
 
@@ -111,3 +113,26 @@ def pretrained(cli, corpus, tmp_path_factory):
     """A folder made by `pretrain` from raw text, and what the command printed."""
     out = tmp_path_factory.mktemp("pretrained")
     return out, cli("pretrain", corpus, "--out", out, *QUICK, "--steps", 150, "--json")
+
+
+@pytest.fixture(scope="session")
+def base(pretrained):
+    return pretrained[0]
+
+
+@pytest.fixture(scope="session")
+def tuned(cli, base, tmp_path_factory):
+    """By kind of data: the fine-tuned folder, its training file and the result."""
+
+    @functools.cache
+    def tune(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        file = task_files.write_rows(folder / "train.jsonl", getattr(task_files, f"{kind}_rows")())
+        flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", "2e-3", "--epochs", 8]
+        return (
+            folder / "model",
+            file,
+            cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json").json,
+        )
+
+    return tune

@@ -11,9 +11,9 @@ import regex
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, RobertaTokenizer
 
-from .corpus import CorpusText
+from .corpus.packing import literal_encoder
+from .corpus.text import CorpusText
 from .errors import InputError
-from .packing import literal_encoder
 
 OFFICIAL_VOCAB_SIZE = 50265
 DEFAULT_NEW_TOKENS = 8000

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tokenization.corpus import available_cores
+from tokenization.corpus.text import available_cores
 
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 

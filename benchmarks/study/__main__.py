@@ -8,9 +8,9 @@ from tqdm import tqdm
 from transformers import logging
 
 from tokenization.errors import InputError
-from trainer_scripts.allocator import keep_freed_memory
-from trainer_scripts.parser import at_least, minutes
-from trainer_scripts.recipes import FROM_SCRATCH
+from trainer_scripts.cli.allocator import keep_freed_memory
+from trainer_scripts.cli.parser import at_least, minutes
+from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 
 from .arms import QUESTIONS, Arm, arms_of
 from .folder import StudyFolder, add_corpus_and_out, run_resumably

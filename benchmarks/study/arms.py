@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE
+from trainer_scripts.pretraining.recipes import FAST_SMALL, PAPER_MASK_SHARE
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ from transformers import RobertaConfig, RobertaForMaskedLM, logging, set_seed
 
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
+from tokenization.corpus.prepared import Prepared, load_prepared
 from tokenization.errors import InputError
-from tokenization.prepared import Prepared, load_prepared
 from tokenization.tokenizer_files import save_tokenizer
 from trainer_scripts import cli
-from trainer_scripts.allocator import keep_freed_memory
-from trainer_scripts.clock import Clock
-from trainer_scripts.data_order import TrainingSteps
-from trainer_scripts.held_out import HeldOut
-from trainer_scripts.masked_blocks import MaskedBlocks, RowPadder
-from trainer_scripts.processes import Processes
-from trainer_scripts.recipes import FAST_SMALL, PAPER_MASK_SHARE
+from trainer_scripts.cli.allocator import keep_freed_memory
+from trainer_scripts.pretraining.clock import Clock
+from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
+from trainer_scripts.pretraining.recipes import FAST_SMALL, PAPER_MASK_SHARE
+from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.runs.order import TrainingSteps
+from trainer_scripts.runs.processes import Processes
 
 from .training import Scorer, train
 

@@ -5,7 +5,7 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.masking import Masker
-from trainer_scripts.data_order import Row, shuffled
+from trainer_scripts.runs.order import TrainingRow, shuffled
 
 from .arms import Arm
 
@@ -19,7 +19,7 @@ class Examples:
         self.blocks, self.masker, self.arm, self.seed = blocks, Masker(tokenizer, arm.mask_share), arm, seed
         self.end = tokenizer.sep_token_id
 
-    def __getitem__(self, item: int) -> Row:
+    def __getitem__(self, item: int) -> TrainingRow:
         epoch, place = divmod(item, len(self.blocks))
         block = shuffled(place, len(self.blocks), f"{self.seed} {epoch}")
         random = np.random.default_rng([self.seed, epoch % self.arm.masks if self.arm.masks else epoch, block])
@@ -38,7 +38,7 @@ class Examples:
         return [*ids[:cut], self.end, self.end, *source[cut:]], is_next
 
 
-class Steps(Dataset[Row | None]):
+class Steps(Dataset[TrainingRow | None]):
     """`examples` as `Trainer` reads them, `slots` to a step. A step with a smaller batch leaves some empty."""
 
     def __init__(self, examples: Examples, steps: int, batch_size: int) -> None:
@@ -51,7 +51,7 @@ class Steps(Dataset[Row | None]):
     def __len__(self) -> int:
         return self.steps * self.slots
 
-    def __getitem__(self, index: int) -> Row | None:
+    def __getitem__(self, index: int) -> TrainingRow | None:
         step, slot = divmod(index, self.slots)
         if (item := int(self.starts[step]) + slot) >= self.starts[step + 1]:
             return None

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from trainer_scripts.allocator import use_huge_pages
-from trainer_scripts.parser import at_least, minutes
-from trainer_scripts.recipes import FAST_SMALL
+from trainer_scripts.cli.allocator import use_huge_pages
+from trainer_scripts.cli.parser import at_least, minutes
+from trainer_scripts.pretraining.recipes import FAST_SMALL
 
 from . import contenders
 from .contenders import Outcome

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenization.corpus.prepared import Prepared
 from tokenization.folders import new_folder
-from tokenization.prepared import Prepared
-from trainer_scripts.data_order import Row
-from trainer_scripts.held_out import HeldOut
-from trainer_scripts.masked_blocks import RowPadder
-from trainer_scripts.recipes import FROM_SCRATCH, held_rate
-from trainer_scripts.saving import MODEL_MARKER, save_model
+from trainer_scripts.checkpoints.saving import MODEL_MARKER, save_model
+from trainer_scripts.pretraining.data import RowPadder
+from trainer_scripts.pretraining.recipes import FROM_SCRATCH, held_rate
+from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.runs.order import TrainingRow
 
 from .arms import Arm
 from .examples import Examples, Steps
@@ -69,7 +69,7 @@ class Runs:
         held = held_rate(steps, math.ceil(steps * self.recipe.warmup_share), 0.5) if arm.holds_rate else {}
         return {"learning_rate": rate, "max_steps": steps, **held}
 
-    def _collate(self, slots: Sequence[Row | None]) -> dict[str, Tensor]:
+    def _collate(self, slots: Sequence[TrainingRow | None]) -> dict[str, Tensor]:
         rows = [row for row in slots if row is not None]
         names = ("input_ids", "attention_mask", "labels")
         pieces = (zip(*(np.array_split(row[name], row["pieces"]) for name in names), strict=True) for row in rows)

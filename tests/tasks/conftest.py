@@ -1,36 +1,10 @@
-import functools
-
 import pytest
-from support import task_files
 from transformers import AutoConfig
 
-from trainer_scripts.parser import build_parser
-from trainer_scripts.task_runs import read_examples
+from trainer_scripts.cli.parser import build_parser
+from trainer_scripts.inference.predictor import read_examples
 from trainer_scripts.tasks.encoding import TextEncoder
 from trainer_scripts.tasks.registry import TASKS
-
-
-@pytest.fixture(scope="session")
-def base(pretrained):
-    return pretrained[0]
-
-
-@pytest.fixture(scope="session")
-def tuned(cli, base, tmp_path_factory):
-    """By kind of data: the fine-tuned folder, its training file and the result."""
-
-    @functools.cache
-    def tune(kind):
-        folder = tmp_path_factory.mktemp(kind)
-        file = task_files.write_rows(folder / "train.jsonl", getattr(task_files, f"{kind}_rows")())
-        flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", "2e-3", "--epochs", 8]
-        return (
-            folder / "model",
-            file,
-            cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json").json,
-        )
-
-    return tune
 
 
 @pytest.fixture(scope="session")

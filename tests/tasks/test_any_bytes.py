@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenization.columns import Columns
 from tokenization.errors import InputError
+from tokenization.tables.columns import Columns
 from trainer_scripts.tasks.registry import TASKS
 
 NAMES = ["text", "label", "tokens", "tags", "question", "context", "answers", "choices", "data", "annotations"]

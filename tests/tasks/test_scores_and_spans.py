@@ -8,13 +8,13 @@ from seqeval.metrics import f1_score
 from torchmetrics.functional.text import squad
 from transformers import AutoConfig, AutoTokenizer
 
-from trainer_scripts.finetuning_data import hold_out
+from trainer_scripts.finetuning.data import hold_out
 from trainer_scripts.tasks.classify import Classify
 from trainer_scripts.tasks.encoding import TextEncoder, windows
 from trainer_scripts.tasks.entities import split_words
 from trainer_scripts.tasks.metrics import answer_scores, class_scores
 from trainer_scripts.tasks.qa import QuestionAnswering
-from trainer_scripts.tasks.squad import Answer
+from trainer_scripts.tasks.qa_files import Answer
 from trainer_scripts.tasks.tag import Tag, Words
 from trainer_scripts.tasks.task import Example
 

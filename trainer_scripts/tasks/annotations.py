@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenization.errors import InputError
-from tokenization.json_files import Record, numbered_items, without_half_pairs
+from tokenization.tables.json_rows import Record, numbered_items, without_half_pairs
 
 from .entities import Span
 from .labels import label_key

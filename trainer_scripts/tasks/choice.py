@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tokenization.columns import (
+from tokenization.errors import InputError
+from tokenization.tables.columns import (
     TEXT_NAMES,
     Columns,
     as_structure,
@@ -22,8 +23,7 @@ from tokenization.columns import (
     obvious,
     plain,
 )
-from tokenization.errors import InputError
-from tokenization.rows import Row, Table
+from tokenization.tables.rows import Row, Table
 
 from .labels import label_key, label_text
 from .metrics import Scores, majority_share

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tokenization.columns import Columns, as_structure, cell, is_blank, listed
 from tokenization.errors import InputError
-from tokenization.rows import Row, Table
+from tokenization.tables.columns import Columns, as_structure, cell, is_blank, listed
+from tokenization.tables.rows import Row, Table
 
 from .encoding import TextEncoder
 from .labels import LabelIds, collect_labels, label_key, label_text

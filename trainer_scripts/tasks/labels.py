@@ -6,10 +6,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from tokenization.columns import is_blank, listed
 from tokenization.errors import InputError
-from tokenization.json_files import without_half_pairs
-from tokenization.rows import Row, Table
+from tokenization.tables.columns import is_blank, listed
+from tokenization.tables.json_rows import without_half_pairs
+from tokenization.tables.rows import Row, Table
 
 
 def missing_label(row: Row, column: str) -> InputError:

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tokenization.columns import Columns, as_text, cell, not_found, obvious, text_in
 from tokenization.errors import InputError
-from tokenization.rows import Row, Table
-from tokenization.tables import TableReading
+from tokenization.tables.columns import Columns, as_text, cell, not_found, obvious, text_in
+from tokenization.tables.opening import TableReading
+from tokenization.tables.rows import Row, Table
 
 from .encoding import windows
 from .metrics import Scores, answer_scores
+from .qa_files import Answer, read_answers, unnest_squad
 from .reader import whole
-from .squad import Answer, read_answers, unnest_squad
 from .task import Encoded, Example, Task
 
 LONGEST_QUESTION = 64

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
-from tokenization.columns import (
+from tokenization.errors import InputError
+from tokenization.tables.columns import (
     LABEL_NAMES,
     PAIR_NAMES,
     TEXT_NAMES,
@@ -19,9 +20,8 @@ from tokenization.columns import (
     text_column,
     text_in,
 )
-from tokenization.errors import InputError
-from tokenization.rows import Row, Table
-from tokenization.tables import STANDARD_INPUT, TableReading, open_table
+from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table
+from tokenization.tables.rows import Row, Table
 
 SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
 # In characters, for a task that reads a text to its end. "War and Peace" has 3.2 million.

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from transformers import PreTrainedConfig
 
-from tokenization.columns import Columns
 from tokenization.errors import InputError
+from tokenization.tables.columns import Columns
 
 from .choice import Choice
 from .classify import Classify

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tokenization.columns import LABEL_NAMES, Columns, cell
 from tokenization.errors import InputError
-from tokenization.rows import Row, Table
+from tokenization.tables.columns import LABEL_NAMES, Columns, cell
+from tokenization.tables.rows import Row, Table
 
 from .labels import label_text, read_numbers
 from .metrics import Scores, number_scores

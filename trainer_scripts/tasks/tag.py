@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from modeling_roberta_repro.losses import IGNORED
-from tokenization.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
 from tokenization.errors import InputError
-from tokenization.rows import Row, Table
-from tokenization.tables import TableReading
+from tokenization.tables.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
+from tokenization.tables.opening import TableReading
+from tokenization.tables.rows import Row, Table
 
 from .annotations import character_spans, holds_spans, tags_of, word_spans
 from .encoding import windows

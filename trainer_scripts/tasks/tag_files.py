@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tokenization.columns import as_structure, cell, is_blank, named, obvious, plain
-from tokenization.conll_files import open_conll
-from tokenization.files import read_lines
-from tokenization.rows import Row, Table
-from tokenization.tables import TableReading, open_table, table_format
+from tokenization.tables.columns import as_structure, cell, is_blank, named, obvious, plain
+from tokenization.tables.conll import open_conll
+from tokenization.tables.lines import read_lines
+from tokenization.tables.opening import TableReading, open_table, table_format
+from tokenization.tables.rows import Row, Table
 
 from .annotations import unnest_label_studio
 

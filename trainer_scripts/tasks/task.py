@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tokenization.columns import Columns
 from tokenization.errors import InputError
-from tokenization.rows import Row, Table
+from tokenization.tables.columns import Columns
+from tokenization.tables.rows import Row, Table
 
 from .encoding import TextEncoder
 from .labels import label_key

@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoTokenizer, RobertaTokenizer
+
+from tokenization import bpe
+from tokenization.corpus import text as corpus
+
+PORTUGUESE = "Não quero dizer nada sobre aquela manhã, quando todos saíram depressa.\n" * 40
+
+
+def test_the_trained_file_is_a_stock_roberta_tokenizer(tokenizer):
+    assert type(tokenizer) is RobertaTokenizer and (len(tokenizer), tokenizer.model_max_length) == (360, 512)
+    assert tokenizer.convert_tokens_to_ids(["<s>", "<pad>", "</s>", "<unk>", "<mask>"]) == [0, 1, 2, 3, 359]
+    assert tokenizer.decode(tokenizer("a", "b")["input_ids"]) == "<s>a</s></s>b</s>"
+    assert tokenizer.encode("a <mask>") == [0, tokenizer.convert_tokens_to_ids("a"), 359, 2]
+
+
+@given(st.text(st.characters(codec="utf-8")))
+def test_any_text_round_trips(tokenizer, text):
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    assert tokenizer.unk_token_id not in ids and tokenizer.decode(ids) == text
+
+
+def test_the_two_classic_files_encode_alike(tokenizer, tokenizer_folder):
+    classic = ByteLevelBPETokenizer(str(tokenizer_folder / "vocab.json"), str(tokenizer_folder / "merges.txt"))
+    assert classic.encode(PORTUGUESE).ids == tokenizer.encode(PORTUGUESE)[1:-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("सभी मनुष्यों को गौरव और अधिकारों के मामले में\n", "combining marks"),
+        ("人人生而自由在尊严和权利上一律平等他们赋有理性和良心。\n", "few spaces"),
+    ],
+)
+def test_scripts_that_suit_it_badly_get_a_warning(cli, tmp_path, text, warning):
+    (tmp_path / "a.txt").write_text(text * 9, encoding="utf-8")
+    outcome = cli("tokenizer", tmp_path / "a.txt", "--out", tmp_path / "out", "--json")
+    assert warning in outcome.err and "of 50,265 entries" in outcome.err
+    assert outcome.json["tokens_per_word"] > 1.5
+
+
+def test_extending_keeps_every_id_and_shortens_the_new_text(cli, tokenizer, tokenizer_folder, tmp_path):
+    (tmp_path / "pt.txt").write_text(PORTUGUESE, encoding="utf-8")
+    flags = ["--extend", tokenizer_folder, "--vocab-size", 390, "--json"]
+    report = cli("tokenizer", tmp_path / "pt.txt", "--out", tmp_path / "out", *flags).json
+    extended = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert len(extended) == 390 and tokenizer.get_vocab().items() <= extended.get_vocab().items()
+    assert report["tokens_per_word"] < 0.6 * report["tokens_per_word_before"]
+    assert extended.decode(extended.encode(PORTUGUESE)[1:-1]) == PORTUGUESE
+    assert extended.encode("a <mask>") == tokenizer.encode("a <mask>")
+
+
+def test_training_sees_a_bounded_sample_of_bounded_words(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARACTERS", 2000)
+    monkeypatch.setattr(bpe, "MOST_DISTINCT_BYTES", 5000)
+    (tmp_path / "a.txt").write_text("".join(map(str, range(20000))))
+    outcome = cli("tokenizer", tmp_path / "a.txt", "--out", tmp_path / "out")
+    assert "random sample of 6,000" in outcome.err
+    assert max(map(len, AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab())) <= bpe.LONGEST_WORD
+
+
+def test_impossible_sizes_are_refused(cli, tokenizer_folder, tmp_path):
+    cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 100).refused("261 or more")
+    cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 300, "--extend", tokenizer_folder).refused("total")

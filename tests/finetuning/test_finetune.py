@@ -1,0 +1,185 @@
+import os
+import re
+import shutil
+import signal
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from support.processes import WITHOUT_US, run_python
+from support.task_files import classify_rows, json_lines, write_rows
+from transformers import pipeline
+
+from trainer_scripts.finetuning import trainer as finetuning
+from trainer_scripts.runs.safeguards import Safeguards
+
+KINDS = {
+    "classify": "accuracy",
+    "multi_label": "f1",
+    "regress": "pearson",
+    "tag": "f1",
+    "qa": "f1",
+    "choice": "accuracy",
+}
+
+
+@pytest.fixture
+def tune(cli, base, tmp_path):
+    file = write_rows(tmp_path / "train.csv", classify_rows(70))
+
+    def run(out, *flags):
+        return cli("finetune", base, "--task", "classify", "--train", file, "--out", tmp_path / out, "--json", *flags)
+
+    return run
+
+
+@pytest.mark.parametrize(("kind", "score"), KINDS.items())
+def test_each_task_learns_and_its_card_runs(cli, tuned, capsys, kind, score):
+    model, file, result = tuned(kind)
+    assert result[score] > 0.85 and result["train_examples"] + result["examples"] == 160
+    evaluated = cli("evaluate", model, file, "--json").json
+    assert evaluated[score] > 0.85 and evaluated["examples"] == 160
+    assert not list(model.glob("checkpoint-*")) and (model / "loss_curve.png").exists()
+    card = ModelCard.load(model / "README.md")
+    assert "frozen river" not in card.content and score in card.text
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert re.search(
+        {"qa": r"\A[\w .?<>/]*\n\Z", "choice": r"tensor\(\[\[0\.", "tag": r"^\["}.get(kind, "'score': "),
+        capsys.readouterr().out,
+    )
+
+
+def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
+    for kind, options in [("classify", {}), ("regress", {"function_to_apply": "none"})]:
+        model, file, _ = tuned(kind)
+        row = json_lines(cli("predict", model, file))[0]
+        (piped,) = pipeline("text-classification", model=str(model))(row["text"], **options)
+        if kind == "classify":
+            assert (piped["label"], piped["score"]) == (row["label"], pytest.approx(row["probability"], abs=1e-5))
+        else:
+            assert piped["score"] == pytest.approx(row["label"], rel=1e-4) == pytest.approx(row["price"], abs=500)
+
+
+@pytest.mark.parametrize("flags", [["--precision", "fp32"], ["--precision", "bf16"], ["--lora"]])
+def test_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
+    real, seen = finetuning.score_examples, []
+
+    def second_is_best(model, task, examples):
+        scores = real(model, task, examples)
+        seen.append(model(input_ids=torch.tensor([task.encoder.fitted("The old miller")[0]])).logits.softmax(1).max())
+        return scores | {"matthews": float(len(seen) == 2)}
+
+    monkeypatch.setattr(finetuning, "score_examples", second_is_best)
+    file = write_rows(tmp_path / "dev.csv", classify_rows(30, seed=1))
+    result = tune("out", "--epochs", 4, "--eval", file, *flags).json
+    assert (result["best_epoch"], len(seen)) == (2, 4)
+    assert cli("evaluate", tmp_path / "out", file, "--json").json["confusion"] == result["confusion"]
+    (row,) = json_lines(cli("predict", tmp_path / "out", write_rows(tmp_path / "x.csv", [{"text": "The old miller"}])))
+    assert [row["probability"] == pytest.approx(p.item(), abs=1e-5) for p in seen] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora"]])
+def test_an_interrupted_run_ends_with_the_unbroken_runs_weights(tune, tmp_path, monkeypatch, flags):
+    unbroken = tune("unbroken", "--epochs", 3, *flags).json
+    begin, stops = Safeguards.on_step_begin, [2, 4, 9]  # The fourth step ends an epoch.
+
+    def interrupting(self, args, state, control, **others):
+        begin(self, args, state, control, **others)
+        if state.global_step + 1 in stops:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Safeguards, "on_step_begin", interrupting)
+    scored = ""
+    for step in stops:
+        outcome = tune("broken", "--epochs", 3, *flags)
+        assert outcome.code == 143 and f"after step {step} of 12" in outcome.err
+        assert not (tmp_path / "broken/config.json").exists()
+        scored += outcome.err
+    tune("broken", "--epochs", 4, *flags).refused("--epochs was 3 and is now 4")
+    assert tune("broken", "--epochs", 3, *flags).json | {"out": ""} == unbroken | {"out": ""}
+    assert re.findall(r"epoch (\d):", scored) == ["1", "2"]
+    assert (tmp_path / "broken/model.safetensors").read_bytes() == (
+        tmp_path / "unbroken/model.safetensors"
+    ).read_bytes()
+
+
+def test_a_finished_folder_is_neither_trained_again_nor_replaced(tune, tmp_path):
+    first = tune("out", "--epochs", 1).json
+    again = tune("out", "--epochs", 1)
+    assert again.json == first and "already finished" in again.err
+    write_rows(tmp_path / "train.csv", classify_rows(71))
+    tune("out", "--epochs", 1).refused("--train gives other rows")
+
+
+def test_bf16_trains_and_predicts(cli, tune, tuned, tmp_path):
+    assert tune("out", "--epochs", 1, "--precision", "bf16").code == 0
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    assert cli("evaluate", *tuned("qa")[:2], "--precision", "bf16", "--json").json["f1"] > 0.85
+
+
+def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
+    model, file, _ = tuned("qa")
+    assert cli("evaluate", model, file, "--precision", "int8", "--json").json["f1"] > 0.85
+    assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
+    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    cli("evaluate", model, file, "--precision", "int8").refused("int8 has no path", "Use fp32")
+
+
+def test_lora_changes_only_the_attention_and_the_head(tune, base, tmp_path):
+    assert tune("out", "--epochs", 1, "--lora").code == 0
+    before, after = load_file(base / "model.safetensors"), load_file(tmp_path / "out/model.safetensors")
+    changed = {key.split(".")[-2] for key in before.keys() & after.keys() if not torch.equal(before[key], after[key])}
+    assert changed == {"query", "value"}
+
+
+def test_a_plain_model_needs_nothing_of_ours_and_still_evaluates(cli, tune, tmp_path):
+    outcome = tune("out", "--epochs", 1, "--save-as", "roberta", "--metric_for_best_model", "accuracy")
+    done = run_python(WITHOUT_US + outcome.err.partition("Or in Python:")[2], cwd=tmp_path)
+    assert "'label': 'moves'" in done.stdout
+    assert cli("evaluate", tmp_path / "out", tmp_path / "train.csv", "--json").json["examples"] == 70
+
+
+def test_a_head_is_kept_only_for_the_same_labels(cli, tuned, tmp_path):
+    model, file, _ = tuned("classify")
+    renamed = write_rows(tmp_path / "new.csv", [row | {"label": row["label"] + "!"} for row in classify_rows()])
+    for train, kept in [(file, True), (renamed, False)]:
+        flags = ["--task", "classify", "--train", train, "--max_steps", 1, "--learning_rate", 0]
+        assert cli("finetune", model, *flags, "--out", tmp_path / str(kept)).code == 0
+        heads = [load_file(f / "model.safetensors")["classifier.dense.weight"] for f in (model, tmp_path / str(kept))]
+        assert torch.equal(*heads) == kept
+
+
+def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tmp_path):
+    rows = [f"src\t{row['label']}\t{row['text']}\n" for row in classify_rows(30)]
+    (file := tmp_path / "a.tsv").write_text("".join(rows) + "src\tmoves\t" + "long " * 50)
+    flags = ["--task", "classify", "--train", file, "--eval", file, "--text", 3, "--label", 2, "--epochs", 1]
+    outcome = cli("finetune", base, *flags, "--out", tmp_path / "out", "--json")
+    assert (outcome.json["train_truncated"], outcome.json["truncated"]) == (1, 1) and "in --train too" in outcome.err
+    shown = cli("evaluate", tmp_path / "out", file).out
+    assert re.search(r"examples +31\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
+    other = write_rows(tmp_path / "b.csv", [{"id": 1, "text": "hello", "author": "Ada"}])
+    assert "1 rows of CSV; text from column 'text'" in cli("predict", tmp_path / "out", other).err
+    other = write_rows(tmp_path / "b.csv", [{"Nr": 1, "Antwort": "hello", "Name": "Ada"}])
+    cli("predict", tmp_path / "out", other).refused("Give --text")
+
+
+def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
+    unseen = write_rows(tmp_path / "dev.csv", [{"text": "a", "label": "moves"}, {"text": "b", "label": "sings"}])
+    for flags, phrase in [
+        (["--eval", unseen], "dev.csv, line 3: the label 'sings'"),
+        (["--eval", tmp_path / "none.csv"], "no such file"),
+        (["--max-length", 9999], "do not fit"),
+        (["--choices", "a", "b"], "--choices is for"),
+        (["--epoch", 2], "Did you mean --epochs?"),
+        (["--metric_for_best_model", "pearson"], "accuracy, f1, matthews"),
+        (["--gradient_accumulation_steps", 3], "multiple of 3"),
+    ]:
+        outcome = tune("out", *flags)
+        outcome.refused(phrase)
+        assert "Training:" not in outcome.err and not (tmp_path / "out").exists()
+    tune("out", "--learning_rate", "1e30", "--max_grad_norm", 0).refused("diverged")
+    cli("evaluate", base, unseen).refused("not fine-tuned")
+    shutil.copytree(base, tmp_path / "taken")
+    tune("taken").refused("already holds files")

@@ -1,0 +1,76 @@
+"""`--minutes`, on a clock that only the steps move."""
+
+import itertools
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from trainer_scripts.pretraining import clock, training
+from trainer_scripts.pretraining.timing import Timing
+from trainer_scripts.pretraining.trainer import PretrainingTrainer
+
+FLAGS = ["--size", "tiny", "--batch-size", 2, "--minutes", 1, "--logging_steps", 1, "--json"]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Timed at two seconds a step, which plans 30. Step n then takes `pace(n)`."""
+    machine = SimpleNamespace(now=0.0, steps=0, pace=lambda _: 2.0, stop_at=None)
+    original = PretrainingTrainer.training_step
+
+    def training_step(*arguments):
+        machine.steps += 1
+        machine.now += machine.pace(machine.steps)
+        if machine.steps == machine.stop_at:
+            os.kill(os.getpid(), signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(PretrainingTrainer, "training_step", training_step)
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: machine.now))
+    monkeypatch.setattr(training, "time_step", lambda *_: Timing(2.0, 0))
+    return machine
+
+
+def shares_of_the_peak_rate(out, steps):
+    history = json.loads((out / f"checkpoint-{steps}/trainer_state.json").read_text())["log_history"]
+    rates = [entry["learning_rate"] for entry in history if "learning_rate" in entry]
+    return [rate / max(rates) for rate in rates]
+
+
+@pytest.mark.parametrize("pace", [lambda n: 1, lambda n: 3, lambda n: 3 if n < 10 else 1, lambda n: 0.7 + n / 25])
+def test_the_run_and_its_schedule_end_with_the_time(cli, prepared, tmp_path, machine, pace):
+    machine.pace = pace
+    result = cli("pretrain", prepared, "--out", tmp_path, *FLAGS).json
+    assert machine.now == pytest.approx(60, rel=0.05) and result["steps"] == machine.steps
+    shares = shares_of_the_peak_rate(tmp_path, machine.steps)
+    assert all(a >= b for a, b in itertools.pairwise(shares[shares.index(1) :])) and 0 < shares[-1] < 0.15
+
+
+def test_a_resumed_run_gets_the_time_that_is_left(cli, prepared, tmp_path, machine):
+    command = ["pretrain", prepared, "--out", tmp_path, *FLAGS]
+    machine.stop_at, machine.pace = 20, lambda n: 2 if n <= 20 else 0.5
+    assert cli(*command).code == 130
+    machine.now += 1000
+    result = cli(*command).json
+    assert result["steps"] == machine.steps == 60 and shares_of_the_peak_rate(tmp_path, 60)[-1] < 0.05
+    assert "already finished" in cli(*command).err
+    (tmp_path / "config.json").unlink()
+    assert cli(*command).json == result and machine.steps == 60
+
+
+def test_a_run_that_was_stored_with_a_count_of_steps_keeps_it(cli, prepared, tmp_path, machine):
+    command = ["pretrain", prepared, "--out", tmp_path, *FLAGS]
+    machine.stop_at, machine.pace = 5, lambda _: 1
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training.Training, "_clock", lambda *_: None)
+        assert cli(*command).code == 130
+    assert cli(*command).json["steps"] == 30
+
+
+def test_a_warm_up_in_steps_takes_that_many(cli, prepared, tmp_path, machine):
+    machine.pace = lambda _: 4
+    assert cli("pretrain", prepared, "--out", tmp_path, *FLAGS, "--warmup_steps", 4).code == 0
+    assert shares_of_the_peak_rate(tmp_path, 15)[:5] == pytest.approx([0, 0.25, 0.5, 0.75, 1])

@@ -1,0 +1,85 @@
+import subprocess
+import sys
+from argparse import Namespace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.models import our_model
+
+from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
+from tokenization.errors import InputError
+from trainer_scripts import container
+from trainer_scripts.inference.batching import load_for_inference
+from trainer_scripts.pretraining import training
+from trainer_scripts.runs import division as micro_batches
+from trainer_scripts.runs.options import check_one_device
+
+
+def test_int8_chooses_the_cpu_where_there_is_a_gpu(monkeypatch, tmp_path):
+    our_model("Model", padding_free=False).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    model = load_for_inference(Namespace(model=str(tmp_path), device=None, precision="int8"))
+    assert model.device.type == "cpu" and model.config.padding_free
+
+
+def test_one_of_two_visible_gpus_can_be_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    hardware = SimpleNamespace(device=torch.device("cuda:0"), world_size=1)
+    check_one_device(hardware, Namespace(device="cuda:0", command="pretrain"))
+    with pytest.raises(InputError, match="sees 2 GPUs.*torchrun.*--device cuda:0"):
+        check_one_device(hardware, Namespace(device=None, command="pretrain"))
+
+
+def test_a_step_is_timed_in_the_precision_that_it_trains_in(cli, prepared, tmp_path, monkeypatch):
+    seen, time_step = [], training.time_step
+    monkeypatch.setattr(training, "time_step", lambda *given: seen.append(given[4]) or time_step(*given))
+    flags = ["--size", "tiny", "--batch-size", 2, "--steps", 2, "--device", "cpu", "--dry-run", "--fp16"]
+    assert cli("pretrain", prepared, "--out", tmp_path, *flags).code == 0
+    assert seen == [torch.float16]
+
+
+def test_attention_that_stores_its_scores_halves_the_rows(monkeypatch):
+    monkeypatch.setattr(micro_batches, "total_memory", lambda _: 32e9)
+    with torch.device("meta"):
+        model = RobertaReproForMaskedLM(RobertaReproConfig())
+    assert [micro_batches.rows_that_fit(model, 512, torch.device(name)) for name in ("cuda", "mps")] == [35, 18]
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step\n", {"job/memory.max": "1000\n", "job/step/memory.max": "max\n"}),
+        ("5:cpu:/a\n4:memory:/not/mounted\n", {"memory/memory.limit_in_bytes": "1000\n"}),
+    ],
+)
+def test_a_containers_memory_limit_counts(own, files, tmp_path, monkeypatch):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(container, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(container, "GROUPS", tmp_path)
+    assert container.usable_memory() == 1000
+
+
+def test_a_quota_of_cores_limits_the_threads(monkeypatch):
+    chosen = []
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    container.fit_threads_to_cores()
+    assert chosen == [1]
+
+
+def test_no_module_imports_datasets_before_it_reads_data():
+    script = """
+import importlib, pkgutil, sys
+sys.modules["datasets"] = None
+for package in map(importlib.import_module, ["tokenization", "trainer_scripts", "benchmarks.check_gpu"]):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        if module.name != "trainer_scripts.__main__":
+            importlib.import_module(module.name)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]

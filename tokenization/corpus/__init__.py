@@ -1,0 +1,1 @@
+"""From documents to blocks: reading, the held-out split and packing."""

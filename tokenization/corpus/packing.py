@@ -1,0 +1,112 @@
+"""FULL-SENTENCES and DOC-SENTENCES: paragraphs to blocks, with every token once and in order."""
+
+import json
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from typing import Literal
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from .paragraphs import DOCUMENT_END
+from .sentences import sentence_ends
+from .word_cache import ParagraphEncoder
+
+Packing = Literal["full", "doc"]
+
+
+def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """The tokenizer's backend, adding nothing, cutting nothing, and reading `<s>` or `<mask>` as text."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
+    special |= set(tokenizer.all_special_tokens)
+    # SentencePiece models also have the special tokens as ordinary pieces. No piece can match a space.
+    if spec["model"]["type"] == "Unigram":
+        spec["model"]["vocab"] = [[f" {p}" if p in special else p, score] for p, score in spec["model"]["vocab"]]
+    for token in spec["added_tokens"]:
+        if token["content"] in special:
+            token["special"] = True
+            if spec["model"]["type"] == "Unigram":
+                token["content"] = f" {token['content']}"
+    encoder = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None, "post_processor": None}))
+    encoder.encode_special_tokens = True
+    return encoder
+
+
+class Packer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, packing: Packing) -> None:
+        self.encoder, self.max_length, self.packing = ParagraphEncoder(literal_encoder(tokenizer)), max_length, packing
+        self.start_id, self.end_id = tokenizer.cls_token_id, tokenizer.sep_token_id
+
+    def __call__(self, text: str) -> list[list[int]]:
+        """Pack text in which a newline ends a paragraph and a blank line ends a document."""
+        documents = [[line for line in part.split("\n") if line] for part in text.split(DOCUMENT_END)]
+        blocks = [[self.start_id]]
+        for lines in documents:
+            if self.packing == "doc" and len(blocks[-1]) > 1:
+                blocks.append([self.start_id])
+            separator = [self.end_id]
+            for line in lines:
+                if ids := self.encoder.encode(line):
+                    self._add(blocks, line, ids, separator)
+                    separator = []
+        return [block for block in blocks if len(block) > 1]
+
+    def _add(self, blocks: list[list[int]], text: str, ids: list[int], separator: list[int]) -> None:
+        """Append a paragraph, after `separator` unless it opens a block. What does not fit opens new ones."""
+        start, cuts = 0, None
+        while True:
+            block = blocks[-1]
+            is_open = len(block) > 1
+            lead = separator if is_open else []
+            limit = start + self.max_length - len(block) - len(lead) - 1
+            if limit >= len(ids):
+                block += [*lead, *ids[start:], self.end_id]
+                return
+            cuts = cuts or _Cuts(text, self.encoder.starts(text, ids))
+            end = cuts.at_sentence(start, limit) or (None if is_open else cuts.within_sentence(start, limit))
+            if end:
+                block += [*lead, *ids[start:end], self.end_id]
+                start = end
+            blocks.append([self.start_id])
+
+
+class _Cuts:
+    """Finds the best token index in (start, limit] at which to cut one paragraph."""
+
+    def __init__(self, text: str, token_starts: list[int]) -> None:
+        self.text, self.token_starts = text, token_starts
+
+    @cached_property
+    def ends(self) -> list[int]:
+        return sentence_ends(self.text)
+
+    def at_sentence(self, start: int, limit: int) -> int | None:
+        return self._last_of(self.ends, start, limit) if limit > start else None
+
+    def within_sentence(self, start: int, limit: int) -> int:
+        first, last = self.token_starts[start], self.token_starts[limit]
+        # The splitter keeps a quotation whole. With the quotes blanked, it finds the sentences inside.
+        window = self.text[first : last + 20].translate(_QUOTES_TO_BLANKS)
+        inner_ends = [self._past_closing_marks(first + end) for end in sentence_ends(window)]
+        return (
+            self._last_of(inner_ends, start, limit)
+            or self._last_of([self.text.rfind(" ", first + 1, last + 1)], start, limit)
+            or self._last_of([last], start, limit)  # The bytes of one character share an offset.
+            or limit
+        )
+
+    def _past_closing_marks(self, offset: int) -> int:
+        while offset < len(self.text) and ord(self.text[offset]) in _QUOTES_TO_BLANKS:
+            offset += 1
+        return offset
+
+    def _last_of(self, offsets: list[int], start: int, limit: int) -> int | None:
+        fitting = bisect_right(offsets, self.token_starts[limit])
+        if not fitting:
+            return None
+        cut = bisect_left(self.token_starts, offsets[fitting - 1], start, limit + 1)
+        return cut if cut > start else None
+
+
+_QUOTES_TO_BLANKS = dict.fromkeys(map(ord, "\"'“”‘’„«»‹›「」『』《》()[]（）"), " ")

@@ -1,0 +1,93 @@
+"""Which text is held out, and how the corpus divides into stretches that are packed independently.
+
+Stretches depend on the text alone, so any number of workers makes the same blocks.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .text import CorpusText
+
+HELD_OUT_SHARE, MOST_HELD_OUT_CHARACTERS = 0.05, 1_000_000
+STRETCH_CHARACTERS = 1_000_000
+# However short the documents, this many are enough to choose among.
+MOST_CANDIDATES = 200_000
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Spans of the corpus that are packed together. The last `held_out` share of its blocks is held out."""
+
+    spans: list[Span]
+    held_out: float = 0.0
+
+
+def plan_stretches(text: CorpusText) -> list[Stretch]:
+    """Hold out whole documents in the order of their hashes or, if too few fit, the end of one."""
+    budget = max(1, min(int(HELD_OUT_SHARE * len(text)), MOST_HELD_OUT_CHARACTERS))
+    keys, starts, ends = _lowest_keyed_documents(text)
+    # Copies of a document share a key, and are held out together or not at all.
+    _, group_of = np.unique(keys, return_inverse=True)
+    sizes = np.bincount(group_of, ends - starts)
+    taken, room = np.zeros(len(sizes), dtype=bool), budget
+    for group, size in enumerate(sizes.tolist()):
+        if size <= room:
+            taken[group], room = True, room - size
+
+    chosen = taken[group_of]
+    held = sorted(zip(starts[chosen].tolist(), ends[chosen].tolist(), strict=True))
+    stretches = [Stretch(held, held_out=1.0)] if held else []
+    removed = held
+    if room > budget / 2 and not chosen.all():
+        donor = int(np.flatnonzero(~chosen)[0])
+        end = int(ends[donor])
+        # Start at a passage boundary or at the document's start, where a block can begin.
+        boundary = text.bounds[np.searchsorted(text.bounds, max(end - room - 1, 0), side="right") - 1]
+        start = int(max(boundary, starts[donor]))
+        stretches.append(Stretch([(start, end)], held_out=min(room / (end - start), 1.0)))
+        removed = sorted([*held, (start, end)])
+    stretches += _training_stretches(text, removed, {stretch.spans[0][0] for stretch in stretches[bool(held) :]})
+    return sorted(stretches, key=lambda stretch: stretch.spans[0])
+
+
+def _lowest_keyed_documents(text: CorpusText) -> NDArray[np.int64]:
+    """Rows of keys, starts and ends, sorted by key. Memory does not grow with the number of documents."""
+    kept, previous_end, first_row = np.zeros((3, 0), dtype=np.int64), 0, 0
+    highest = 2**32
+    for rows in text.passages.select_columns(["document_keys", "document_ends"]).with_format("arrow").iter(256):
+        keys, local_ends = (rows[name].combine_chunks() for name in ("document_keys", "document_ends"))
+        row_starts = text.bounds[first_row : first_row + len(rows)]
+        ends = np.repeat(row_starts, local_ends.value_lengths().to_numpy()) + local_ends.flatten().to_numpy()
+        first_row += len(rows)
+        if len(ends):
+            documents = np.stack([keys.flatten().to_numpy(), np.append(previous_end, ends[:-1]), ends])
+            previous_end = ends[-1]
+            kept = np.concatenate([kept, documents[:, documents[0] < highest]], axis=1)
+        if kept.shape[1] > 2 * MOST_CANDIDATES:
+            lower = np.partition(kept[0], MOST_CANDIDATES)[MOST_CANDIDATES]
+            if lower > kept[0].min():
+                highest, kept = lower, kept[:, kept[0] < lower]
+    return kept[:, np.argsort(kept[0], kind="stable")]
+
+
+def _training_stretches(text: CorpusText, removed: list[Span], forced_ends: set[int]) -> list[Stretch]:
+    """What is left of the corpus, in order. A stretch also ends at each of `forced_ends`."""
+    stretches, spans, size = [], [], 0
+    gap_starts, gap_ends = [0, *(end for _, end in removed)], [*(start for start, _ in removed), len(text)]
+    for start, gap_end in zip(gap_starts, gap_ends, strict=True):
+        while start < gap_end:
+            boundary = np.searchsorted(text.bounds, min(start + STRETCH_CHARACTERS - size, gap_end))
+            end = min(int(text.bounds[boundary]), gap_end)
+            spans.append((start, end))
+            size, start = size + end - start, end
+            if size >= STRETCH_CHARACTERS:
+                stretches.append(Stretch(spans))
+                spans, size = [], 0
+        if gap_end in forced_ends and spans:
+            stretches.append(Stretch(spans))
+            spans, size = [], 0
+    return [*stretches, Stretch(spans)] if spans else stretches

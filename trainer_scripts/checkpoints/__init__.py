@@ -1,0 +1,1 @@
+"""A model on disk: loading, saving, its card, uploading, exporting and verifying."""

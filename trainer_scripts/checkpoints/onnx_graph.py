@@ -1,0 +1,89 @@
+"""Tracing a model to ONNX, and checking the file in ONNX Runtime."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from modeling_roberta_repro import RobertaReproForMultipleChoice
+from modeling_roberta_repro.configuration import longest_sequence
+from tokenization.errors import InputError
+
+from ..results import say
+
+GRAPH_FILE = "model.onnx"
+INPUT_NAMES = ["input_ids", "attention_mask"]
+# As a share of the largest output. Both sides are fp32, and only their kernels differ.
+LIMIT = 1e-4
+# One protobuf file holds 2 GB. A larger model keeps its weights in a second file.
+LARGEST_SINGLE_FILE = 1_800_000_000
+
+
+class _Outputs(nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        options = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+        return dict(self.model(input_ids=input_ids, attention_mask=attention_mask, **options))
+
+
+def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
+    graph = _Outputs(model).eval()
+    has_choices = isinstance(model, RobertaReproForMultipleChoice)
+    axes = dict(enumerate(["batch", "choices", "length"] if has_choices else ["batch", "length"]))
+    traced_with = _padded_batch(model, (2, 3, 5) if has_choices else (2, 5))
+    length = min(37, longest_sequence(model.config))
+    checked_with = _padded_batch(model, (3, 2, length) if has_choices else (3, length))
+    with torch.no_grad():
+        expected = graph(*checked_with)
+
+    say("Tracing the model.")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            graph,
+            traced_with,
+            input_names=INPUT_NAMES,
+            output_names=list(expected),
+            dynamic_shapes=(axes, axes),
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Each node holds a stack trace, with this machine's paths.
+    program.save(file, external_data=4 * model.num_parameters() > LARGEST_SINGLE_FILE)
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    outputs = session.run(list(expected), {name: x.numpy() for name, x in zip(INPUT_NAMES, checked_with, strict=True)})
+    largest = 0.0
+    for (name, reference), output in zip(expected.items(), outputs, strict=True):
+        difference = (torch.from_numpy(output) - reference).abs().max().item()
+        size = reference[reference > torch.finfo(reference.dtype).min].abs().max().item()
+        if not difference <= LIMIT * max(size, 1.0):
+            raise InputError(
+                f"In ONNX Runtime, {name} is off by {difference:.1e}, so nothing was written. Upgrade onnxruntime "
+                "and onnxscript, or export --to roberta and convert that."
+            )
+        largest = max(largest, difference)
+    return {
+        "inputs": INPUT_NAMES,
+        "outputs": list(expected),
+        "checked_shape": " x ".join(map(str, checked_with[0].shape)),
+        "largest_difference": float(f"{largest:.2e}"),
+    }
+
+
+def _padded_batch(model: PreTrainedModel, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    pad = model.config.pad_token_id
+    ids = torch.randint(pad + 1, model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, ..., shape[-1] // 2 :] = 0
+    return ids.masked_fill(mask == 0, pad), mask

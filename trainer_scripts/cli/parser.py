@@ -1,0 +1,210 @@
+"""The command line's grammar. It imports nothing heavy, so `--help` answers at once."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+MODEL_HELP = "a folder or a Hub name"
+CORPUS_HELP = "files, folders, quoted globs or a Hub data set (owner/name[:configuration])"
+FILE_HELP = "CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set (owner/name[:configuration][@split])"
+TEXTS_HELP = "a text on each line, - for standard input, or a table in any format that finetune reads"
+ENCODING_HELP = "for files that are not UTF-8 and have no byte order mark"
+TRAINER_HELP = "Other flags go to TrainingArguments, as in --learning_rate 5e-5 or --report_to tensorboard."
+
+
+class Parser(argparse.ArgumentParser):
+    commands: dict[str, "Parser"]
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {lowest}")
+        return int(text)
+
+    return parse
+
+
+def seed(text: str) -> int:
+    if at_least(0)(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text} is too large. Use a number below {2**32}")
+    return int(text)
+
+
+def minutes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="roberta-repro", description="Pretrain, fine-tune and run RoBERTa encoders.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=version("roberta-repro"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parser.commands = commands.choices
+
+    def command(name: str, summary: str, runs: str, epilog: str | None = None) -> Parser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print one JSON object, or one for each input row")
+        sub.set_defaults(runs=runs)
+        return sub
+
+    sub = command("quickstart", "Pretrain a tiny model on Python's own documentation, offline.", "cli.quickstart:run")
+    sub.add_argument("--out", type=Path, default=Path("quickstart-model"), metavar="DIR", help="default: %(default)s")
+
+    sub = command("tokenizer", "Train a byte-level BPE tokenizer, or extend one.", "pretraining.prepare:run_tokenizer")
+    _add_corpus(sub)
+    sub.add_argument("--vocab-size", type=at_least(1), metavar="N", help="default: 50265, or 8000 more with --extend")
+    sub.add_argument("--extend", metavar="TOKENIZER", help="learn new merges on top of this one, keeping its ids")
+
+    sub = command("prepare", "Tokenize a corpus and pack it into blocks.", "pretraining.prepare:run_prepare")
+    _add_corpus(sub)
+    sub.add_argument("--tokenizer", required=True, metavar="T", help=MODEL_HELP)
+    _add_packing(sub, "512")
+
+    sub = command(
+        "pretrain",
+        "Train a masked language model from raw text or prepared data. Run it again to resume.",
+        "pretraining.run:run",
+        epilog=TRAINER_HELP,
+    )
+    _add_corpus(sub, ", or one folder from `prepare`")
+    _add_pretraining(sub)
+
+    summary = "Train a model for a task on labelled rows. Run it again to resume."
+    _add_finetuning(command("finetune", summary, "finetuning.run:run", epilog=TRAINER_HELP))
+
+    sub = command("evaluate", "Score a fine-tuned model on labelled rows.", "cli.evaluate:run")
+    _add_rows(sub, FILE_HELP, "--text-pair", "--choices", "--label")
+
+    sub = command("predict", "Add a fine-tuned model's predictions to each row.", "cli.predict:run")
+    _add_rows(sub, TEXTS_HELP, "--text-pair", "--choices")
+    formats = "a new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file (default: JSON Lines on standard output)"
+    sub.add_argument("--out", type=Path, metavar="FILE", help=formats)
+
+    sub = command("embed", "Write a vector for each text.", "inference.embedder:run")
+    _add_rows(sub, TEXTS_HELP)
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE.npy", help="a new file")
+    sub.add_argument(
+        "--pooling", choices=["mean", "first"], help="all tokens, or <s> (default: the model's own, or mean)"
+    )
+    sub.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
+
+    _add_rows(command("score", "Give each text's pseudo-log-likelihood.", "inference.score:run"), TEXTS_HELP)
+
+    sub = command("fill-mask", "Show the likeliest tokens for each <mask> in a text.", "inference.masked_lm:run")
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("text", metavar="TEXT")
+    sub.add_argument(
+        "--top", type=at_least(1), metavar="N", help="candidates for each mask (default: 5, or all targets)"
+    )
+    sub.add_argument("--targets", nargs="+", metavar="WORD", help="rank these words instead of the whole vocabulary")
+    _add_hardware(sub, "fp32", "bf16", "int8")
+
+    sub = command("verify", "Compare our outputs and gradients with stock Transformers'.", "checkpoints.verify:run")
+    sub.add_argument(
+        "model", metavar="MODEL", nargs="?", default="FacebookAI/roberta-base", help="default: %(default)s"
+    )
+    _add_hardware(sub)
+
+    sub = command("export", "Write a model as a plain roberta checkpoint or as ONNX.", "checkpoints.export:run")
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("--to", required=True, choices=["roberta", "onnx"])
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    return parser
+
+
+def flags_of(command: str) -> list[str]:
+    return list(build_parser().commands[command]._option_string_actions)
+
+
+def _add_corpus(sub: Parser, more_help: str = "") -> None:
+    sub.add_argument("corpus", nargs="+", metavar="CORPUS", help=CORPUS_HELP + more_help)
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the result goes")
+    reading = sub.add_argument_group("reading a corpus")
+    reading.add_argument("--text", metavar="COLUMN", help="a table's text column: its name, or its number from 1")
+    reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
+    reading.add_argument(
+        "--document", choices=["file", "line", "blank-line"], help="what makes a document (default: a file, or a row)"
+    )
+
+
+def _add_packing(sub: Parser, default_length: str) -> None:
+    sub.add_argument("--packing", choices=["full", "doc"], help="may a block cross documents (default: full) or not")
+    # <s>, </s> and the four bytes that one character may need.
+    sub.add_argument("--max-length", type=at_least(6), metavar="N", help=f"tokens a block (default: {default_length})")
+
+
+def _add_hardware(sub: Parser, *precisions: str, default: str = "fp32") -> None:
+    sub.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:1, mps... (default: the accelerator, if any)")
+    if precisions:
+        sub.add_argument("--precision", choices=precisions, help=f"default: {default}")
+
+
+def _add_pretraining(sub: Parser) -> None:
+    start = sub.add_mutually_exclusive_group()
+    start.add_argument("--size", choices=["tiny", "small", "base", "large"], help="default: small; base for paper")
+    start.add_argument("--from", dest="start_from", metavar="MODEL", help="continue training this model")
+    vocabulary = sub.add_mutually_exclusive_group()
+    vocabulary.add_argument("--tokenizer", metavar="T", help="use this tokenizer instead of training one")
+    vocabulary.add_argument("--vocab-size", type=at_least(1), metavar="N", help="default: the recipe's")
+    sub.add_argument("--recipe", choices=["fast", "paper"], help="default: fast")
+    budget = sub.add_mutually_exclusive_group()
+    budget.add_argument("--steps", type=at_least(1), metavar="N", help="optimizer steps")
+    budget.add_argument("--minutes", type=minutes, metavar="M", help="training time (default for fast: up to 10)")
+    sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="sequences a step, over all processes")
+    _add_packing(sub, "the recipe's")
+    sub.add_argument("--masking", choices=["token", "word", "span"], help="default: token")
+    sub.add_argument("--save-every", type=at_least(1), metavar="N", help="in steps (default: every ten minutes)")
+    sub.add_argument("--dry-run", action="store_true", help="prepare the data, time a few steps and print the plan")
+    _add_training(sub)
+
+
+def _add_training(sub: Parser) -> None:
+    sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
+    sub.add_argument("--save-as", choices=["roberta-repro", "roberta"], help="model type (default: roberta-repro)")
+    sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
+    _add_hardware(sub, "fp32", "bf16", default="bf16 where the hardware has it")
+
+
+def _add_finetuning(sub: Parser) -> None:
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("--task", required=True, choices=["classify", "regress", "tag", "qa", "choice"])
+    sub.add_argument("--train", required=True, metavar="FILE", help=FILE_HELP)
+    sub.add_argument("--eval", metavar="FILE", help="picks the best epoch (default: a tenth of --train is held out)")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the model goes")
+    sub.add_argument("--epochs", type=at_least(1), metavar="N", help="default: 2 to 10, by the size of data and model")
+    sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="examples a step (default: 16)")
+    sub.add_argument(
+        "--max-length", type=at_least(16), metavar="N", help="tokens an input (default: the model's limit)"
+    )
+    sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
+    _add_columns(sub, "--text-pair", "--choices", "--label")
+    _add_training(sub)
+
+
+def _add_rows(sub: Parser, file_help: str, *column_flags: str) -> None:
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("file", metavar="FILE", help=file_help)
+    _add_columns(sub, *column_flags)
+    _add_hardware(sub, "fp32", "bf16", "int8")
+
+
+def _add_columns(sub: Parser, *flags: str) -> None:
+    reading = sub.add_argument_group("reading a file", "A COLUMN is a name, or a number from 1 if there is no header.")
+    reading.add_argument("--text", metavar="COLUMN", help="the text, the words or the question")
+    if "--text-pair" in flags:
+        reading.add_argument("--text-pair", metavar="COLUMN", help="the second text, or the context of a question")
+    if "--choices" in flags:
+        reading.add_argument("--choices", nargs="+", metavar="COLUMN", help="a column each, or one that holds a list")
+    if "--label" in flags:
+        reading.add_argument("--label", action="append", metavar="COLUMN", help="repeat it for columns of 1 and 0")
+    reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)

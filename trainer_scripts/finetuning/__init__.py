@@ -1,0 +1,1 @@
+"""Training for a task on labelled rows."""

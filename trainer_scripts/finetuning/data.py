@@ -1,0 +1,100 @@
+"""The rows that `finetune` trains on, and the examples that it scores."""
+
+from argparse import Namespace
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modeling_roberta_repro.losses import IGNORED
+from tokenization.errors import InputError
+from tokenization.tables.opening import table_format
+
+from ..inference.batching import Batch, as_batch, padded
+from ..inference.predictor import read_examples
+from ..results import say
+from ..runs.order import TrainingRow
+from ..tasks.task import Example, Task
+from .digests import digest, examples_digest
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
+
+
+@dataclass
+class FinetuningData:
+    rows: list[TrainingRow]  # More than the examples, where long texts become windows.
+    trained: list[Example]
+    scored: list[Example]
+    train_digest: str
+    eval_digest: str | None
+    tokens: int
+    report: dict[str, Any]
+
+
+def read_data(task: Task, options: Namespace) -> FinetuningData:
+    table, examples = read_examples(task, options.train, options, "train")
+    train_digest = examples_digest(task, examples, with_labels=True)
+    if options.eval:
+        scored = read_examples(task, options.eval, options, "evaluate")[1]
+        seen = {task.spell_inputs(example.inputs) for example in examples}
+        if shared := sum(task.spell_inputs(example.inputs) in seen for example in scored):
+            say(
+                f"warning: {shared:,} of the {len(scored):,} rows of --eval are in --train too, and flatter the scores."
+            )
+    else:
+        examples, scored = hold_out(task, examples)
+        if not scored:
+            raise InputError(f"{table.source} has too few different rows to hold some out. Add rows, or give --eval.")
+    rows, tokens, truncated = [], 0, 0
+    for example in examples:
+        encoded = task.encode(example.inputs)
+        rows += task.training_rows(example, encoded)
+        tokens, truncated = tokens + sum(map(len, encoded.sequences)), truncated + encoded.truncated
+    report = {
+        "train": _public_name(options.train),
+        "train_examples": len(examples),
+        "train_truncated": truncated,
+        "eval": _public_name(options.eval) if options.eval else "held out of the training file",
+    }
+    eval_digest = examples_digest(task, scored, with_labels=False) if options.eval else None
+    return FinetuningData(rows, examples, scored, train_digest, eval_digest, tokens, report)
+
+
+def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Chosen by content. Copies stay together, and each class gives up its share but never its last example."""
+    groups = defaultdict[str, list[int]](list)
+    for number, example in enumerate(examples):
+        groups[digest([task.group_of(example)])].append(number)
+    left = Counter(label for example in examples for label in task.classes_of(example))
+    share = min(HELD_OUT_SHARE, MOST_HELD_OUT / len(examples))
+    strata = [tuple(task.classes_of(example)) if task.has_one_class else () for example in examples]
+    room = {stratum: share * count for stratum, count in Counter(strata).items()}
+    held = set[int]()
+    for _, numbers in sorted(groups.items()):
+        taken = Counter(label for number in numbers for label in task.classes_of(examples[number]))
+        leaves_enough = all(count < left[label] for label, count in taken.items())
+        if room[strata[numbers[0]]] > 0 and leaves_enough and len(numbers) <= (len(examples) - len(held)) // 2:
+            held.update(numbers)
+            left -= taken
+            room[strata[numbers[0]]] -= len(numbers)
+    return [x for n, x in enumerate(examples) if n not in held], [x for n, x in enumerate(examples) if n in held]
+
+
+def collate(rows: Sequence[TrainingRow], pad_token_id: int) -> Batch:
+    sequences = [row["input_ids"] for row in rows]
+    if isinstance(sequences[0][0], list):  # A sequence for each choice.
+        flat = as_batch([ids for choices in sequences for ids in choices], pad_token_id)
+        batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in flat.items()}
+    else:
+        batch = as_batch(sequences, pad_token_id)
+    for name in rows[0].keys() - batch.keys():
+        values = [row[name] for row in rows]
+        batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
+    return batch
+
+
+def _public_name(argument: str) -> str:
+    return argument if table_format(argument) == "Hub data set" else Path(argument).name

@@ -1,0 +1,32 @@
+"""The digests by which a stored run knows its rows. What is hashed here is a stored format."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+from ..tasks.task import Example, Task
+
+ROW_KEYS = ("input_ids", "labels", "start_positions", "end_positions")
+
+
+def digest(spellings: Iterable[str]) -> str:
+    hashed = xxhash.xxh3_128()
+    for spelling in spellings:
+        hashed.update(spelling.encode())
+    return hashed.hexdigest()
+
+
+def examples_digest(task: Task, examples: list[Example], with_labels: bool) -> str:
+    pairs = [f"({task.spell_inputs(example.inputs)}, {task.spell_target(example.target)})" for example in examples]
+    return digest([ascii(list(task.labels)), *pairs] if with_labels else pairs)
+
+
+def tokens_digest(rows: Iterable[dict[str, Any]]) -> str:
+    return digest(ascii({key: row[key] for key in ROW_KEYS if key in row}) for row in rows)
+
+
+def first_tokens_digest(task: Task, examples: list[Example]) -> str:
+    """As the first release cut them, so that its runs resume."""
+    encoded = (task.encode(task.as_first_released(example.inputs)) for example in examples)
+    return tokens_digest(row for pair in zip(examples, encoded, strict=True) for row in task.training_rows(*pair))

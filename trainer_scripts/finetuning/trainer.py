@@ -1,0 +1,130 @@
+"""One fine-tuning run, for any task, from its first or latest step to its last."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tokenization.errors import InputError
+
+from ..inference.batching import NotFiniteError
+from ..inference.predictor import score_examples
+from ..runs.division import Division, divide_evenly, rows_that_fit
+from ..runs.folder import RunFolder, step_of
+from ..runs.options import in_steps
+from ..runs.order import Epochs, TrainingSteps
+from ..runs.processes import Processes
+from ..runs.progress import Progress
+from ..runs.safeguards import Safeguards
+from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
+from ..tasks.task import Task
+from .data import FinetuningData, collate
+from .plan import FinetuningPlan
+
+SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
+
+
+def best_entry(history: History, chosen_by: str) -> dict[str, Any] | None:
+    """Of equal scores, the later wins."""
+    name, sign = f"eval_{chosen_by}", -1 if chosen_by == "rmse" else 1
+    scored = [entry for entry in history if name in entry and entry["step"]]
+    return max(scored, key=lambda entry: (sign * entry[name], entry["step"]), default=None)
+
+
+class Finetuning:
+    def __init__(
+        self,
+        plan: FinetuningPlan,
+        task: Task,
+        data: FinetuningData,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        fields: dict[str, Any],
+        device: torch.device,
+        processes: Processes,
+    ) -> None:
+        self.plan, self.task, self.data, self.fields = plan, task, data, fields
+        self.model, self.tokenizer, self.processes = model, tokenizer, processes
+        self.division = self._division(device)
+        self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
+        if plan.chosen_by != task.chosen_by:
+            known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]
+            if plan.chosen_by not in known:
+                raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
+
+    def train(self, checkpoint: Path | None, folder: RunFolder) -> History:
+        done, history = (step_of(checkpoint), stored_state(checkpoint).log_history) if checkpoint else (0, [])
+        if done >= self.steps:
+            return history
+        plan, best = self.plan, best_entry(history, self.plan.chosen_by)
+        given = in_steps(self.fields, self.epoch_steps)
+        # The best step is saved whatever the strategy.
+        saves = "no" if given.get("save_strategy") in ("no", "best") else "steps"
+        safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), saves == "steps")
+        safeguards.best_step = best["step"] if best else None
+        fields: dict[str, Any] = {
+            "eval_strategy": "steps",
+            "eval_steps": self.epoch_steps,
+            "save_steps": self.epoch_steps,
+        }
+        fields |= {**given, **plan.arguments, "save_strategy": saves}
+        # A signal at the end of an epoch saves without waiting for its scores.
+        if checkpoint and fields["eval_strategy"] != "no":
+            is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)
+            every = fields["eval_steps"]  # Below 1, it is a share of the run.
+            fields["eval_on_start"] = (
+                done % math.ceil(every * self.steps if every < 1 else every) == 0 and not is_scored
+            )
+        fields["label_names"] = [name for name in self.data.rows[0] if name != "input_ids"]
+        epochs = Epochs(self.data.rows, self.epoch_steps * plan.batch_size, plan.seed)
+        trainer = _Trainer(
+            self,
+            safeguards=safeguards,
+            passes_a_step=1 / self.epoch_steps,
+            model=self.model,
+            args=guarded_arguments(fields, folder, self.steps, plan.seed, self.division),
+            train_dataset=TrainingSteps(epochs, plan.batch_size, plan.batch_size, self.steps, done),
+            data_collator=partial(collate, pad_token_id=self.tokenizer.pad_token_id),
+            processing_class=self.tokenizer,
+            callbacks=[Progress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
+        )
+        return trainer.train_safely(checkpoint)
+
+    def _division(self, device: torch.device) -> Division:
+        rows, processes = self.data.rows, self.processes
+        if device.type == "cpu":  # Padding takes no room there.
+            length = math.ceil(self.data.tokens / len(rows))
+        else:
+            length = max(collate([row], 0)["input_ids"].numel() for row in rows)
+        most_rows = self.fields.get("per_device_train_batch_size") or processes.on_first(
+            lambda: rows_that_fit(self.model, length, device)
+        )
+        accumulation = self.fields.get("gradient_accumulation_steps")
+        return divide_evenly(self.plan.batch_size, processes.count, most_rows, accumulation)
+
+
+class _Trainer(GuardedTrainer):
+    def __init__(self, run: Finetuning, **options: Any) -> None:
+        super().__init__(eval_dataset=run.data.scored, **options)
+        self.run, self.fp32_forward = run, run.model.forward
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        run, step = self.run, self.state.global_step
+        # Accelerate wraps `forward` in autocast. Without that, the scores are those that `evaluate` gives later.
+        training_forward, run.model.forward = run.model.forward, self.fp32_forward
+        try:
+            scores = self.processes.on_first(lambda: score_examples(run.model.eval(), run.task, run.data.scored))
+        except NotFiniteError:
+            raise self.safeguards.diverged(step) from None
+        finally:
+            run.model.forward = training_forward
+        metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in SCORES})
+        # Kept with the checkpoint, so that the best epoch need not be scored again.
+        self.state.log_history[-1]["scores"] = scores
+        if best := best_entry(self.state.log_history, run.plan.chosen_by):
+            self.safeguards.best_step = best["step"]
+            self.control.should_save |= best["step"] == step
+        return metrics

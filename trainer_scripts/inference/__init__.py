@@ -1,0 +1,1 @@
+"""Models that are loaded once and called often."""

@@ -1,0 +1,67 @@
+"""A head start for the fast recipe: word frequencies, counted word vectors, and heads that look at their neighbours.
+
+Started the usual way, a small model spends thousands of steps at the unigram loss, until attention
+finds out which tokens are adjacent. These are only starting values: the architecture is unchanged.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from modeling_roberta_repro import RobertaReproForMaskedLM
+from modeling_roberta_repro.layers import Attention
+from tokenization.corpus.prepared import Prepared
+
+from .validation import unigram_log_probabilities
+from .word_vectors import sample_tokens, word_vectors
+
+FREQUENCIES, FASTEST, SLOWEST = 8, 1.7, 0.05  # In radians a token.
+RESERVED = 2 * FREQUENCIES  # The first hidden dimensions hold a cosine and a sine of each.
+# Five times the usual length at size small, so that the first noisy updates do not wash the counts out.
+WORD_LENGTH = 1.5
+POSITION_TO_WORD_LENGTH = 0.6
+OFFSETS = (-1, 1, -2, 2)
+PEAK_LOGIT = 9.0
+VALUE_GAIN = 0.64  # What the value and output projections each do to a length.
+ACTIVE_LAYERS = 4  # Each one blurs the word vectors. Through twelve, too little of them is left to learn from.
+
+
+@torch.no_grad()
+def start_with_neighbours(model: RobertaReproForMaskedLM, data: Prepared) -> None:
+    config, embeddings = model.config, model.roberta.embeddings
+    model.lm_head.bias.copy_(unigram_log_probabilities(data))
+
+    ids = sample_tokens(data.blocks["train"], int(data.token_counts.sum()))
+    words = embeddings.word_embeddings.weight.zero_()
+    words[:, RESERVED:] = WORD_LENGTH * word_vectors(ids, config.vocab_size, config.hidden_size - RESERVED)
+    words[config.pad_token_id] = 0
+
+    frequencies = torch.logspace(math.log10(FASTEST), math.log10(SLOWEST), FREQUENCIES)
+    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
+    waves = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) / math.sqrt(FREQUENCIES)  # Length 1.
+    embeddings.token_type_embeddings.weight.zero_()
+    embeddings.position_embeddings.weight.zero_()
+    embeddings.position_embeddings.weight[:, :RESERVED] = POSITION_TO_WORD_LENGTH * WORD_LENGTH * waves
+
+    # Layer norm makes a hidden state's squared length `hidden_size`. This much of that is position.
+    position_energy = config.hidden_size * POSITION_TO_WORD_LENGTH**2 / (1 + POSITION_TO_WORD_LENGTH**2)
+    head_width = config.hidden_size // config.num_attention_heads
+    gain = math.sqrt(PEAK_LOGIT * math.sqrt(head_width) / position_energy)
+    for attention in (module for module in model.modules() if isinstance(module, Attention)):
+        for linear in (attention.self.value, attention.output.dense):
+            linear.weight.normal_(std=VALUE_GAIN / math.sqrt(config.hidden_size))
+        for head, offset in enumerate(OFFSETS):
+            rows = slice(head * head_width, head * head_width + RESERVED)
+            # Turning position i's waves by `offset` gives those of position i + offset, whose key then matches best.
+            attention.self.query.weight[rows, :RESERVED] += gain * _rotation(offset * frequencies)
+            attention.self.key.weight[rows, :RESERVED] += gain * torch.eye(RESERVED)
+
+    # Later layers start by passing their input on, and join in as these weights grow.
+    for name, weight in model.roberta.encoder.layer[ACTIVE_LAYERS:].named_parameters():
+        if name.endswith("output.dense.weight"):
+            weight.zero_()
+
+
+def _rotation(angles: Tensor) -> Tensor:
+    return torch.block_diag(*(torch.tensor([[a.cos(), -a.sin()], [a.sin(), a.cos()]]) for a in angles))

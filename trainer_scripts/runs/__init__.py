@@ -1,0 +1,1 @@
+"""What all training shares: claim, resume, train, publish, upload."""

@@ -1,0 +1,80 @@
+"""The record that ties a folder to one run."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenization.errors import InputError
+from tokenization.folders import read_record, write_record
+
+from .folder import RunFolder
+from .options import flag
+
+FORMAT_VERSION = 1
+CONTENT_DIFFERS = {
+    "corpus": "the corpus has other content",
+    "tokenizer": "the tokenizer is another",
+    "start_from": "--from gives other starting weights",
+    "model": "MODEL has other weights",
+    "train": "--train gives other rows",
+    "eval": "--eval gives other rows",
+}
+
+
+class HasSettings(Protocol):
+    def settings(self) -> dict[str, Any]: ...
+
+
+P = TypeVar("P", bound=HasSettings)
+
+
+@dataclass
+class RunRecord(Generic[P]):
+    requested: dict[str, Any]
+    plan: P
+    data_digest: str | None = None  # Of the token ids, which another release might cut differently.
+    steps: int | None = None
+    results: dict[str, Any] | None = None
+    files: list[str] | None = None  # What the finished model consists of.
+
+    def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
+        """False if this run has nothing to lose to another. `hint` has a {} for the folder of its latest weights."""
+        if not (differences := self._differences(request.requested, request.plan)):
+            if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
+                self.results = None
+            if self.results:
+                folder.check_model(self.files or [])
+            return True
+        if not (self.results or folder.checkpoints()):
+            return False
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
+            f"it, or give another --out{hint.format(folder.path if self.results else folder.checkpoints()[-1])}."
+        )
+
+    def _differences(self, requested: dict[str, Any], plan: P) -> list[str]:
+        """A flag differs only if it was typed differently and that makes a difference."""
+        was, now = self.plan.settings(), plan.settings()
+        return [
+            CONTENT_DIFFERS.get(name)
+            or f"{flag(name)} was {_shown(self.requested.get(name), was.get(name))} "
+            f"and is now {_shown(requested.get(name), now.get(name))}"
+            for name in dict.fromkeys([*self.requested, *requested])
+            if self.requested.get(name) != requested.get(name) and was.get(name) != now.get(name)
+        ]
+
+    def write(self, folder: RunFolder) -> None:
+        write_record(folder.record, FORMAT_VERSION, asdict(self))
+
+
+def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | None:
+    if not folder.record.exists():
+        return None
+    fields = read_record(folder.record, FORMAT_VERSION)
+    try:
+        return RunRecord(**{**fields, "plan": plan_class(**fields["plan"])})
+    except (KeyError, TypeError):
+        raise InputError(f"{folder.record} is damaged. Restore it, or start in a new folder.") from None
+
+
+def _shown(typed: object, resolved: object) -> str:
+    return str(typed) if typed is not None else "not given" if resolved is None else f"{resolved} by default"
