@@ -8,7 +8,7 @@ WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODU
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	modeling_roberta_repro/native/src/module.cpp
 
-.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest lint bench check-gpu
+.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest test-ray lint bench check-gpu
 
 install: .venv/has-dev
 
@@ -42,9 +42,14 @@ test-upstream: .venv/has-dev
 test-oldest: .venv-oldest/has-dev
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
+test-ray: .venv/has-dev
+	$(BIN)/pip install --quiet "ray[data]"
+	RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest tests/test_docs.py -k ray
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNELS)) $(EMULATION)/*.h
 	$(WARNINGS) -DISA_HEADER='"isa_avx2.h"' -DHAS_VNNI=0 -DHAS_BF16=0 -march=haswell
@@ -82,8 +87,10 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --config-settings build-dir=build/install
 	touch $@
 
-# Not on top of has-core, which would compile the kernels twice.
+# Not on top of has-core, and with the build's tools in .venv, so that the kernels are compiled once.
 .venv/has-dev: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --config-settings build-dir=build/install
+	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" \
+		--no-build-isolation --config-settings build-dir=build/dev
 	touch $@ .venv/has-core

@@ -41,12 +41,14 @@ def make_input(source: Path, folder: Path, size: int) -> int:
 
 
 def run_command(arguments: list[str], results: Connection) -> None:
+    from trainer_scripts import prepare, train_tokenizer
     from trainer_scripts.cli.parser import build_parser
-    from trainer_scripts.pretraining import prepare as text_commands
 
-    options = build_parser().parse_args(arguments)
+    keywords = vars(build_parser().parse_args(arguments))
+    work = train_tokenizer if keywords.pop("command") == "tokenizer" else prepare
+    del keywords["json"]
     started = time.perf_counter()  # After the imports, which the reference does not pay for either.
-    getattr(text_commands, f"run_{options.command}")(options)
+    work(*keywords.pop("corpus"), **keywords)
     results.send(time.perf_counter() - started)
 
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 from typing import Any
 
 from trainer_scripts.cli import main
-from trainer_scripts.cli.allocator import use_huge_pages
+from trainer_scripts.cli.process import use_huge_pages
 
 seconds: dict[str, float] = defaultdict(float)
 

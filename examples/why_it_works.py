@@ -1,4 +1,4 @@
-"""The two demonstrations of docs/why-it-works.md. It downloads gpt2 and roberta-base."""
+"""The two demonstrations of docs/study.md. It downloads gpt2 and roberta-base."""
 
 import torch
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, set_seed

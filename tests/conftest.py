@@ -1,9 +1,9 @@
 import contextlib
-import functools
 import io
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from unittest import mock
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,13 +11,14 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 from support import task_files
 from support.text import QUICK, prose
 from transformers import AutoTokenizer
 
-from trainer_scripts.cli import main
+from trainer_scripts.cli import main, process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -53,7 +54,14 @@ def cli():
 
     def run(*arguments):
         out, err = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as exit:
+        # What a command sets for its own process must not reach later tests.
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.object(process, "ctypes"),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            pytest.raises(SystemExit) as exit,
+        ):
             main([str(argument) for argument in arguments])
         return Outcome(exit.value.code, out.getvalue(), err.getvalue())
 
@@ -67,9 +75,10 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def download():
-    def fetch(name):
+    def fetch(name, weights=True):
+        files = ["*.json", "merges.txt", *["model.safetensors"] * weights]
         try:
-            snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*")
+            snapshot_download(name, allow_patterns=files, ignore_patterns="*/*")
         except Exception as error:
             if os.environ.get("CI"):
                 raise
@@ -82,18 +91,35 @@ def download():
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stories")
-    for number in range(30):
-        (folder / f"{number:02}.txt").write_text("\n".join(prose(number, 6)), encoding="utf-8")
-    return folder
+def shared(tmp_path_factory, worker_id):
+    """A folder that is filled once for all workers, and what filling it gave."""
+    root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def once(name, fill):
+        folder, record = root / name, root / f"{name}.json"
+        with FileLock(root / f"{name}.lock"):
+            if not record.exists():
+                folder.mkdir(exist_ok=True)
+                record.write_text(json.dumps(asdict(fill(folder) or Outcome(0, "", ""))))
+        outcome = Outcome(**json.loads(record.read_text()))
+        assert outcome.code == 0, outcome.err
+        return folder, outcome
+
+    return once
 
 
 @pytest.fixture(scope="session")
-def tokenizer_folder(cli, corpus, tmp_path_factory):
-    out = tmp_path_factory.mktemp("tokenizer")
-    assert cli("tokenizer", corpus, "--out", out, "--vocab-size", 360).code == 0
-    return out
+def corpus(shared):
+    def write(folder):
+        for number in range(30):
+            (folder / f"{number:02}.txt").write_text("\n".join(prose(number, 6)), encoding="utf-8")
+
+    return shared("stories", write)[0]
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(cli, corpus, shared):
+    return shared("tokenizer", lambda out: cli("tokenizer", corpus, "--out", out, "--vocab-size", 360))[0]
 
 
 @pytest.fixture(scope="session")
@@ -102,17 +128,15 @@ def tokenizer(tokenizer_folder):
 
 
 @pytest.fixture(scope="session")
-def prepared(cli, corpus, tokenizer_folder, tmp_path_factory):
-    out = tmp_path_factory.mktemp("prepared")
-    assert cli("prepare", corpus, "--tokenizer", tokenizer_folder, "--out", out, "--max-length", 32).code == 0
-    return out
+def prepared(cli, corpus, tokenizer_folder, shared):
+    flags = ["--tokenizer", tokenizer_folder, "--max-length", 32]
+    return shared("prepared", lambda out: cli("prepare", corpus, "--out", out, *flags))[0]
 
 
 @pytest.fixture(scope="session")
-def pretrained(cli, corpus, tmp_path_factory):
+def pretrained(cli, corpus, shared):
     """A folder made by `pretrain` from raw text, and what the command printed."""
-    out = tmp_path_factory.mktemp("pretrained")
-    return out, cli("pretrain", corpus, "--out", out, *QUICK, "--steps", 150, "--json")
+    return shared("pretrained", lambda out: cli("pretrain", corpus, "--out", out, *QUICK, "--steps", 150, "--json"))
 
 
 @pytest.fixture(scope="session")
@@ -121,18 +145,16 @@ def base(pretrained):
 
 
 @pytest.fixture(scope="session")
-def tuned(cli, base, tmp_path_factory):
+def tuned(cli, base, shared):
     """By kind of data: the fine-tuned folder, its training file and the result."""
 
-    @functools.cache
-    def tune(kind):
-        folder = tmp_path_factory.mktemp(kind)
-        file = task_files.write_rows(folder / "train.jsonl", getattr(task_files, f"{kind}_rows")())
-        flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", "2e-3", "--epochs", 8]
-        return (
-            folder / "model",
-            file,
-            cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json").json,
-        )
+    def of_kind(kind):
+        def tune(folder):
+            file = task_files.write_rows(folder / "train.jsonl", getattr(task_files, f"{kind}_rows")())
+            flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", "2e-3", "--epochs", 8]
+            return cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json")
 
-    return tune
+        folder, outcome = shared(f"tuned-{kind}", tune)
+        return folder / "model", folder / "train.jsonl", outcome.json
+
+    return of_kind

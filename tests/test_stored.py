@@ -52,3 +52,11 @@ def test_a_stored_fine_tuning_run_is_recognised(cli, stored, task):
 
 def test_a_stored_fine_tuned_model_remembers_its_columns(cli, stored):
     assert cli("evaluate", "tasks/model", "tasks/numbered.tsv", "--json").json["examples"] == 12
+
+
+def test_a_stored_list_of_contents_proves_a_checkpoint_whole_and_ours(cli, stored):
+    shutil.copytree(STORED / "listed-run", "listed")
+    flags = ["--steps", 4, "--batch-size", 4, "--save-every", 2, "--save_total_limit", 1, "--device", "cpu"]
+    outcome = cli("pretrain", "blocks", "--from", "source", "--out", "listed", *flags)
+    assert outcome.code == 0 and "Resuming from" in outcome.err
+    assert [path.name for path in Path("listed").glob("checkpoint-*")] == ["checkpoint-4"]

@@ -2,8 +2,8 @@
 
 import functools
 import json
+import logging
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,9 +11,11 @@ import regex
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, RobertaTokenizer
 
-from .corpus.packing import literal_encoder
 from .corpus.text import CorpusText
 from .errors import InputError
+from .tokenizer_files import literal_encoder
+
+log = logging.getLogger(__name__)
 
 OFFICIAL_VOCAB_SIZE = 50265
 DEFAULT_NEW_TOKENS = 8000
@@ -32,16 +34,16 @@ FIRST_STAND_IN = 0x10000
 def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = None) -> None:
     if base is None and vocab_size < SMALLEST_VOCAB_SIZE:
         raise InputError(
-            f"--vocab-size {vocab_size} cannot hold 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
+            f"`vocab_size` {vocab_size} cannot hold 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
         )
     if base is not None and not isinstance(base, RobertaTokenizer):
         raise InputError(
-            f"{base.name_or_path} is a {type(base).__name__}, and --extend needs RoBERTa's byte-level BPE. "
+            f"{base.name_or_path} is a {type(base).__name__}, and `extend` needs RoBERTa's byte-level BPE. "
             "Use it as it is, or extend FacebookAI/roberta-base."
         )
     if base is not None and vocab_size <= len(base):
         raise InputError(
-            f"--vocab-size {vocab_size} is the total, and {base.name_or_path} has {len(base)} entries already. "
+            f"`vocab_size` {vocab_size} is the total, and {base.name_or_path} has {len(base)} entries already. "
             f"Ask for more, such as {len(base) + DEFAULT_NEW_TOKENS}."
         )
 
@@ -139,7 +141,7 @@ def _sample(text: CorpusText) -> Iterator[list[str]]:
             passage = _OVERLONG.sub("\\g<0>\n", passage)
         yield passage.split("\n")
         if distinct_bytes > MOST_DISTINCT_BYTES or characters > MOST_SAMPLE_CHARACTERS:
-            print(f"Learning from a random sample of {characters:,} of {len(text):,} characters.", file=sys.stderr)
+            log.info(f"Learning from a random sample of {characters:,} of {len(text):,} characters.")
             return
 
 

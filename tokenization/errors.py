@@ -8,7 +8,10 @@ NO_MEMORY = r"^\w*MemoryError|(?i:(can't|cannot) allocate memory|out of memory|n
 
 
 class InputError(Exception):
-    """Something the user can put right. The message names the place, the cause and the remedy."""
+    """Something the user can put right. The message names the place, the cause and the remedy.
+
+    It spells a setting as its keyword in backticks, which the command line turns into the flag.
+    """
 
 
 def first_line(error: BaseException) -> str:

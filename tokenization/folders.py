@@ -6,9 +6,9 @@ A scratch folder is ours if it holds `MARK`, and any other folder if its own lis
 import filecmp
 import itertools
 import json
+import logging
 import os
 import shutil
-import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from .errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 PARTIAL, MARK, CONTENTS = "_partial", "roberta-repro-scratch.lock", "contents.json"
 CONTENTS_VERSION = 1
@@ -50,7 +52,7 @@ def new_file(out: Path) -> Iterator[Path]:
 def scratch_folder(folder: Path, out: Path) -> Iterator[Path]:
     """One process at a time works here. What a killed one left is cleared by the next."""
     if folder.is_symlink() or (folder.exists() and not (folder / MARK).is_file() and _entries(folder)):
-        raise InputError(f"{folder} is in the way, and is not marked as our own. Move it, or change --out.")
+        raise InputError(f"{folder} is in the way, and is not marked as our own. Move it, or change `out`.")
     made = [folder, *(parent for parent in folder.parents if not parent.exists())]
     is_clear = False
     try:
@@ -80,9 +82,9 @@ def new_staging(scratch: Path) -> Path:
 
 def check_unused(out: Path, allowed: set[str]) -> None:
     if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out a new or empty folder.")
+        raise InputError(f"{out} is a file. Give `out` a new or empty folder.")
     if out.exists() and (present := sorted(_entries(out) - allowed)):
-        raise InputError(f"{out} already holds files ({present[0]}). Give --out a new or empty folder.")
+        raise InputError(f"{out} already holds files ({present[0]}). Give `out` a new or empty folder.")
 
 
 @contextmanager
@@ -93,9 +95,9 @@ def locked(lock_file: Path, out: Path) -> Iterator[None]:
         lock = FileLock(lock_file)
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(f"{out} is in use by another run. Wait for that one or stop it, or change --out.") from None
+        raise InputError(f"{out} is in use by another run. Wait for that one or stop it, or change `out`.") from None
     except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Give --out a place you can write to.") from None
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Give `out` a place you can write to.") from None
     try:
         yield
     finally:
@@ -190,14 +192,14 @@ def read_record(path: Path, newest_version: int) -> dict[str, Any]:
 
 def _check_absent(out: Path) -> None:
     if os.path.lexists(out):
-        raise InputError(f"{out} already exists. Remove it, or give --out another name.")
+        raise InputError(f"{out} already exists. Remove it, or give `out` another name.")
 
 
 def _set_aside(path: Path) -> None:
     if os.path.lexists(path):
         names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
         kept = path.rename(next(name for name in names if not os.path.lexists(name)))
-        print(f"warning: {path} was in the way, and is now {kept.name}.", file=sys.stderr)
+        log.warning(f"{path} was in the way, and is now {kept.name}.")
 
 
 def _clear(scratch: Path) -> bool:

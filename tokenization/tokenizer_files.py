@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import xxhash
+from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -19,8 +20,8 @@ def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
         raise InputError(
-            f"Cannot load a tokenizer from {name}: {first_line(error)}. Give a folder made by `roberta-repro "
-            "tokenizer`, a model's folder, or a Hub name such as FacebookAI/roberta-base."
+            f"Cannot load a tokenizer from {name}: {first_line(error)}. Give a tokenizer's or "
+            "a model's folder, or a Hub name such as FacebookAI/roberta-base."
         ) from None
     # Given a model's folder with no tokenizer files, Transformers builds one of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
@@ -28,13 +29,13 @@ def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
     missing = [role for role in ("cls", "sep", "pad", "mask") if getattr(tokenizer, f"{role}_token_id") is None]
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(
-            f"The tokenizer of {name}, {type(tokenizer).__name__}, is written in Python, and the commands need one "
-            "from the `tokenizers` library. Use this model from Python, with our model classes and its own tokenizer."
+            f"The tokenizer of {name}, {type(tokenizer).__name__}, is written in Python, and this needs one "
+            "from the `tokenizers` library. Use our model classes directly, with its own tokenizer."
         )
     if missing:
         raise InputError(
-            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>. Train one with "
-            "`roberta-repro tokenizer`, or use FacebookAI/roberta-base."
+            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>. Train one, "
+            "or use FacebookAI/roberta-base."
         )
     return tokenizer
 
@@ -58,3 +59,21 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Equal for tokenizers that give text the same ids, whichever release saved them."""
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges")
     return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges]).encode())
+
+
+def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """The tokenizer's backend, adding nothing, cutting nothing, and reading `<s>` or `<mask>` as text."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
+    special |= set(tokenizer.all_special_tokens)
+    # SentencePiece models also have the special tokens as ordinary pieces. No piece can match a space.
+    if spec["model"]["type"] == "Unigram":
+        spec["model"]["vocab"] = [[f" {p}" if p in special else p, score] for p, score in spec["model"]["vocab"]]
+    for token in spec["added_tokens"]:
+        if token["content"] in special:
+            token["special"] = True
+            if spec["model"]["type"] == "Unigram":
+                token["content"] = f" {token['content']}"
+    encoder = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None, "post_processor": None}))
+    encoder.encode_special_tokens = True
+    return encoder

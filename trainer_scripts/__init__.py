@@ -1,3 +1,40 @@
-"""The `roberta-repro` command. The command line is this package's only public interface."""
+"""The Python API. Each name is imported when it is first used, so that importing this package does not load torch."""
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tokenization.errors import InputError
+
+if TYPE_CHECKING:
+    from .checkpoints.export import export
+    from .checkpoints.verify import verify
+    from .finetuning.api import finetune
+    from .inference.embedder import Embedder
+    from .inference.masked_lm import MaskedLM
+    from .inference.predictor import Predictor
+    from .pretraining.api import pretrain
+    from .pretraining.prepare import prepare, train_tokenizer
+
+__all__ = ["train_tokenizer", "prepare", "pretrain", "finetune", "export", "verify"]
+__all__ += ["Predictor", "Embedder", "MaskedLM", "InputError"]
+_HOMES = {
+    "train_tokenizer": "pretraining.prepare",
+    "prepare": "pretraining.prepare",
+    "pretrain": "pretraining.api",
+    "finetune": "finetuning.api",
+    "export": "checkpoints.export",
+    "verify": "checkpoints.verify",
+    "Predictor": "inference.predictor",
+    "Embedder": "inference.embedder",
+    "MaskedLM": "inference.masked_lm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

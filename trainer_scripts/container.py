@@ -1,21 +1,11 @@
-"""Limits on cores and memory that a container or a job scheduler has set, and that torch and psutil do not see."""
+"""The limit on memory that a container or a job scheduler has set, and that psutil does not see."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
-
-from tokenization.corpus.text import available_cores
 
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
-def fit_threads_to_cores() -> None:
-    """Threads beyond the quota would be stopped in turn, while the others wait for them."""
-    if "OMP_NUM_THREADS" not in os.environ and available_cores() < torch.get_num_threads():
-        torch.set_num_threads(available_cores())
 
 
 def usable_memory() -> int:

@@ -8,20 +8,19 @@ from modeling_roberta_repro.kernels import choose
 from modeling_roberta_repro.native import instruction_sets
 from tokenization.errors import InputError
 
-from .container import fit_threads_to_cores, usable_memory
+from .container import usable_memory
 
 
 def choose_device(name: str | None) -> torch.device:
     _check_kernel_settings()
-    fit_threads_to_cores()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         return accelerator or torch.device("cpu")
     present = ["cpu"]
     if accelerator:
         present += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
-    if name not in present:
-        raise InputError(f"--device {name} is not available to torch here. Choose from: {', '.join(present)}.")
+    if str(name) not in present:
+        raise InputError(f"`device` {name} is not available to torch here. Choose from: {', '.join(present)}.")
     return torch.device(name)
 
 

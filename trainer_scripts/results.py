@@ -1,49 +1,62 @@
-"""What a command gives back. Results go to standard output, and all else to standard error."""
+"""What functions return: frozen dataclasses that show themselves, and hold what the command line prints as JSON."""
 
-import os
-import sys
-from dataclasses import dataclass
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenization.errors import printable
 
 LONGEST_LIST = 20
+# For a field's metadata. Its items are printed as keys of their own, or it is not printed.
+FLAT, UNPRINTED = {"key": "*"}, {"key": ""}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Result:
-    fields: dict[str, Any]
-    text: str | None = None  # How to show the fields, where a list of them would not do.
-    advice: str = ""
-    failure: str = ""  # Set if the result is worth printing and yet the command failed.
+    def as_json(self) -> dict[str, Any]:
+        """An optional field that is not set is left out."""
+        printed: dict[str, Any] = {}
+        for part in fields(self):
+            key, value = part.metadata.get("key", part.name), _as_json(getattr(self, part.name))
+            if key and not (value is None and part.default is None):
+                printed |= value if key == "*" else {key: value}
+        return printed
 
-    def as_text(self) -> str:
-        return list_fields(self.fields) if self.text is None else self.text
+    def __str__(self) -> str:
+        return list_fields(self.as_json())
 
-
-class RunStopped(Exception):
-    """Training ended early, with its checkpoints in order."""
-
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-
-
-def say(message: str) -> None:
-    """Of the processes of a distributed run, the first speaks for all. Errors do not come through here."""
-    if os.environ.get("RANK", "0") == "0":
-        print(printable(message, "\n\t"), file=sys.stderr, flush=True)
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
 
 
-def list_fields(fields: dict[str, Any]) -> str:
-    width = max(map(len, fields)) + 2
+def list_fields(named: dict[str, Any]) -> str:
+    width = max(map(len, named)) + 2
     lines = []
-    for name, value in fields.items():
+    for name, value in named.items():
         items = value if isinstance(value, list) else [] if value is None else [value]
         if len(items) > LONGEST_LIST:
-            items = [*items[:LONGEST_LIST], f"and {len(items) - LONGEST_LIST} more (--json lists them all)"]
+            items = [*items[:LONGEST_LIST], f"and {len(items) - LONGEST_LIST} more"]
         lines += [f"{'' if number else name:<{width}}{_shown(item)}" for number, item in enumerate(items)]
     return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[f"{value:.4f}" if isinstance(value, float) else printable(str(value)) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(cell.rjust(widths[n]) if n else cell.ljust(widths[n]) for n, cell in enumerate(row)) for row in cells
+    )
+
+
+def rounded(value: Any) -> Any:
+    return float(f"{value:.4g}" if abs(value) < 0.01 else f"{value:.4f}") if isinstance(value, float) else value
+
+
+def _as_json(value: Any) -> Any:
+    return (
+        value.as_json() if isinstance(value, Result) else list(map(_as_json, value)) if type(value) is list else value
+    )
 
 
 def _shown(value: object) -> str:

@@ -15,7 +15,6 @@ import psutil
 import torch
 
 from tokenization.errors import InputError
-from trainer_scripts.results import say
 
 from .options import AVX2_ONLY, INFERENCE, PRECISIONS, conditions, parse
 from .race import Race, race
@@ -144,6 +143,9 @@ class Benchmark:
         common = {"precision": precision, "threads": self.threads, "device": self.options.device}
         python = self.peers if self.peers and "checkout" in settings else sys.executable
         return Worker(python, environment, "torch_models.Step", **common, **settings)
+
+
+say = partial(print, file=sys.stderr, flush=True)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -8,8 +8,8 @@ from tqdm import tqdm
 from transformers import logging
 
 from tokenization.errors import InputError
-from trainer_scripts.cli.allocator import keep_freed_memory
 from trainer_scripts.cli.parser import at_least, minutes
+from trainer_scripts.cli.process import keep_freed_memory
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 
 from .arms import QUESTIONS, Arm, arms_of

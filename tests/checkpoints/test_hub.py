@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -11,105 +12,7 @@ from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows
 from support.text import QUICK, prose
 
-# The client reads its endpoint on import, so everything here happens in one fresh process.
-AUTHOR = """
-import contextlib, io, json, os, sys
-import datasets, torch, transformers
-from modeling_roberta_repro import DataCollatorForDynamicMasking
-from trainer_scripts.cli import main
-
-datasets.config.USE_PARQUET_EXPORT = False  # It would ask a server other than the endpoint.
-corpus, *quick = sys.argv[1:]
-outcomes = {}
-
-def cli(name, *arguments):
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        try:
-            main(arguments)
-        except SystemExit as exit:
-            outcomes[name] = {"code": exit.code, "out": out.getvalue(), "err": err.getvalue()}
-
-def pretrain(name, out, *flags):
-    cli(name, "pretrain", corpus, "--out", out, *quick, "--steps", "2", *flags)
-
-token = os.environ.pop("HF_TOKEN")
-pretrain("no token", "refused", "--push-to-hub", "me/model")
-pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token)
-os.environ["HF_TOKEN"] = token
-pretrain("not mine", "refused", "--push-to-hub", "other/model")
-pretrain("public", "refused", "--push-to-hub", "me/model", "--hub_private_repo", "true")
-pretrain("private", "private", "--push-to-hub", "secret", "--hub_private_repo", "true")
-cli("no rows", "finetune", "model", "--task", "tag", "--train=a.csv", "--out=refused", "--push-to-hub=me/unborn")
-cli("one split", "prepare", "other/parts@test", "--tokenizer", "model", "--out", "part", "--json")
-pretrain("failed", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
-open("plain/notes.txt", "w").write("private")
-pretrain("retried", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
-cli("data set", "prepare", "other/stories", "--tokenizer", "me/model", "--out", "blocks", "--json")
-cli("no data set", "prepare", "other/nothing", "--tokenizer", "me/model", "--out", "refused")
-tuning = ["finetune", "me/model", "--task", "classify", "--train", "other/reviews", "--epochs", "1", "--json"]
-cli("tuned", *tuning, "--eval", "other/reviews", "--out", "classifier", "--push-to-hub", "me/classifier")
-cli("evaluated", "evaluate", "me/classifier", "other/reviews@train", "--json")
-cli("no model", "fill-mask", "other/nothing", "<mask>")
-
-model = transformers.AutoModelForMaskedLM.from_pretrained("model")
-tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-model.push_to_hub("me/by-hand")
-tokenizer.push_to_hub("me/by-hand")
-batch = tokenizer(["The old <mask>.", "A young sailor sang."], padding=True, return_tensors="pt")
-expected = {"me/model": model(**batch).logits, "me/by-hand": model(**batch).logits}
-arguments = transformers.TrainingArguments("trained", max_steps=2, push_to_hub=True, use_cpu=True)
-rows = datasets.load_from_disk("model/_work/data")["train"]
-collator = DataCollatorForDynamicMasking(tokenizer)
-trainer = transformers.Trainer(model, arguments, collator, rows, processing_class=tokenizer)
-trainer.train()
-trainer.push_to_hub()
-expected["me/trained"] = model.eval()(**batch).logits
-for name, logits in expected.items():
-    torch.testing.assert_close(transformers.AutoModelForMaskedLM.from_pretrained(name)(**batch).logits, logits)
-torch.save((dict(batch), expected), "expected.pt")
-exec(open("model/README.md").read().split("```")[1].removeprefix("python"))
-json.dump(outcomes, open("outcomes.json", "w"))
-"""
-
-STRANGER = """
-import sys, torch, transformers
-
-batch, expected = torch.load("expected.pt")
-trusting = {"trust_remote_code": True}
-
-def load_with_every_head(name):
-    models = {}
-    for head in sys.argv[1:]:
-        model = getattr(transformers, "AutoModel" + head.removeprefix("Model")).from_pretrained(name, **trusting)
-        assert type(model).__name__ == "RobertaRepro" + head
-        assert type(model).__module__.startswith("transformers_modules")
-        model(**{k: x[None] if head == "ForMultipleChoice" else x for k, x in batch.items()})
-        models[head] = model
-    return models
-
-for name, logits in {**expected, "model": expected["me/model"]}.items():
-    models = load_with_every_head(name)
-    torch.testing.assert_close(models["ForMaskedLM"](**batch).logits, logits)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trusting)
-    assert type(tokenizer) is transformers.RobertaTokenizer and len(tokenizer) == 360
-
-model = models["ForSequenceClassification"].train()
-model(**batch, labels=torch.tensor([0, 1])).loss.backward()
-torch.optim.SGD(model.parameters(), 0.1).step()
-model.save_pretrained("tuned")
-model.push_to_hub("me/tuned")
-torch.save((batch, model.eval()(**batch).logits), "tuned.pt")
-"""
-
-NEXT_STRANGER = (
-    STRANGER[: STRANGER.index("for name, logits")]
-    + """
-for name in ["tuned", "me/tuned"]:
-    logits = load_with_every_head(name)["ForSequenceClassification"](**batch).logits
-    torch.testing.assert_close(logits, torch.load("tuned.pt")[1])
-"""
-)
+AUTHOR, STRANGER = (Path(__file__).parent.joinpath("programs", f"{x}.py").read_text() for x in ("author", "stranger"))
 
 
 @pytest.fixture(scope="module")
@@ -206,9 +109,9 @@ def test_fine_tuning_reads_splits_from_the_hub_and_uploads_its_model(outcomes, h
 
 
 def test_people_without_our_package_load_every_head_tune_and_pass_it_on(hub, home):
-    for number, script in enumerate([STRANGER, NEXT_STRANGER]):
+    for number, turn in enumerate(["first", "next"]):
         environment = {**hub.environment(home / f"cache{number}"), "HF_MODULES_CACHE": str(home / f"code{number}")}
-        run_python(WITHOUT_US + script, *HEADS, cwd=home, env=environment)
+        run_python(WITHOUT_US + STRANGER, turn, *HEADS, cwd=home, env=environment)
     assert "modeling.py" in hub.repositories["me/tuned"]
 
 

@@ -10,11 +10,12 @@ from transformers import AutoTokenizer
 
 from tokenization.corpus import split as holdout
 from tokenization.corpus import text as corpus_module
-from tokenization.corpus.packing import Packer, literal_encoder
+from tokenization.corpus.packing import Packer
 from tokenization.corpus.prepared import write_prepared
 from tokenization.corpus.sources import find_corpus
 from tokenization.corpus.text import Reading, read_corpus
 from tokenization.corpus.word_cache import ParagraphEncoder
+from tokenization.tokenizer_files import literal_encoder
 
 PARAGRAPH = st.text(st.sampled_from('ab A.!?"é天。🦜<s>'), min_size=1, max_size=60).map(str.strip).filter(bool)
 
@@ -66,7 +67,7 @@ def test_long_paragraphs_are_cut_at_sentence_ends_or_else_between_words(tokenize
 
 @pytest.mark.parametrize("name", [None, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_literal_special_tokens_stay_text(tokenizer, download, name):
-    tokenizer = AutoTokenizer.from_pretrained(download(name)) if name else tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(download(name, weights=False)) if name else tokenizer
     text = "Use <s>old</s> or <mask> and <pad><unk> here"
     [block] = Packer(tokenizer, 128, "full")(text)
     assert not set(block[1:-1]) & set(tokenizer.all_special_ids)

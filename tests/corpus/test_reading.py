@@ -117,14 +117,14 @@ def test_literal_quotes_in_a_tsv_swallow_no_row(read):
 
 
 def test_the_text_column_is_named_or_numbered(read):
-    with pytest.raises(InputError, match="no obvious text column.*'title', 'story'.*--text"):
+    with pytest.raises(InputError, match="no obvious text column.*'title', 'story'.*`text`"):
         read("a.csv", "title,story\nOne,Two\n")
     assert read("a.csv", text="Story") == "Two\n\n"
     assert read("a.csv", text="2") == "story\n\nTwo\n\n"
 
 
 def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read, tmp_path):
-    with pytest.raises(InputError, match=r"b.txt, line 3001: cannot be decoded \(byte 0xE7.*--encoding"):
+    with pytest.raises(InputError, match=r"b.txt, line 3001: cannot be decoded \(byte 0xE7.*`encoding`"):
         read("b.txt", ("One.\n" * 3000 + "Ação boa.").encode("cp1252"))
     (tmp_path / "c.txt").write_text("Coração.", encoding="utf-8")
     assert read("?.txt", encoding="cp1252").endswith("One.\nAção boa.\n\nCoração.\n\n")

@@ -171,7 +171,7 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
         (["--eval", unseen], "dev.csv, line 3: the label 'sings'"),
         (["--eval", tmp_path / "none.csv"], "no such file"),
         (["--max-length", 9999], "do not fit"),
-        (["--choices", "a", "b"], "--choices is for"),
+        (["--choices", "a", "b"], "--choices has no meaning"),
         (["--epoch", 2], "Did you mean --epochs?"),
         (["--metric_for_best_model", "pearson"], "accuracy, f1, matthews"),
         (["--gradient_accumulation_steps", 3], "multiple of 3"),

@@ -92,7 +92,7 @@ def test_words_are_masked_whole(tokenizer, masking):
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_words_are_masked_whole_with_official_tokenizers(download, name):
-    assert_masks_whole_words(AutoTokenizer.from_pretrained(download(name)), "word")
+    assert_masks_whole_words(AutoTokenizer.from_pretrained(download(name, weights=False)), "word")
 
 
 def test_text_without_spaces_is_masked_in_short_runs_of_whole_characters(tokenizer):

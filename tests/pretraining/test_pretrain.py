@@ -17,12 +17,12 @@ from trainer_scripts.cli.python_docs import python_documents
 from trainer_scripts.pretraining.data import MaskedBlocks
 from trainer_scripts.pretraining.head_start import ACTIVE_LAYERS, OFFSETS, start_with_neighbours
 from trainer_scripts.pretraining.new_tokens import add_new_tokens
+from trainer_scripts.pretraining.progress import has_stalled
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 from trainer_scripts.pretraining.validation import HeldOut
 from trainer_scripts.runs.division import divide
 from trainer_scripts.runs.order import shuffled
 from trainer_scripts.runs.processes import Processes
-from trainer_scripts.runs.progress import has_stalled
 
 
 def test_raw_text_becomes_a_model_that_uses_context(pretrained):

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from argparse import Namespace
 from types import SimpleNamespace
 
 import pytest
@@ -9,26 +8,27 @@ from support.models import our_model
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from tokenization.errors import InputError
-from trainer_scripts import container
-from trainer_scripts.inference.batching import load_for_inference
+from trainer_scripts import Embedder, container
+from trainer_scripts.cli import process
 from trainer_scripts.pretraining import training
 from trainer_scripts.runs import division as micro_batches
 from trainer_scripts.runs.options import check_one_device
 
 
-def test_int8_chooses_the_cpu_where_there_is_a_gpu(monkeypatch, tmp_path):
-    our_model("Model", padding_free=False).save_pretrained(tmp_path)
+def test_int8_chooses_the_cpu_where_there_is_a_gpu(monkeypatch, tokenizer, tmp_path):
+    our_model("Model", padding_free=False, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    model = load_for_inference(Namespace(model=str(tmp_path), device=None, precision="int8"))
+    model = Embedder.from_pretrained(tmp_path, precision="int8").model
     assert model.device.type == "cpu" and model.config.padding_free
 
 
 def test_one_of_two_visible_gpus_can_be_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     hardware = SimpleNamespace(device=torch.device("cuda:0"), world_size=1)
-    check_one_device(hardware, Namespace(device="cuda:0", command="pretrain"))
-    with pytest.raises(InputError, match="sees 2 GPUs.*torchrun.*--device cuda:0"):
-        check_one_device(hardware, Namespace(device=None, command="pretrain"))
+    check_one_device(hardware, "cuda:0")
+    with pytest.raises(InputError, match="sees 2 GPUs.*torchrun.*`device` cuda:0"):
+        check_one_device(hardware, None)
 
 
 def test_a_step_is_timed_in_the_precision_that_it_trains_in(cli, prepared, tmp_path, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_quota_of_cores_limits_the_threads(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
-    container.fit_threads_to_cores()
+    process.fit_threads_to_cores()
     assert chosen == [1]
 
 

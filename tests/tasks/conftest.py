@@ -1,8 +1,11 @@
 import pytest
 from transformers import AutoConfig
 
+from tokenization.errors import InputError
+from tokenization.tables.columns import Columns
+from trainer_scripts.cli.console import Console
 from trainer_scripts.cli.parser import build_parser
-from trainer_scripts.inference.predictor import read_examples
+from trainer_scripts.settings import gathered
 from trainer_scripts.tasks.encoding import TextEncoder
 from trainer_scripts.tasks.registry import TASKS
 
@@ -19,8 +22,15 @@ def read(encoder, tmp_path):
     def run(name, content, task="classify", *flags):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        options = build_parser().parse_args(["evaluate", "model", str(tmp_path / name), *flags])
-        reader = TASKS[task](encoder)
-        return reader, read_examples(reader, options.file, options, "train")[1]
+        parser = build_parser()
+        options, console = (
+            parser.parse_args(["evaluate", "model", str(tmp_path / name), *flags]),
+            Console(parser, False),
+        )
+        try:
+            with console.listening():
+                return TASKS[task](encoder).read(options.file, gathered(Columns, vars(options)), options.encoding)
+        except InputError as error:
+            raise InputError(console.with_flags(str(error))) from None
 
     return run

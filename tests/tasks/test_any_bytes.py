@@ -24,8 +24,7 @@ ROWS = st.lists(st.fixed_dictionaries({"text": st.just("a b") | VALUES, "label":
 
 def read(encoder, task, path):
     with suppress(InputError):
-        reader = TASKS[task](encoder)
-        examples = reader.examples(*reader.open(str(path), Columns(), None, "train"))
+        reader, examples = TASKS[task](encoder).read(str(path), Columns(), None)
         assert examples and all(reader.training_rows(example, reader.encode(example.inputs)) for example in examples)
 
 

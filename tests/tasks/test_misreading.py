@@ -11,7 +11,7 @@ import pytest
 from support.task_files import classify_rows, json_lines, qa_rows, write_rows
 
 from tokenization.errors import InputError
-from trainer_scripts.reports import doubts
+from trainer_scripts.finetuning.results import Finetuned
 from trainer_scripts.tasks.reader import LONGEST_WHOLE_TEXT
 
 
@@ -50,7 +50,7 @@ def test_the_advice_for_an_absent_list_works_and_multi_label_is_said(read, capsy
 
 
 def test_a_thousand_is_not_one(read):
-    assert read("rows.tsv", "text\tlabel\na\t1,000\nb\t1\nc\t1.0\nd\t1.000\n")[0].labels == ["1", "1,000", "1.000"]
+    assert read("rows.tsv", "text\tlabel\na\t1,000\nb\t1\nc\t1.0\nd\t1.000\n")[0].labels == ("1", "1,000", "1.000")
 
 
 @pytest.mark.parametrize("last", ["Total,9", "All of it,10"])
@@ -141,7 +141,7 @@ def test_a_model_that_learned_nothing_is_not_recommended(cli, base, tmp_path):
 
 
 def test_a_good_model_raises_no_doubt(tuned):
-    assert doubts({**tuned("classify")[2], "examples": 100}, 32) == []
+    assert Finetuned.of_json({**tuned("classify")[2], "examples": 100}).doubts() == []
 
 
 def test_trainers_strategies_are_honoured_or_refused(cli, base, tmp_path):

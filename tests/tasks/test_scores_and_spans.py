@@ -33,8 +33,8 @@ def certain_logits(task, example, encoded):
 @given(st.lists(st.tuples(WORDS, st.integers(0, 6), st.integers(0, 6)), min_size=1, max_size=60))
 def test_entity_f1_is_seqevals_however_many_windows_it_takes(encoder, rows):
     words, true, predicted = map(list, zip(*rows, strict=True))
-    task, inputs = Tag(encoder), Words.joined(words)
-    task.labels, encoded = TAGS, Tag(encoder).encode(inputs)
+    task, inputs = Tag(encoder, TAGS), Words.joined(words)
+    encoded = task.encode(inputs)
     logits = certain_logits(task, Example("", inputs, predicted), encoded)
     assert max(map(len, encoded.sequences)) <= 32
     expected = f1_score([[TAGS[tag] for tag in true]], [[TAGS[tag] for tag in predicted]])
@@ -68,7 +68,7 @@ def test_an_answer_anywhere_in_a_long_context_comes_back_from_its_tokens(encoder
         outputs.append(torch.zeros(len(row["input_ids"]), 2))
         outputs[-1][[row["start_positions"], row["end_positions"]], [0, 1]] = 20.0
     found = task.decode(inputs, encoded, outputs)
-    assert (found["answer"], found["start"], found["end"]) == (answer, len(lead), len(lead) + len(answer))
+    assert (found.answer, found.start, found.end) == (answer, len(lead), len(lead) + len(answer))
 
 
 def test_the_gold_answers_do_not_decide_whether_the_model_may_abstain(encoder):
@@ -111,7 +111,7 @@ def test_holding_out_loses_no_row_and_no_class_and_leaks_no_text(encoder, rows):
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_pairs_and_words_get_the_official_tokenizers_ids(download, name):
-    words, config = ["Zoë", "doesn't", "visit", "東京", "."], AutoConfig.from_pretrained(download(name))
+    words, config = ["Zoë", "doesn't", "visit", "東京", "."], AutoConfig.from_pretrained(download(name, weights=False))
     tokenizer, spaced = AutoTokenizer.from_pretrained(name), AutoTokenizer.from_pretrained(name, add_prefix_space=True)
     encoder = TextEncoder(tokenizer, config)
     assert encoder.fitted(" ".join(words), "Why not?")[0] == tokenizer(" ".join(words), "Why not?")["input_ids"]

@@ -74,7 +74,7 @@ def test_unbalanced_quotes_in_a_tsv_swallow_no_row(read):
 
 def test_spellings_of_a_label_are_one_class(read):
     task, examples = read("a.csv", "text,label\na,Good\nb,good \nc,Good\nc,Ｇood.\nd,1\ne,1.0\nf,1\n")
-    assert task.labels == ["1", "Good"] and [example.target for example in examples] == [1, 1, 1, 1, 0, 0, 0]
+    assert task.labels == ("1", "Good") and [example.target for example in examples] == [1, 1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_spellings_of_a_label_are_one_class(read):
 )
 def test_ways_to_write_several_labels(read, content, flags):
     task, examples = read("a.csv", content, "classify", *flags)
-    assert task.labels == ["x", "y"] and [example.target for example in examples[:3]] == [[1, 1], [0, 1], [0, 0]]
+    assert task.labels == ("x", "y") and [example.target for example in examples[:3]] == [[1, 1], [0, 1], [0, 0]]
 
 
 def test_a_comma_inside_a_class_name_separates_nothing(read):
-    assert read("a.csv", 'text,label\na,"Arts, culture"\nb,Sport\nc,"Food, culture"\n')[0].labels == [
+    assert read("a.csv", 'text,label\na,"Arts, culture"\nb,Sport\nc,"Food, culture"\n')[0].labels == (
         "Arts, culture",
         "Food, culture",
         "Sport",
-    ]
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_ways_to_write_a_number(read, content):
 )
 def test_ways_to_write_tagged_words(read, name, content):
     task, examples = read(name, content, "tag")
-    assert task.labels == ["B-who", "O"]
+    assert task.labels == ("B-who", "O")
     assert [(example.inputs.text, example.target) for example in examples] == [("# Ada", [1, 0]), ("#tag", [1])]
 
 
@@ -213,7 +213,7 @@ def test_a_fault_is_named_with_its_place(read, task, name, content, message):
 @pytest.mark.parametrize("labels", [["1", "1,5", "2", "2,5", "5"], ["No", "No, very", "Yes", "Yes, very"]])
 def test_commas_in_ratings_and_answers_separate_nothing(read, labels):
     task, _ = read("a.csv", "text;label\n" + "".join(f"t;{label}\n" for label in labels))
-    assert task.labels == labels and not task.multi_label
+    assert list(task.labels) == labels and not task.multi_label
 
 
 def test_three_fixed_decimals_in_a_semicolon_file(read):

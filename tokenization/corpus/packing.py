@@ -1,36 +1,16 @@
 """FULL-SENTENCES and DOC-SENTENCES: paragraphs to blocks, with every token once and in order."""
 
-import json
 from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import Literal
 
-from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from .paragraphs import DOCUMENT_END
-from .sentences import sentence_ends
+from ..tokenizer_files import literal_encoder
+from .paragraphs import DOCUMENT_END, sentence_ends
 from .word_cache import ParagraphEncoder
 
 Packing = Literal["full", "doc"]
-
-
-def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """The tokenizer's backend, adding nothing, cutting nothing, and reading `<s>` or `<mask>` as text."""
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
-    special |= set(tokenizer.all_special_tokens)
-    # SentencePiece models also have the special tokens as ordinary pieces. No piece can match a space.
-    if spec["model"]["type"] == "Unigram":
-        spec["model"]["vocab"] = [[f" {p}" if p in special else p, score] for p, score in spec["model"]["vocab"]]
-    for token in spec["added_tokens"]:
-        if token["content"] in special:
-            token["special"] = True
-            if spec["model"]["type"] == "Unigram":
-                token["content"] = f" {token['content']}"
-    encoder = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None, "post_processor": None}))
-    encoder.encode_special_tokens = True
-    return encoder
 
 
 class Packer:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import regex
+import sentencex
 
 DocumentRule = Literal["file", "line", "blank-line"]
 
@@ -120,3 +121,12 @@ def _joint(line: str, following: str) -> str:
     if line[-1] == "-" and line[-2:-1].isalpha() and following[0].islower():
         return ""
     return "" if not line[-1].isascii() and UNSPACED.match(line[-1]) and UNSPACED.match(following) else " "
+
+
+def sentence_ends(text: str) -> list[int]:
+    """The offset just past each sentence but the last, before the space that follows it.
+
+    The English rules know every script's full stop. Only their abbreviations are English.
+    """
+    sentences = sentencex.get_sentence_boundaries("en", text)[:-1]
+    return [sentence["start_index"] + len(sentence["text"].rstrip()) for sentence in sentences]

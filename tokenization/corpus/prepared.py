@@ -106,7 +106,7 @@ def write_prepared(
     if not len(blocks["train"]) or not len(blocks["validation"]):
         raise InputError(
             f"{', '.join(text.report['corpus'])}: {len(text):,} characters are too few for one block to train on "
-            f"and one to hold out. Add text, or lower --max-length from {max_length}."
+            f"and one to hold out. Add text, or lower `max_length` from {max_length}."
         )
 
     digest = xxhash.xxh3_128()

@@ -1,4 +1,4 @@
-"""What a CORPUS argument names: files, folders, globs or a Hub data set."""
+"""What a corpus is made of: files, folders, globs, a Hub data set or rows in memory."""
 
 import glob
 import os
@@ -6,63 +6,21 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import xxhash
 
-from ..errors import InputError, first_line
+from ..errors import InputError
 from ..folders import MARK, PARTIAL
-from ..tables.lines import COMPRESSION_SUFFIXES
+from ..tables.columns import as_text, cell, is_paragraphs, text_column
+from ..tables.in_memory import IN_MEMORY, Rows, located
+from ..tables.rows import Table
+from ..tables.sources import FileSource, HubSource, check_readable, load_from_hub
 
-if TYPE_CHECKING:
-    import datasets
-
-FORMATS = {
-    ".txt": "text",
-    ".jsonl": "JSON Lines",
-    ".ndjson": "JSON Lines",
-    ".json": "JSON",
-    ".csv": "CSV",
-    ".tsv": "TSV",
-    ".tab": "TSV",
-    ".parquet": "Parquet",
-    ".pq": "Parquet",
-    ".xlsx": "Excel",
-    ".xlsm": "Excel",
-}
-TASK_SUFFIXES = (".conll", ".conllu")
 PREPARED_RECORD = "prepared.json"
 # A folder that holds one of these is a model, a tokenizer or prepared data.
 OUTPUT_MARKS: tuple[str, ...] = (PREPARED_RECORD, "tokenizer_config.json", "_work/run.json", "_work/finetune.json")
 OUTPUT_MARKS += (f"_work/scratch/{MARK}", f"{PARTIAL}/{MARK}", "_work/lock", f"{PARTIAL}/lock")
-
-
-@dataclass(frozen=True)
-class FileSource:
-    path: Path
-    found_in_folder: bool
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    @property
-    def format(self) -> str:
-        name = Path(self.path.name.lower())
-        if name.suffix in COMPRESSION_SUFFIXES:
-            name = name.with_suffix("")
-        return FORMATS.get(name.suffix, "text")
-
-
-@dataclass(frozen=True)
-class HubSource:
-    name: str
-    dataset: "datasets.Dataset"
-    split: str
-    other_splits: list[str]
-    format = "Hub data set"
-
-    def __str__(self) -> str:
-        return self.name
 
 
 Source = FileSource | HubSource
@@ -89,10 +47,14 @@ class Corpus:
         return digest.hexdigest()
 
 
-def find_corpus(arguments: Sequence[str]) -> Corpus:
+def find_corpus(arguments: Sequence[str | Table], text: str | None = None) -> Corpus:
     """Sources in the order given, and within a folder or a glob in the order of their names."""
     corpus, seen = Corpus(), set[Path]()
     for argument in arguments:
+        if isinstance(argument, Table):
+            corpus.names.append(IN_MEMORY)
+            corpus.sources.append(_in_memory(argument, text))
+            continue
         path = Path(argument).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         corpus.names.append(path.resolve().name if matches else argument)
@@ -100,14 +62,44 @@ def find_corpus(arguments: Sequence[str]) -> Corpus:
             corpus.sources.append(source := load_from_hub(argument, ["train"]))
             corpus.skipped += [f"{argument}: the {name} split" for name in source.other_splits if "@" not in argument]
         elif (path / PREPARED_RECORD).exists():
-            raise InputError(f"{path} is prepared data, which only `pretrain` takes, and alone. Name the text instead.")
+            raise InputError(
+                f"{path} is prepared data, which only pretraining takes, and alone. Name the text instead."
+            )
         for match in matches:
             for file in _files_under(match, corpus.skipped, seen):
                 corpus.sources.append(FileSource(file, found_in_folder=file != path))
     if not corpus.sources:
         reason = f" ({corpus.skipped[0]})" if corpus.skipped else ""
-        raise InputError(f"{', '.join(arguments)}: no files to read{reason}. Name the files that hold your text.")
+        raise InputError(
+            f"{', '.join(map(str, arguments))}: no files to read{reason}. Name the files that hold your text."
+        )
     return corpus
+
+
+def corpus_arguments(given: Sequence[Rows]) -> list[str | Table]:
+    """A list of strings holds texts, unless most of them look like paths."""
+    arguments: list[str | Table] = []
+    for rows in given:
+        is_list = isinstance(rows, list | tuple) and rows and all(isinstance(x, str | os.PathLike) for x in rows)
+        are_paths = is_list and 2 * sum(map(_looks_like_a_path, rows)) >= len(rows)
+        arguments += map(os.fspath, rows) if are_paths else [located(rows, "corpus")]
+    if not arguments:
+        raise InputError("There is no corpus. Give a file, a folder, a Hub name or a list of texts.")
+    return arguments
+
+
+def _looks_like_a_path(name: Any) -> bool:
+    return not isinstance(name, str) or os.path.lexists(name) or bool(re.fullmatch(r"[!-~]+[./][\w*]+", name))
+
+
+def _in_memory(table: Table, text: str | None) -> HubSource:
+    """As a data set, which worker processes can read."""
+    import datasets
+
+    column = text_column(table, text)
+    rows = table.column_rows(column) if table.column_rows else table.rows()
+    texts = ["\n".join(x) if is_paragraphs(x := cell(row, column)) else as_text(x, row, column) for row in rows]
+    return HubSource(IN_MEMORY, datasets.Dataset.from_dict({column: texts}), "", [], IN_MEMORY)
 
 
 def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Path]:
@@ -125,41 +117,3 @@ def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Pa
             skipped.append(f"{entry}: a model, a tokenizer or prepared data")
         else:
             yield from _files_under(entry, skipped, seen)
-
-
-def check_readable(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is a pipe, a device or a broken link. Save the text to an ordinary file.")
-    if not os.access(path, os.R_OK):
-        raise InputError(f"{path} cannot be read: permission denied. Change its permissions, or leave it out.")
-
-
-def load_from_hub(argument: str, preferred: Sequence[str]) -> HubSource:
-    """Download one split of `owner/name[:configuration][@split]`."""
-    named = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?", argument)
-    path = Path(argument.partition("@")[0])
-    if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES, *TASK_SUFFIXES):
-        raise InputError(f"{argument}: no such file or folder. Check the path; a Hub data set is named owner/name.")
-    import datasets
-
-    name, configuration, split = named.groups()
-    try:
-        builder = datasets.load_dataset_builder(name, configuration)
-        files = builder.config.data_files  # None offline, where the library's cache serves what it has.
-        splits = list(map(str, files or builder.info.splits))
-        wanted = [split] if split else [*preferred, *(splits if len(splits) == 1 else [])]
-        if (split := next((x for x in wanted if x in splits), None)) is None:
-            whole = argument.partition("@")[0]
-            raise InputError(f"{whole} has the splits {', '.join(splits)}. Name one, as in {whole}@{splits[0]}.")
-        # Given only a split's name, the library downloads them all.
-        alone = {"data_files": {split: list(files[split])}, "features": builder.info.features} if files else {}
-        dataset = datasets.load_dataset(name, configuration, split=split, verification_mode="no_checks", **alone)
-    except InputError:
-        raise
-    except Exception as error:  # The library raises a dozen unrelated types.
-        cause = " ".join(str(error).split("Example of usage")[0].split())[:400].rstrip(".") or first_line(error)
-        raise InputError(
-            f"{argument} is not a file or folder, and loading it from the Hub failed: {cause}. Check the name "
-            "(owner/name[:configuration][@split]), and run `hf auth login` for a private data set."
-        ) from None
-    return HubSource(argument, dataset, split, [x for x in splits if x != split])

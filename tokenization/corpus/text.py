@@ -2,8 +2,8 @@
 
 import gc
 import json
+import logging
 import re
-import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,17 +15,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import InputError
+from ..progress import dataset_bars
 from ..tables.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, text_column
 from ..tables.json_rows import without_half_pairs
 from ..tables.lines import LONGEST_RECORD, BinaryFileError, encoding_named, is_utf8, read_lines, too_long
 from ..tables.opening import TableReading, of_hub, open_table
 from ..tables.rows import NoRowsError, Table
-from .paragraphs import DOCUMENT_END, DocumentRule, Paragraphs
-from .sentences import sentence_ends
-from .sources import Corpus, FileSource, HubSource, Source
+from ..tables.sources import FileSource, HubSource
+from .paragraphs import DOCUMENT_END, DocumentRule, Paragraphs, sentence_ends
+from .sources import Corpus, Source
 
 if TYPE_CHECKING:
     import datasets
+
+log = logging.getLogger(__name__)
 
 PASSAGE_CHARACTERS = 1 << 16
 # Starting worker processes pays off from about this many bytes or characters.
@@ -35,11 +38,11 @@ HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
 @dataclass(frozen=True)
 class Reading:
-    """The command line's flags for reading a corpus."""
+    """How to read a corpus."""
 
     text: str | None = None
     encoding: str | None = None
-    document: DocumentRule = "file"
+    document: DocumentRule | None = None
 
 
 @dataclass
@@ -105,21 +108,18 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         size = sum(s.path.stat().st_size if isinstance(s, FileSource) else 0 for s in corpus.sources)
         workers = available_cores() if size >= PARALLEL_FROM else 1
     workers = min(workers, len(corpus.sources))
-    print(f"Reading {len(corpus.sources):,} source(s).", file=sys.stderr)
+    log.info(f"Reading {len(corpus.sources):,} source(s).")
     # The library's bar would count passages and call them examples.
-    had_bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    passages = datasets.Dataset.from_generator(
-        _rows,
-        features=_passage_columns(),
-        gen_kwargs={"sources": corpus.sources, "reading": reading},
-        cache_dir=str(scratch),
-        fingerprint="passages",
-        num_proc=workers if workers > 1 else None,
-        writer_batch_size=64,
-    )
-    if had_bars:
-        datasets.enable_progress_bars()
+    with dataset_bars(shown=False):
+        passages = datasets.Dataset.from_generator(
+            _rows,
+            features=_passage_columns(),
+            gen_kwargs={"sources": corpus.sources, "reading": reading},
+            cache_dir=str(scratch),
+            fingerprint="passages",
+            num_proc=workers if workers > 1 else None,
+            writer_batch_size=64,
+        )
 
     assumed, skipped = defaultdict[str, list[Source]](list), list(corpus.skipped)
     # Each source leaves one row of notes, and the first error comes before any that are missing.
@@ -132,11 +132,13 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         skipped.extend(notes.skipped)
     documents = sum(len(keys.flatten()) for keys in passages.data["document_keys"].chunks)
     if not documents:
-        raise InputError(f"No text found: {'; '.join(skipped[:5])}. Name files that hold text, and check --text.")
+        raise InputError(f"No text found: {'; '.join(skipped[:5])}. Name files that hold text, and check `text`.")
     report = {
         "corpus": corpus.names,
         "hub_datasets": [
-            re.split("[:@]", source.name)[0] for source in corpus.sources if isinstance(source, HubSource)
+            re.split("[:@]", source.name)[0]
+            for source in corpus.sources
+            if isinstance(source, HubSource) and source.split
         ],
         "assumed": [f"{what} ({_which(sources, len(corpus.sources))})" for what, sources in assumed.items()],
         "skipped": skipped,
@@ -173,7 +175,7 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
                 notes = _SourceNotes(skipped=notes.skipped or [f"{source}: empty"])
         except InputError as error:
             if isinstance(error, BinaryFileError) and isinstance(source, FileSource) and source.found_in_folder:
-                notes = _SourceNotes(skipped=[f"{source}: binary (for UTF-16 with no mark, pass --encoding)"])
+                notes = _SourceNotes(skipped=[f"{source}: binary (for UTF-16 with no mark, name the encoding)"])
             else:
                 # Sent back as data: `datasets` would bury an exception from a worker process.
                 notes.error = str(error)
@@ -183,11 +185,11 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
 
 
 def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Iterator[str]:
-    paragraphs, form, encoding = Paragraphs(reading.document), source.format, reading.encoding
+    paragraphs, form, encoding = Paragraphs(reading.document or "file"), source.format, reading.encoding
     if encoding and isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
-        # So one --encoding can serve a folder of mixed files without garbling those that are UTF-8.
+        # So one `encoding` can serve a folder of mixed files without garbling those that are UTF-8.
         encoding = None if source.found_in_folder and is_utf8(source.path) else encoding
-        form += f" with --encoding {encoding}" if encoding else " in UTF-8"
+        form += f" in {encoding or 'UTF-8'}"
     if isinstance(source, FileSource) and source.format == "text":
         yield from paragraphs.of_lines(read_lines(source.path, encoding))
     else:
@@ -195,7 +197,7 @@ def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Itera
             for text in _row_texts(_open_table(source, reading.text, encoding), reading.text, notes):
                 yield from paragraphs.of_text(text)
     units = {"file": "file" if source.format == "text" else "row", "line": "line"}
-    unit = units.get(reading.document, "run of lines between blank ones")
+    unit = units.get(reading.document or "file", "run of lines between blank ones")
     notes.assumed[:0] = [f"read as {form}", f"a document is a {unit}"]
     if paragraphs.rejoined:
         notes.assumed.append("hard-wrapped lines are rejoined")
@@ -222,7 +224,7 @@ def _row_texts(table: Table, wanted: str | None, notes: _SourceNotes) -> Iterato
             blank_rows, first_blank = blank_rows + 1, first_blank or row.line
             continue
         if not isinstance(text, str) and not row.is_typed:
-            raise InputError(f"{row.place}: holds {type(text).__name__}, not text. Name another column with --text.")
+            raise InputError(f"{row.place}: holds {type(text).__name__}, not text. Name another column with `text`.")
         if len(text := str(text)) > LONGEST_RECORD:
             raise too_long(row.place, "Split it into several rows.")
         mended = without_half_pairs(text)

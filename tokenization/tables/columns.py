@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..errors import InputError
 from .json_rows import without_half_pairs
@@ -75,7 +75,9 @@ def named(table: Table, wanted: str) -> str | None:
 
 def given(table: Table, flag: str, wanted: str) -> str:
     name = named(table, wanted)
-    if name is None and table.form.startswith("JSON") and not table.is_stream:  # A key may first occur in any row.
+    if (
+        name is None and table.form.startswith(("JSON", "rows")) and not table.is_stream
+    ):  # A key may first occur in any row.
         name = next((wanted for row in table.rows() if wanted in row.values), None)
     if name is None:
         raise not_found(table, flag, f"has no single column {wanted!r}")
@@ -107,9 +109,9 @@ def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) ->
 
 
 def text_column(table: Table, wanted: str | None, taken: Sequence[str | None] = (), usual: Names = TEXT_NAMES) -> str:
-    name = given(table, "--text", wanted) if wanted else obvious(table, usual, taken) or only_other(table, taken, True)
+    name = given(table, "`text`", wanted) if wanted else obvious(table, usual, taken) or only_other(table, taken, True)
     if name is None:
-        raise not_found(table, "--text", "has no obvious text column")
+        raise not_found(table, "`text`", "has no obvious text column")
     return name
 
 
@@ -117,7 +119,7 @@ def not_found(table: Table, flag: str, cause: str) -> InputError:
     if table.form == "text":
         return InputError(f"{table.source} {cause}. It has plain lines: give a table or JSON Lines instead.")
     numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
-    what = "each one's name" if flag == "--choices" else "a name"
+    what = "each one's name" if flag == "`choices`" else "a name"
     return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} {what}{numbers}.")
 
 
@@ -125,7 +127,7 @@ def is_blank(value: object) -> bool:
     return value is None or value != value or (isinstance(value, str) and (not value or value.isspace()))  # NaN too.
 
 
-def is_paragraphs(value: object) -> bool:
+def is_paragraphs(value: object) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
@@ -141,7 +143,7 @@ def cell(row: Row, column: str) -> Any:
 def as_text(value: object, row: Row, column: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise InputError(
-            f"{row.place}: column {column!r} holds a {type(value).__name__}, not text. Name another with --text."
+            f"{row.place}: column {column!r} holds a {type(value).__name__}, not text. Name another with `text`."
         )
     return "" if is_blank(value) else without_half_pairs(str(value))
 

@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 import statistics
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from .lines import LONGEST_RECORD, read_lines, too_long
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
+
+_FIELD_LIMIT = threading.Lock()
 
 NumberedRow = tuple[int, list[str]]
 
@@ -69,11 +72,10 @@ class DelimitedFile:
 
     def _all_rows(self) -> Iterator[NumberedRow]:
         """A blank row has no cells."""
-        csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
         lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, as_they_end=True)))
         reader, number = self._reader(lines, skips_spaces=True), 1
         try:
-            for cells in reader:
+            while (cells := _next_row(reader)) is not None:
                 typed = list(itertools.islice(again, reader.line_num + 1 - number))
                 yield number, self._with_spaces(cells, typed) if any(map(str.strip, cells)) else []
                 number = reader.line_num + 1
@@ -94,7 +96,7 @@ class DelimitedFile:
         if not any(line.startswith(" ") or f"{self.delimiter} " in line for line in lines):
             return cells
         with suppress(csv.Error):
-            if len(exact := next(self._reader(lines, skips_spaces=False))) == len(cells):
+            if len(exact := _next_row(self._reader(lines, skips_spaces=False))) == len(cells):
                 return [typed if typed.lstrip(" ") == cell else cell for typed, cell in zip(exact, cells, strict=True)]
         return cells
 
@@ -144,6 +146,16 @@ def find_start(
 
 class _QuotingError(InputError):
     pass
+
+
+def _next_row(reader: Any) -> Any:
+    """The limit on a field holds for the whole process, so it is raised for this row alone."""
+    with _FIELD_LIMIT:
+        usual = csv.field_size_limit(LONGEST_RECORD)
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(usual)
 
 
 def _without_excel_hint(lines: Iterable[str]) -> Iterator[str]:

@@ -41,7 +41,7 @@ def encoding_named(name: str | None) -> webencodings.Encoding:
     try:
         codec = codecs.lookup(io.TextIOWrapper(io.BytesIO(), name or "utf-8").encoding)
     except LookupError:
-        raise InputError(f"--encoding {name} is unknown. Use a name such as cp1252, latin-1 or shift_jis.") from None
+        raise InputError(f"`encoding` {name} is unknown. Use a name such as cp1252, latin-1 or shift_jis.") from None
     return webencodings.lookup("latin1") if codec.name == "iso8859-1" else webencodings.Encoding(codec.name, codec)
 
 
@@ -119,7 +119,7 @@ def _is_binary(start: str) -> bool:
 def _binary(source: str) -> BinaryFileError:
     return BinaryFileError(
         f"{source} is a binary file, not text. Leave it out or, if it is UTF-16 without a byte order mark, "
-        "pass --encoding utf-16-le."
+        "pass `encoding` utf-16-le."
     )
 
 
@@ -131,6 +131,6 @@ def _undecodable(source: str, line: int, error: UnicodeError) -> InputError:
         line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
         place, cause = f"{source}, line {line}", f"byte 0x{error.object[error.start]:02X}: {error.reason}"
     return NotTextError(
-        f"{place}: cannot be decoded ({cause}). Name the file's encoding with --encoding, for example cp1252, cp1251 "
+        f"{place}: cannot be decoded ({cause}). Name the file's encoding with `encoding`, for example cp1252, cp1251 "
         "or shift_jis. If it is UTF-8, it is damaged or truncated there."
     )

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..corpus.sources import FileSource, HubSource, check_readable, load_from_hub
 from ..errors import InputError
 from .columns import TEXT_NAMES, is_paragraphs, plain
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
@@ -17,6 +16,7 @@ from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_li
 from .lines import STREAM, encoding_named, read_lines
 from .parquet import ROWS_AT_ONCE, open_parquet, read_batches
 from .rows import Row, Table
+from .sources import FileSource, HubSource, check_readable, load_from_hub
 
 if TYPE_CHECKING:
     import datasets
@@ -43,7 +43,9 @@ def path_and_sheet(argument: str) -> tuple[Path, str | None]:
     return (Path(named[1]).expanduser(), named[2]) if named and not path.exists() else (path, None)
 
 
-def table_format(argument: str) -> str:
+def table_format(argument: str | Table) -> str:
+    if isinstance(argument, Table):
+        return argument.form
     path, _ = path_and_sheet(argument)
     if argument in STANDARD_INPUT:
         return STREAM
@@ -57,8 +59,10 @@ def table_format(argument: str) -> str:
     return FileSource(path, False).format
 
 
-def open_table(argument: str, reading: TableReading, form: str | None = None, labelled: bool = False) -> Table:
+def open_table(argument: str | Table, reading: TableReading, form: str | None = None, labelled: bool = False) -> Table:
     """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
+    if isinstance(argument, Table):
+        return argument
     form, (path, sheet) = form or table_format(argument), path_and_sheet(argument)
     if form == STREAM:
         return _of_stream(reading)
@@ -234,13 +238,18 @@ def _of_parquet(path: Path) -> Table:
 
 
 def of_hub(source: HubSource) -> Table:
-    dataset, name = source.dataset.with_format("arrow"), f"{source.name.partition('@')[0]}@{source.split}"
+    name = "@".join(filter(None, [source.name.partition("@")[0], source.split]))
+    return of_dataset(source.dataset, name, source.format)
+
+
+def of_dataset(dataset: "datasets.Dataset", name: str, form: str) -> Table:
+    dataset = dataset.with_format("arrow")
 
     def rows(*names: str) -> Iterator[Row]:
         return _of_batches((dataset.select_columns(list(names)) if names else dataset).iter(ROWS_AT_ONCE), name)
 
     known = {"class_names": _class_names(dataset.features), "schema": dataset.data.schema}
-    return Table(name, source.format, [], rows, column_rows=rows, **known)
+    return Table(name, form, [], rows, column_rows=rows, **known)
 
 
 def _of_batches(batches: Iterable[Any], source: str) -> Iterator[Row]:

@@ -41,7 +41,7 @@ class RowWriter:
     def __init__(self, out: Path) -> None:
         self.out, self.suffix, self.checked = out, out.suffix.lower(), 0
         if self.suffix not in (".parquet", *WRITERS):
-            raise InputError(f"--out {out} names no known format. End it in .parquet, {', '.join(WRITERS)}.")
+            raise InputError(f"`out` {out} names no known format. End it in .parquet, {', '.join(WRITERS)}.")
 
     def check(self, row: Row) -> None:
         """Refuse, ahead of the work, what the format cannot hold."""
@@ -92,7 +92,7 @@ def _excel_values(values: Iterable[Any], number: int, place: str) -> list[Any]:
     if number >= EXCEL_ROWS or any(len(x) > EXCEL_CELL_CHARACTERS or NOT_IN_XML.search(x) for x in texts):
         raise InputError(
             f"{place}: does not fit a workbook, which holds {EXCEL_ROWS:,} rows, {EXCEL_CELL_CHARACTERS:,} characters "
-            "a cell and no control characters or noncharacters. Give --out a name that ends in .csv or .jsonl."
+            "a cell and no control characters or noncharacters. Give `out` a name that ends in .csv or .jsonl."
         )
     return flat
 

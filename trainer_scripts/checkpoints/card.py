@@ -2,127 +2,74 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from huggingface_hub import ModelCardData
+from matplotlib.figure import Figure
 
 from tokenization.errors import printable
+from tokenization.tables.opening import path_and_sheet
 
-from ..pretraining.plan import Plan
-from ..reports import score_tables
-from .loss_curve import CURVE_FILE
-from .usage_examples import OLDER_RELEASES, PLUGIN, loading_example
-
-CARD_FILE = "README.md"
-PIPELINE_TAGS = {
-    "classify": "text-classification",
-    "regress": "text-classification",
-    "tag": "token-classification",
-    "qa": "question-answering",
-    "choice": "multiple-choice",
-}
+CARD_FILE, CURVE_FILE = "README.md", "loss_curve.png"
+PLUGIN = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"
+OLDER_RELEASES = "\n`trust_remote_code` needs Transformers 5.4 or later. For an older one, export a plain copy.\n"
 
 
-def write_model_card(
-    folder: Path, name: str, plan: Plan, run: dict[str, Any], data: dict[str, Any], results: dict[str, Any]
-) -> None:
-    origin = plan.start_from
-    start = f"further pretrained from {_as_text(_public_name(origin))}" if origin else "trained from scratch"
-    corpus = {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
-    recipe = {
-        **plan.arguments,
-        **run,
-        "from": None,
-        "masking": plan.masking,
-        "mask_share": plan.mask_share,
-        **({"decay_share": plan.decay_share} if plan.decay_share else {}),
-        "dropout": plan.dropout,
-        "seed": plan.seed,
-    }
-    body = f"""A RoBERTa masked language model with {run["parameters"]:,} parameters, {start} with roberta-repro.
-It can repeat what is in its training text, biases included.
-
-{_use(loading_example(name, plan.save_as))}
-## Results
-
-{_table(results)}
-
-`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
-token frequencies alone score there, so the gap between them is what the model gains from context.
-
-![Loss by step]({CURVE_FILE})
-
-## Data
-
-{_table({"corpus": ", ".join(data["corpus"][:5]) + (" and more" if data["corpus"][5:] else ""), **corpus})}
-
-## Recipe
-
-{_table(recipe)}
-"""
-    _write(folder, name, origin, body, pipeline_tag="fill-mask", datasets=data["hub_datasets"] or None)
-
-
-def write_task_card(
-    folder: Path,
-    name: str,
-    origin: str,
-    example: str,
-    run: dict[str, Any],
-    data: dict[str, Any],
-    scores: dict[str, Any],
-) -> None:
-    plain_scores = {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
-    by_class = "".join(f"\n{_fenced(table, 'text')}" for table in score_tables(scores))
-    body = f"""{_as_text(_public_name(origin))}, fine-tuned with roberta-repro for the task `{run["task"]}`.
-
-{_use(example)}
-## Results
-
-These rows also picked the best epoch, so new rows may score a little lower.
-
-{_table(plain_scores)}
-{by_class}
-![Loss by step]({CURVE_FILE})
-
-## Data
-
-{_table(data)}
-
-## Recipe
-
-{_table(run)}
-"""
-    _write(folder, name, origin, body, pipeline_tag=PIPELINE_TAGS[run["task"]])
-
-
-def _use(example: str) -> str:
-    return f"## Use\n\n{_fenced(example, 'python')}{OLDER_RELEASES if example.startswith(PLUGIN) else ''}"
-
-
-def _write(folder: Path, name: str, origin: str | None, body: str, **fields: Any) -> None:
+def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str, str], **metadata: Any) -> None:
+    """The section without a title opens the card."""
     base_model = origin if origin and not Path(origin).is_dir() else None
     tags = ["roberta", "roberta-repro"]
-    metadata = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **fields)
-    card = f"---\n{metadata.to_yaml()}\n---\n\n# {_as_text(Path(name).resolve().name)}\n\n{body}"
-    (folder / CARD_FILE).write_text(card, encoding="utf-8", errors="replace")
+    header = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **metadata).to_yaml()
+    titled = (f"## {title}\n\n{text.strip()}" if title else text for title, text in sections.items())
+    card = "\n\n".join([f"---\n{header}\n---", f"# {markdown_text(name.resolve().name)}", *titled])
+    (folder / CARD_FILE).write_text(card + "\n", encoding="utf-8", errors="replace")
 
 
-def _public_name(model: str) -> str:
-    """A Hub name, or a folder's name without its path."""
-    return Path(model).resolve().name if Path(model).is_dir() else model
+def draw_curve(folder: Path, history: list[dict[str, Any]], scores: list[str], are_losses: bool) -> str:
+    """The training loss and the held-out `scores`, by step. Returns the picture's Markdown."""
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    losses = figure.subplots()
+    losses.set(xlabel="step", ylabel="loss")
+    held_out = losses if are_losses else losses.twinx()
+    lines = [(losses, "loss", "training loss", {"color": "0.7"})]
+    lines += [(held_out, f"eval_{name}", f"{name}, held out", {"marker": "."}) for name in scores]
+    for axes, key, label, style in lines:
+        points = {entry["step"]: entry[key] for entry in history if key in entry}
+        cast(Any, axes).plot(list(points), list(points.values()), label=label, **style)
+    figure.legend(loc="outside upper center", ncols=len(lines), frameon=False)
+    figure.savefig(folder / CURVE_FILE, dpi=120)
+    return f"![Loss by step]({CURVE_FILE})"
 
 
-def _as_text(value: object) -> str:
+def usage_example(name: str, model_type: str, imports: str, code: str) -> str:
+    plugin = "" if model_type == "roberta" else PLUGIN
+    return f"{plugin}from transformers import {imports}\n\n{model_line(name)}\n{code}"
+
+
+def model_line(name: str) -> str:
+    return f"name = {name!r}"
+
+
+def use_section(example: str) -> str:
+    return fenced(example, "python") + (OLDER_RELEASES if example.startswith(PLUGIN) else "")
+
+
+def public_name(place: str) -> str:
+    """A Hub name, or the name of a file or a folder without its path."""
+    path, sheet = path_and_sheet(place)
+    return "@".join(filter(None, [path.resolve().name, sheet])) if path.exists() else place
+
+
+def markdown_text(value: object) -> str:
     """Markdown shows it as it is. An underscore inside a word means nothing there."""
     return re.sub(r"[\\`*<>\[\]|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(value)))
 
 
-def _fenced(text: str, language: str) -> str:
+def fenced(text: str, language: str) -> str:
     fence = "`" * (1 + max(map(len, ["``", *re.findall("`+", text)])))
     return f"{fence}{language}\n{text}\n{fence}\n"
 
 
-def _table(fields: dict[str, Any]) -> str:
-    rows = [f"| {name} | {_as_text(value)} |" for name, value in fields.items() if value is not None]
+def markdown_table(fields: dict[str, Any]) -> str:
+    rows = [f"| {name} | {markdown_text(value)} |" for name, value in fields.items() if value is not None]
     return "\n".join(["| | |", "| --- | --- |", *rows])

@@ -1,7 +1,9 @@
-"""The `export` command."""
+"""Writing a model in a form that needs nothing of ours."""
 
 import importlib.util
-from argparse import Namespace
+import os
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -9,40 +11,47 @@ from tokenization.errors import InputError
 from tokenization.folders import new_folder
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
+from ..isolation import quiet
 from ..results import Result
-from .loading import load_model, saved_head
+from ..settings import Place, setting
+from .loading import load_model
 from .saving import MODEL_MARKER, plain_config, save_model
 from .sentence_modules import copy_modules
 
 
-def run(options: Namespace) -> Result:
-    return _to_roberta(options) if options.to == "roberta" else _to_onnx(options)
+@dataclass(frozen=True)
+class Exported(Result):
+    format: str
+    out: str
+    inputs: list[str] | None = None
+    outputs: list[str] | None = None
+    checked_shape: str | None = None
+    largest_difference: float | None = None
 
 
-def _to_roberta(options: Namespace) -> Result:
-    with new_folder(options.out, MODEL_MARKER) as staging:
-        model = load_model(options.model)
-        save_model(model, load_tokenizer(options.model), staging, "roberta")
-        copy_modules(options.model, staging)
-    auto_class = f"AutoModel{saved_head(model.config)}".replace("ModelModel", "Model")
-    return Result(
-        {"format": "roberta", "out": str(options.out)},
-        advice=f"Stock Transformers loads it with {auto_class}.from_pretrained({str(options.out)!r}).",
-    )
+@quiet()
+def export(model: Place, *, to: str, out: Place) -> Exported:
+    """Write a model into a new folder, as a plain "roberta" checkpoint or as "onnx"."""
+    name, folder = os.fspath(model), Path(out).expanduser()
+    if setting("to", to) == "onnx":
+        return _to_onnx(name, folder)
+    with new_folder(folder, MODEL_MARKER) as staging:
+        save_model(load_model(name), load_tokenizer(name), staging, "roberta")
+        copy_modules(name, staging)
+    return Exported("roberta", str(folder))
 
 
-def _to_onnx(options: Namespace) -> Result:
+def _to_onnx(name: str, out: Path) -> Exported:
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not importlib.util.find_spec(name)]:
-        raise InputError(f'--to onnx needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[onnx]"')
+        raise InputError(f'ONNX needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[onnx]"')
     from .onnx_graph import GRAPH_FILE, export_and_check
 
-    with new_folder(options.out, GRAPH_FILE) as staging:
-        model = load_model(options.model, dtype=torch.float32)
-        tokenizer = load_tokenizer(options.model)
+    with new_folder(out, GRAPH_FILE) as staging:
+        model, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer(name)
         checked = export_and_check(model, staging / GRAPH_FILE)
         config = plain_config(model.config)
         config.architectures = [type(model).__name__.replace("Repro", "")]
         config.save_pretrained(staging)
-        copy_modules(options.model, staging)
+        copy_modules(name, staging)
         save_tokenizer(tokenizer, staging)
-    return Result({"format": "onnx", "out": str(options.out / GRAPH_FILE), **checked})
+    return Exported("onnx", str(out / GRAPH_FILE), **checked)

@@ -1,4 +1,4 @@
-"""Loading a MODEL argument, with a short error for whatever it lacks."""
+"""Loading a model, with a short error for whatever it lacks."""
 
 from pathlib import Path
 from typing import Any

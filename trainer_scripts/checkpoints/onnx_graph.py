@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from modeling_roberta_repro import RobertaReproForMultipleChoice
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
 
-from ..results import say
+log = logging.getLogger(__name__)
+
 
 GRAPH_FILE = "model.onnx"
 INPUT_NAMES = ["input_ids", "attention_mask"]
@@ -45,9 +47,11 @@ def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
     with torch.no_grad():
         expected = graph(*checked_with)
 
-    say("Tracing the model.")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    log.info("Tracing the model.")
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        tracer = logging.getLogger("torch.onnx")
+        stack.callback(tracer.setLevel, tracer.level)
+        tracer.setLevel(logging.ERROR)
         program = torch.onnx.export(
             graph,
             traced_with,
@@ -70,7 +74,7 @@ def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
         if not difference <= LIMIT * max(size, 1.0):
             raise InputError(
                 f"In ONNX Runtime, {name} is off by {difference:.1e}, so nothing was written. Upgrade onnxruntime "
-                "and onnxscript, or export --to roberta and convert that."
+                "and onnxscript, or export to roberta and convert that."
             )
         largest = max(largest, difference)
     return {

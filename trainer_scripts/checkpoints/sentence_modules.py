@@ -151,6 +151,6 @@ def _find(name: str, file: str) -> str | None:
 
 def _cannot_run(name: str, what: str) -> InputError:
     return InputError(
-        f"{name} has {what}, which cannot be run here. Use it with sentence-transformers, or give `embed` a "
-        "--pooling to set its modules aside."
+        f"{name} has {what}, which cannot be run here. Use it with sentence-transformers, or give "
+        "`pooling` to set its modules aside."
     )

@@ -13,15 +13,20 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from tokenization.errors import InputError, first_line
 
 from ..results import Result
-from .card import CARD_FILE
-from .usage_examples import model_line
+from .card import CARD_FILE, model_line
+
+
+class UploadFailed(InputError):
+    """The model is whole, and `result` holds what the call would have returned."""
+
+    result: Result
 
 
 def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
     """Returns the repository's full name. Nothing is created."""
     token = fields.get("hub_token") or get_token()
     if not token:
-        raise InputError(f"--push-to-hub {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")
+        raise InputError(f"`push_to_hub` {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")
     api, is_public = HfApi(token=token), False
     try:
         name = repository if "/" in repository else f"{api.whoami()['name']}/{repository}"
@@ -33,7 +38,7 @@ def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
     except Exception as error:  # HTTP, network and naming errors share no base class.
         raise InputError(
             f"Cannot write to {repository} on the Hub: {first_line(error)}. Check the name and that your token may "
-            "write there, or leave --push-to-hub out and add it once the run has finished."
+            "write there, or leave `push_to_hub` out and add it once the run has finished."
         ) from None
     if is_public and fields.get("hub_private_repo"):
         raise InputError(f"{name} is public, and a private upload was asked for. Make it private, or name another.")
@@ -48,15 +53,7 @@ def _check_can_create(name: str, account: dict[str, Any]) -> None:
         raise PermissionError("the token may only read")
 
 
-def add_upload(result: Result, repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> None:
-    """A failed upload fails the command, which still prints its result."""
-    try:
-        result.fields["hub"] = _upload(repository, folder, files, fields)
-    except InputError as error:
-        result.failure = str(error)
-
-
-def _upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
+def upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
     """Send `files` in one commit, and return the repository's address."""
     api = HfApi(token=fields.get("hub_token"))
     try:
@@ -70,8 +67,8 @@ def _upload(repository: str, folder: Path, files: list[str], fields: dict[str, A
         api.create_repo(name, private=fields.get("hub_private_repo"), exist_ok=True)
         api.create_commit(name, operations, commit_message="Upload the model trained with roberta-repro")
     except Exception as error:
-        raise InputError(
-            f"The upload to {repository} failed: {first_line(error)}. The model is whole in {folder}. Run the same "
-            "command again to retry the upload; it will not train again."
+        raise UploadFailed(
+            f"The upload to {repository} failed: {first_line(error)}. The model is whole in {folder}. Run "
+            "the same call again to retry the upload; it will not train again."
         ) from None
     return f"{api.endpoint}/{name}"

@@ -1,8 +1,9 @@
-"""The `verify` command: our outputs, loss and gradients against stock Transformers', in fp32."""
+"""Our outputs, loss and gradients against stock Transformers', in fp32."""
 
-from argparse import Namespace
+import logging
+import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 
 import torch
 import transformers
@@ -13,11 +14,15 @@ from modeling_roberta_repro.configuration import longest_sequence
 from modeling_roberta_repro.kernels import choose
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..hardware import choose_device, why_no_compiled_kernels
-from ..results import Result, say
+from ..hardware import choose_device
+from ..isolation import own_random_numbers, quiet
+from ..results import UNPRINTED, Result, aligned
+from ..settings import Place
 from .loading import load_model, saved_head
 from .saving import plain_config
 from .verify_texts import PASSAGE, SENTENCES
+
+log = logging.getLogger(__name__)
 
 # roberta-base is held to these differences outright.
 OFFICIAL_NAMES = ("FacebookAI/roberta-base", "roberta-base")
@@ -30,7 +35,7 @@ WITHOUT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Result):
     input: str
     quantity: str
     difference: float
@@ -41,52 +46,66 @@ class Comparison:
         return self.difference <= self.limit  # False for NaN too.
 
 
-def run(options: Namespace) -> Result:
-    device = choose_device(options.device)
-    ours = load_model(options.model, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
-    head = saved_head(ours.config)
-    tokenizer = load_tokenizer(options.model)
-    stock = _load_stock(options.model, head, ours).to(device)
-    absolute = OFFICIAL_LIMITS if options.model in OFFICIAL_NAMES else {}
+@dataclass(frozen=True)
+class Verification(Result):
+    model: str
+    passed: bool
+    kernels: str
+    instruction_set: str | None
+    comparisons: list[Comparison] = field(repr=False)
+    failure: str = field(metadata=UNPRINTED)
 
-    frozen = load_model(options.model, head=None, dtype=torch.float32).to(device).freeze_for_inference()
+    def __str__(self) -> str:
+        rows = {"largest difference (limit)": list(dict.fromkeys(c.input for c in self.comparisons))}
+        for c in self.comparisons:
+            rows.setdefault(c.quantity, []).append(f"{c.difference:.1e} ({c.limit:.1e}){'' if c.passed else ' FAIL'}")
+        heading = f"kernels: {self.kernels}" + (f" ({self.instruction_set})" if self.instruction_set else "")
+        table = aligned([[name, *cells] for name, cells in rows.items()])
+        return "\n".join([heading, table, "passed" if self.passed else "failed"])
+
+
+def verify(model: Place = OFFICIAL_NAMES[0], *, device: str | None = None) -> Verification:
+    """Compare every layer, the logits, the loss and the gradients with stock's. A mismatch raises nothing."""
+    with quiet(), own_random_numbers(), torch.enable_grad():
+        return _verified(os.fspath(model), choose_device(device))
+
+
+def _verified(name: str, device: torch.device) -> Verification:
+    ours = load_model(name, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
+    head = saved_head(ours.config)
+    tokenizer = load_tokenizer(name)
+    stock = _load_stock(name, head, ours).to(device)
+    absolute = OFFICIAL_LIMITS if name in OFFICIAL_NAMES else {}
+
+    frozen = load_model(name, head=None, dtype=torch.float32).to(device).freeze_for_inference()
     kernels = choose(device)
     instruction_set = getattr(kernels, "instruction_set", None)
 
     comparisons: list[Comparison] = []
     only_rounding = True
     for case, batch in _cases(tokenizer, min(512, longest_sequence(ours.config))).items():
-        say(f"Comparing on {case} input.")
+        log.info(f"Comparing on {case} input.")
         inputs = {name: tensor.to(device) for name, tensor in _with_labels(batch, head, ours, tokenizer).items()}
         found = list(_compare(case, ours, frozen, stock, inputs, absolute))
         if not all(c.passed for c in found):
-            say("Comparing again with stock in fp64, to see whose rounding this is.")
+            log.info("Comparing again with stock in fp64, to see whose rounding this is.")
             only_rounding &= device.type != "mps" and _is_stocks_rounding(
                 found, list(_compare(case, ours, frozen, stock.double(), inputs, absolute))
             )
             stock.float()
         comparisons += found
     failed = [c for c in comparisons if not c.passed]
-    fields = {
-        "model": options.model,
-        "passed": not failed,
-        "kernels": kernels.name,
-        "instruction_set": instruction_set,
-        "comparisons": [asdict(c) for c in comparisons],
-    }
     failure = ""
     if failed:
         failure = (
-            f"{options.model} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
+            f"{name} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
             f"{failed[0].quantity} on {failed[0].input} input. "
         ) + (
             "In each, stock in fp32 is further from stock in fp64 than we are: this input magnifies rounding."
             if only_rounding
             else "Use stock Transformers for it, and please report this."
         )
-    heading = f"kernels: {kernels.name}" + (f" ({instruction_set})" if instruction_set else "")
-    advice = why_no_compiled_kernels() if device.type == "cpu" else ""
-    return Result(fields, text=f"{heading}\n{_table(comparisons)}", advice=advice, failure=failure)
+    return Verification(name, not failed, kernels.name, instruction_set, comparisons, failure)
 
 
 def _is_stocks_rounding(found: list[Comparison], exact: list[Comparison]) -> bool:
@@ -157,7 +176,7 @@ def _compare(
     expected = _stock_output(stock, inputs, real)
     with torch.no_grad():
         output = ours.eval()(**inputs, output_hidden_states=True)
-        # With no hidden states asked for, the whole encoder is one call, as it is in the commands.
+        # With no hidden states asked for, the whole encoder is one call, as it is in `Predictor`.
         frozen_output = frozen(**inputs)
         texts = (inputs[name].flatten(0, -2) for name in ("input_ids", "attention_mask"))
         frozen_states = frozen.base_model(*texts).last_hidden_state
@@ -200,11 +219,3 @@ def _gradients(model: PreTrainedModel, loss: Tensor) -> dict[str, Tensor]:
     parameters = dict(model.named_parameters(remove_duplicate=False))  # Tied weights go by either name.
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
-
-
-def _table(comparisons: list[Comparison]) -> str:
-    rows: dict[str, list[str]] = {"largest difference (limit)": list(dict.fromkeys(c.input for c in comparisons))}
-    for c in comparisons:
-        rows.setdefault(c.quantity, []).append(f"{c.difference:.1e} ({c.limit:.1e}){'' if c.passed else ' FAIL'}")
-    lines = ["".join(f"{cell:<28}" for cell in [name, *cells]).rstrip() for name, cells in rows.items()]
-    return "\n".join([*lines, "passed" if all(c.passed for c in comparisons) else "failed"])

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from ..settings import CHOICES, LOWEST, SEEDS, SHORTEST_TASK_INPUT
+
 MODEL_HELP = "a folder or a Hub name"
 CORPUS_HELP = "files, folders, quoted globs or a Hub data set (owner/name[:configuration])"
 FILE_HELP = "CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set (owner/name[:configuration][@split])"
@@ -32,8 +34,8 @@ def at_least(lowest: int) -> Callable[[str], int]:
 
 
 def seed(text: str) -> int:
-    if at_least(0)(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"{text} is too large. Use a number below {2**32}")
+    if at_least(0)(text) >= SEEDS:
+        raise argparse.ArgumentTypeError(f"{text} is too large. Use a number below {SEEDS}")
     return int(text)
 
 
@@ -51,21 +53,20 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parser.commands = commands.choices
 
-    def command(name: str, summary: str, runs: str, epilog: str | None = None) -> Parser:
+    def command(name: str, summary: str, epilog: str | None = None) -> Parser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print one JSON object, or one for each input row")
-        sub.set_defaults(runs=runs)
         return sub
 
-    sub = command("quickstart", "Pretrain a tiny model on Python's own documentation, offline.", "cli.quickstart:run")
+    sub = command("quickstart", "Pretrain a tiny model on Python's own documentation, offline.")
     sub.add_argument("--out", type=Path, default=Path("quickstart-model"), metavar="DIR", help="default: %(default)s")
 
-    sub = command("tokenizer", "Train a byte-level BPE tokenizer, or extend one.", "pretraining.prepare:run_tokenizer")
+    sub = command("tokenizer", "Train a byte-level BPE tokenizer, or extend one.")
     _add_corpus(sub)
     sub.add_argument("--vocab-size", type=at_least(1), metavar="N", help="default: 50265, or 8000 more with --extend")
     sub.add_argument("--extend", metavar="TOKENIZER", help="learn new merges on top of this one, keeping its ids")
 
-    sub = command("prepare", "Tokenize a corpus and pack it into blocks.", "pretraining.prepare:run_prepare")
+    sub = command("prepare", "Tokenize a corpus and pack it into blocks.")
     _add_corpus(sub)
     sub.add_argument("--tokenizer", required=True, metavar="T", help=MODEL_HELP)
     _add_packing(sub, "512")
@@ -73,34 +74,33 @@ def build_parser() -> Parser:
     sub = command(
         "pretrain",
         "Train a masked language model from raw text or prepared data. Run it again to resume.",
-        "pretraining.run:run",
         epilog=TRAINER_HELP,
     )
     _add_corpus(sub, ", or one folder from `prepare`")
     _add_pretraining(sub)
 
     summary = "Train a model for a task on labelled rows. Run it again to resume."
-    _add_finetuning(command("finetune", summary, "finetuning.run:run", epilog=TRAINER_HELP))
+    _add_finetuning(command("finetune", summary, epilog=TRAINER_HELP))
 
-    sub = command("evaluate", "Score a fine-tuned model on labelled rows.", "cli.evaluate:run")
+    sub = command("evaluate", "Score a fine-tuned model on labelled rows.")
     _add_rows(sub, FILE_HELP, "--text-pair", "--choices", "--label")
 
-    sub = command("predict", "Add a fine-tuned model's predictions to each row.", "cli.predict:run")
+    sub = command("predict", "Add a fine-tuned model's predictions to each row.")
     _add_rows(sub, TEXTS_HELP, "--text-pair", "--choices")
     formats = "a new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file (default: JSON Lines on standard output)"
     sub.add_argument("--out", type=Path, metavar="FILE", help=formats)
 
-    sub = command("embed", "Write a vector for each text.", "inference.embedder:run")
+    sub = command("embed", "Write a vector for each text.")
     _add_rows(sub, TEXTS_HELP)
     sub.add_argument("--out", type=Path, required=True, metavar="FILE.npy", help="a new file")
     sub.add_argument(
-        "--pooling", choices=["mean", "first"], help="all tokens, or <s> (default: the model's own, or mean)"
+        "--pooling", choices=CHOICES["pooling"], help="all tokens, or <s> (default: the model's own, or mean)"
     )
     sub.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
 
-    _add_rows(command("score", "Give each text's pseudo-log-likelihood.", "inference.score:run"), TEXTS_HELP)
+    _add_rows(command("score", "Give each text's pseudo-log-likelihood."), TEXTS_HELP)
 
-    sub = command("fill-mask", "Show the likeliest tokens for each <mask> in a text.", "inference.masked_lm:run")
+    sub = command("fill-mask", "Show the likeliest tokens for each <mask> in a text.")
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("text", metavar="TEXT")
     sub.add_argument(
@@ -109,21 +109,17 @@ def build_parser() -> Parser:
     sub.add_argument("--targets", nargs="+", metavar="WORD", help="rank these words instead of the whole vocabulary")
     _add_hardware(sub, "fp32", "bf16", "int8")
 
-    sub = command("verify", "Compare our outputs and gradients with stock Transformers'.", "checkpoints.verify:run")
+    sub = command("verify", "Compare our outputs and gradients with stock Transformers'.")
     sub.add_argument(
         "model", metavar="MODEL", nargs="?", default="FacebookAI/roberta-base", help="default: %(default)s"
     )
     _add_hardware(sub)
 
-    sub = command("export", "Write a model as a plain roberta checkpoint or as ONNX.", "checkpoints.export:run")
+    sub = command("export", "Write a model as a plain roberta checkpoint or as ONNX.")
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    sub.add_argument("--to", required=True, choices=["roberta", "onnx"])
+    sub.add_argument("--to", required=True, choices=CHOICES["to"])
     sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     return parser
-
-
-def flags_of(command: str) -> list[str]:
-    return list(build_parser().commands[command]._option_string_actions)
 
 
 def _add_corpus(sub: Parser, more_help: str = "") -> None:
@@ -133,14 +129,18 @@ def _add_corpus(sub: Parser, more_help: str = "") -> None:
     reading.add_argument("--text", metavar="COLUMN", help="a table's text column: its name, or its number from 1")
     reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
     reading.add_argument(
-        "--document", choices=["file", "line", "blank-line"], help="what makes a document (default: a file, or a row)"
+        "--document", choices=CHOICES["document"], help="what makes a document (default: a file, or a row)"
     )
 
 
 def _add_packing(sub: Parser, default_length: str) -> None:
-    sub.add_argument("--packing", choices=["full", "doc"], help="may a block cross documents (default: full) or not")
-    # <s>, </s> and the four bytes that one character may need.
-    sub.add_argument("--max-length", type=at_least(6), metavar="N", help=f"tokens a block (default: {default_length})")
+    sub.add_argument("--packing", choices=CHOICES["packing"], help="may a block cross documents (default: full) or not")
+    sub.add_argument(
+        "--max-length",
+        type=at_least(LOWEST["max_length"]),
+        metavar="N",
+        help=f"tokens a block (default: {default_length})",
+    )
 
 
 def _add_hardware(sub: Parser, *precisions: str, default: str = "fp32") -> None:
@@ -151,18 +151,18 @@ def _add_hardware(sub: Parser, *precisions: str, default: str = "fp32") -> None:
 
 def _add_pretraining(sub: Parser) -> None:
     start = sub.add_mutually_exclusive_group()
-    start.add_argument("--size", choices=["tiny", "small", "base", "large"], help="default: small; base for paper")
+    start.add_argument("--size", choices=CHOICES["size"], help="default: small; base for paper")
     start.add_argument("--from", dest="start_from", metavar="MODEL", help="continue training this model")
     vocabulary = sub.add_mutually_exclusive_group()
     vocabulary.add_argument("--tokenizer", metavar="T", help="use this tokenizer instead of training one")
     vocabulary.add_argument("--vocab-size", type=at_least(1), metavar="N", help="default: the recipe's")
-    sub.add_argument("--recipe", choices=["fast", "paper"], help="default: fast")
+    sub.add_argument("--recipe", choices=CHOICES["recipe"], help="default: fast")
     budget = sub.add_mutually_exclusive_group()
     budget.add_argument("--steps", type=at_least(1), metavar="N", help="optimizer steps")
     budget.add_argument("--minutes", type=minutes, metavar="M", help="training time (default for fast: up to 10)")
     sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="sequences a step, over all processes")
     _add_packing(sub, "the recipe's")
-    sub.add_argument("--masking", choices=["token", "word", "span"], help="default: token")
+    sub.add_argument("--masking", choices=CHOICES["masking"], help="default: token")
     sub.add_argument("--save-every", type=at_least(1), metavar="N", help="in steps (default: every ten minutes)")
     sub.add_argument("--dry-run", action="store_true", help="prepare the data, time a few steps and print the plan")
     _add_training(sub)
@@ -170,21 +170,24 @@ def _add_pretraining(sub: Parser) -> None:
 
 def _add_training(sub: Parser) -> None:
     sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
-    sub.add_argument("--save-as", choices=["roberta-repro", "roberta"], help="model type (default: roberta-repro)")
+    sub.add_argument("--save-as", choices=CHOICES["save_as"], help="model type (default: roberta-repro)")
     sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
     _add_hardware(sub, "fp32", "bf16", default="bf16 where the hardware has it")
 
 
 def _add_finetuning(sub: Parser) -> None:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    sub.add_argument("--task", required=True, choices=["classify", "regress", "tag", "qa", "choice"])
+    sub.add_argument("--task", required=True, choices=CHOICES["task"])
     sub.add_argument("--train", required=True, metavar="FILE", help=FILE_HELP)
     sub.add_argument("--eval", metavar="FILE", help="picks the best epoch (default: a tenth of --train is held out)")
     sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the model goes")
     sub.add_argument("--epochs", type=at_least(1), metavar="N", help="default: 2 to 10, by the size of data and model")
     sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="examples a step (default: 16)")
     sub.add_argument(
-        "--max-length", type=at_least(16), metavar="N", help="tokens an input (default: the model's limit)"
+        "--max-length",
+        type=at_least(SHORTEST_TASK_INPUT),
+        metavar="N",
+        help="tokens an input (default: the model's limit)",
     )
     sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
     _add_columns(sub, "--text-pair", "--choices", "--label")

@@ -1,57 +1,60 @@
-"""Input rows a few hundred at a time, so that memory stays flat and results flow as they are made."""
+"""Input rows a few hundred at a time."""
 
+import logging
 import select
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tqdm import tqdm
-
+from tokenization.progress import progress_bar
 from tokenization.tables.columns import Columns
 from tokenization.tables.rows import Row, Table
 
-from ..results import say
-from ..tasks.reader import Reader
+from ..inference.batching import CHUNK_ROWS
+from ..tasks.reader import Reader, log_how_read
 
-CHUNK_ROWS, CHUNK_CHARACTERS = 512, 200_000
+log = logging.getLogger(__name__)
+
+CHUNK_CHARACTERS = 200_000
 
 
 class RowStream:
     """Making one reads a file through once, which finds every fault before the model runs."""
 
     def __init__(
-        self, reader: Reader, table: Table, columns: Columns, check: Callable[[Row], None] = lambda row: None
+        self, reader: Reader, table: Table, columns: Columns, check: Callable[[Row], None] | None = None
     ) -> None:
         self.reader, self.table, self.columns = reader, table, columns
         self.total = None if table.is_stream else 0
-        self.done, self.blank, self.first_blank = 0, 0, ""
+        self.done = 0
         self.names, self.added_as = dict.fromkeys(table.columns), dict[str, str]()
         if self.total is not None:
             for row in table.rows():
                 reader.inputs(row, columns)
-                check(row)
+                if check:
+                    check(row)
                 self.names |= dict.fromkeys(row.values)
                 self.total += 1
-        say_how_read(table, columns, self.total)
+        log_how_read(table, columns, self.total)
 
-    def chunks(self, most_rows: int = CHUNK_ROWS) -> Iterator[list[tuple[Row, Any]]]:
-        """Each row with its inputs, which are None if it has no text."""
-        chunk: list[tuple[Row, Any]] = []
-        size = 0
-        with progress_bar(self.total) as bar:
+    def chunks(self, most_rows: int = CHUNK_ROWS) -> Iterator[tuple[list[Row], list[Any]]]:
+        """Rows and their inputs, which are None for a row without text."""
+        rows, inputs, size, blank, first_blank = list[Row](), list[Any](), 0, 0, ""
+        with progress_bar(self.total, None, "row", delay=2, leave=False) as bar:
             for row in self.table.rows():
-                chunk.append((row, self.reader.inputs(row, self.columns)))
-                size += len(str(chunk[-1][1]))
-                self.done += 1
-                if chunk[-1][1] is None:
-                    self.blank, self.first_blank = self.blank + 1, self.first_blank or row.place
-                if len(chunk) == most_rows or size > CHUNK_CHARACTERS or (self.table.is_stream and _input_is_idle()):
-                    yield chunk
-                    bar.update(len(chunk))
-                    chunk, size = [], 0
-            if chunk:
-                yield chunk
-                bar.update(len(chunk))
+                rows.append(row)
+                inputs.append(self.reader.inputs(row, self.columns))
+                size, self.done = size + len(str(inputs[-1])), self.done + 1
+                if inputs[-1] is None:
+                    blank, first_blank = blank + 1, first_blank or row.place
+                if len(rows) == most_rows or size > CHUNK_CHARACTERS or (self.table.is_stream and _input_is_idle()):
+                    yield rows, inputs
+                    bar.update(len(rows))
+                    rows, inputs, size = [], [], 0
+        if rows:
+            yield rows, inputs
+        if blank:
+            log.warning(f"{blank:,} row(s) have no text, the first at {first_blank}. They keep their place.")
 
     def with_added(self, row: Row, added: dict[str, Any]) -> dict[str, Any]:
         """A name that the input has taken gets a prefix, the same in every row."""
@@ -60,24 +63,6 @@ class RowStream:
         # A stream may bring one of our names after we have used it. Then the input's column gives way.
         kept = {_unused(x, "input_", taken) if x in self.added_as.values() else x: row.values[x] for x in row.values}
         return kept | {self.added_as[name]: value for name, value in added.items()}
-
-    def warn(self, truncated: int, max_length: int) -> None:
-        if self.blank:
-            say(f"warning: {self.blank:,} row(s) have no text, the first at {self.first_blank}. They keep their place.")
-        if truncated:
-            say(f"warning: {truncated:,} of {self.done:,} inputs were truncated to fit {max_length} tokens.")
-
-
-def say_how_read(table: Table, columns: Columns, rows: int | None) -> None:
-    count = "" if rows is None else f"{rows:,} rows of {table.form}; "
-    say(f"{table.source}: {count}{'; '.join([columns.described(), *table.notes])}")
-    for warning in table.warnings:
-        say(f"warning: {warning}")
-
-
-def progress_bar(total: int | None, description: str | None = None) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else 60
-    return tqdm(total=total, desc=description, unit="row", delay=2, leave=False, mininterval=interval, maxinterval=120)
 
 
 def _unused(name: str, prefix: str, taken: Iterable[str]) -> str:

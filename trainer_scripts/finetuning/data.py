@@ -1,30 +1,33 @@
 """The rows that `finetune` trains on, and the examples that it scores."""
 
-from argparse import Namespace
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from modeling_roberta_repro.losses import IGNORED
 from tokenization.errors import InputError
-from tokenization.tables.opening import table_format
+from tokenization.tables.columns import Columns
+from tokenization.tables.in_memory import IN_MEMORY
+from tokenization.tables.rows import Table
 
+from ..checkpoints.card import public_name
 from ..inference.batching import Batch, as_batch, padded
-from ..inference.predictor import read_examples
-from ..results import say
 from ..runs.order import TrainingRow
 from ..tasks.task import Example, Task
 from .digests import digest, examples_digest
 
+log = logging.getLogger(__name__)
+
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 
 
-@dataclass
+@dataclass(frozen=True)
 class FinetuningData:
+    task: Task
     rows: list[TrainingRow]  # More than the examples, where long texts become windows.
     trained: list[Example]
     scored: list[Example]
@@ -34,33 +37,39 @@ class FinetuningData:
     report: dict[str, Any]
 
 
-def read_data(task: Task, options: Namespace) -> FinetuningData:
-    table, examples = read_examples(task, options.train, options, "train")
+@dataclass(frozen=True)
+class LabelledRows:
+    train: str | Table
+    eval: str | Table | None
+    columns: Columns
+    encoding: str | None
+
+
+def read_data(task: Task, given: LabelledRows) -> FinetuningData:
+    task, examples = task.read(given.train, given.columns, given.encoding)
     train_digest = examples_digest(task, examples, with_labels=True)
-    if options.eval:
-        scored = read_examples(task, options.eval, options, "evaluate")[1]
+    if given.eval:
+        scored = task.read(given.eval, given.columns, given.encoding)[1]
         seen = {task.spell_inputs(example.inputs) for example in examples}
         if shared := sum(task.spell_inputs(example.inputs) in seen for example in scored):
-            say(
-                f"warning: {shared:,} of the {len(scored):,} rows of --eval are in --train too, and flatter the scores."
-            )
+            log.warning(f"{shared:,} of the {len(scored):,} rows of `eval` are in `train` too, and flatter the scores.")
     else:
         examples, scored = hold_out(task, examples)
         if not scored:
-            raise InputError(f"{table.source} has too few different rows to hold some out. Add rows, or give --eval.")
+            raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
     rows, tokens, truncated = [], 0, 0
     for example in examples:
         encoded = task.encode(example.inputs)
         rows += task.training_rows(example, encoded)
         tokens, truncated = tokens + sum(map(len, encoded.sequences)), truncated + encoded.truncated
     report = {
-        "train": _public_name(options.train),
+        "train": _public_name(given.train),
         "train_examples": len(examples),
         "train_truncated": truncated,
-        "eval": _public_name(options.eval) if options.eval else "held out of the training file",
+        "eval": _public_name(given.eval) if given.eval else "held out of the training file",
     }
-    eval_digest = examples_digest(task, scored, with_labels=False) if options.eval else None
-    return FinetuningData(rows, examples, scored, train_digest, eval_digest, tokens, report)
+    eval_digest = examples_digest(task, scored, with_labels=False) if given.eval else None
+    return FinetuningData(task, rows, examples, scored, train_digest, eval_digest, tokens, report)
 
 
 def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -96,5 +105,5 @@ def collate(rows: Sequence[TrainingRow], pad_token_id: int) -> Batch:
     return batch
 
 
-def _public_name(argument: str) -> str:
-    return argument if table_format(argument) == "Hub data set" else Path(argument).name
+def _public_name(rows: str | Table) -> str:
+    return public_name(rows) if isinstance(rows, str) else IN_MEMORY

@@ -33,7 +33,7 @@ def with_task_head(name: str, task: Task, seed: int) -> tuple[PreTrainedModel, s
 
 def check_can_use_lora() -> None:
     if not importlib.util.find_spec("peft"):
-        raise InputError('--lora needs peft. In the project\'s folder, run: pip install ".[lora]"')
+        raise InputError('`lora` needs peft. In the project\'s folder, run: pip install ".[lora]"')
 
 
 def with_adapters(model: PreTrainedModel, rank: int, seed: int) -> PreTrainedModel:

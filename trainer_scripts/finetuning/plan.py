@@ -1,7 +1,6 @@
-"""What a fine-tuning run is to compute: the user's flags, with the gaps filled from the recipe."""
+"""What a fine-tuning run is to compute: the user's settings, with the gaps filled from the recipe."""
 
 import math
-from argparse import Namespace
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,12 +9,27 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
-from ..pretraining.recipes import FINETUNING
 from ..runs.options import binding, given_batch_size, sets_batch_size
-from ..tasks.task import Task
+from ..settings import SHORTEST_TASK_INPUT
 from .data import FinetuningData
+from .recipes import FINETUNING
 
-SETTINGS = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    """As they were given, with None for those left out. A run's record stores them under these names."""
+
+    task: str
+    epochs: int | None
+    batch_size: int | None
+    max_length: int | None
+    lora: bool
+    seed: int | None
+    save_as: str | None
+
+    def __post_init__(self) -> None:
+        if self.max_length and self.max_length < SHORTEST_TASK_INPUT:
+            raise InputError(f"`max_length` is {self.max_length}. Give at least {SHORTEST_TASK_INPUT}.")
 
 
 @dataclass(frozen=True)
@@ -44,30 +58,29 @@ class FinetuningPlan:
         return int(self.arguments.get("max_steps") or math.ceil(self.epochs * self.epoch_steps(rows)))
 
 
-def requested_settings(options: Namespace, fields: dict[str, Any], plan: FinetuningPlan) -> dict[str, Any]:
-    """The flags as they were typed, with None for those left out and digests in place of paths."""
-    typed = {name: getattr(options, name) for name in SETTINGS}
+def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan: FinetuningPlan) -> dict[str, Any]:
+    """With digests in place of paths."""
+    typed = asdict(settings)
     if sets_batch_size(fields):
         typed["batch_size"] = plan.batch_size
     return {**typed, "model": plan.model, "train": plan.train, "eval": plan.eval, **binding(fields)}
 
 
 def make_plan(
-    options: Namespace,
+    settings: FinetuneSettings,
     fields: dict[str, Any],
-    task: Task,
     data: FinetuningData,
     config: PreTrainedConfig,
     model_digest: str,
     processes: int,
 ) -> FinetuningPlan:
-    recipe, given = FINETUNING[nearest_size(config)], binding(fields)
-    if sum(map(bool, [options.epochs, given.get("num_train_epochs"), given.get("max_steps")])) > 1:
-        raise InputError("Give only one of --epochs, --num_train_epochs and --max_steps.")
-    batch_size = given_batch_size(options.batch_size, fields, processes) or recipe.batch_size
+    task, recipe, given = data.task, FINETUNING[nearest_size(config)], binding(fields)
+    if sum(map(bool, [settings.epochs, given.get("num_train_epochs"), given.get("max_steps")])) > 1:
+        raise InputError("Give only one of `epochs`, `num_train_epochs` and `max_steps`.")
+    batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     work = data.tokens + recipe.step_tokens * len(data.rows) / batch_size
     affordable = min(max(int(recipe.token_budget / work), recipe.fewest_epochs), recipe.most_epochs)
-    rate = recipe.lora_learning_rate if options.lora else recipe.learning_rate * task.rate_factor
+    rate = recipe.lora_learning_rate if settings.lora else recipe.learning_rate * task.rate_factor
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",
@@ -80,12 +93,12 @@ def make_plan(
         train=data.train_digest,
         eval=data.eval_digest,
         task=task.name,
-        epochs=given.pop("num_train_epochs", None) or options.epochs or affordable,
+        epochs=given.pop("num_train_epochs", None) or settings.epochs or affordable,
         batch_size=batch_size,
         max_length=task.encoder.max_length,
-        lora_rank=recipe.lora_rank if options.lora else None,
-        seed=options.seed or 0,
-        save_as=options.save_as or "roberta-repro",
+        lora_rank=recipe.lora_rank if settings.lora else None,
+        seed=settings.seed or 0,
+        save_as=settings.save_as or "roberta-repro",
         chosen_by=given.pop("metric_for_best_model", task.chosen_by).removeprefix("eval_"),
         arguments=defaults | given,
     )

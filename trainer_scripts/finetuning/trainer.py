@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tokenization.errors import InputError
 
 from ..inference.batching import NotFiniteError
-from ..inference.predictor import score_examples
+from ..inference.evaluation import score_examples
 from ..runs.division import Division, divide_evenly, rows_that_fit
 from ..runs.folder import RunFolder, step_of
 from ..runs.options import in_steps
@@ -20,7 +20,6 @@ from ..runs.processes import Processes
 from ..runs.progress import Progress
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
-from ..tasks.task import Task
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
 
@@ -38,7 +37,6 @@ class Finetuning:
     def __init__(
         self,
         plan: FinetuningPlan,
-        task: Task,
         data: FinetuningData,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
@@ -46,9 +44,9 @@ class Finetuning:
         device: torch.device,
         processes: Processes,
     ) -> None:
-        self.plan, self.task, self.data, self.fields = plan, task, data, fields
+        self.plan, self.task, self.data, self.fields = plan, data.task, data, fields
         self.model, self.tokenizer, self.processes = model, tokenizer, processes
-        self.division = self._division(device)
+        self.division, task = self._division(device), data.task
         self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
         if plan.chosen_by != task.chosen_by:
             known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]

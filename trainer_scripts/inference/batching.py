@@ -1,42 +1,30 @@
 """Running a model on many sequences, in batches of a fixed number of tokens."""
 
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
+from tokenization.progress import progress_bar
 
-from ..checkpoints.loading import load_model
-from ..cli.allocator import forget_old_kernels, keep_freed_memory
-from ..hardware import choose_device
+from ..tasks.task import Encoded
 
 # On a CPU, larger batches only fall out of the cache.
 BATCH_TOKENS = {"cpu": 2048}
 ACCELERATOR_BATCH_TOKENS = 32_768
 
+CHUNK_ROWS = 512
+
 Batch = dict[str, Tensor]
+Item = TypeVar("Item")
 
 
 class NotFiniteError(InputError):
     pass
-
-
-def load_for_inference(options: Namespace, head: str | None = None) -> PreTrainedModel:
-    precision = options.precision or "fp32"
-    device = choose_device(options.device or ("cpu" if precision == "int8" else None))
-    forget_old_kernels()
-    try:
-        check_can_freeze(precision, device)
-    except ValueError as error:
-        raise InputError(f"--precision {error}") from None
-    model = load_model(options.model, head, dtype=DTYPES[precision], padding_free=True)
-    model.to(device).freeze_for_inference(precision)
-    keep_freed_memory()
-    return model
 
 
 def batch_tokens(model: PreTrainedModel) -> int:
@@ -61,16 +49,30 @@ def checked(outputs: Tensor, model: PreTrainedModel) -> Tensor:
     return outputs.float().cpu()
 
 
-@torch.inference_mode()
-def run_sequences(
-    model: PreTrainedModel, sequences: Sequence[list[int]], forward: Callable[[PreTrainedModel, Batch], Tensor]
-) -> list[Tensor]:
-    """Each sequence's row of what `forward` returns. They run longest first, so that batches are even."""
-    order = sorted(range(len(sequences)), key=lambda number: -len(sequences[number]))
-    outputs, start = dict[int, Tensor](), 0
+def batches(model: PreTrainedModel, sequences: Sequence[list[int]]) -> Iterator[tuple[list[int], Batch]]:
+    """Each with the numbers of its sequences. The longest come first, so that batches are even."""
+    order, start = sorted(range(len(sequences)), key=lambda number: -len(sequences[number])), 0
     while start < len(order):
         numbers = order[start : start + max(1, batch_tokens(model) // len(sequences[order[start]]))]
-        batch = as_batch([sequences[number] for number in numbers], model.config.pad_token_id, model.device)
-        outputs.update(zip(numbers, checked(forward(model, batch), model), strict=True))
+        yield numbers, as_batch([sequences[number] for number in numbers], model.config.pad_token_id, model.device)
         start += len(numbers)
-    return [outputs[number] for number in range(len(sequences))]
+
+
+@torch.inference_mode()
+def run_encoded(
+    model: PreTrainedModel, encoded: Sequence[Encoded], forward: Callable[[PreTrainedModel, Batch], Tensor]
+) -> list[list[Tensor]]:
+    """For each item, its sequences' rows of what `forward` returns."""
+    rows: dict[int, Tensor] = {}
+    for numbers, batch in batches(model, [ids for item in encoded for ids in item.sequences]):
+        rows.update(zip(numbers, checked(forward(model, batch), model), strict=True))
+    outputs = (rows[number] for number in range(len(rows)))
+    return [list(itertools.islice(outputs, len(item.sequences))) for item in encoded]
+
+
+def in_chunks(items: Sequence[Item], size: int, description: str) -> Iterator[Sequence[Item]]:
+    """Enough to fill batches, and few enough for the bar to move."""
+    with progress_bar(len(items), description, "row", hidden=len(items) <= size, delay=2, leave=False) as bar:
+        for start in range(0, len(items), size):
+            yield (chunk := items[start : start + size])
+            bar.update(len(chunk))

@@ -1,57 +1,84 @@
-"""The `embed` command."""
+"""A vector for each text."""
 
-from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
-from typing import IO
 
+import numpy as np
 import torch
-from numpy.lib import format as npy
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel
 
-from tokenization.errors import InputError
-from tokenization.folders import new_file
 from tokenization.tables.columns import Columns
+from tokenization.tables.in_memory import Rows
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_config
 from ..checkpoints.sentence_modules import SentenceModules, load_modules
-from ..cli.rows import RowStream
-from ..results import Result
+from ..settings import Place, setting
 from ..tasks.encoding import TextEncoder
 from ..tasks.reader import SingleTexts
-from .batching import Batch, load_for_inference, run_sequences
+from ..tasks.task import Encoded
+from .batching import CHUNK_ROWS, Batch, in_chunks, run_encoded
+from .loaded import Loaded, warn_of_truncation
 
 
-def run(options: Namespace) -> Result:
-    if options.out.suffix.lower() != ".npy":
-        raise InputError(f"--out {options.out}: the vectors are written as a NumPy array. End the name in .npy.")
-    config, reader = load_config(options.model), SingleTexts()
-    chosen = {"mean": ["mean"], "first": ["cls"]}.get(options.pooling)
-    modules = SentenceModules(chosen) if chosen else load_modules(options.model)
-    encoder, truncated, width = TextEncoder(load_tokenizer(options.model), config, modules.max_length), 0, 0
-    rows = RowStream(reader, *reader.open(options.file, Columns(options.text), options.encoding, "predict"))
-    with new_file(options.out) as staging, staging.open("wb") as stream:
-        model = load_for_inference(options, "Model")
-        _write_header(stream, 0, width)
-        for chunk in rows.chunks():
-            texts = [modules.prompt + (inputs[0] if inputs else "") for _, inputs in chunk]
-            sequences, cuts = zip(*(encoder.fitted(x.lower() if modules.lower_case else x) for x in texts), strict=True)
-            vectors = torch.stack(run_sequences(model, sequences, partial(_pooled, modules=modules)))
-            vectors = torch.nn.functional.normalize(vectors) if options.normalize else vectors
-            truncated, width = truncated + sum(cuts), vectors.shape[1]
-            stream.write(vectors.numpy().astype("<f4").tobytes())
-        _write_header(stream, rows.done, width)
-    rows.warn(truncated, encoder.max_length)
-    return Result({"examples": rows.done, "dimensions": width, "truncated": truncated, "out": str(options.out)})
+class Embedder(Loaded):
+    """`from_pretrained` also takes `pooling`, "mean" or "first", and `normalize`. The default is the model's own."""
+
+    head = "Model"
+
+    def __init__(
+        self,
+        model: Place,
+        device: str | None = None,
+        precision: str | None = None,
+        pooling: str | None = None,
+        normalize: bool = False,
+    ) -> None:
+        super().__init__(model, device, precision, pooling=pooling, normalize=normalize)
+        config, self.normalize = load_config(self._name), normalize
+        self.modules = _pooling(pooling) or load_modules(self._name)
+        self.encoder = TextEncoder(load_tokenizer(self._name), config, self.modules.max_length)
+
+    def embed(
+        self,
+        rows: Rows,
+        *,
+        text: str | None = None,
+        encoding: str | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """Row i belongs to row i of `rows`: a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
+        inputs = SingleTexts().all_inputs(rows, Columns(setting("text", text)), encoding)
+        parts, truncated = [], 0
+        for chunk in in_chunks(inputs or [None], CHUNK_ROWS, "Embedding"):  # With no row, the width is still needed.
+            encoded = list(map(self.encode, chunk))
+            parts.append(self.vectors(encoded, pooling, normalize))
+            truncated += sum(item.truncated for item in encoded)
+        warn_of_truncation(truncated, len(inputs), self.encoder)
+        return np.concatenate(parts)[: len(inputs)]
+
+    def encode(self, inputs: list[str] | None) -> Encoded:
+        text = self.modules.prompt + (inputs[0] if inputs else "")
+        ids, truncated = self.encoder.fitted(text.lower() if self.modules.lower_case else text)
+        return Encoded([ids], truncated)
+
+    def vectors(
+        self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None
+    ) -> NDArray[np.float32]:
+        forward = partial(pooled, modules=_pooling(pooling) or self.modules)
+        vectors = torch.stack([vector for (vector,) in run_encoded(self.model, encoded, forward)])
+        is_scaled = self.normalize if normalize is None else normalize
+        return (functional.normalize(vectors) if is_scaled else vectors).numpy()
 
 
-def _pooled(model: PreTrainedModel, batch: Batch, modules: SentenceModules) -> Tensor:
+def pooled(model: PreTrainedModel, batch: Batch, modules: SentenceModules) -> Tensor:
     states = model(**batch, _read="first" if modules.poolings == ["cls"] else None).last_hidden_state
     return modules.vectors(states.float(), batch["attention_mask"])
 
 
-def _write_header(stream: IO[bytes], rows: int, width: int) -> None:
-    """NumPy pads the header so that it can be rewritten in place once the rows are counted."""
-    stream.seek(0)
-    npy.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+def _pooling(name: str | None) -> SentenceModules | None:
+    return SentenceModules(["cls" if name == "first" else "mean"]) if setting("pooling", name) else None

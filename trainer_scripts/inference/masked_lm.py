@@ -1,99 +1,158 @@
-"""The `fill-mask` command."""
+"""What a pretrained model makes of hidden tokens: filling masks, and pseudo-log-likelihood (Salazar et al., 2020)."""
 
+import itertools
+import logging
 import math
-from argparse import Namespace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
 
 from modeling_roberta_repro.configuration import longest_sequence
-from tokenization.corpus.packing import literal_encoder
 from tokenization.errors import InputError
+from tokenization.tables.columns import Columns
+from tokenization.tables.in_memory import Rows
+from tokenization.tables.json_rows import without_half_pairs
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..results import Result, say
-from .batching import checked, load_for_inference
-from .likelihood import Query, log_probabilities
+from ..checkpoints.loading import load_config
+from ..results import Result
+from ..settings import Place, setting
+from ..tasks.encoding import TextEncoder, windows
+from ..tasks.reader import WholeTexts
+from .batching import Batch, as_batch, batches, checked, in_chunks
+from .loaded import Loaded
+
+log = logging.getLogger(__name__)
+
+# A text costs a pass for each of its tokens.
+SCORED_AT_ONCE, QUERIES_AT_ONCE = 32, 1024
 
 
-def run(options: Namespace) -> Result:
-    model, tokenizer = load_for_inference(options, "ForMaskedLM"), load_tokenizer(options.model)
-    if options.targets:
-        filled = rank_targets(model, tokenizer, options.text, options.targets, options.top)
-    else:
-        filled = fill_masks(model, tokenizer, options.text, options.top or 5)
-    return Result(filled, text=show(filled))
+@dataclass(frozen=True, kw_only=True)
+class Candidate(Result):
+    token: str
+    id: int | None = None
+    ids: list[int] | None = None  # For one of the `targets`, which may have several pieces.
+    probability: float
 
 
-@torch.inference_mode()
-def fill_masks(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, top: int) -> dict[str, Any]:
-    ids = _checked_ids(model, tokenizer, text)
-    is_mask = ids == tokenizer.mask_token_id
-    probabilities = checked(model.lm_head(model.roberta(ids).last_hidden_state[is_mask]), model).softmax(-1)
-    best = probabilities.topk(min(top, probabilities.shape[1]))
-    masks = [
-        [{"token": tokenizer.decode([i]), "id": i, "probability": p} for i, p in zip(row_ids, row, strict=True)]
-        for row_ids, row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    ]
-    return {"text": text, "masks": masks}
+@dataclass(frozen=True)
+class Filled(Result):
+    text: str
+    masks: list[list[Candidate]]
+
+    def __str__(self) -> str:
+        lines = [self.text]
+        for number, candidates in enumerate(self.masks, start=1):
+            lines += [f"mask {number}"] if len(self.masks) > 1 else []
+            lines += [
+                f"  {x.probability:{'.4f' if x.probability >= 1e-4 else '6.0e'}}  {x.token!r}" for x in candidates
+            ]
+        return "\n".join(lines)
 
 
-def rank_targets(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, targets: list[str], top: int | None
-) -> dict[str, Any]:
-    """A word of several pieces gets a mask for each, and they are filled from left to right."""
-    ids, mask = _checked_ids(model, tokenizer, text)[0].tolist(), tokenizer.mask_token_id
-    words = list(dict.fromkeys(_valid(word).strip() for word in targets))
-    encoder, masks = literal_encoder(tokenizer), []
-    places = [place for place, token in enumerate(ids) if token == mask]
-    for place, before in zip(places, text.split(tokenizer.mask_token), strict=False):
-        candidates: list[dict[str, Any]] = []
-        for word in words:
-            token = f" {word}" if before[-1:].isspace() else word  # The mask swallowed that space.
-            pieces = encoder.encode(token).ids
-            if not word or not pieces or len(ids) - 1 + len(pieces) > longest_sequence(model.config):
-                raise InputError(f"The target {word[:40]!r} is empty, or makes the text too long. Leave it out.")
-            queries = (
-                Query([*ids[:place], *pieces[:n], *[mask] * (len(pieces) - n), *ids[place + 1 :]], place + n, piece)
-                for n, piece in enumerate(pieces)
-            )
-            probability = math.exp(sum(log_probabilities(model, queries)))
-            candidates.append({"token": token, "ids": pieces, "probability": probability})
-        masks.append(sorted(candidates, key=lambda candidate: -candidate["probability"])[:top])
-    return {"text": text, "masks": masks}
+@dataclass(frozen=True)
+class TextScore(Result):
+    pseudo_log_likelihood: float | None
+    pseudo_perplexity: float | None
+    tokens: int
 
 
-def _checked_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> torch.Tensor:
-    ids = tokenizer(_valid(text), return_tensors="pt")["input_ids"].to(model.device)
-    is_mask, length = ids == tokenizer.mask_token_id, ids.shape[1]
-    if not is_mask.any():
-        raise InputError(f'The text has no {tokenizer.mask_token}. Put one in, as in "It is a {tokenizer.mask_token}."')
-    if length > (limit := longest_sequence(model.config)):
-        raise InputError(f"The text has {length} tokens, but this model takes {limit}. Shorten it.")
-    if int(ids.max()) >= model.config.vocab_size:
-        raise InputError(f"The tokenizer of {model.name_or_path} has more tokens than its model. Save them together.")
-    if length > tokenizer.model_max_length:
-        say(f"warning: the text has {length} tokens, but this model was trained on {tokenizer.model_max_length}.")
-    return ids
+class Query(NamedTuple):
+    ids: list[int]
+    place: int
+    token: int
+
+
+class MaskedLM(Loaded):
+    head = "ForMaskedLM"
+
+    def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
+        super().__init__(model, device, precision)
+        config, self.tokenizer = load_config(self._name), load_tokenizer(self._name)
+        self.encoder, self._longest = TextEncoder(self.tokenizer, config), longest_sequence(config)
+
+    def fill(self, text: str, *, top: int | None = None, targets: Sequence[str] | None = None) -> Filled:
+        """The five likeliest tokens for each `<mask>`, or the `targets` in order."""
+        ids, top, targets = self.ids_of(text), setting("top", top), setting("targets", targets)
+        if targets:
+            return Filled(text, [candidates[:top] for candidates in self.ranked(text, ids, targets)])
+        batch = as_batch([ids], self.model.config.pad_token_id, self.model.device)
+        probabilities = self._log_probabilities(batch, batch["input_ids"] == self.encoder.mask).exp()
+        best = probabilities.topk(min(top or 5, probabilities.shape[1]))
+        masks = (zip(*row, strict=True) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True))
+        decode = self.tokenizer.decode
+        return Filled(text, [[Candidate(token=decode([i]), id=i, probability=p) for i, p in row] for row in masks])
+
+    def score(self, rows: Rows, *, text: str | None = None, encoding: str | None = None) -> list[TextScore]:
+        """`rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
+        inputs = WholeTexts().all_inputs(rows, Columns(setting("text", text)), encoding)
+        return [score for chunk in in_chunks(inputs, SCORED_AT_ONCE, "Scoring") for score in self.score_inputs(chunk)]
+
+    def score_inputs(self, inputs: Sequence[list[str] | None]) -> list[TextScore]:
+        encoded = [self.encoder.encode(texts[0]).ids if texts else [] for texts in inputs]
+        terms = self._answers(query for ids in encoded for query in self._each_masked(ids))
+        totals = [(math.fsum(itertools.islice(terms, len(ids))), len(ids)) for ids in encoded]
+        return [TextScore(x, math.exp(-x / count), count) if count else TextScore(None, None, 0) for x, count in totals]
+
+    def ids_of(self, text: str) -> list[int]:
+        ids, mask = list(self.tokenizer(_valid(text), verbose=False)["input_ids"]), self.tokenizer.mask_token
+        if self.encoder.mask not in ids:
+            raise InputError(f'The text has no {mask}. Put one in, as in "It is a {mask}."')
+        if len(ids) > self._longest:
+            raise InputError(f"The text has {len(ids)} tokens, but this model takes {self._longest}. Shorten it.")
+        if len(ids) > self.encoder.max_length:
+            log.warning(f"the text has {len(ids)} tokens, but this model was trained on {self.encoder.max_length}.")
+        return ids
+
+    def ranked(self, text: str, ids: list[int], targets: Sequence[str]) -> Iterator[list[Candidate]]:
+        """A word of several pieces gets a mask for each, and they are filled from left to right."""
+        mask, words = self.encoder.mask, dict.fromkeys(_valid(word).strip() for word in targets)
+        places = [place for place, token in enumerate(ids) if token == mask]
+        for place, before in zip(places, text.split(self.tokenizer.mask_token), strict=False):
+            candidates = []
+            for word in words:
+                token = f" {word}" if before[-1:].isspace() else word  # The mask swallowed that space.
+                pieces = self.encoder.opening(token)
+                if not word or not pieces or len(ids) - 1 + len(pieces) > self._longest:
+                    raise InputError(f"The target {word[:40]!r} is empty, or makes the text too long. Leave it out.")
+                queries = (
+                    Query([*ids[:place], *pieces[:n], *[mask] * (len(pieces) - n), *ids[place + 1 :]], place + n, piece)
+                    for n, piece in enumerate(pieces)
+                )
+                candidates.append(Candidate(token=token, ids=pieces, probability=math.exp(sum(self._answers(queries)))))
+            yield sorted(candidates, key=lambda candidate: -candidate.probability)
+
+    def _each_masked(self, ids: list[int]) -> Iterator[Query]:
+        """The text once for each token, with that token masked. A long text is covered by windows."""
+        for seen, owned in windows(len(ids), self.encoder.max_length - 2):
+            for place in owned:
+                masked = [*ids[seen.start : place], self.encoder.mask, *ids[place + 1 : seen.stop]]
+                yield Query(self.encoder.joined(masked), 1 + place - seen.start, ids[place])
+
+    def _answers(self, queries: Iterator[Query]) -> Iterator[float]:
+        while chunk := list(itertools.islice(queries, QUERIES_AT_ONCE)):
+            answers = np.zeros(len(chunk))
+            for numbers, batch in batches(self.model, [query.ids for query in chunk]):
+                asked, rows = torch.zeros_like(batch["input_ids"], dtype=torch.bool), range(len(numbers))
+                asked[rows, [chunk[n].place for n in numbers]] = True
+                answers[numbers] = self._log_probabilities(batch, asked)[
+                    rows, [chunk[n].token for n in numbers]
+                ].numpy()
+            yield from answers.tolist()
+
+    @torch.inference_mode()
+    def _log_probabilities(self, batch: Batch, asked: Tensor) -> Tensor:
+        """The last layer and the head run on the `asked` places alone."""
+        logits = self.model.lm_head(self.model.roberta(**batch, _read=asked).last_hidden_state[asked])
+        return checked(logits.float().log_softmax(-1), self.model)
 
 
 def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("The text is not valid UTF-8. Check your terminal's encoding.") from None
+    if without_half_pairs(text) != text:
+        raise InputError("The text is not valid UTF-8. Check your terminal's encoding.")
     return text
-
-
-def show(filled: dict[str, Any]) -> str:
-    lines = [filled["text"]]
-    for number, candidates in enumerate(filled["masks"], start=1):
-        if len(filled["masks"]) > 1:
-            lines.append(f"mask {number}")
-        lines += [f"  {_figure(candidate['probability'])}  {candidate['token']!r}" for candidate in candidates]
-    return "\n".join(lines)
-
-
-def _figure(probability: float) -> str:
-    return f"{probability:.4f}" if probability >= 1e-4 else f"{probability:6.0e}"

@@ -1,54 +1,58 @@
-"""Running a task's model on examples: the part that `finetune`, `evaluate` and `predict` share."""
+"""A fine-tuned model's predictions and scores."""
 
-import itertools
-from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
-from transformers import PreTrainedModel
+from tokenization.tables.columns import Columns
+from tokenization.tables.in_memory import Rows, located
 
-from tokenization.tables.rows import Table
-from tokenization.tokenizer_files import load_tokenizer
-
-from ..checkpoints.loading import load_config, saved_head
-from ..checkpoints.sentence_modules import score_activation
-from ..cli.rows import progress_bar, say_how_read
-from ..tasks.encoding import TextEncoder
-from ..tasks.metrics import Scores
-from ..tasks.registry import column_flags, task_of
-from ..tasks.regress import Regress
-from ..tasks.task import Encoded, Example, Task
-from .batching import batch_tokens, run_sequences
+from ..settings import Place, gathered
+from ..tasks.registry import load_task
+from ..tasks.task import Prediction
+from .batching import CHUNK_ROWS, in_chunks, run_encoded
+from .evaluation import Evaluation, score_examples
+from .loaded import Loaded
 
 
-def load_task(name: str) -> Task:
-    config = load_config(name)
-    task = task_of(name, saved_head(config), config)(TextEncoder(load_tokenizer(name), config), config)
-    if isinstance(task, Regress) and task.is_foreign:
-        task.activation = score_activation(name, config)
-    return task
+class Predictor(Loaded):
+    """For any RoBERTa that is fine-tuned for one of the five tasks.
 
+    `rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`. The keywords name their columns.
+    """
 
-def read_examples(task: Task, argument: str, options: Namespace, purpose: str) -> tuple[Table, list[Example]]:
-    table, columns = task.open(argument, column_flags(options, task), options.encoding, purpose)
-    examples = task.examples(table, columns)
-    say_how_read(table, columns, len(examples))
-    return table, examples
+    def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
+        super().__init__(model, device, precision)
+        self.task = load_task(self._name)
 
+    def predict(
+        self,
+        rows: Rows,
+        *,
+        text: str | None = None,
+        text_pair: str | None = None,
+        choices: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> list[Any]:
+        """A prediction for each row, or None if it has no text. In a list, a row is a text, a pair or a mapping."""
+        self.task.check_roles(flags := gathered(Columns, locals()))
+        chunks = in_chunks(self.task.all_inputs(rows, flags, encoding), CHUNK_ROWS, "Predicting")
+        return [prediction for chunk in chunks for prediction in self.predict_inputs(chunk)]
 
-def run_encoded(model: PreTrainedModel, task: Task, encoded: Sequence[Encoded]) -> list[list[Tensor]]:
-    outputs = iter(run_sequences(model, [ids for item in encoded for ids in item.sequences], task.outputs))
-    return [list(itertools.islice(outputs, len(item.sequences))) for item in encoded]
+    def evaluate(
+        self,
+        rows: Rows,
+        *,
+        text: str | None = None,
+        text_pair: str | None = None,
+        choices: Sequence[str] | None = None,
+        label: str | Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> Evaluation:
+        _, examples = self.task.read(located(rows, "rows"), gathered(Columns, locals()), encoding)
+        return Evaluation.of_json({"task": self.task.name, **score_examples(self.model, self.task, examples)})
 
-
-def score_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> Scores:
-    encoded: list[Encoded] = []
-    outputs, at_once = [], batch_tokens(model) // 16  # Enough to fill batches, and few enough for the bar to move.
-    with progress_bar(len(examples), "Evaluating") as bar:
-        for start in range(0, len(examples), at_once):
-            chunk = [task.encode(example.inputs) for example in examples[start : start + at_once]]
-            encoded += chunk
-            outputs += run_encoded(model, task, chunk)
-            bar.update(len(chunk))
-    counts = {"examples": len(examples), "truncated": sum(item.truncated for item in encoded)}
-    return counts | task.score(examples, encoded, outputs)
+    def predict_inputs(self, inputs: Sequence[Any]) -> list[Prediction | None]:
+        texts = [texts for texts in inputs if texts is not None]
+        encoded = list(map(self.task.encode, texts))
+        decoded = map(self.task.decode, texts, encoded, run_encoded(self.model, encoded, self.task.outputs))
+        return [None if texts is None else next(decoded) for texts in inputs]

@@ -1,4 +1,4 @@
-"""`--minutes`: the run's last step, and the place in its schedule, follow the clock."""
+"""`minutes`: the run's last step, and the place in its schedule, follow the clock."""
 
 import statistics
 import time

@@ -1,4 +1,4 @@
-"""Giving a trained model the tokens that `tokenizer --extend` added."""
+"""Giving a trained model the tokens that an extended tokenizer has."""
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -11,8 +11,8 @@ def check_keeps_ids(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase, 
     if moved := sorted((i, token) for token, i in old.get_vocab().items() if vocabulary.get(token) != i):
         raise InputError(
             f"{new.name_or_path} does not keep the ids of {model_name}'s tokenizer ({moved[0][1]!r} is no longer "
-            f"{moved[0][0]}), so the weights would mean other tokens. Use that model's tokenizer, or grow it with "
-            f"`roberta-repro tokenizer CORPUS --extend {model_name}`."
+            f"{moved[0][0]}), so the weights would mean other tokens. Use that model's tokenizer, or train one with "
+            f"`extend` {model_name}."
         )
 
 

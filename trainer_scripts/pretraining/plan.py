@@ -1,9 +1,8 @@
-"""What a run is to compute: the user's flags, with the gaps filled from the recipe.
+"""What a run is to compute: the user's settings, with the gaps filled from the recipe.
 
 The plan is stored with the run, so a release with other defaults still resumes it as it began.
 """
 
-from argparse import Namespace
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -19,14 +18,40 @@ from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.loading import load_config, load_model, nearest_size, weights_digest
-from ..runs.options import binding, flag, given_batch_size, sets_batch_size
+from ..runs.options import binding, given_batch_size, sets_batch_size
 from .new_tokens import check_keeps_ids
 from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
-# The flags that make up a plan. The first group decides the prepared data.
+# These decide the prepared data.
 DATA_SETTINGS = ("corpus", "text", "encoding", "document", "tokenizer", "vocab_size", "packing", "max_length")
-RUN_SETTINGS = ("recipe", "size", "start_from", "steps", "minutes", "batch_size", "masking", "seed", "save_as")
+
+
+@dataclass(frozen=True)
+class PretrainSettings:
+    """As they were given, with None for those left out. A run's record stores them under these names."""
+
+    text: str | None
+    encoding: str | None
+    document: DocumentRule | None
+    tokenizer: str | None
+    vocab_size: int | None
+    packing: Packing | None
+    max_length: int | None
+    recipe: str | None
+    size: str | None
+    start_from: str | None
+    steps: int | None
+    minutes: float | None
+    batch_size: int | None
+    masking: Masking | None
+    seed: int | None
+    save_as: str | None
+
+    def __post_init__(self) -> None:
+        for one, other in [("size", "start_from"), ("tokenizer", "vocab_size")]:
+            if getattr(self, one) and getattr(self, other):
+                raise InputError(f"Give only one of `{one}` and `{other}`.")
 
 
 @dataclass(frozen=True)
@@ -60,57 +85,58 @@ class Plan:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
 
 
-def requested_settings(options: Namespace, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """The flags as they were typed, with None for those left out and digests in place of paths."""
-    typed = {name: getattr(options, name) for name in DATA_SETTINGS + RUN_SETTINGS}
+def requested_settings(settings: PretrainSettings, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """With digests in place of paths."""
+    typed = asdict(settings)
     if sets_batch_size(fields):
         typed["batch_size"] = plan.batch_size
     identities = {
         "corpus": plan.corpus,
-        "tokenizer": options.tokenizer and plan.tokenizer,
+        "tokenizer": settings.tokenizer and plan.tokenizer,
         "start_from": plan.start_digest,
     }
     return {**typed, **identities, **binding(fields)}
 
 
-def given_tokenizer(options: Namespace, prepared: Prepared | None) -> PreTrainedTokenizerBase | None:
+def given_tokenizer(settings: PretrainSettings, prepared: Prepared | None) -> PreTrainedTokenizerBase | None:
     """The tokenizer to use, or None if one has to be trained."""
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     if prepared:
         if tokenizer and tokenizer_digest(tokenizer) != tokenizer_digest(prepared.tokenizer):
-            raise InputError(f"{options.corpus[0]} was prepared with another tokenizer. Leave --tokenizer out.")
+            raise InputError("The corpus was prepared with another tokenizer. Leave `tokenizer` out.")
         tokenizer = prepared.tokenizer
-    if options.start_from:
-        if options.vocab_size:
+    if settings.start_from:
+        if settings.vocab_size:
             raise InputError(
-                f"--vocab-size cannot change {options.start_from}'s vocabulary. Grow it with `roberta-repro "
-                f"tokenizer CORPUS --extend {options.start_from} --out T`, then pass --tokenizer T."
+                f"`vocab_size` cannot change {settings.start_from}'s vocabulary. Train a tokenizer with "
+                f"`extend` {settings.start_from}, and pass that as `tokenizer`."
             )
-        own = load_tokenizer(options.start_from)
+        own = load_tokenizer(settings.start_from)
         tokenizer = tokenizer or own
-        check_keeps_ids(own, tokenizer, options.start_from)
+        check_keeps_ids(own, tokenizer, settings.start_from)
     return tokenizer
 
 
 def make_plan(
-    options: Namespace,
+    settings: PretrainSettings,
     fields: dict[str, Any],
     corpus_digest: str,
     tokenizer: PreTrainedTokenizerBase | None,
     prepared: Prepared | None,
     processes: int,
 ) -> Plan:
-    recipe_name = options.recipe or "fast"
-    size = None if options.start_from else options.size or DEFAULT_SIZE[recipe_name]
+    recipe_name = settings.recipe or "fast"
+    size = None if settings.start_from else settings.size or DEFAULT_SIZE[recipe_name]
     if prepared:
-        _check_agrees_with_prepared(options, prepared)
+        _check_agrees_with_prepared(settings, prepared)
     stored = prepared.report if prepared else {}
-    max_length = options.max_length or stored.get("max_length")
+    max_length = settings.max_length or stored.get("max_length")
     if size:
         recipe = FROM_SCRATCH[recipe_name][size]
     else:
-        recipe, max_length = _continuing(options.start_from, recipe_name, max_length)
-    vocab_size = len(tokenizer) if tokenizer else options.vocab_size or recipe.vocab_size
+        assert settings.start_from
+        recipe, max_length = _continuing(settings.start_from, recipe_name, max_length)
+    vocab_size = len(tokenizer) if tokenizer else settings.vocab_size or recipe.vocab_size
     if not tokenizer:
         check_vocab_size(vocab_size)
 
@@ -118,33 +144,33 @@ def make_plan(
     decay_share = None if {"lr_scheduler_type", "lr_scheduler_kwargs"} & set(fields) else recipe.decay_share
     schedule = "warmup_stable_decay" if decay_share else "linear"
     arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": schedule, **binding(fields)}
-    budgets = [options.steps, options.minutes, arguments.pop("max_steps", None), arguments.get("num_train_epochs")]
+    budgets = [settings.steps, settings.minutes, arguments.pop("max_steps", None), arguments.get("num_train_epochs")]
     if sum(map(bool, budgets)) > 1:
-        raise InputError("Give only one of --steps, --minutes, --max_steps and --num_train_epochs.")
+        raise InputError("Give only one of `steps`, `minutes`, `max_steps` and `num_train_epochs`.")
     by_default = not any(budgets)
     by_the_clock = by_default and not recipe.steps
     return Plan(
         corpus=corpus_digest,
-        text=options.text,
-        encoding=options.encoding,
-        document=options.document or "file",
+        text=settings.text,
+        encoding=settings.encoding,
+        document=settings.document or "file",
         tokenizer=tokenizer_digest(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        packing=options.packing or stored.get("packing", "full"),
+        packing=settings.packing or stored.get("packing", "full"),
         max_length=max_length or recipe.max_length,
         recipe=recipe_name,
         size=size,
-        start_from=options.start_from,
-        start_digest=weights_digest(load_model(options.start_from, "ForMaskedLM").state_dict())
-        if options.start_from
+        start_from=settings.start_from,
+        start_digest=weights_digest(load_model(settings.start_from, "ForMaskedLM").state_dict())
+        if settings.start_from
         else None,
-        steps=recipe.steps if by_default else options.steps or fields.get("max_steps"),
-        minutes=recipe.minutes if by_the_clock else options.minutes,
+        steps=recipe.steps if by_default else settings.steps or fields.get("max_steps"),
+        minutes=recipe.minutes if by_the_clock else settings.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
-        batch_size=given_batch_size(options.batch_size, fields, processes) or recipe.batch_size,
-        masking=options.masking or "token",
-        seed=options.seed or 0,
-        save_as=options.save_as or "roberta-repro",
+        batch_size=given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size,
+        masking=settings.masking or "token",
+        seed=settings.seed or 0,
+        save_as=settings.save_as or "roberta-repro",
         dropout=recipe.dropout,
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
         arguments=arguments,
@@ -157,17 +183,15 @@ def _continuing(name: str, recipe_name: str, max_length: int | None) -> tuple[Re
     config = load_config(name)
     limit = longest_sequence(config)
     if max_length and max_length > limit:
-        raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use --max-length {limit} or less.")
+        raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use `max_length` {limit} or less.")
     return CONTINUING[recipe_name][nearest_size(config)], max_length or min(
         limit, load_tokenizer(name).model_max_length
     )
 
 
-def _check_agrees_with_prepared(options: Namespace, prepared: Prepared) -> None:
+def _check_agrees_with_prepared(settings: PretrainSettings, prepared: Prepared) -> None:
     stored = {**prepared.report, "vocab_size": len(prepared.tokenizer)}
     for name in ("packing", "max_length", "vocab_size", "text", "encoding", "document"):
-        if getattr(options, name) not in (None, stored.get(name)):
-            was = f" with {flag(name)} {stored[name]}" if name in stored else ""
-            raise InputError(
-                f"{options.corpus[0]} is already prepared{was}. Leave {flag(name)} out, or prepare it anew."
-            )
+        if getattr(settings, name) not in (None, stored.get(name)):
+            was = f" with `{name}` {stored[name]}" if name in stored else ""
+            raise InputError(f"The corpus is already prepared{was}. Leave `{name}` out, or prepare it anew.")

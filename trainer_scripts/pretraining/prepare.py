@@ -1,8 +1,10 @@
-"""The `tokenizer` and `prepare` commands."""
+"""From a corpus to a tokenizer, and to blocks."""
 
-import shlex
-from argparse import Namespace
-from contextlib import closing
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,68 +12,117 @@ from transformers import PreTrainedTokenizerBase
 
 from tokenization import bpe
 from tokenization.corpus.prepared import write_prepared
-from tokenization.corpus.sources import PREPARED_RECORD, find_corpus
+from tokenization.corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
 from tokenization.corpus.text import CorpusText, Reading, read_corpus
 from tokenization.folders import new_folder, scratch_beside
+from tokenization.progress import dataset_bars, shows_bars
+from tokenization.tables.in_memory import Rows
 from tokenization.tokenizer_files import TOKENIZER_MARKER, load_tokenizer, save_tokenizer
 
-from ..results import Result, say
+from ..isolation import quiet
+from ..results import Result
+from ..settings import Place, gathered, setting
+
+log = logging.getLogger(__name__)
 
 
-def reading_from(options: Namespace) -> Reading:
-    return Reading(options.text, options.encoding, options.document or "file")
+@dataclass(frozen=True, kw_only=True)
+class CorpusReport(Result):
+    corpus: list[str]
+    hub_datasets: list[str]
+    assumed: list[str]
+    skipped: list[str]
+    documents: int
 
 
-def run_tokenizer(options: Namespace) -> Result:
-    base = load_tokenizer(options.extend) if options.extend else None
-    vocab_size = options.vocab_size or (len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE)
-    bpe.check_vocab_size(vocab_size, base)
-    corpus = find_corpus(options.corpus)
-    with (
-        new_folder(options.out, TOKENIZER_MARKER) as staging,
-        scratch_beside(staging) as scratch,
-        closing(read_corpus(corpus, reading_from(options), scratch)) as text,
-    ):
-        tokenizer, fit = learn_tokenizer(text, vocab_size, base)
+@dataclass(frozen=True, kw_only=True)
+class TokenizerReport(CorpusReport):
+    vocab_size: int
+    tokens_per_word: float
+    characters_per_token: float
+    warnings: list[str]
+    tokens_per_word_before: float | None = None
+    out: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedReport(CorpusReport):
+    packing: str
+    max_length: int
+    tokens: int
+    blocks: int
+    train_blocks: int
+    validation_blocks: int
+    fill: float
+    digest: str
+    out: str
+
+
+@quiet()
+def train_tokenizer(
+    *corpus: Rows,
+    out: Place,
+    vocab_size: int | None = None,
+    extend: Place | None = None,
+    text: str | None = None,
+    encoding: str | None = None,
+    document: str | None = None,
+) -> TokenizerReport:
+    """Learn a byte-level BPE tokenizer into a new folder, or `extend` one and keep its ids."""
+    reading, folder = gathered(Reading, locals()), Path(out).expanduser()
+    base = load_tokenizer(os.fspath(extend)) if extend else None
+    usual_size = len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE
+    bpe.check_vocab_size(size := setting("vocab_size", vocab_size) or usual_size, base)
+    sources = find_corpus(corpus_arguments(corpus), reading.text)
+    with new_folder(folder, TOKENIZER_MARKER) as staging, opened(sources, reading, staging) as (read, _):
+        tokenizer, fit = learn_tokenizer(read, size, base)
         if base:
-            fit["tokens_per_word_before"] = bpe.describe_fit(base, text)["tokens_per_word"]
+            fit["tokens_per_word_before"] = bpe.describe_fit(base, read)["tokens_per_word"]
         save_tokenizer(tokenizer, staging)
-    start = f" --from {shlex.quote(options.extend)}" if base else ""
-    return Result(
-        {**text.report, **fit, "out": str(options.out)},
-        advice=f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {quoted(options.out)} --out MODEL",
-    )
+    return TokenizerReport(**read.report, **fit, out=str(folder))
+
+
+@quiet()
+def prepare(
+    *corpus: Rows,
+    tokenizer: Place,
+    out: Place,
+    packing: str | None = None,
+    max_length: int | None = None,
+    text: str | None = None,
+    encoding: str | None = None,
+    document: str | None = None,
+) -> PreparedReport:
+    """Tokenize a corpus and pack it into blocks, in a new folder that `pretrain` takes."""
+    reading, folder, loaded = gathered(Reading, locals()), Path(out).expanduser(), load_tokenizer(os.fspath(tokenizer))
+    length, layout = setting("max_length", max_length) or 512, setting("packing", packing or "full")
+    sources = find_corpus(corpus_arguments(corpus), reading.text)
+    with new_folder(folder, PREPARED_RECORD) as staging, opened(sources, reading, staging) as (read, scratch):
+        return PreparedReport(**write_prepared(read, loaded, length, layout, staging, scratch), out=str(folder))
+
+
+@contextmanager
+def opened(corpus: Corpus, reading: Reading, staging: Path) -> Iterator[tuple[CorpusText, Path]]:
+    """The text, and room for intermediate files."""
+    with (
+        scratch_beside(staging) as scratch,
+        dataset_bars(shows_bars()),
+        closing(read_corpus(corpus, reading, scratch)) as text,
+    ):
+        yield text, scratch
 
 
 def learn_tokenizer(
     text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
-    say(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
+    log.info(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
     tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
     fit = bpe.describe_fit(tokenizer, text)
     if len(tokenizer) < vocab_size:
         fit["warnings"].append(
             f"The corpus ran out of pairs to merge at {len(tokenizer):,} of {vocab_size:,} entries, so its rarest "
-            "words became tokens. Use more text, or a smaller --vocab-size."
+            "words became tokens. Use more text, or a smaller `vocab_size`."
         )
     for warning in fit["warnings"]:
-        say(f"warning: {warning}")
+        log.warning(warning)
     return tokenizer, fit
-
-
-def run_prepare(options: Namespace) -> Result:
-    tokenizer = load_tokenizer(options.tokenizer)
-    corpus = find_corpus(options.corpus)
-    with (
-        new_folder(options.out, PREPARED_RECORD) as staging,
-        scratch_beside(staging) as scratch,
-        closing(read_corpus(corpus, reading_from(options), scratch)) as text,
-    ):
-        report = write_prepared(text, tokenizer, options.max_length or 512, options.packing or "full", staging, scratch)
-    return Result(
-        {**report, "out": str(options.out)}, advice=f"Next: roberta-repro pretrain {quoted(options.out)} --out MODEL"
-    )
-
-
-def quoted(path: Path) -> str:
-    return shlex.quote(str(path))

@@ -1,164 +1,148 @@
-"""The `pretrain` command: set up, train, save and upload."""
+"""A pretraining run, from the corpus to the saved model."""
 
-from argparse import Namespace
-from contextlib import ExitStack
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedTokenizerBase
 
-from tokenization.corpus.prepared import is_prepared, load_prepared
+from tokenization.corpus.prepared import is_prepared, load_prepared, write_prepared
+from tokenization.corpus.sources import Corpus, find_corpus
+from tokenization.corpus.text import Reading
 from tokenization.errors import InputError
+from tokenization.folders import move_into_place, new_staging, vacate
+from tokenization.tables.rows import Table
 
-from ..checkpoints.card import write_model_card
-from ..checkpoints.loss_curve import CURVE_FILE, draw_loss_curve
+from ..checkpoints.card import CURVE_FILE
 from ..checkpoints.saving import save_model
-from ..checkpoints.upload import add_upload
-from ..checkpoints.usage_examples import loading_example
-from ..cli.allocator import keep_freed_memory
-from ..results import Result, list_fields, say
-from ..runs.folder import RunFolder
-from ..runs.options import check_one_device, trainer_fields, training_arguments
-from ..runs.processes import Processes
-from ..runs.progress import evaluations
-from ..runs.record import RunRecord
-from .plan import Plan
-from .prepare import quoted
-from .run_setup import set_up
-from .timing import Timing
+from ..results import list_fields
+from ..runs.options import Execution
+from ..runs.record import RunRecord, read_run_record
+from ..runs.run import Run
+from ..runs.trainer import History
+from .card import write_pretraining_card
+from .plan import DATA_SETTINGS, Plan, PretrainSettings, given_tokenizer, make_plan, requested_settings
+from .prepare import learn_tokenizer, opened
+from .progress import evaluations
+from .results import Estimate, Pretrained, duration
 from .training import Training
 
+log = logging.getLogger(__name__)
 
-def run(options: Namespace) -> Result | None:
-    fields = trainer_fields(options)
-    if options.save_every:
-        fields["save_steps"] = options.save_every
-    # Built early, since it checks the flags and joins the other processes.
-    hardware = training_arguments(**{**fields, "output_dir": str(options.out)})
-    check_one_device(hardware, options)
-    processes, folder = Processes(), RunFolder(options.out)
-    with ExitStack() as stack:
-        stack.callback(processes.close)
-        processes.on_first(lambda: stack.enter_context(folder.claimed()))
-        record, data_folder = processes.on_first(lambda: set_up(options, fields, folder, processes.count))
-        if record.results is None:
-            training = _open_training(record, data_folder, folder, fields, hardware, processes)
-            keep_freed_memory()
-            if options.dry_run:
-                timing = training.time_step()
-                plan = _describe(training, record.steps or training.count_steps(timing), timing)
-                return Result(plan) if processes.is_first else None
-            _train(training, record, folder)
-        elif processes.is_first:
-            say(f"{folder.path} is already finished.")
-        return _closing_result(options, fields, record, folder) if processes.is_first else None
+Record = RunRecord[Plan]
 
 
-def _open_training(
-    record: RunRecord[Plan],
-    data_folder: Path,
-    folder: RunFolder,
-    fields: dict[str, Any],
-    hardware: TrainingArguments,
-    processes: Processes,
-) -> Training:
-    if processes.sum([not (is_prepared(data_folder) and folder.work.is_dir())])[0]:
-        raise InputError(
-            f"Not every machine can see {folder.path} and {data_folder}. Put them on a shared file system."
-        )
-    data = load_prepared(data_folder)
-    checkpoint = processes.on_first(folder.latest_checkpoint)
-    if checkpoint and record.data_digest != data.report["digest"]:
-        raise InputError(
-            f"The blocks in {data_folder} are not the ones that this run began with. Restore that folder, or start a "
-            f"new run with --from {checkpoint}."
-        )
-    return Training(record.plan, data, checkpoint, fields, hardware, processes)
+class PretrainingRun(Run[Plan, Pretrained]):
+    record_name, plan_class = "run.json", Plan
 
+    def __init__(self, corpus: list[str | Table], settings: PretrainSettings, execution: Execution) -> None:
+        super().__init__(execution)
+        self.corpus, self.settings = corpus, settings
+        first = corpus[0] if len(corpus) == 1 else None
+        self.is_prepared = isinstance(first, str) and is_prepared(Path(first))
+        self.data_folder = Path(str(first)) if self.is_prepared else self.folder.data
 
-def _train(training: Training, record: RunRecord[Plan], folder: RunFolder) -> None:
-    processes = training.processes
-    record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
-    processes.on_first(lambda: record.write(folder))
-    if processes.is_first:
-        say(
-            f"Resuming from {training.checkpoint}."
-            if training.checkpoint
-            else list_fields(_describe(training, record.steps))
-        )
-    history = training.train(record.steps, folder)
-    if processes.is_first:
-        _save_finished(training, history, record, folder)
+    def set_up(self) -> Record:
+        return self.processes.on_first(self._plan_and_prepare)
 
+    def train(self, record: Record, checkpoint: Path | None) -> History:
+        training = self._open(record, checkpoint)
+        record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
+        self.begin(record, checkpoint, self._describe(record.steps))
+        return training.train(record.steps, self.folder)
 
-def _describe(training: Training, steps: int, timing: Timing | None = None) -> dict[str, Any]:
-    plan, division = training.plan, training.division
-    fields = {
-        "recipe": plan.recipe,
-        "size": plan.size,
-        "from": plan.start_from,
-        "parameters": training.model.num_parameters(),
-        "vocab_size": training.model.config.vocab_size,
-        "max_length": plan.max_length,
-        "steps": steps,
-        "batch_size": plan.batch_size,
-        "processes": division.processes,
-        "micro_batch": division.micro_batch,
-        "accumulation": division.accumulation,
-        "tokens": round(steps * training.tokens_a_step),
-        "passes": round(steps * training.passes_a_step, 3),
-        "device": training.hardware.device.type,
-        "precision": "bf16" if training.hardware.bf16 else "fp16" if training.hardware.fp16 else "fp32",
-    }
-    if timing is None:
-        return fields
-    return {
-        **fields,
-        **plan.arguments,
-        "warmup_steps": training.warmup_steps(steps),
-        "dropout": plan.dropout,
-        "mask_share": plan.mask_share,
-        "memory_gb": round(timing.memory_bytes / 1e9, 2),
-        "seconds_per_step": round(timing.step_seconds, 3),
-        "expected_seconds": round(steps * timing.step_seconds),
-        "expected_duration": _duration(steps * timing.step_seconds),
-    }
+    def estimate(self) -> Estimate:
+        with self.claimed():
+            record = self.set_up()
+            training, plan = self._open(record, self.processes.on_first(self.folder.latest_checkpoint)), record.plan
+            timing = training.time_step()
+            steps = record.steps or training.count_steps(timing)
+            return Estimate(
+                **self._describe(steps),
+                arguments=plan.arguments | {"warmup_steps": training.warmup_steps(steps)},
+                dropout=plan.dropout,
+                mask_share=plan.mask_share,
+                memory_gb=round(timing.memory_bytes / 1e9, 2),
+                seconds_per_step=round(timing.step_seconds, 3),
+                expected_seconds=round(steps * timing.step_seconds),
+                expected_duration=duration(steps * timing.step_seconds),
+            )
 
-
-def _duration(seconds: float) -> str:
-    units = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60}
-    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "seconds")
-    return f"{seconds / units.get(unit, 1):,.1f} {unit}"
-
-
-def _save_finished(
-    training: Training, history: list[dict[str, Any]], record: RunRecord[Plan], folder: RunFolder
-) -> None:
-    first, last = evaluations(history)[0], evaluations(history)[-1]
-    results = {
-        **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
-        "masked_loss": round(last["eval_masked_loss"], 4),
-        "unigram_loss": round(last["eval_unigram_loss"], 4),
-        "steps": last["step"],
-        "tokens_per_second": round(last["tokens_per_second"]),
-    }
-    described = {**_describe(training, last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
-    with folder.new_model() as staging:
+    def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
+        training, first, last = self.training, evaluations(history)[0], evaluations(history)[-1]
+        results = {
+            **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
+            "masked_loss": round(last["eval_masked_loss"], 4),
+            "unigram_loss": round(last["eval_unigram_loss"], 4),
+            "steps": last["step"],
+            "tokens_per_second": round(last["tokens_per_second"]),
+        }
+        described = {**self._describe(last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
         save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
-        draw_loss_curve(history, staging / CURVE_FILE)
-        write_model_card(staging, str(folder.path), record.plan, described, training.data.report, results)
-        record.files = sorted(file.name for file in staging.iterdir())
-    record.results = results
-    record.write(folder)
+        write_pretraining_card(
+            staging, self.folder.path, record.plan, described, training.data.report, results, history
+        )
+        return results
 
+    def result(self, record: Record, results: dict[str, Any]) -> Pretrained:
+        return Pretrained(**results, loss_curve=str(self.folder.path / CURVE_FILE), out=str(self.folder.path))
 
-def _closing_result(options: Namespace, fields: dict[str, Any], record: RunRecord[Plan], folder: RunFolder) -> Result:
-    assert record.results is not None and record.files is not None
-    result = Result({**record.results, "loss_curve": str(folder.path / CURVE_FILE), "out": str(folder.path)})
-    result.advice = (
-        f'Try it:\n\nroberta-repro fill-mask {quoted(folder.path)} "This is a <mask>."\n\n'
-        f"Or in Python:\n\n{loading_example(str(folder.path), record.plan.save_as)}"
-    )
-    if options.push_to_hub and not options.dry_run:
-        add_upload(result, options.push_to_hub, folder.path, record.files, fields)
-    return result
+    def _plan_and_prepare(self) -> Record:
+        settings, folder = self.settings, self.folder
+        prepared = load_prepared(self.data_folder) if self.is_prepared else None
+        corpus = None if prepared else find_corpus(self.corpus, settings.text)
+        tokenizer = given_tokenizer(settings, prepared)
+        digest = prepared.report["digest"] if prepared else corpus.digest() if corpus else ""
+        plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count)
+        record = RunRecord(requested_settings(settings, self.fields, plan), plan)
+        earlier = read_run_record(folder, Plan)
+        if resumed := self.resumed(record, " (with `start_from` {} to build on its weights)"):
+            record = replace(resumed, plan=replace(resumed.plan, start_from=plan.start_from))
+        same_data = earlier and all(getattr(earlier.plan, name) == getattr(record.plan, name) for name in DATA_SETTINGS)
+        if corpus and not record.results and not (same_data and is_prepared(folder.data)):
+            self._prepare(corpus, record, tokenizer)
+        return record
+
+    def _prepare(self, corpus: Corpus, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        plan, folder, staging = record.plan, self.folder, new_staging(self.folder.scratch)
+        with opened(corpus, Reading(plan.text, plan.encoding, plan.document), staging) as (text, scratch):
+            tokenizer = tokenizer or learn_tokenizer(text, plan.vocab_size)[0]
+            report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
+        # In this order, a kill never leaves a record beside data that was made for another.
+        vacate(folder.data, folder.scratch)
+        record.write(folder)
+        move_into_place(staging, folder.data, folder.scratch)
+        log.info(list_fields({name: value for name, value in report.items() if name != "digest"}))
+
+    def _open(self, record: Record, checkpoint: Path | None) -> Training:
+        self.check_all_see(self.data_folder)
+        data = load_prepared(self.data_folder)
+        if checkpoint and record.data_digest != data.report["digest"]:
+            raise InputError(
+                f"The blocks in {self.data_folder} are not the ones that this run began with. Restore that folder, or "
+                f"start a new run with `start_from` {checkpoint}."
+            )
+        self.training = Training(record.plan, data, checkpoint, self.fields, self.hardware, self.processes)
+        self.ready_memory()
+        return self.training
+
+    def _describe(self, steps: int) -> dict[str, Any]:
+        training, plan, division = self.training, self.training.plan, self.training.division
+        return {
+            "recipe": plan.recipe,
+            "size": plan.size,
+            "start_from": plan.start_from,
+            "parameters": training.model.num_parameters(),
+            "vocab_size": training.model.config.vocab_size,
+            "max_length": plan.max_length,
+            "steps": steps,
+            "batch_size": plan.batch_size,
+            "processes": division.processes,
+            "micro_batch": division.micro_batch,
+            "accumulation": division.accumulation,
+            "tokens": round(steps * training.tokens_a_step),
+            "passes": round(steps * training.passes_a_step, 3),
+            "device": self.hardware.device.type,
+            "precision": self.precision,
+        }

@@ -1,4 +1,4 @@
-"""How long a step takes here, for `--minutes` and `--dry-run`."""
+"""How long a step takes here, for `minutes` and `dry_run`."""
 
 import statistics
 import time

@@ -19,7 +19,7 @@ class PretrainingTrainer(GuardedTrainer):
         self.seconds = 0.0
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Under `--minutes`, `max_steps` is only a limit."""
+        """Under `minutes`, `max_steps` is only a limit."""
         return super().create_scheduler(self.scheduled_steps, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:

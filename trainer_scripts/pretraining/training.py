@@ -15,13 +15,13 @@ from ..runs.folder import RunFolder, step_of
 from ..runs.options import in_steps
 from ..runs.order import TrainingSteps
 from ..runs.processes import Processes
-from ..runs.progress import PretrainingProgress
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import guarded_arguments, stored_state
 from .clock import Clock, is_clocked
 from .data import MaskedBlocks, RowPadder
 from .model import starting_model, trained_length
 from .plan import Plan
+from .progress import PretrainingProgress
 from .recipes import held_rate
 from .timing import Timing, time_step
 from .trainer import PretrainingTrainer
@@ -66,7 +66,7 @@ class Training:
         return time_step(self.model, self.items, pad, self.division, dtype, self.processes)
 
     def count_steps(self, timing: Timing | None = None) -> int:
-        """For `--minutes`, this is the estimate that the schedule is made for."""
+        """For `minutes`, this is the estimate that the schedule is made for."""
         plan = self.plan
         if plan.steps:
             return plan.steps

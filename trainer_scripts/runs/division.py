@@ -45,7 +45,7 @@ def divide_evenly(batch_size: int, processes: int, most_rows: int, accumulation:
     """Equal micro-batches, without which the question-answering loss would not be the batch's mean."""
     if batch_size % (processes * (accumulation or 1)):
         raise InputError(
-            f"--batch-size {batch_size} cannot be split evenly over {processes} process(es) and {accumulation or 1} "
+            f"`batch_size` {batch_size} cannot be split evenly over {processes} process(es) and {accumulation or 1} "
             f"accumulation step(s). Make it a multiple of {processes * (accumulation or 1)}."
         )
     share = batch_size // processes

@@ -1,5 +1,6 @@
-"""The layout of the `--out` folder of `pretrain` and `finetune`."""
+"""The layout of the `out` folder of `pretrain` and `finetune`."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +10,8 @@ from tokenization import folders
 from tokenization.errors import InputError
 
 from ..checkpoints.saving import MODEL_MARKER
-from ..results import say
+
+log = logging.getLogger(__name__)
 
 MODEL_FILES = (MODEL_MARKER, "model.safetensors")
 
@@ -49,7 +51,7 @@ class RunFolder:
     def check_model(self, files: list[str]) -> None:
         needed = [name for name in files if name.endswith((".json", ".safetensors"))]
         if name := folders.damaged_file(self.path, needed, self.model_listing):
-            again = f"move {MODEL_FILES[1]} away and run the same command to make the model again"
+            again = f"move {MODEL_FILES[1]} away and run the same call to make the model again"
             raise InputError(f"{self.path / name} is damaged or was changed. Restore it, or {again}.")
 
     def checkpoints(self) -> list[Path]:
@@ -60,7 +62,7 @@ class RunFolder:
         for path in reversed(self._numbered()):
             if not (name := self._damage_in(path)):
                 return path
-            say(f"warning: {path} is incomplete or damaged ({name}), and is passed over.")
+            log.warning(f"{path} is incomplete or damaged ({name}), and is passed over.")
         return None
 
     def adopt_checkpoint(self, step: int, keep: int, best_step: int | None) -> None:

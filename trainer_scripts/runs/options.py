@@ -1,37 +1,35 @@
-"""Flags that `pretrain` and `finetune` pass through to `TrainingArguments`."""
+"""How a run is carried out, and what it passes through to `TrainingArguments`."""
 
-import argparse
+import dataclasses
 import difflib
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from transformers import HfArgumentParser, TrainingArguments
+from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from tokenization.errors import InputError, first_line
 
-from ..cli.parser import flags_of
 from ..hardware import choose_device, has_bf16
+from ..settings import Place
 
-_FIXED_ORDER = "the order of the data follows from --seed alone"
+_FIXED_ORDER = "the order of the data follows from `seed` alone"
 _RESUMING = "it would break resuming"
-_OWN_UPLOAD = "use --push-to-hub REPO"
+_OWN_UPLOAD = "use `push_to_hub` REPO"
 _SHARDING = "checkpoints are written whole by one process; use plain data parallelism"
-_STRAY_WORD = {
-    "pretrain": "If it is part of the corpus, name it before the flags.",
-    "finetune": "If it is one more label column, repeat --label before it.",
-}
 REFUSED = {
-    "output_dir": "use --out",
-    "resume_from_checkpoint": "running the same command again resumes",
+    "output_dir": "use `out`",
+    "resume_from_checkpoint": "the same call resumes",
     **dict.fromkeys(["train_sampling_strategy", "data_seed", "ignore_data_skip", "dataloader_in_order"], _FIXED_ORDER),
     **dict.fromkeys(["save_only_model", "save_on_each_node", "enable_jit_checkpoint"], _RESUMING),
     **dict.fromkeys(["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], _OWN_UPLOAD),
     **dict.fromkeys(["fsdp", "deepspeed", "parallelism_config"], _SHARDING),
-    "auto_find_batch_size": "the micro-batch is worked out, and --per_device_train_batch_size lowers it",
+    "auto_find_batch_size": "the micro-batch is worked out, and `per_device_train_batch_size` lowers it",
     "load_best_model_at_end": "pretrain always keeps the last step, and finetune the best epoch",
     "greater_is_better": "which way a score is better is known",
     "remove_unused_columns": "the data has no unused columns",
@@ -46,51 +44,47 @@ FREE_PREFIXES = (
 )
 
 
-class _Parser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See the documentation of TrainingArguments.")
+@dataclass(frozen=True)
+class Execution:
+    out: Path
+    device: str | None
+    push_to_hub: str | None
+    fields: dict[str, Any]  # Those that were given, and those that the device and the precision stand for.
+
+    @classmethod
+    def of(
+        cls, out: Place, device: str | None, precision: str | None, push_to_hub: str | None, given: dict[str, Any]
+    ) -> Self:
+        chosen = choose_device("cpu" if given.get("use_cpu") else device)
+        if chosen.index:
+            raise InputError(
+                f"Training takes the first visible device. Set CUDA_VISIBLE_DEVICES={chosen.index} instead."
+            )
+        if precision not in (None, "fp32", "bf16"):
+            raise InputError(f"`precision` is {precision!r}. Training takes fp32 or bf16.")
+        bf16 = precision == "bf16" if precision else has_bf16(chosen) and not given.get("fp16")
+        hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu", "bf16": bf16}
+        if chosen.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            hardware["ddp_backend"] = "gloo"
+        return cls(Path(out).expanduser(), device, push_to_hub, hardware | given)
 
 
-def trainer_fields(options: argparse.Namespace) -> dict[str, Any]:
-    """The fields that were given, and those that --device and --precision stand for."""
-    fields = _parse(options.trainer_flags, options.command)
-    device = choose_device("cpu" if fields.get("use_cpu") else options.device)
-    if device.index:
-        raise InputError(f"Training takes the first visible device. Set CUDA_VISIBLE_DEVICES={device.index} instead.")
-    bf16 = options.precision == "bf16" if options.precision else has_bf16(device) and not fields.get("fp16")
-    hardware = {"use_cpu": device.type == "cpu", "bf16": bf16}
-    if device.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        hardware["ddp_backend"] = "gloo"
-    return {**hardware, **fields}
-
-
-def _parse(flags: Sequence[str], command: str) -> dict[str, Any]:
-    parser = _Parser(TrainingArguments, allow_abbrev=False, add_help=False)
-    for action in parser._actions:
-        action.default = argparse.SUPPRESS
-    given, unknown = parser.parse_known_args(flags)
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        known = [*parser._option_string_actions, *flags_of(command)]
-        similar = difflib.get_close_matches("--learning_rate" if flag == "--lr" else flag, known, n=1, cutoff=0.8)
-        remedy = f"Did you mean {similar[0]}?" if similar else f"See `roberta-repro {command} --help`."
-        raise InputError(
-            f"{flag} is neither a flag of {command} nor a field of TrainingArguments. "
-            + (remedy if flag.startswith("-") else _STRAY_WORD[command])
-        )
-    for name, value in vars(given).items():
+def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
+    known = [part.name for part in dataclasses.fields(TrainingArguments) if part.init]
+    for name, value in given.items():
         if name in REFUSED:
-            raise InputError(f"--{name} cannot be set here: {REFUSED[name]}.")
-        if name.startswith(("per_device_", "gradient_accumulation", "max_steps", "num_train_epochs")) and value <= 0:
-            raise InputError(f"--{name} is {value}. Give a number above zero.")
-        if name.startswith(("learning_rate", "weight_decay", "adam_", "warmup_")) and not 0 <= value < (
-            1 if name.startswith("adam_") else math.inf
-        ):
-            raise InputError(f"--{name} is {value}, which is out of range. Leave it out to get the recipe's value.")
-    saving, scoring = (getattr(given, f"{kind}_strategy", None) for kind in ("save", "eval"))
-    if command == "finetune" and saving == "no" and scoring != "no":
-        raise InputError("--save_strategy no would lose the best epoch. Add --eval_strategy no to keep the last.")
-    return vars(given)
+            raise InputError(f"`{name}` cannot be set here: {REFUSED[name]}.")
+        if name not in known:
+            similar = difflib.get_close_matches("learning_rate" if name == "lr" else name, [*known, *own_names], 1, 0.8)
+            guess = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
+            raise InputError(f"`{name}` is neither a setting of ours nor a field of TrainingArguments. {guess}")
+        is_number = isinstance(value, int | float)
+        is_count = name.startswith(("per_device_", "gradient_accumulation", "max_steps", "num_train_epochs"))
+        if is_count and not (is_number and value > 0):
+            raise InputError(f"`{name}` is {value!r}. Give a number above zero.")
+        is_rate = name.startswith(("learning_rate", "weight_decay", "adam_", "warmup_"))
+        if is_rate and not (is_number and 0 <= value < (1 if name.startswith("adam_") else math.inf)):
+            raise InputError(f"`{name}` is {value!r}, which is out of range. Leave it out to get the recipe's value.")
 
 
 def binding(fields: dict[str, Any]) -> dict[str, Any]:
@@ -114,24 +108,18 @@ def given_batch_size(given: int | None, fields: dict[str, Any], processes: int) 
     rows, accumulation = fields["per_device_train_batch_size"], fields["gradient_accumulation_steps"]
     if given and given != rows * accumulation * processes:
         raise InputError(
-            f"--batch-size {given} is not {rows} a device x {accumulation} accumulation steps x {processes} "
-            "process(es). Leave out --gradient_accumulation_steps, which is worked out."
+            f"`batch_size` {given} is not {rows} a device x {accumulation} accumulation steps x {processes} "
+            "process(es). Leave out `gradient_accumulation_steps`, which is worked out."
         )
     return int(rows * accumulation * processes)
 
 
-def flag(name: str) -> str:
-    """How a setting is typed: our flags have hyphens, and those of `TrainingArguments` underscores."""
-    ours = "--from" if name == "start_from" else f"--{name.replace('_', '-')}"
-    return ours if ours in flags_of("pretrain") + flags_of("finetune") else f"--{name}"
-
-
-def check_one_device(hardware: TrainingArguments, options: argparse.Namespace) -> None:
+def check_one_device(hardware: TrainingArguments, device: str | None) -> None:
     is_alone = hardware.device.type == "cuda" and hardware.world_size == 1
-    if is_alone and options.device != "cuda:0" and (cards := torch.cuda.device_count()) > 1:
+    if is_alone and device != "cuda:0" and (cards := torch.cuda.device_count()) > 1:
         raise InputError(
-            f"One process sees {cards} GPUs. Use them all with `torchrun --nproc-per-node {cards} -m "
-            f"trainer_scripts {options.command} ...`, or one with --device cuda:0."
+            f"One process sees {cards} GPUs. Use them all by starting {cards} processes with torchrun, or one with "
+            "`device` cuda:0."
         )
 
 
@@ -140,7 +128,7 @@ def training_arguments(**fields: Any) -> TrainingArguments:
         arguments = TrainingArguments(**fields)
         for callback in get_reporting_integration_callbacks(arguments.report_to):
             callback()  # Fails if its library is missing.
-    except (ValueError, ImportError, RuntimeError, OSError) as error:
-        raise InputError(f"TrainingArguments refuses these flags: {first_line(error)}.") from None
+    except (ValueError, TypeError, ImportError, RuntimeError, OSError) as error:
+        raise InputError(f"TrainingArguments refuses these settings: {first_line(error)}.") from None
     arguments._n_gpu = min(arguments.n_gpu, 1)  # Otherwise `Trainer` would spread each batch over all that it sees.
     return arguments

@@ -52,4 +52,4 @@ class Processes:
 
     def close(self) -> None:
         if self.count > 1:
-            distributed.destroy_process_group()
+            distributed.destroy_process_group(self._group)

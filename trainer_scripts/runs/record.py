@@ -7,16 +7,15 @@ from tokenization.errors import InputError
 from tokenization.folders import read_record, write_record
 
 from .folder import RunFolder
-from .options import flag
 
 FORMAT_VERSION = 1
 CONTENT_DIFFERS = {
     "corpus": "the corpus has other content",
     "tokenizer": "the tokenizer is another",
-    "start_from": "--from gives other starting weights",
-    "model": "MODEL has other weights",
-    "train": "--train gives other rows",
-    "eval": "--eval gives other rows",
+    "start_from": "`start_from` gives other starting weights",
+    "model": "`model` has other weights",
+    "train": "`train` gives other rows",
+    "eval": "`eval` gives other rows",
 }
 
 
@@ -47,16 +46,16 @@ class RunRecord(Generic[P]):
         if not (self.results or folder.checkpoints()):
             return False
         raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat its command to resume "
-            f"it, or give another --out{hint.format(folder.path if self.results else folder.checkpoints()[-1])}."
+            f"{folder.path} holds a run with other settings: {'; '.join(differences)}. Repeat those to resume "
+            f"it, or give another `out`{hint.format(folder.path if self.results else folder.checkpoints()[-1])}."
         )
 
     def _differences(self, requested: dict[str, Any], plan: P) -> list[str]:
-        """A flag differs only if it was typed differently and that makes a difference."""
+        """A setting differs only if it was typed differently and that makes a difference."""
         was, now = self.plan.settings(), plan.settings()
         return [
             CONTENT_DIFFERS.get(name)
-            or f"{flag(name)} was {_shown(self.requested.get(name), was.get(name))} "
+            or f"`{name}` was {_shown(self.requested.get(name), was.get(name))} "
             f"and is now {_shown(requested.get(name), now.get(name))}"
             for name in dict.fromkeys([*self.requested, *requested])
             if self.requested.get(name) != requested.get(name) and was.get(name) != now.get(name)

@@ -1,7 +1,9 @@
 """What keeps a run safe between steps: whole checkpoints, a save on a signal, and a stop on NaN."""
 
+import logging
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +13,20 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..results import RunStopped, say
+from tokenization.errors import InputError
+
 from .folder import RunFolder
 from .processes import Processes
 
+log = logging.getLogger(__name__)
+
 SAVE_SECONDS = 600
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the training early, with its checkpoints in order."""
+
+    signal = 0
 
 
 class Safeguards(TrainerCallback):
@@ -35,7 +46,8 @@ class Safeguards(TrainerCallback):
         def note(number: int, _: object) -> None:
             self.received_signal = number
 
-        earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        is_main = threading.current_thread() is threading.main_thread()  # No other may set a handler.
+        earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
         try:
             yield
         finally:
@@ -86,14 +98,13 @@ class Safeguards(TrainerCallback):
         self.processes.on_first(lambda: self.folder.adopt_checkpoint(state.global_step, self.keep, self.best_step))
         self.saved_step, self.saved_at = state.global_step, time.monotonic()
 
-    def diverged(self, step: int) -> RunStopped:
-        return RunStopped(
-            f"error: training diverged at step {step:,}: the loss or the weights are NaN or infinite. "
-            f"{self.last_good()}Start a new run with a lower --learning_rate."
+    def diverged(self, step: int) -> InputError:
+        return InputError(
+            f"training diverged at step {step:,}: the loss or the weights are NaN or infinite. "
+            f"{self.last_good()}Start a new run with a lower `learning_rate`."
         )
 
     def _stop(self, state: TrainerState, control: TrainerControl) -> None:
-        if self.processes.is_first:
-            say("\nStopping.")
+        log.info("Stopping.")
         self.stopping = control.should_training_stop = True
         control.should_save, control.should_evaluate = state.global_step > self.saved_step, False

@@ -1,5 +1,6 @@
 """`Trainer` under `Safeguards`, reading a data set that is laid out step by step."""
 
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,11 @@ from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
-from ..results import RunStopped
 from .division import Division
 from .folder import RunFolder
 from .options import training_arguments
 from .progress import Progress
-from .safeguards import Safeguards
+from .safeguards import Interrupted, Safeguards
 
 History = list[dict[str, Any]]
 
@@ -45,11 +45,12 @@ class GuardedTrainer(Trainer):
                 if (progress := self.pop_callback(Progress)) and progress.bar is not None:
                     progress.bar.close()
         if safeguards.stopping:
-            raise RunStopped(
+            stop = Interrupted(
                 f"Stopped after step {self.state.global_step:,} of {self.state.max_steps:,}. {safeguards.last_good()}"
-                "Run the same command again to resume.",
-                exit_code=128 + (safeguards.received_signal or 15),
+                "Run the same call again to resume."
             )
+            stop.signal = safeguards.received_signal or signal.SIGTERM
+            raise stop
         return list(self.state.log_history)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:

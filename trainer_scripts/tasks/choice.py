@@ -2,9 +2,9 @@
 
 import re
 import string
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from tokenization.tables.rows import Row, Table
 
 from .labels import label_key, label_text
 from .metrics import Scores, majority_share
-from .task import Encoded, Example, Task
+from .task import Encoded, Example, Prediction, Task
 
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
 
@@ -38,15 +38,28 @@ class Asked(str):
     ending = ""
 
 
+@dataclass(frozen=True)
+class Chosen(Prediction):
+    label: str
+    choice: str
+    probability: float
+
+
 class Choice(Task):
-    name, head, chosen_by = "choice", "ForMultipleChoice", "accuracy"
-    adds = ("label", "choice", "probability")
+    name, head, chosen_by, pipeline_tag, predicts = "choice", "ForMultipleChoice", "accuracy", "multiple-choice", Chosen
+    roles = ("text_pair", "choices")
+    usage = (
+        "AutoModelForMultipleChoice, AutoTokenizer",
+        """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
+inputs = tokenizer(["It rained, so"] * 2, ["we got wet.", "we got a tan."], padding=True, return_tensors="pt")
+print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(-1))""",
+    )
     text_names = [["text", "premise", "question", "context"], *TEXT_NAMES]
     pair_names = [(name, "question") for name in ("premise", "context", "article", "passage")]
     label_names = [["label", "answer", "answerkey", "correct", "target"]]
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
-        choices = [given(table, "--choices", name) for name in flags.choices or []]
+        choices = [given(table, "`choices`", name) for name in flags.choices or []]
         numbered = [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
         letters = [name for name in table.columns if re.fullmatch("[a-h]", plain(name))]
         numbered = numbered or (letters if len(letters) > 1 else [])
@@ -54,8 +67,13 @@ class Choice(Task):
         choices = choices or sorted(numbered, key=lambda name: (len(plain(name)), plain(name)))
         choices = choices or list(filter(None, [obvious(table, [["choices", "options", "endings"]])]))
         if not choices:
-            raise not_found(table, "--choices", "has no obvious columns of choices")
+            raise not_found(table, "`choices`", "has no obvious columns of choices")
         return super().find_columns(table, replace(flags, choices=choices), labelled)
+
+    def bare_columns(self, row: Row) -> Columns:
+        if not isinstance(row.values.get("text_pair"), list):
+            raise InputError(f"{row.place}: has no choices. Give a pair of a text and a list of them.")
+        return Columns("text", choices=["text_pair"])
 
     def inputs(self, row: Row, columns: Columns) -> tuple[str, list[str]] | None:
         assert columns.choices
@@ -63,7 +81,7 @@ class Choice(Task):
         if len(values) == 1:
             values = as_structure(values[0])
             if not isinstance(values, list) or len(values) < 2:
-                raise InputError(f"{row.place}: has no list of two or more choices. Give --choices their columns.")
+                raise InputError(f"{row.place}: has no list of two or more choices. Give `choices` their columns.")
         texts = super().inputs(row, columns)
         choices = [as_text(value, row, columns.choices[0]).strip() for value in values]
         if not texts or not all(choices):
@@ -73,7 +91,7 @@ class Choice(Task):
         asked.ending = f" {texts[1]}" if texts[1:] and len(texts[1]) < len(texts[0]) else ""
         return asked, choices
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label and columns.choices
         count, column = len(examples[0].inputs[1]), columns.label[0]
         for example in examples:
@@ -92,10 +110,9 @@ class Choice(Task):
             if key not in names:
                 raise InputError(f"{example.place}: the label {key[:60]!r} is none of {listed(names)}. Correct it.")
             example.target = names.index(key)
-        if not self.labels:
-            self.labels, self.remembered.choice_labels = ["choice"], naming
-            if len({example.target for example in examples}) == 1:
-                table.notes.append("the right choice is always in the same place, which the model cannot see")
+        if not self.labels and len({example.target for example in examples}) == 1:
+            table.notes.append("the right choice is always in the same place, which the model cannot see")
+        return replace(self, labels=("choice",)).remembering(choice_labels=naming)
 
     def _naming(
         self, keys: list[str], own_texts: list[list[str]], count: int, columns: Columns, table: Table
@@ -127,11 +144,11 @@ class Choice(Task):
     def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
         return super().outputs(model, {name: rows[:, None] for name, rows in batch.items()})
 
-    def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+    def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         probability, best = torch.cat(outputs).softmax(0).max(0)
         choice, naming = inputs[1][int(best)], self.remembered.choice_labels or []
         label = naming[int(best)] if len(naming) == len(outputs) else choice
-        return {"label": label, "choice": choice, "probability": float(probability)}
+        return Chosen(label, choice, float(probability), truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         true = [example.target for example in examples]

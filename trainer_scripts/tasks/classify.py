@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,63 +17,87 @@ from tokenization.tables.rows import Row, Table
 from .encoding import TextEncoder
 from .labels import LabelIds, collect_labels, label_key, label_text
 from .metrics import Scores, class_scores, label_set_scores
-from .task import Encoded, Example, Task
+from .task import Encoded, Example, Prediction, Task
 
 MULTI_LABEL = "multi_label_classification"
 MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
 
 
-class Classify(Task):
-    name, head = "classify", "ForSequenceClassification"
-    adds = ("label", "probability")
+@dataclass(frozen=True)
+class Label(Prediction):
+    label: str
+    probability: float
 
-    def __init__(self, encoder: TextEncoder, config: PreTrainedConfig | None = None) -> None:
-        super().__init__(encoder, config)
-        self.multi_label = config is not None and config.problem_type == MULTI_LABEL
+
+@dataclass(frozen=True)
+class Labels(Prediction):
+    label: list[str]
+    probability: list[float]
+
+
+@dataclass(frozen=True)
+class Classify(Task):
+    name, head, pipeline_tag = "classify", "ForSequenceClassification", "text-classification"
+    roles = ("text_pair", "labels")
+    usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
+
+    multi_label: bool = False
+
+    @classmethod
+    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+        return replace(super().of_model(encoder, config, name), multi_label=config.problem_type == MULTI_LABEL)
+
+    @property
+    def predicts(self) -> type[Prediction]:
+        return Labels if self.multi_label else Label
+
+    @property
+    def has_one_class(self) -> bool:
+        return not self.multi_label
 
     @property
     def chosen_by(self) -> str:
         return "f1" if self.multi_label else "matthews"  # Accuracy would reward ignoring a rare class.
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label
         sets, several = self._label_sets(rows, table, columns.label)
-        if not self.labels:
-            self._learn(sets, several, rows, table)
-        ids = LabelIds(self.labels, by_index=self.is_foreign)
+        task = self if self.labels else self._learned(sets, several, rows, table)
+        ids = LabelIds(task.labels, by_index=self.is_foreign)
         for example, names in zip(examples, sets, strict=True):
             numbers = {ids(name, example.place) for name in names}
-            if self.multi_label:
-                example.target = [float(number in numbers) for number in range(len(self.labels))]
+            if task.multi_label:
+                example.target = [float(number in numbers) for number in range(len(task.labels))]
             elif len(numbers) == 1:
                 example.target = numbers.pop()
             else:
                 raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
+        return task
 
-    def _learn(self, sets: list[list[str]], several: bool, rows: list[Row], table: Table) -> None:
-        self.multi_label = several and any(len(names) != 1 for names in sets)
-        self.has_one_class = not self.multi_label
-        if self.multi_label:
+    def _learned(self, sets: list[list[str]], several: bool, rows: list[Row], table: Table) -> Self:
+        multi_label = several and any(len(names) != 1 for names in sets)
+        if multi_label:
             odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
             table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
-        self.labels = collect_labels((name for names in sets for name in names), table.notes)
-        if len(self.labels) < 2:
+        labels = collect_labels((name for names in sets for name in names), table.notes)
+        if len(labels) < 2:
             raise InputError(
                 f"{table.source}: from {rows[0].line} to the end, there is only one class "
-                f"({listed(self.labels)}). Add rows of another class, or check --label."
+                f"({listed(labels)}). Add rows of another class, or check `label`."
             )
         counts = Counter(label_key(name) for names in sets for name in names)
-        single = [name for name in self.labels if counts[label_key(name)] == 1]
+        single = [name for name in labels if counts[label_key(name)] == 1]
         if len(single) > max(20, len(rows) / 2):
             raise InputError(
                 f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
-                f"{listed(single, 3)}. Check --label, or use --task regress for numbers."
+                f"{listed(single, 3)}. Check `label`, or use `task` regress for numbers."
             )
-        if len(self.labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in self.labels):
-            table.notes.append(f"{len(self.labels):,} numbers are taken as classes; for amounts, use --task regress")
+        if len(labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in labels):
+            table.notes.append(f"{len(labels):,} numbers are taken as classes; for amounts, use `task` regress")
         if single:
             first = next(row for row, names in zip(rows, sets, strict=True) if set(names) & set(single))
             table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.line}")
+        return replace(self, labels=tuple(labels), multi_label=multi_label)
 
     def _label_sets(self, rows: list[Row], table: Table, columns: Sequence[str]) -> tuple[list[list[str]], bool]:
         """Each row's labels, and whether the file's layout allows several."""
@@ -111,12 +136,12 @@ class Classify(Task):
                 return separator
         return None
 
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         if not self.multi_label:
             probability, best = outputs[0].softmax(0).max(0)
-            return {"label": self.labels[int(best)], "probability": float(probability)}
+            return Label(self.labels[int(best)], float(probability), truncated=encoded.truncated)
         found = {name: p for name, p in zip(self.labels, outputs[0].sigmoid().tolist(), strict=True) if p > 0.5}
-        return {"label": list(found), "probability": list(found.values())}
+        return Labels(list(found), list(found.values()), truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         logits = torch.stack([output for (output,) in outputs])
@@ -136,5 +161,5 @@ class Classify(Task):
 def _is_marked(row: Row, column: str, table: Table) -> bool:
     mark = label_text(cell(row, column), row, column, table)
     if label_key(mark) not in MARKS:
-        raise InputError(f"{row.place}: column {column!r} holds {mark[:40]!r}. With several --label, use 1 and 0.")
+        raise InputError(f"{row.place}: column {column!r} holds {mark[:40]!r}. With several `label`, use 1 and 0.")
     return MARKS[label_key(mark)]

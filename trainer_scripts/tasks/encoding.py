@@ -6,8 +6,8 @@ from tokenizers import Encoding
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
-from tokenization.corpus.packing import literal_encoder
 from tokenization.errors import InputError
+from tokenization.tokenizer_files import literal_encoder
 
 OPENING_CHARACTERS = 1 << 16
 

@@ -22,7 +22,7 @@ def label_text(value: object, row: Row, column: str, table: Table) -> str:
     if is_blank(value):
         raise missing_label(row, column)
     if isinstance(value, list | dict):
-        raise InputError(f"{row.place}: column {column!r} holds a {type(value).__name__}, not a label. Check --label.")
+        raise InputError(f"{row.place}: column {column!r} holds a {type(value).__name__}, not a label. Check `label`.")
     return str(value).lower() if isinstance(value, bool) else without_half_pairs(str(value)).strip()
 
 
@@ -93,6 +93,6 @@ def read_numbers(cells: Sequence[tuple[Row, str]], delimiter: str | None) -> lis
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
-            raise InputError(f"{row.place}: the label {typed[:60]!r} is not a number. Correct it, or check --label.")
+            raise InputError(f"{row.place}: the label {typed[:60]!r} is not a number. Correct it, or check `label`.")
         numbers.append(number)
     return numbers

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,11 +20,19 @@ from .encoding import windows
 from .metrics import Scores, answer_scores
 from .qa_files import Answer, read_answers, unnest_squad
 from .reader import whole
-from .task import Encoded, Example, Task
+from .task import Encoded, Example, Prediction, Task
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
 CONTEXT_NAMES = ["context", "passage", "paragraph", "text"]
+
+
+@dataclass(frozen=True)
+class Extract(Prediction):
+    answer: str
+    start: int | None
+    end: int | None
+    probability: float
 
 
 class Context(str):
@@ -48,23 +56,32 @@ class Windows:
 
 
 class QuestionAnswering(Task):
-    name, head, chosen_by = "qa", "ForQuestionAnswering", "f1"
-    adds = ("answer", "start", "end", "probability")
+    name, head, chosen_by, pipeline_tag, predicts = "qa", "ForQuestionAnswering", "f1", "question-answering", Extract
+    usage = (
+        "AutoModelForQuestionAnswering, AutoTokenizer",
+        """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForQuestionAnswering.from_pretrained(name)
+inputs = tokenizer("Where does Ada live?", "Ada lives in London.", return_tensors="pt")
+output = model(**inputs)
+print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))""",
+    )
     text_names = [["question"]]
     pair_names = [("question", name) for name in CONTEXT_NAMES]
     label_names = [["answers", "answer", "answertext"]]
     weight_decay = 0.01
 
-    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
         return super().open_table(argument, replace(reading, unnest=unnest_squad), flags, purpose)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         if not flags.text_pair:
             context = obvious(table, [[name] for name in CONTEXT_NAMES], flags.names())
             if context is None or len(table.columns) < 2:
-                raise not_found(table, "--text-pair", "needs a question and a context in each row")
+                raise not_found(table, "`text_pair`", "needs a question and a context in each row")
             flags = replace(flags, text_pair=context)
         return super().find_columns(table, flags, labelled)
+
+    def needs_pairs(self) -> bool:
+        return True
 
     def inputs(self, row: Row, columns: Columns) -> list[str] | None:
         assert columns.text and columns.text_pair
@@ -73,7 +90,7 @@ class QuestionAnswering(Task):
         context.typed = as_text(cell(row, columns.text_pair), row, columns.text_pair)
         return [question, context] if question and context else None
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label
         corrected = []
         for example, row in zip(examples, rows, strict=True):
@@ -84,11 +101,11 @@ class QuestionAnswering(Task):
                 f"{len(corrected):,} answer_start value(s) were off, and the nearest match is used; "
                 f"the first is {corrected[0].removeprefix(f'{table.source}, ')}"
             )
-        if not self.labels:
-            if not any(example.target for example in examples):
-                raise InputError(f"{table.source}: no question has an answer. Add some that do, or check --label.")
-            self.labels = ["start", "end"]
-            self.remembered.always_answers = all(example.target for example in examples)
+        if self.labels:
+            return self
+        if not any(example.target for example in examples):
+            raise InputError(f"{table.source}: no question has an answer. Add some that do, or check `label`.")
+        return replace(self, labels=("start", "end")).remembering(always_answers=all(x.target for x in examples))
 
     def encode(self, inputs: list[str]) -> Encoded:
         question, context = self.encoder.opening(inputs[0]), self.encoder.encode(inputs[1])
@@ -118,16 +135,18 @@ class QuestionAnswering(Task):
         output = model(**batch)
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
-    def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+    def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> Extract:
         found = _best_answer(inputs[1], encoded, outputs, may_abstain=not self.remembered.always_answers)
-        return inputs[1].as_typed(found) if isinstance(inputs[1], Context) else found
+        return Extract(
+            **(inputs[1].as_typed(found) if isinstance(inputs[1], Context) else found), truncated=encoded.truncated
+        )
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         unanswerable = fmean(not example.target for example in examples)
         scores = [
             answer_scores(
                 [answer.text for answer in example.target],
-                self.decode(example.inputs, item, logits)["answer"],
+                self.decode(example.inputs, item, logits).answer,
             )
             for example, item, logits in zip(examples, encoded, outputs, strict=True)
         ]

@@ -1,7 +1,9 @@
 """Opening a task's file, and settling which columns hold its texts and labels."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from tokenization.errors import InputError
@@ -20,15 +22,18 @@ from tokenization.tables.columns import (
     text_column,
     text_in,
 )
-from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table
+from tokenization.tables.in_memory import Rows, as_row, is_instance, items_in, located
+from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table, path_and_sheet
 from tokenization.tables.rows import Row, Table
+
+log = logging.getLogger(__name__)
 
 SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
 # In characters, for a task that reads a text to its end. "War and Peace" has 3.2 million.
 LONGEST_WHOLE_TEXT = 5_000_000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Remembered:
     """What a task learned from its training file, beyond the labels. Empty for other people's models."""
 
@@ -38,15 +43,16 @@ class Remembered:
     always_answers: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
 class Reader:
     text_names: ClassVar[Names] = TEXT_NAMES
     pair_names: ClassVar[Sequence[tuple[str, str]]] = PAIR_NAMES
     label_names: ClassVar[Names] = LABEL_NAMES
+    takes_words: ClassVar[bool] = False  # Then a list is one text, and otherwise a pair.
 
-    def __init__(self, remembered: Remembered | None = None) -> None:
-        self.remembered = remembered or Remembered()
+    remembered: Remembered = field(default_factory=Remembered)
 
-    def open(self, argument: str, flags: Columns, encoding: str | None, purpose: str) -> tuple[Table, Columns]:
+    def open(self, argument: str | Table, flags: Columns, encoding: str | None, purpose: str) -> tuple[Table, Columns]:
         """The table and its columns, for the purpose "train", "evaluate" or "predict"."""
         if purpose != "predict" and argument in STANDARD_INPUT:
             raise InputError("Labelled rows cannot come from standard input. Save them to a file.")
@@ -64,23 +70,45 @@ class Reader:
         columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
         if len(set(columns.names())) < len(columns.names()):
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Check the flags.")
-        if purpose == "train":
-            self.remembered.columns = asdict(columns)
-            self.remembered.numbered_columns = len(table.columns) if table.header == "none" else None
         return table, columns
 
-    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+    def all_inputs(self, rows: Rows, flags: Columns, encoding: str | None = None) -> list[Any]:
+        if isinstance(rows, str | os.PathLike) or (is_instance(rows, "datasets", "Dataset") and len(rows)):
+            if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_sheet(rows)[0]):
+                raise InputError(f"{rows[:60]!r} is no file. If it is a text, put it in a list.")
+            table, columns = self.open(located(rows, "rows"), flags, encoding, "predict")
+            return [self.inputs(row, columns) for row in table.rows()]
+        items, inputs = items_in(rows, "rows"), []
+        if mappings := [item for item in items if isinstance(item, Mapping)]:
+            columns = self.open(located(mappings, "rows"), flags, None, "predict")[1]
+        for position, item in enumerate(items):
+            row = as_row(tuple(item) if isinstance(item, list) and not self.takes_words else item, position, "rows")
+            used = columns if isinstance(item, Mapping) else None if item is None else self.bare_columns(row)
+            inputs.append(used and self.inputs(row, used))
+        return inputs
+
+    def bare_columns(self, row: Row) -> Columns:
+        """For a text or a pair that comes without names."""
+        is_pair = "text_pair" in row.values
+        if not self.pair_names if is_pair else self.needs_pairs():
+            raise InputError(f"{row.place}: this model takes {'single texts' if is_pair else 'pairs'}. Give it those.")
+        return Columns("text", "text_pair" if is_pair else None)
+
+    def needs_pairs(self) -> bool:
+        return bool(self.remembered.columns.get("text_pair"))
+
+    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
         return open_table(argument, reading, labelled=purpose != "predict")
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
-        label = [given(table, "--label", name) for name in flags.label or []] if labelled else []
+        label = [given(table, "`label`", name) for name in flags.label or []] if labelled else []
         taken = [*label, *(flags.choices or [])]
         usual_label = None if label else obvious(table, self.label_names, [*taken, *flags.names()])
         text, pair = self._find_texts(table, flags, [*taken, usual_label])
         if labelled and not label:
             found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
             if found is None:
-                raise not_found(table, "--label", "has no obvious label column")
+                raise not_found(table, "`label`", "has no obvious label column")
             label = [found]
         return Columns(text, pair, label or None, flags.choices)
 
@@ -120,15 +148,15 @@ class Reader:
         return replace(flags, **gaps)
 
     def _find_texts(self, table: Table, flags: Columns, taken: list[str | None]) -> tuple[str, str | None]:
-        text = given(table, "--text", flags.text) if flags.text else None
-        pair = given(table, "--text-pair", flags.text_pair) if flags.text_pair else None
+        text = given(table, "`text`", flags.text) if flags.text else None
+        pair = given(table, "`text_pair`", flags.text_pair) if flags.text_pair else None
         trained_on = self.remembered.columns
         if not text and not pair and (not trained_on or trained_on["text_pair"]):
             pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
             text, pair = next(filter(all, pairs), (None, None))
         text = text or text_column(table, None, [*taken, pair], self.text_names)
         if pair is None and trained_on.get("text_pair"):
-            raise not_found(table, "--text-pair", "has no obvious second text, and the model takes pairs")
+            raise not_found(table, "`text_pair`", "has no obvious second text, and the model takes pairs")
         return text, pair
 
 
@@ -145,3 +173,10 @@ def whole(text: str, row: Row) -> str:
     if len(text) > LONGEST_WHOLE_TEXT:
         raise InputError(f"{row.place}: has over {LONGEST_WHOLE_TEXT:,} characters, the limit here. Split the text.")
     return text
+
+
+def log_how_read(table: Table, columns: Columns, rows: int | None) -> None:
+    count = "" if rows is None else f"{rows:,} rows of {table.form}; "
+    log.info(f"{table.source}: {count}{'; '.join([columns.described(), *table.notes])}")
+    for warning in table.warnings:
+        log.warning(warning)

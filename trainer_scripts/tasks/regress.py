@@ -4,7 +4,8 @@ import math
 import re
 import statistics
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,26 +15,47 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import LABEL_NAMES, Columns, cell
 from tokenization.tables.rows import Row, Table
 
+from ..checkpoints.sentence_modules import score_activation
+from .encoding import TextEncoder
 from .labels import label_text, read_numbers
 from .metrics import Scores, number_scores
-from .task import Encoded, Example, Task
+from .task import Encoded, Example, Prediction, Task
 
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt|итого|合计)[:.]?", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class Number(Prediction):
+    label: float
+
+
+@dataclass(frozen=True)
+class ScoredNumber(Number):
+    score: float
+
+
+@dataclass(frozen=True)
 class Regress(Task):
     """Trains on standardised targets, so that one rate suits grades and prices alike."""
 
-    name, head, chosen_by = "regress", "ForSequenceClassification", "pearson"
+    name, head, chosen_by, pipeline_tag = "regress", "ForSequenceClassification", "pearson", "text-classification"
+    usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, function_to_apply="none"))')
     label_names = [["label", "labels"], ["score", "target", "rating", "similarity", "value"], *LABEL_NAMES]
-    mean, spread = 0.0, 1.0
+
+    mean: float = 0.0
+    spread: float = 1.0
     activation: Callable[[Tensor], Tensor] | None = None  # A cross-encoder's.
 
-    @property
-    def adds(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("label", "score") if self.activation else ("label",)
+    @classmethod
+    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+        task = super().of_model(encoder, config, name)
+        return replace(task, activation=score_activation(name, config)) if task.is_foreign else task
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+    @property
+    def predicts(self) -> type[Prediction]:
+        return ScoredNumber if self.activation else Number
+
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label
         column = columns.label[0]
         table.class_names.pop(column, None)
@@ -45,17 +67,19 @@ class Regress(Task):
         is_sum = is_sum and abs(numbers[-1]) > max(map(abs, numbers[:-1]))
         if is_sum or any(TOTAL.fullmatch(str(value).strip()) for value in rows[-1].values.values()):
             table.warnings.append(f"{rows[-1].place} looks like a total, and is taken as an example. Remove it if so.")
-        if not self.labels:
-            self.labels, self.mean, self.spread = [column], statistics.fmean(numbers), statistics.pstdev(numbers)
-            if not self.spread:
-                raise InputError(f"{table.source}: every row has the label {numbers[0]:g}. Check --label.")
+        if self.labels:
+            return self
+        if not (spread := statistics.pstdev(numbers)):
+            raise InputError(f"{table.source}: every row has the label {numbers[0]:g}. Check `label`.")
+        return replace(self, labels=(column,), mean=statistics.fmean(numbers), spread=spread)
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences[0], "labels": (example.target - self.mean) / self.spread}]
 
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
-        score = {"score": float(self.activation(outputs[0]))} if self.activation else {}
-        return {"label": self._number(outputs), **score}
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
+        if self.activation:
+            return ScoredNumber(self._number(outputs), float(self.activation(outputs[0])), truncated=encoded.truncated)
+        return Number(self._number(outputs), truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         return number_scores([example.target for example in examples], list(map(self._number, outputs)))
@@ -71,7 +95,6 @@ class Regress(Task):
         """Fold the scale into the last layer, so that the model's logit is in the file's units anywhere."""
         model.classifier.out_proj.weight.mul_(self.spread)
         model.classifier.out_proj.bias.mul_(self.spread).add_(self.mean)
-        self.mean, self.spread = 0.0, 1.0
 
     def _number(self, outputs: list[Tensor]) -> float:
         return float(outputs[0][0]) * self.spread + self.mean

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from tokenization.tables.columns import TEXT_NAMES, Columns, as_structure, as_te
 from tokenization.tables.opening import TableReading
 from tokenization.tables.rows import Row, Table
 
+from ..results import Result
 from .annotations import character_spans, holds_spans, tags_of, word_spans
 from .encoding import windows
 from .entities import Span, entity_spans, marks_entities, split_words
@@ -22,7 +23,7 @@ from .labels import LabelIds, collect_labels, label_key, label_text, missing_lab
 from .metrics import Scores, class_scores, majority_share, overlap_scores
 from .reader import whole
 from .tag_files import WORD_NAMES, open_tagged
-from .task import Encoded, Example, Task
+from .task import Encoded, Example, Prediction, Task
 
 
 @dataclass
@@ -36,9 +37,24 @@ class Words:
         return cls(" ".join(words), [(start, start + len(word)) for start, word in zip(starts, words, strict=False)])
 
 
+@dataclass(frozen=True)
+class Entity(Result):
+    label: str
+    text: str
+    start: int
+    end: int
+    probability: float
+
+
+@dataclass(frozen=True)
+class Entities(Prediction):
+    entities: list[Entity]
+
+
 class Tag(Task):
-    name, head = "tag", "ForTokenClassification"
-    adds = ("entities",)
+    name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
+    usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
+    roles, takes_words = (), True
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [
@@ -54,7 +70,7 @@ class Tag(Task):
     def chosen_by(self) -> str:
         return "f1" if marks_entities(self.labels) else "accuracy"
 
-    def open_table(self, argument: str, reading: TableReading, flags: Columns, purpose: str) -> Table:
+    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
         return open_tagged(argument, reading, flags.text, self.labels if purpose == "predict" else None)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
@@ -75,23 +91,25 @@ class Tag(Task):
             words = Words(text := whole(as_text(value, row, columns.text), row), split_words(text))
         return words if words.spans else None
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.text and columns.label
-        column = columns.label[0]
+        column, labels = columns.label[0], self.labels
         if any(holds_spans(as_structure(cell(row, column))) for row in rows):
-            sentences = self._tags_of_spans(examples, rows, table, column)
+            labels, sentences = self._tags_of_spans(examples, rows, table, column)
         else:
             pairs = zip(examples, rows, strict=True)
             sentences = [_tags_in(row, columns.text, column, len(x.inputs.spans), table) for x, row in pairs]
-        if not self.labels:
-            self.labels = collect_labels(itertools.chain.from_iterable(sentences), table.notes)
-            if len(self.labels) < 2:
-                raise InputError(f"{table.source}: every word has the tag {listed(self.labels)}. Check --label.")
-        ids = LabelIds(self.labels, by_index=self.is_foreign)
+        labels = labels or collect_labels(itertools.chain.from_iterable(sentences), table.notes)
+        if len(labels) < 2:
+            raise InputError(f"{table.source}: every word has the tag {listed(labels)}. Check `label`.")
+        ids = LabelIds(labels, by_index=self.is_foreign)
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
+        return replace(self, labels=tuple(labels))
 
-    def _tags_of_spans(self, examples: list[Example], rows: list[Row], table: Table, column: str) -> list[list[str]]:
+    def _tags_of_spans(
+        self, examples: list[Example], rows: list[Row], table: Table, column: str
+    ) -> tuple[Sequence[str], list[list[str]]]:
         found, widened = [], []
         if bare := [row.line for row in rows if is_blank(cell(row, column))]:  # The tools leave the key out.
             table.note(f"{len(bare):,} row(s) without {column!r} are taken to have no entity; the first is {bare[0]}")
@@ -106,9 +124,9 @@ class Tag(Task):
                 f"{len(widened):,} span(s) cut a word, and are widened to whole words. The first is at {widened[0]}."
             )
         tags = [f"{prefix}-{span.kind}" for spans in found for span in spans for prefix in "BI"]
-        self.labels = self.labels or collect_labels(["O", *tags], table.notes)
-        known = set(map(label_key, self.labels))
-        return [tags_of(spans, len(x.inputs.spans), known) for spans, x in zip(found, examples, strict=True)]
+        labels = self.labels or collect_labels(["O", *tags], table.notes)
+        known = set(map(label_key, labels))
+        return labels, [tags_of(spans, len(x.inputs.spans), known) for spans, x in zip(found, examples, strict=True)]
 
     def encode(self, inputs: Words) -> Encoded:
         """The layout lists, for each window, where the words that it answers for begin."""
@@ -137,7 +155,7 @@ class Tag(Task):
             rows.append({"input_ids": ids, "labels": labels})
         return rows
 
-    def decode(self, inputs: Words, encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
+    def decode(self, inputs: Words, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         probabilities, best = _word_logits(encoded, outputs).softmax(1).max(1)
         tags = [self.labels[number] for number in best.tolist()]
         spans = entity_spans(tags) if marks_entities(self.labels) else [Span(t, n, n + 1) for n, t in enumerate(tags)]
@@ -145,10 +163,8 @@ class Tag(Task):
         for kind, first, past in spans:
             start, end = inputs.spans[first][0], inputs.spans[past - 1][1]
             probability = float(probabilities[first:past].mean())
-            entities.append(
-                {"label": kind, "text": inputs.text[start:end], "start": start, "end": end, "probability": probability}
-            )
-        return {"entities": entities}
+            entities.append(Entity(kind, inputs.text[start:end], start, end, probability))
+        return Entities(entities, truncated=False)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]

@@ -19,9 +19,11 @@ SENTENCE_NAMES = {x + y for x in ("sentence", "sent") for y in ("", "id", "idx",
 GROUP_NAMES = SENTENCE_NAMES | {"id", "doc", "docid", "document", "documentid"}
 
 
-def open_tagged(argument: str, reading: TableReading, words: str | None, known_tags: Sequence[str] | None) -> Table:
+def open_tagged(
+    argument: str | Table, reading: TableReading, words: str | None, known_tags: Sequence[str] | None
+) -> Table:
     """With `known_tags` the file need not be tagged, and they tell whether it is."""
-    form, path = table_format(argument), Path(argument).expanduser()
+    form, path = table_format(argument), Path(argument if isinstance(argument, str) else "").expanduser()
     if form in ("text", "TSV"):
         lines = [line for line in itertools.islice(read_lines(path, reading.encoding), 50) if line.strip()]
         is_tagged = known_tags is None or 2 * sum(_has_tag(line, known_tags) for line in lines) > len(lines)

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -13,10 +13,12 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.rows import Row, Table
 
+from ..checkpoints.card import usage_example
+from ..results import UNPRINTED, Result
 from .encoding import TextEncoder
 from .labels import label_key
 from .metrics import Scores
-from .reader import Reader, Remembered
+from .reader import Reader, Remembered, log_how_read
 
 # A fine-tuned model's config keeps what `evaluate` and `predict` need under this field.
 CONFIG_FIELD = "finetuning"
@@ -37,30 +39,59 @@ class Encoded:
     layout: Any = None  # What the task needs to get from tokens back to the text.
 
 
+@dataclass(frozen=True)
+class Prediction(Result):
+    truncated: bool = field(kw_only=True, repr=False, metadata=UNPRINTED)
+
+
+@dataclass(frozen=True)
 class Task(Reader, ABC):
+    """One without labels has yet to read its training file, which gives another that has them."""
+
     name: ClassVar[str]
     head: ClassVar[str]
-    adds: ClassVar[tuple[str, ...]]  # The names of the fields that `decode` gives.
+    roles: ClassVar[tuple[str, ...]] = ("text_pair",)  # The column settings that it takes, beyond one text and label.
+    pipeline_tag: ClassVar[str]
+    usage: ClassVar[tuple[str, str]]  # What to import from Transformers, and code that uses the model called `name`.
     rate_factor: ClassVar[float] = 1.0
     weight_decay: ClassVar[float] = 0.1
-    has_one_class = False  # For each example, so that the held-out part can keep their shares.
 
-    def __init__(self, encoder: TextEncoder, config: PreTrainedConfig | None = None) -> None:
-        """`config` is a fine-tuned model's. Without one, the task goes on to `learn` from a training file."""
-        self.encoder = encoder
-        self.labels = [str(config.id2label[n]) for n in range(config.num_labels)] if config else []
+    encoder: TextEncoder
+    labels: Sequence[str] = ()
+    is_foreign: bool = False
+
+    @classmethod
+    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
         stored = dict(getattr(config, CONFIG_FIELD, None) or {})
         if stored.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise InputError("This model was fine-tuned by a later release. Upgrade roberta-repro.")
-        super().__init__(Remembered(**stored))
-        self.is_foreign = config is not None and not stored
+            raise InputError(f"{name} was fine-tuned by a later release. Upgrade roberta-repro.")
+        labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
+        return cls(encoder, labels, is_foreign=not stored, remembered=Remembered(**stored))
 
     @property
     @abstractmethod
     def chosen_by(self) -> str:
         """The score that picks the best epoch."""
 
-    def examples(self, table: Table, columns: Columns) -> list[Example]:
+    @property
+    @abstractmethod
+    def predicts(self) -> type[Prediction]: ...
+
+    @property
+    def has_one_class(self) -> bool:
+        """For each example, so that the held-out part can keep their shares."""
+        return False
+
+    def check_roles(self, flags: Columns) -> None:
+        for role in ("text_pair", "choices"):
+            if getattr(flags, role) and role not in self.roles:
+                raise InputError(f"`{role}` has no meaning for the task {self.name}. Leave it out.")
+        if len(flags.label or []) > 1 and "labels" not in self.roles:
+            raise InputError(f"Several `label` columns are for the task classify, and this is {self.name}. Give one.")
+
+    def read(self, source: str | Table, flags: Columns, encoding: str | None) -> tuple[Self, list[Example]]:
+        self.check_roles(flags)
+        table, columns = self.open(source, flags, encoding, "evaluate" if self.labels else "train")
         rows = list(table.rows())
         inputs = [self.inputs(row, columns) for row in rows]
         if None in inputs:
@@ -68,14 +99,18 @@ class Task(Reader, ABC):
                 f"{rows[inputs.index(None)].place}: lacks its text ({replace(columns, label=None).described()}), "
                 f"as {inputs.count(None):,} row(s) do in all. Fill it in, or remove the row."
             )
-        assert columns.label
         examples = [Example(row.place, texts) for row, texts in zip(rows, inputs, strict=True)]
-        self.read_targets(examples, rows, table, columns)
-        return examples
+        task = self.read_targets(examples, rows, table, columns)
+        log_how_read(table, columns, len(examples))
+        width = len(table.columns) if table.header == "none" else None
+        return self if self.labels else task.remembering(columns=asdict(columns), numbered_columns=width), examples
+
+    def remembering(self, **facts: Any) -> Self:
+        return replace(self, remembered=replace(self.remembered, **facts))
 
     @abstractmethod
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> None:
-        """Set each example's target. From the training file, also learn the labels."""
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
+        """Set each example's target, and return the task that knows their labels."""
 
     def encode(self, inputs: Any) -> Encoded:
         ids, truncated = self.encoder.fitted(*inputs)
@@ -94,8 +129,7 @@ class Task(Reader, ABC):
         return logits
 
     @abstractmethod
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> dict[str, Any]:
-        """The fields that `predict` adds to a row."""
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction: ...
 
     @abstractmethod
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores: ...
@@ -124,7 +158,7 @@ class Task(Reader, ABC):
 
     def can_continue(self, config: PreTrainedConfig) -> bool:
         """Whether a head of this kind, trained under `config`, gives what this task's should."""
-        return [config.id2label[number] for number in range(config.num_labels)] == self.labels
+        return [config.id2label[number] for number in range(config.num_labels)] == list(self.labels)
 
     def config_fields(self) -> dict[str, Any]:
         return {
@@ -133,6 +167,10 @@ class Task(Reader, ABC):
             "problem_type": None,
             CONFIG_FIELD: {"format_version": FORMAT_VERSION, **asdict(self.remembered)},
         }
+
+    def example_code(self, name: str, model_type: str) -> str:
+        text = '{"text": "The first text.", "text_pair": "The second."}' if self.needs_pairs() else '"Your text."'
+        return usage_example(name, model_type, self.usage[0], self.usage[1].replace("TEXT", text))
 
     def finish(self, model: PreTrainedModel) -> None:
         """Last changes to the trained model."""

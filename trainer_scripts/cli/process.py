@@ -1,4 +1,4 @@
-"""Memory settings that hold for the whole process, so that only a command may make them. No torch is imported."""
+"""Settings that hold for the whole process, so that only a command may make them."""
 
 import ctypes
 import os
@@ -29,3 +29,13 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def fit_threads_to_cores() -> None:
+    """Threads beyond the quota would be stopped in turn, while the others wait for them."""
+    import torch
+
+    from tokenization.corpus.text import available_cores
+
+    if "OMP_NUM_THREADS" not in os.environ and available_cores() < torch.get_num_threads():
+        torch.set_num_threads(available_cores())

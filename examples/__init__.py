@@ -1,0 +1,1 @@
+"""Short programs over the public API."""

@@ -1,0 +1,60 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support.task_files import classify_rows, write_rows
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    """The `sh` block builds the environment and runs these tests, so it is not among them."""
+    return re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def files(corpus, tmp_path, monkeypatch):
+    shutil.copytree(corpus, tmp_path / "my-text")
+    write_rows(tmp_path / "reviews.csv", classify_rows(16))
+    write_rows(tmp_path / "more-reviews.csv", classify_rows(4, seed=1))
+    shutil.copy(corpus / "00.txt", tmp_path / "lines.txt")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readmes_examples_run_in_order(cli, files, download, capsys):
+    download("FacebookAI/roberta-base")
+    assert {language for language, _ in examples("README.md")} == {"bash", "python"}
+    for language, code in examples("README.md"):
+        if language == "python":
+            exec(code, {})
+            continue
+        code = code.replace("--minutes 10", "--steps 1 --batch-size 2").replace("--task", "--max_steps 1 --task")
+        code = code.replace("FacebookAI/roberta-base", "my-model").replace(" verify", " verify my-model")
+        for line in code.splitlines():
+            program, *arguments = shlex.split(line)
+            outcome = cli(*arguments)
+            assert (program, outcome.code) == ("roberta-repro", 0), f"{line}\n{outcome.err}"
+            assert outcome.out.strip(), line
+    assert json.loads(Path("classifier/config.json").read_text())["finetuning"]["columns"]["text"] == "text"
+    assert "Label(label=" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("library", ["datasets", "ray"])
+def test_the_api_labels_rows_in_other_processes(files, library):
+    pytest.importorskip(library, reason="`make test-ray` installs it")
+    first, *others = (code.replace("minutes=10", "steps=1, size='tiny'") for _, code in examples("docs/python.md"))
+    exec(first + next(code for code in others if library in code), names := {"__name__": "example"})
+    assert sorted(names["labelled"]["guess"]) == sorted(x.label for x in names["classifier"].predict(names["frame"]))
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles], (page.name, anchor)

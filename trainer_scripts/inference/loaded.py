@@ -1,0 +1,70 @@
+"""What `Predictor`, `Embedder` and `MaskedLM` share: a frozen model that threads can call, and processes load again."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from transformers import PreTrainedModel
+
+from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
+from tokenization.errors import InputError
+
+from ..checkpoints.loading import load_model
+from ..hardware import choose_device
+from ..isolation import quiet
+from ..settings import Place, setting
+from ..tasks.encoding import TextEncoder
+
+log = logging.getLogger(__name__)
+
+
+class Loaded:
+    head: ClassVar[str | None] = None
+
+    def __init__(self, model: Place, device: str | None = None, precision: str | None = None, **options: Any) -> None:
+        """Checks all that it can without the weights, which are loaded when they are first needed."""
+        self._name, self._precision = os.fspath(model), setting("precision", precision) or "fp32"
+        self._options = {"device": device, "precision": precision, **options}
+        self._device = choose_device(device or ("cpu" if precision == "int8" else None))
+        try:
+            check_can_freeze(self._precision, self._device)
+        except ValueError as error:
+            raise InputError(f"`precision` {error}") from None
+        folder = Path(self._name)
+        self._whole_name = str(folder.resolve()) if folder.is_dir() else self._name
+        # So that `datasets` does not take a model that was trained again for the one in its cache.
+        self._version = [file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors"))]
+
+    @classmethod
+    def from_pretrained(
+        cls, model: Place, *, device: str | None = None, precision: str | None = None, **options: Any
+    ) -> Self:
+        """Load a folder or a Hub name, in the `precision` "fp32" (the default), "bf16" or "int8"."""
+        with quiet():
+            loaded = cls(model, device, precision, **options)
+        loaded.model.eval()
+        return loaded
+
+    @functools.cached_property
+    def model(self) -> PreTrainedModel:
+        with quiet():
+            options = {"add_pooling_layer": False} if self.head == "Model" else {}
+            model = load_model(self._name, self.head, dtype=DTYPES[self._precision], padding_free=True, **options)
+        return model.to(self._device).freeze_for_inference(self._precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded_again, (type(self), self._whole_name, self._options, self._version)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._name!r}, device={str(self._device)!r}, precision={self._precision!r})"
+
+
+def _loaded_again(kind: type[Loaded], name: str, options: dict[str, Any], _version: list[int]) -> Loaded:
+    return kind.from_pretrained(name, **options)
+
+
+def warn_of_truncation(truncated: int, total: int, encoder: TextEncoder) -> None:
+    if truncated:
+        log.warning(f"{truncated:,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens.")
