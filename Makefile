@@ -8,7 +8,7 @@ WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODU
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	modeling_roberta_repro/native/src/module.cpp
 
-.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest test-ray lint bench check-gpu
+.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest test-ray lint bench bench-serving check-gpu
 
 install: .venv/has-dev
 
@@ -59,6 +59,10 @@ lint: .venv/has-dev
 bench: .venv/has-core .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(BENCH)
 
+# make bench-serving BENCH=sentences.txt
+bench-serving: .venv/has-dev .venv-infinity/has-peers
+	$(BIN)/python -m benchmarks.serving --infinity .venv-infinity/bin/infinity_emb $(BENCH)
+
 # It installs nothing: any Python with torch and Transformers will do.
 check-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
@@ -73,8 +77,10 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 	touch $@
 
 .venv-peers/has-peers: benchmarks/speed/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --requirement $<
+.venv-infinity/has-peers: benchmarks/serving/peers.txt
+.venv-peers/has-peers .venv-infinity/has-peers:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 .venv-oldest/has-dev: pyproject.toml constraints-oldest.txt $(KERNELS)

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    """The `sh` block builds the environment and runs these tests, so it is not among them."""
+    """The `sh` blocks install, run these tests or never end, so they are not among them."""
     return re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 

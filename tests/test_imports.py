@@ -11,7 +11,7 @@ from transformers.dynamic_module_utils import get_relative_import_files, get_rel
 
 ROOT = Path(__file__).parents[1]
 OURS = {"modeling_roberta_repro", "tokenization", "trainer_scripts"}
-EXTRAS = {"onnx_graph.py": "onnx", "model.py": "lora"}
+EXTRAS = {"onnx_graph.py": "onnx", "model.py": "lora", "serve.py": "serve", "serving": "serve"}
 
 
 def imported(file):

@@ -52,6 +52,10 @@ class SentenceModules:
         return vectors[:, : self.dimensions]
 
 
+def has_modules(name: str) -> bool:
+    return bool(_listed(name))
+
+
 def load_modules(name: str) -> SentenceModules:
     if not (listed := _listed(name)):
         return SentenceModules()

@@ -19,6 +19,7 @@ from ..tasks.registry import load_task
 from .console import Console
 from .process import fit_threads_to_cores, keep_freed_memory
 from .quickstart import quickstart
+from .serve import serve
 from .streaming import embed_rows, predict_rows, score_rows, unloaded
 from .trainer_flags import parse_trainer_flags
 
@@ -100,6 +101,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "embed": embed_rows,
     "score": score_rows,
     "fill-mask": _fill_mask,
+    "serve": serve,
     "verify": _verify,
     "export": _export,
 }

@@ -39,6 +39,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def port(text: str) -> int:
+    if at_least(0)(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is too large. Use a number up to 65535")
+    return int(text)
+
+
 def minutes(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(text)
@@ -107,6 +113,12 @@ def build_parser() -> Parser:
         "--top", type=at_least(1), metavar="N", help="candidates for each mask (default: 5, or all targets)"
     )
     sub.add_argument("--targets", nargs="+", metavar="WORD", help="rank these words instead of the whole vocabulary")
+    _add_hardware(sub, "fp32", "bf16", "int8")
+
+    sub = command("serve", "Answer HTTP requests.", epilog="Set ROBERTA_REPRO_API_KEY to require a bearer token.")
+    sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    sub.add_argument("--port", type=port, default=8080, help="0 takes a free one (default: %(default)s)")
     _add_hardware(sub, "fp32", "bf16", "int8")
 
     sub = command("verify", "Compare our outputs and gradients with stock Transformers'.")

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -27,7 +27,7 @@ from .console import Console
 from .process import forget_old_kernels, keep_freed_memory
 from .rows import RowStream
 
-L = TypeVar("L", bound=Loaded)
+L = TypeVar("L")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +39,11 @@ class Written(Result):
     out: str
 
 
-def unloaded(kind: type[L], *arguments: Any) -> L:
+def unloaded(kind: Callable[..., L], *arguments: Any, **keywords: Any) -> L:
     """Its weights wait until the input has been checked."""
     forget_old_kernels()
     with quiet():
-        return kind(*arguments)
+        return kind(*arguments, **keywords)
 
 
 def predict_rows(

@@ -20,6 +20,7 @@ ACCELERATOR_BATCH_TOKENS = 32_768
 CHUNK_ROWS = 512
 
 Batch = dict[str, Tensor]
+Forward = Callable[[PreTrainedModel, Batch], Tensor]
 Item = TypeVar("Item")
 
 
@@ -27,8 +28,8 @@ class NotFiniteError(InputError):
     pass
 
 
-def batch_tokens(model: PreTrainedModel) -> int:
-    return BATCH_TOKENS.get(model.device.type, ACCELERATOR_BATCH_TOKENS)
+def batch_tokens(device: torch.device) -> int:
+    return BATCH_TOKENS.get(device.type, ACCELERATOR_BATCH_TOKENS)
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
@@ -53,20 +54,22 @@ def batches(model: PreTrainedModel, sequences: Sequence[list[int]]) -> Iterator[
     """Each with the numbers of its sequences. The longest come first, so that batches are even."""
     order, start = sorted(range(len(sequences)), key=lambda number: -len(sequences[number])), 0
     while start < len(order):
-        numbers = order[start : start + max(1, batch_tokens(model) // len(sequences[order[start]]))]
+        numbers = order[start : start + max(1, batch_tokens(model.device) // len(sequences[order[start]]))]
         yield numbers, as_batch([sequences[number] for number in numbers], model.config.pad_token_id, model.device)
         start += len(numbers)
 
 
 @torch.inference_mode()
-def run_encoded(
-    model: PreTrainedModel, encoded: Sequence[Encoded], forward: Callable[[PreTrainedModel, Batch], Tensor]
-) -> list[list[Tensor]]:
-    """For each item, its sequences' rows of what `forward` returns."""
+def run_sequences(model: PreTrainedModel, sequences: Sequence[list[int]], forward: Forward) -> list[Tensor]:
+    """Each one's row of what `forward` returns."""
     rows: dict[int, Tensor] = {}
-    for numbers, batch in batches(model, [ids for item in encoded for ids in item.sequences]):
+    for numbers, batch in batches(model, sequences):
         rows.update(zip(numbers, checked(forward(model, batch), model), strict=True))
-    outputs = (rows[number] for number in range(len(rows)))
+    return [rows[number] for number in range(len(rows))]
+
+
+def run_encoded(model: PreTrainedModel, encoded: Sequence[Encoded], forward: Forward) -> list[list[Tensor]]:
+    outputs = iter(run_sequences(model, [ids for item in encoded for ids in item.sequences], forward))
     return [list(itertools.islice(outputs, len(item.sequences))) for item in encoded]
 
 

@@ -38,9 +38,9 @@ class Embedder(Loaded):
         normalize: bool = False,
     ) -> None:
         super().__init__(model, device, precision, pooling=pooling, normalize=normalize)
-        config, self.normalize = load_config(self._name), normalize
-        self.modules = _pooling(pooling) or load_modules(self._name)
-        self.encoder = TextEncoder(load_tokenizer(self._name), config, self.modules.max_length)
+        config, self.normalize = load_config(self.name), normalize
+        self.modules = _pooling(pooling) or load_modules(self.name)
+        self.encoder = TextEncoder(load_tokenizer(self.name), config, self.modules.max_length)
 
     def embed(
         self,

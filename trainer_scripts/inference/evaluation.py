@@ -47,7 +47,7 @@ class Evaluation(Result):
 
 def score_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> Scores:
     encoded, outputs = list[Encoded](), list[list[Tensor]]()
-    for chunk in in_chunks(examples, batch_tokens(model) // 16, "Evaluating"):
+    for chunk in in_chunks(examples, batch_tokens(model.device) // 16, "Evaluating"):
         encoded += (items := [task.encode(example.inputs) for example in chunk])
         outputs += run_encoded(model, items, task.outputs)
     counts = {"examples": len(examples), "truncated": sum(item.truncated for item in encoded)}

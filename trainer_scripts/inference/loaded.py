@@ -22,18 +22,19 @@ log = logging.getLogger(__name__)
 
 class Loaded:
     head: ClassVar[str | None] = None
+    encoder: TextEncoder
 
     def __init__(self, model: Place, device: str | None = None, precision: str | None = None, **options: Any) -> None:
         """Checks all that it can without the weights, which are loaded when they are first needed."""
-        self._name, self._precision = os.fspath(model), setting("precision", precision) or "fp32"
+        self.name, self.precision = os.fspath(model), setting("precision", precision) or "fp32"
         self._options = {"device": device, "precision": precision, **options}
-        self._device = choose_device(device or ("cpu" if precision == "int8" else None))
+        self.device = choose_device(device or ("cpu" if precision == "int8" else None))
         try:
-            check_can_freeze(self._precision, self._device)
+            check_can_freeze(self.precision, self.device)
         except ValueError as error:
             raise InputError(f"`precision` {error}") from None
-        folder = Path(self._name)
-        self._whole_name = str(folder.resolve()) if folder.is_dir() else self._name
+        folder = Path(self.name)
+        self._whole_name = str(folder.resolve()) if folder.is_dir() else self.name
         # So that `datasets` does not take a model that was trained again for the one in its cache.
         self._version = [file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors"))]
 
@@ -51,14 +52,14 @@ class Loaded:
     def model(self) -> PreTrainedModel:
         with quiet():
             options = {"add_pooling_layer": False} if self.head == "Model" else {}
-            model = load_model(self._name, self.head, dtype=DTYPES[self._precision], padding_free=True, **options)
-        return model.to(self._device).freeze_for_inference(self._precision)
+            model = load_model(self.name, self.head, dtype=DTYPES[self.precision], padding_free=True, **options)
+        return model.to(self.device).freeze_for_inference(self.precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _loaded_again, (type(self), self._whole_name, self._options, self._version)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._name!r}, device={str(self._device)!r}, precision={self._precision!r})"
+        return f"{type(self).__name__}({self.name!r}, device={str(self.device)!r}, precision={self.precision!r})"
 
 
 def _loaded_again(kind: type[Loaded], name: str, options: dict[str, Any], _version: list[int]) -> Loaded:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
@@ -23,7 +24,7 @@ from ..results import Result
 from ..settings import Place, setting
 from ..tasks.encoding import TextEncoder, windows
 from ..tasks.reader import WholeTexts
-from .batching import Batch, as_batch, batches, checked, in_chunks
+from .batching import Batch, batches, checked, in_chunks, run_sequences
 from .loaded import Loaded
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class MaskedLM(Loaded):
 
     def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
         super().__init__(model, device, precision)
-        config, self.tokenizer = load_config(self._name), load_tokenizer(self._name)
+        config, self.tokenizer = load_config(self.name), load_tokenizer(self.name)
         self.encoder, self._longest = TextEncoder(self.tokenizer, config), longest_sequence(config)
 
     def fill(self, text: str, *, top: int | None = None, targets: Sequence[str] | None = None) -> Filled:
@@ -81,12 +82,7 @@ class MaskedLM(Loaded):
         ids, top, targets = self.ids_of(text), setting("top", top), setting("targets", targets)
         if targets:
             return Filled(text, [candidates[:top] for candidates in self.ranked(text, ids, targets)])
-        batch = as_batch([ids], self.model.config.pad_token_id, self.model.device)
-        probabilities = self._log_probabilities(batch, batch["input_ids"] == self.encoder.mask).exp()
-        best = probabilities.topk(min(top or 5, probabilities.shape[1]))
-        masks = (zip(*row, strict=True) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True))
-        decode = self.tokenizer.decode
-        return Filled(text, [[Candidate(token=decode([i]), id=i, probability=p) for i, p in row] for row in masks])
+        return Filled(text, self.likeliest(ids, self.states_at_masks([ids])[0], top or 5))
 
     def score(self, rows: Rows, *, text: str | None = None, encoding: str | None = None) -> list[TextScore]:
         """`rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
@@ -108,6 +104,21 @@ class MaskedLM(Loaded):
         if len(ids) > self.encoder.max_length:
             log.warning(f"the text has {len(ids)} tokens, but this model was trained on {self.encoder.max_length}.")
         return ids
+
+    def states_at_masks(self, sequences: list[list[int]]) -> list[Tensor]:
+        def forward(model: PreTrainedModel, batch: Batch) -> Tensor:
+            states: Tensor = model.roberta(**batch, _read=batch["input_ids"] == self.encoder.mask).last_hidden_state
+            return states
+
+        return run_sequences(self.model, sequences, forward)
+
+    @torch.inference_mode()
+    def likeliest(self, ids: list[int], states: Tensor, top: int) -> list[list[Candidate]]:
+        masks = states[[place for place, token in enumerate(ids) if token == self.encoder.mask]]
+        probabilities = self._log_probabilities(masks.to(self.device, self.model.dtype)).exp()
+        best = probabilities.topk(min(top, probabilities.shape[1]))
+        rows = (zip(*row, strict=True) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True))
+        return [[Candidate(token=self.tokenizer.decode([i]), id=i, probability=p) for i, p in row] for row in rows]
 
     def ranked(self, text: str, ids: list[int], targets: Sequence[str]) -> Iterator[list[Candidate]]:
         """A word of several pieces gets a mask for each, and they are filled from left to right."""
@@ -134,22 +145,19 @@ class MaskedLM(Loaded):
                 masked = [*ids[seen.start : place], self.encoder.mask, *ids[place + 1 : seen.stop]]
                 yield Query(self.encoder.joined(masked), 1 + place - seen.start, ids[place])
 
+    @torch.inference_mode()
     def _answers(self, queries: Iterator[Query]) -> Iterator[float]:
         while chunk := list(itertools.islice(queries, QUERIES_AT_ONCE)):
             answers = np.zeros(len(chunk))
             for numbers, batch in batches(self.model, [query.ids for query in chunk]):
                 asked, rows = torch.zeros_like(batch["input_ids"], dtype=torch.bool), range(len(numbers))
                 asked[rows, [chunk[n].place for n in numbers]] = True
-                answers[numbers] = self._log_probabilities(batch, asked)[
-                    rows, [chunk[n].token for n in numbers]
-                ].numpy()
+                states = self.model.roberta(**batch, _read=asked).last_hidden_state[asked]
+                answers[numbers] = self._log_probabilities(states)[rows, [chunk[n].token for n in numbers]].numpy()
             yield from answers.tolist()
 
-    @torch.inference_mode()
-    def _log_probabilities(self, batch: Batch, asked: Tensor) -> Tensor:
-        """The last layer and the head run on the `asked` places alone."""
-        logits = self.model.lm_head(self.model.roberta(**batch, _read=asked).last_hidden_state[asked])
-        return checked(logits.float().log_softmax(-1), self.model)
+    def _log_probabilities(self, states: Tensor) -> Tensor:
+        return checked(self.model.lm_head(states).float().log_softmax(-1), self.model)
 
 
 def _valid(text: str) -> str:

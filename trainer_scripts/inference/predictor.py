@@ -22,7 +22,8 @@ class Predictor(Loaded):
 
     def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
         super().__init__(model, device, precision)
-        self.task = load_task(self._name)
+        self.task = load_task(self.name)
+        self.encoder = self.task.encoder
 
     def predict(
         self,

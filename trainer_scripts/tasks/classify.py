@@ -136,11 +136,18 @@ class Classify(Task):
                 return separator
         return None
 
+    def logits(self, outputs: list[Tensor]) -> Tensor:
+        return outputs[0]
+
+    def squashed(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multi_label else logits.softmax(-1)
+
     def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
+        probabilities = dict(zip(self.labels, self.squashed(self.logits(outputs)).tolist(), strict=True))
         if not self.multi_label:
-            probability, best = outputs[0].softmax(0).max(0)
-            return Label(self.labels[int(best)], float(probability), truncated=encoded.truncated)
-        found = {name: p for name, p in zip(self.labels, outputs[0].sigmoid().tolist(), strict=True) if p > 0.5}
+            best = max(probabilities, key=probabilities.__getitem__)
+            return Label(best, probabilities[best], truncated=encoded.truncated)
+        found = {name: probability for name, probability in probabilities.items() if probability > 0.5}
         return Labels(list(found), list(found.values()), truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:

@@ -76,6 +76,12 @@ class Regress(Task):
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences[0], "labels": (example.target - self.mean) / self.spread}]
 
+    def logits(self, outputs: list[Tensor]) -> Tensor:
+        return outputs[0]
+
+    def squashed(self, logits: Tensor) -> Tensor:
+        return self.activation(logits) if self.activation else logits
+
     def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         if self.activation:
             return ScoredNumber(self._number(outputs), float(self.activation(outputs[0])), truncated=encoded.truncated)

@@ -1,0 +1,67 @@
+"""The `serve` command: the socket, the signals and the key."""
+
+import errno
+import importlib.util
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from tokenization.errors import InputError, first_line
+
+from ..inference.batching import batch_tokens
+from ..results import Result
+from .console import Console
+from .streaming import unloaded
+
+log = logging.getLogger(__name__)
+
+KEY = "ROBERTA_REPRO_API_KEY"
+
+
+@dataclass(frozen=True)
+class Serving(Result):
+    model: str
+    url: str
+    routes: list[str]
+
+
+def serve(console: Console, model: str, host: str, port: int, **options: Any) -> None:
+    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
+        raise InputError(f'serve needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[serve]"')
+    import uvicorn
+
+    from ..serving.app import build_app
+    from ..serving.batcher import Batcher, Work
+    from ..serving.service import service_for
+
+    if not (key := os.environ.get(KEY, "").strip()) and KEY in os.environ:
+        raise InputError(f"{KEY} is empty. Give it a key, or unset it to serve without one.")
+    with _listening(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not key and not ipaddress.ip_address(address).is_loopback:
+            log.warning(f"anyone who can reach {address} can use this model. Set {KEY} to require a key.")
+        service = unloaded(service_for, model, **options)
+        with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
+            # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
+            batcher.submit(lambda: Work(lambda _: service.loaded.model)).result()
+            settings: dict[str, Any] = {"access_log": False, "log_level": "error", "ws": "none", "lifespan": "off"}
+            server = uvicorn.Server(uvicorn.Config(build_app(service, batcher, key), **settings))
+            signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it has finished.
+            url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+            console.show(Serving(model, url, list(service.examples)), f"Try it at {url}/docs. Ctrl-C stops it.")
+            server.run([listener])
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = "the port is taken" if getattr(error, "errno", None) == errno.EADDRINUSE else first_line(error)
+        raise InputError(f"Cannot listen on {host}:{port}: {cause}. Give another `port` or `host`.") from None
+    return socket.socket(family, kind, protocol, listener.detach())  # asyncio sends at once only if it is told TCP.
