@@ -89,7 +89,8 @@ def with_a_head(folder: Path) -> Path:
     """A random head costs what a trained one does."""
     if not folder.exists():
         set_seed(0)
-        RobertaForSequenceClassification.from_pretrained("FacebookAI/roberta-base").save_pretrained(folder)
+        labels = {"id2label": {0: "negative", 1: "positive"}, "label2id": {"negative": 0, "positive": 1}}
+        RobertaForSequenceClassification.from_pretrained("FacebookAI/roberta-base", **labels).save_pretrained(folder)
         AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(folder)
     return folder
 
