@@ -36,6 +36,7 @@ def score(options: argparse.Namespace, rate: float, batch_size: int, seed: int) 
             max_grad_norm=0.0,
             metric_for_best_model=metric,
         )
+        assert result.evaluation
         kept.write_text(str(result.evaluation.scores[metric]))
         shutil.rmtree(run)  # Thirty base models would take 15 GB.
     return float(kept.read_text())

@@ -8,7 +8,7 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from transformers.modeling_outputs import (
     SequenceClassifierOutput,
     TokenClassifierOutput,
 )
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, TransformersKwargs
 
 from .batch import Batch, Inputs, Read
 from .capabilities import is_hooked
@@ -181,7 +181,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         encoder_attention_mask: Tensor | None = None,
         cache: None = None,
         use_cache: bool | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> BaseModelOutputWithPoolingAndCrossAttentions:
         crossed = {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
         refuse_decoding({**kwargs, **crossed, "cache": cache})
@@ -229,7 +229,7 @@ class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> MaskedLMOutput:
         refuse_decoding(
             {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
@@ -273,7 +273,7 @@ class RobertaReproForSequenceClassification(RobertaReproPreTrainedModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> SequenceClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         shapes, count = shapes_for(self, self.classifier), kwargs.get("num_items_in_batch")
@@ -307,7 +307,7 @@ class RobertaReproForTokenClassification(RobertaReproPreTrainedModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> TokenClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch, count = self._survey(inputs, kwargs, labels, by_token=True), kwargs.get("num_items_in_batch")
@@ -340,7 +340,7 @@ class RobertaReproForQuestionAnswering(RobertaReproPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         start_positions: Tensor | None = None,
         end_positions: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> QuestionAnsweringModelOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch = self._survey(inputs, kwargs, None)
@@ -378,7 +378,7 @@ class RobertaReproForMultipleChoice(RobertaReproPreTrainedModel):
         labels: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TransformersKwargs],
     ) -> MultipleChoiceModelOutput:
         if input_ids is not None and input_ids.ndim != 3:
             raise ValueError(

@@ -43,7 +43,9 @@ def setting(name: str, value: Any) -> Any:
         if not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise InputError(f"`minutes` is {value!r}. Give a number above zero.")
         return float(value)
-    if name in ("label", "choices", "targets"):
+    if name == "label_words" and isinstance(value, Mapping):
+        return [f"{label}={word}" for label, word in value.items()]
+    if name in ("label", "choices", "targets", "label_words"):
         return [str(value)] if isinstance(value, str | int) else list(map(str, value))
     return str(value) if isinstance(value, os.PathLike) or name in ("text", "text_pair") else value
 

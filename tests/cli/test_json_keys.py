@@ -7,7 +7,7 @@ import pytest
 CORPUS = "corpus hub_datasets assumed skipped documents"
 FIT = f"{CORPUS} vocab_size tokens_per_word characters_per_token warnings"
 LOSSES = "masked_loss unigram_loss steps tokens_per_second loss_curve out"
-CLASSES = "accuracy f1 matthews majority_baseline classes confusion"
+CLASSES = "accuracy f1 matthews majority_baseline calibration_error classes confusion automation"
 PLAN = "recipe size from parameters vocab_size max_length steps batch_size processes micro_batch accumulation tokens"
 COMMANDS = {
     "tokenizer CORPUS --vocab-size 300 --out out": f"{FIT} out",
@@ -30,11 +30,11 @@ COMMANDS = {
 }
 TASKS = {
     "classify": (CLASSES, "predicted_label probability"),
-    "multi_label": ("accuracy f1 majority_baseline classes", "label probability"),
+    "multi_label": ("accuracy f1 majority_baseline calibration_error classes", "label probability"),
     "regress": ("pearson spearman rmse baseline_rmse", "label"),
     "tag": ("words precision recall f1 accuracy majority_baseline classes", "entities"),
     "qa": ("exact_match f1 majority_baseline", "predicted_answer start end probability"),
-    "choice": ("accuracy majority_baseline", "predicted_label choice probability"),
+    "choice": ("accuracy majority_baseline calibration_error automation", "predicted_label choice probability"),
 }
 
 

@@ -43,6 +43,10 @@ class RowWriter:
         if self.suffix not in (".parquet", *WRITERS):
             raise InputError(f"`out` {out} names no known format. End it in .parquet, {', '.join(WRITERS)}.")
 
+    @property
+    def is_spreadsheet(self) -> bool:
+        return self.suffix in (".csv", ".tsv", ".xlsx")
+
     def check(self, row: Row) -> None:
         """Refuse, ahead of the work, what the format cannot hold."""
         self.checked += 1

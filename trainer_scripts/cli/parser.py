@@ -90,11 +90,14 @@ def build_parser() -> Parser:
 
     sub = command("evaluate", "Score a fine-tuned model on labelled rows.")
     _add_rows(sub, FILE_HELP, "--text-pair", "--choices", "--label")
+    _add_windows(sub)
 
     sub = command("predict", "Add a fine-tuned model's predictions to each row.")
     _add_rows(sub, TEXTS_HELP, "--text-pair", "--choices")
     formats = "a new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file (default: JSON Lines on standard output)"
     sub.add_argument("--out", type=Path, metavar="FILE", help=formats)
+    sub.add_argument("--probabilities", action="store_true", help="add one for each label")
+    _add_windows(sub)
 
     sub = command("embed", "Write a vector for each text.")
     _add_rows(sub, TEXTS_HELP)
@@ -103,6 +106,7 @@ def build_parser() -> Parser:
         "--pooling", choices=CHOICES["pooling"], help="all tokens, or <s> (default: the model's own, or mean)"
     )
     sub.add_argument("--normalize", action="store_true", help="scale each vector to length 1")
+    _add_windows(sub)
 
     _add_rows(command("score", "Give each text's pseudo-log-likelihood."), TEXTS_HELP)
 
@@ -119,6 +123,7 @@ def build_parser() -> Parser:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     sub.add_argument("--port", type=port, default=8080, help="0 takes a free one (default: %(default)s)")
+    _add_windows(sub)
     _add_hardware(sub, "fp32", "bf16", "int8")
 
     sub = command("verify", "Compare our outputs and gradients with stock Transformers'.")
@@ -153,6 +158,10 @@ def _add_packing(sub: Parser, default_length: str) -> None:
         metavar="N",
         help=f"tokens a block (default: {default_length})",
     )
+
+
+def _add_windows(sub: Parser) -> None:
+    sub.add_argument("--windows", action="store_true", help="read a long text whole, in windows that are then pooled")
 
 
 def _add_hardware(sub: Parser, *precisions: str, default: str = "fp32") -> None:
@@ -202,6 +211,12 @@ def _add_finetuning(sub: Parser) -> None:
         help="tokens an input (default: the model's limit)",
     )
     sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
+    _add_windows(sub)
+    sub.add_argument("--calibrate", action="store_true", help="fit the probabilities to the held-out rows")
+    few = sub.add_argument_group("classifying from a few dozen rows")
+    few.add_argument("--few-shot", action="store_true", help="read the labels through the masked-LM head")
+    few.add_argument("--template", metavar="TEXT", help='as in "This is <mask>: {text}" (default: the best of several)')
+    few.add_argument("--label-words", nargs="+", metavar="LABEL=WORD", help="default: the labels' own names")
     _add_columns(sub, "--text-pair", "--choices", "--label")
     _add_training(sub)
 

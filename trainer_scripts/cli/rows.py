@@ -58,7 +58,8 @@ class RowStream:
 
     def with_added(self, row: Row, added: dict[str, Any]) -> dict[str, Any]:
         """A name that the input has taken gets a prefix, the same in every row."""
-        self.added_as = self.added_as or {name: _unused(name, "predicted_", self.names) for name in added}
+        for name in [name for name in added if name not in self.added_as]:
+            self.added_as[name] = _unused(name, "predicted_", self.names)
         taken = [*row.values, *self.added_as.values()]
         # A stream may bring one of our names after we have used it. Then the input's column gives way.
         kept = {_unused(x, "input_", taken) if x in self.added_as.values() else x: row.values[x] for x in row.values}
@@ -67,7 +68,7 @@ class RowStream:
 
 def _unused(name: str, prefix: str, taken: Iterable[str]) -> str:
     spellings = {other.strip().casefold() for other in taken}
-    while name in spellings:
+    while name.casefold() in spellings:
         name = prefix + name
     return name
 

@@ -19,7 +19,7 @@ from tokenization.tables.writers import Chunk, RowWriter, json_line
 from ..inference.embedder import Embedder
 from ..inference.loaded import Loaded, warn_of_truncation
 from ..inference.masked_lm import SCORED_AT_ONCE, MaskedLM
-from ..inference.predictor import Predictor
+from ..inference.predictor import Predictor, check_request
 from ..isolation import quiet
 from ..results import Result
 from ..tasks.reader import SingleTexts, WholeTexts
@@ -47,25 +47,34 @@ def unloaded(kind: Callable[..., L], *arguments: Any, **keywords: Any) -> L:
 
 
 def predict_rows(
-    console: Console, model: str, file: str, out: Path | None, encoding: str, device: str, precision: str, **flags: Any
+    console: Console, model: str, file: str, out: Path | None, encoding: str, probabilities: bool, **flags: Any
 ) -> None:
     writer = RowWriter(out) if out else None
-    predictor = unloaded(Predictor, model, device, precision)
+    predictor = unloaded(Predictor, model, *map(flags.pop, ("device", "precision", "windows")))
     task, truncated = predictor.task, 0
-    task.check_roles(Columns(**flags))
+    check_request(task, Columns(**flags), probabilities)
     if out:  # With a writer of its own, since one notes the columns that it checks.
         RowWriter(out).check(Row(f"A label of {model}", dict.fromkeys(task.labels)))
     rows = RowStream(task, *task.open(file, Columns(**flags), encoding, "predict"), writer.check if writer else None)
-    blank = dict.fromkeys(part.name for part in fields(task.predicts) if part.name != "truncated")
+    blank = dict.fromkeys(
+        part.name for part in fields(task.predicts) if part.name not in ("truncated", "probabilities")
+    )
+    blank |= {"probabilities": None} if probabilities else {}
+
+    def spelt(prediction: Result | None) -> dict[str, Any]:
+        added = prediction.as_json() if prediction else dict(blank)
+        if writer and writer.is_spreadsheet:
+            added |= {f"probability_{label}": x for label, x in (added.pop("probabilities", None) or {}).items()}
+        return added
 
     def chunks() -> Iterator[Chunk]:
         nonlocal truncated
         _load(predictor)
         for read, inputs in rows.chunks():
-            found = predictor.predict_inputs(inputs)
+            found = predictor.predict_inputs(task, inputs, probabilities)
             truncated += sum(prediction.truncated for prediction in found if prediction)
-            yield [rows.with_added(row, x.as_json() if x else blank) for row, x in zip(read, found, strict=True)]
-        warn_of_truncation(truncated, rows.done, task.encoder)
+            yield [rows.with_added(row, spelt(x)) for row, x in zip(read, found, strict=True)]
+        warn_of_truncation(truncated, rows.done, task.encoder, task.could_take_windows)
 
     if writer is None:
         for chunk in chunks():
@@ -79,8 +88,8 @@ def predict_rows(
 def embed_rows(console: Console, model: str, file: str, out: Path, text: str, encoding: str, **options: Any) -> None:
     if out.suffix.lower() != ".npy":
         raise InputError(f"--out {out}: the vectors are written as a NumPy array. End the name in .npy.")
-    embedder = unloaded(Embedder, model, *(options[name] for name in ("device", "precision", "pooling", "normalize")))
-    reader, truncated, width = SingleTexts(), 0, 0
+    embedder = unloaded(Embedder, model, **options)
+    reader, truncated, width = WholeTexts() if embedder.windows else SingleTexts(), 0, 0
     rows = RowStream(reader, *reader.open(file, Columns(text), encoding, "predict"))
     with _new_output(out) as staging, staging.open("wb") as stream:
         _write_header(stream, 0, width)
@@ -90,7 +99,7 @@ def embed_rows(console: Console, model: str, file: str, out: Path, text: str, en
             truncated, width = truncated + sum(item.truncated for item in encoded), vectors.shape[1]
             stream.write(vectors.astype("<f4").tobytes())
         _write_header(stream, rows.done, width)
-    warn_of_truncation(truncated, rows.done, embedder.encoder)
+    warn_of_truncation(truncated, rows.done, embedder.encoder, True)
     console.show(Written(examples=rows.done, dimensions=width, truncated=truncated, out=str(out)))
 
 

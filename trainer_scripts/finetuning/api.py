@@ -1,7 +1,7 @@
 """The `finetune` function."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenization.errors import InputError
@@ -28,6 +28,11 @@ def finetune(
     batch_size: int | None = None,
     max_length: int | None = None,
     lora: bool = False,
+    windows: bool = False,
+    calibrate: bool = False,
+    few_shot: bool = False,
+    template: str | None = None,
+    label_words: Mapping[str, str] | Sequence[str] | None = None,
     text: str | None = None,
     text_pair: str | None = None,
     choices: Sequence[str] | None = None,
@@ -49,6 +54,8 @@ def finetune(
     check_fields(arguments, given)
     if arguments.get("save_strategy") == "no" and arguments.get("eval_strategy") != "no":
         raise InputError("`save_strategy` no would lose the best epoch. Add `eval_strategy` no to keep the last.")
+    if few_shot and calibrate and eval is None:
+        raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
     if lora:
         check_can_use_lora()
     settings, execution = (

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from .digests import digest, examples_digest
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
+FEW_ROWS_A_CLASS, MOST_FEW_SHOT_ROWS = 50, 5000
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class LabelledRows:
     encoding: str | None
 
 
-def read_data(task: Task, given: LabelledRows) -> FinetuningData:
+def read_data(task: Task, given: LabelledRows, holds_out: bool) -> FinetuningData:
     task, examples = task.read(given.train, given.columns, given.encoding)
     train_digest = examples_digest(task, examples, with_labels=True)
     if given.eval:
@@ -54,22 +55,33 @@ def read_data(task: Task, given: LabelledRows) -> FinetuningData:
         if shared := sum(task.spell_inputs(example.inputs) in seen for example in scored):
             log.warning(f"{shared:,} of the {len(scored):,} rows of `eval` are in `train` too, and flatter the scores.")
     else:
-        examples, scored = hold_out(task, examples)
-        if not scored:
+        examples, scored = hold_out(task, examples) if holds_out else (examples, [])
+        if holds_out and not scored:
             raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
+    held_out = "held out of the training file" if holds_out else None
+    report = {"train": _public_name(given.train), "eval": _public_name(given.eval) if given.eval else held_out}
+    eval_digest = examples_digest(task, scored, with_labels=False) if given.eval else None
+    return encoded_for(task, FinetuningData(task, [], examples, scored, train_digest, eval_digest, 0, report))
+
+
+def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:
     rows, tokens, truncated = [], 0, 0
-    for example in examples:
+    for example in data.trained:
         encoded = task.encode(example.inputs)
         rows += task.training_rows(example, encoded)
         tokens, truncated = tokens + sum(map(len, encoded.sequences)), truncated + encoded.truncated
-    report = {
-        "train": _public_name(given.train),
-        "train_examples": len(examples),
-        "train_truncated": truncated,
-        "eval": _public_name(given.eval) if given.eval else "held out of the training file",
-    }
-    eval_digest = examples_digest(task, scored, with_labels=False) if given.eval else None
-    return FinetuningData(task, rows, examples, scored, train_digest, eval_digest, tokens, report)
+    report = data.report | {"train_examples": len(data.trained), "train_truncated": truncated}
+    return replace(data, task=task, rows=rows, tokens=tokens, report=report)
+
+
+def check_row_count(data: FinetuningData, few_shot: bool) -> None:
+    task, count = data.task, len(data.trained)
+    if few_shot and not task.has_one_class:
+        raise InputError("`few_shot` gives one label a row, and these rows have several. Leave it out.")
+    if few_shot and count > MOST_FEW_SHOT_ROWS:
+        raise InputError(f"`few_shot` takes {MOST_FEW_SHOT_ROWS:,} rows, and there are {count:,}. Leave it out.")
+    if not few_shot and task.has_one_class and count < min(FEW_ROWS_A_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS):
+        log.info(f"{count:,} rows are few for {len(task.labels):,} classes. `few_shot` may do much better.")
 
 
 def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -94,9 +106,10 @@ def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[E
 
 def collate(rows: Sequence[TrainingRow], pad_token_id: int) -> Batch:
     sequences = [row["input_ids"] for row in rows]
-    if isinstance(sequences[0][0], list):  # A sequence for each choice.
-        flat = as_batch([ids for choices in sequences for ids in choices], pad_token_id)
-        batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in flat.items()}
+    if isinstance(sequences[0][0], list):  # A sequence for each window, or for each choice.
+        batch = as_batch([ids for several in sequences for ids in several], pad_token_id)
+        if "windows" not in rows[0]:
+            batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in batch.items()}
     else:
         batch = as_batch(sequences, pad_token_id)
     for name in rows[0].keys() - batch.keys():

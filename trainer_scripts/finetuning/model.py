@@ -20,6 +20,7 @@ def with_task_head(name: str, task: Task, seed: int) -> tuple[PreTrainedModel, s
     """The model, and a digest of its encoder. A head that was trained for the same labels is kept."""
     config = load_config(name)
     keeps_head = saved_head(config) == task.head and task.can_continue(config)
+    keeps_head &= not task.encoder.has_template  # A few-shot head is too steep to be trained.
     config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
@@ -47,6 +48,7 @@ def with_adapters(model: PreTrainedModel, rank: int, seed: int) -> PreTrainedMod
 
 def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
     """An ordinary model with the checkpoint's weights, and any adapters merged into them."""
+    vars(model).pop("forward", None)  # Training wraps it, as in autocast.
     if isinstance(model, PreTrainedModel):
         model.load_state_dict(load_file(checkpoint / "model.safetensors"))
         return model

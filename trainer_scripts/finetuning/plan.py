@@ -10,6 +10,7 @@ from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
 from ..runs.options import binding, given_batch_size, sets_batch_size
+from ..runs.record import SECOND_VERSION
 from ..settings import SHORTEST_TASK_INPUT
 from .data import FinetuningData
 from .recipes import FINETUNING
@@ -26,10 +27,23 @@ class FinetuneSettings:
     lora: bool
     seed: int | None
     save_as: str | None
+    windows: bool
+    calibrate: bool
+    few_shot: bool
+    template: str | None
+    label_words: list[str] | None
 
     def __post_init__(self) -> None:
         if self.max_length and self.max_length < SHORTEST_TASK_INPUT:
             raise InputError(f"`max_length` is {self.max_length}. Give at least {SHORTEST_TASK_INPUT}.")
+        if self.few_shot and (self.task != "classify" or self.lora):
+            raise InputError("`few_shot` is for the task classify, without `lora`. Leave one out.")
+        if (self.template or self.label_words) and not self.few_shot:
+            raise InputError("`template` and `label_words` are for `few_shot`. Add that, or leave them out.")
+        if self.calibrate and self.task not in ("classify", "choice"):
+            raise InputError(
+                f"`calibrate` is for the tasks classify and choice, and this is {self.task}. Leave it out."
+            )
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,12 @@ class FinetuningPlan:
     save_as: str
     chosen_by: str
     arguments: dict[str, Any]  # For `TrainingArguments`.
+    # From format version 2.
+    windows: bool = False
+    calibrate: bool = False
+    few_shot: bool = False
+    template: str | None = None
+    label_words: list[str] | None = None
 
     def settings(self) -> dict[str, Any]:
         aliases = {"lora": bool(self.lora_rank), "num_train_epochs": self.epochs}
@@ -81,6 +101,10 @@ def make_plan(
     work = data.tokens + recipe.step_tokens * len(data.rows) / batch_size
     affordable = min(max(int(recipe.token_budget / work), recipe.fewest_epochs), recipe.most_epochs)
     rate = recipe.lora_learning_rate if settings.lora else recipe.learning_rate * task.rate_factor
+    if settings.few_shot:
+        epoch_steps = math.ceil(len(data.rows) / batch_size)
+        affordable = max(recipe.few_shot_epochs, math.ceil(recipe.few_shot_steps / epoch_steps))
+        rate *= min(1.0, epoch_steps * affordable / (3 * recipe.few_shot_steps))
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",
@@ -101,4 +125,5 @@ def make_plan(
         save_as=settings.save_as or "roberta-repro",
         chosen_by=given.pop("metric_for_best_model", task.chosen_by).removeprefix("eval_"),
         arguments=defaults | given,
+        **{name: getattr(settings, name) for name in SECOND_VERSION},
     )

@@ -21,6 +21,9 @@ class FinetuningRecipe:
     adam_beta2: float = 0.98
     adam_epsilon: float = 1e-6
     lora_rank: int = 16
+    # At least both. So short a run takes a third of the rate, and one three times as long all of it.
+    few_shot_steps: int = 32
+    few_shot_epochs: int = 5
 
 
 # By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.

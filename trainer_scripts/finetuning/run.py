@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
+from tokenization.tables.columns import listed
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..checkpoints.card import draw_curve, fenced, markdown_table, markdown_text, public_name, use_section, write_card
-from ..checkpoints.loading import load_config
+from ..checkpoints.loading import load_config, load_model
 from ..checkpoints.saving import save_model
-from ..inference.evaluation import Evaluation
 from ..runs.folder import step_of
 from ..runs.options import Execution
 from ..runs.record import RunRecord
@@ -22,11 +22,15 @@ from ..runs.run import Run
 from ..runs.trainer import History
 from ..tasks.encoding import TextEncoder
 from ..tasks.registry import TASKS
-from .data import FinetuningData, LabelledRows, read_data
+from .card import write_finetuning_card
+from .data import FinetuningData, LabelledRows, check_row_count, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
+from .few_shot import Reading, best_reading, given_words, start_from_reading, train_layers_alone
+from .finishing import accuracy_interval, calibrated
 from .model import restored, with_adapters, with_task_head
 from .plan import FinetuneSettings, FinetuningPlan, make_plan, requested_settings
 from .results import Finetuned
+from .template import Template
 from .trainer import Finetuning, best_entry
 
 log = logging.getLogger(__name__)
@@ -44,13 +48,20 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
     def set_up(self) -> Record:
         settings, config = self.settings, load_config(self.origin)
         tokenizer = self._tokenizer(longest_sequence(config))
-        data = read_data(TASKS[settings.task](TextEncoder(tokenizer, config)), self.rows)
+        task = TASKS[settings.task](TextEncoder(tokenizer, config)).with_windows(settings.windows)
+        if task.encoder.has_template and task.long_texts != "pooled":
+            raise InputError(f"{self.origin} puts a few-shot template around its texts. Start from a pretrained model.")
+        data = read_data(task, self.rows, holds_out=not settings.few_shot)
+        check_row_count(data, settings.few_shot)
         model, model_digest = with_task_head(self.origin, data.task, settings.seed or 0)
         plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         if record.plan.lora_rank:
             model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
+        if record.plan.few_shot and not record.results:
+            tokenizer = self._start_few_shot(record, model, tokenizer, data)
+            data = encoded_for(replace(data.task, encoder=TextEncoder(tokenizer, config)), data)
         self.training = Finetuning(
             record.plan, data, model, tokenizer, self.fields, self.hardware.device, self.processes
         )
@@ -65,20 +76,46 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         training, plan, described = self.training, record.plan, self._describe()
         saved_steps = set(map(step_of, self.folder.checkpoints()))
         best = best_entry([entry for entry in history if entry["step"] in saved_steps], plan.chosen_by)
-        assert best is not None  # The last step is always scored and saved.
-        model = restored(training.model, self.folder.path / f"checkpoint-{best['step']}")
+        step, scores = (best["step"], best["scores"]) if best else (max(saved_steps), {})
+        model = restored(training.model, self.folder.path / f"checkpoint-{step}")
         training.task.finish(model)
-        save_model(model, training.tokenizer, staging, plan.save_as)
-        scores, record.steps = {"task": plan.task, **best["scores"]}, training.steps
-        self._write_card(staging, Evaluation.of_json(scores), history)
         own = {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
-        return {**scores, **own, "best_epoch": round(best["step"] / training.epoch_steps, 2)}
+        if plan.calibrate:
+            own["temperature"], scores = calibrated(model, training.task, training.data.scored)
+        if plan.few_shot and scores:
+            own["accuracy_interval"] = accuracy_interval(scores)
+        save_model(model, training.tokenizer, staging, plan.save_as)
+        record.steps, own["best_epoch"] = training.steps, round(step / training.epoch_steps, 2)
+        results = {"task": plan.task, **scores, **own, **(record.chosen or {})}
+        result = Finetuned.of_json({**results, "out": str(self.folder.path)})
+        write_finetuning_card(staging, self.origin, training, described | (record.chosen or {}), result, history)
+        return results
 
     def result(self, record: Record, results: dict[str, Any]) -> Finetuned:
         result = Finetuned.of_json({**results, "out": str(self.folder.path)})
-        for doubt in result.doubts():
+        for doubt in result.doubts(self.training.task.could_take_windows):
             log.warning(doubt)
         return result
+
+    def _start_few_shot(
+        self, record: Record, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: FinetuningData
+    ) -> PreTrainedTokenizerBase:
+        def search() -> Reading:
+            teacher = load_model(self.origin, "ForMaskedLM", dtype=torch.float32).to(self.hardware.device)
+            return best_reading(teacher.requires_grad_(False), tokenizer, data.trained, template, words)
+
+        template = Template.parsed(record.plan.template) if record.plan.template else None
+        words = given_words(record.plan.label_words, data.task.labels)
+        # A checkpoint holds the head that was found, and another processor might now find another.
+        if not (record.chosen and self.processes.on_first(self.folder.checkpoints)):
+            start_from_reading(model, tokenizer, reading := self.processes.on_first(search))
+            named = {label: " ".join(x) for label, x in zip(data.task.labels, reading.words, strict=True) if x}
+            record.chosen = {"template": reading.template.spelt(data.task.needs_pairs()), "label_words": named}
+        spelt = listed([f"{label}={word}" for label, word in record.chosen["label_words"].items()], 4)
+        read = f"the words {spelt}" if record.chosen["label_words"] else "the rows alone, as no word for them helped"
+        log.info(f"The template is {record.chosen['template']!r}. The labels are read through {read}.")
+        train_layers_alone(model)
+        return Template.parsed(record.chosen["template"]).built_into(tokenizer)
 
     def _tokenizer(self, limit: int) -> PreTrainedTokenizerBase:
         # Every word is tagged with a space before it. Pipelines should give the first word one too.
@@ -112,24 +149,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             "batch_size": plan.batch_size,
             "learning_rate": plan.arguments["learning_rate"],
             "lora_rank": plan.lora_rank,
-            "best_epoch_by": plan.chosen_by,
+            "best_epoch_by": None if plan.few_shot else plan.chosen_by,
             "precision": self.precision,
             "seed": plan.seed,
         }
-
-    def _write_card(self, staging: Path, evaluation: Evaluation, history: History) -> None:
-        task, plan, out = self.training.task, self.training.plan, self.folder.path
-        results = [
-            "These rows also picked the best epoch, so new rows may score a little lower.",
-            markdown_table(evaluation.figures()),
-            *(fenced(table, "text").strip() for table in evaluation.tables()),
-            draw_curve(staging, history, [plan.chosen_by], are_losses=False),
-        ]
-        sections = {
-            "": f"{markdown_text(public_name(self.origin))}, fine-tuned with roberta-repro for the task {task.name}.",
-            "Use": use_section(task.example_code(str(out), plan.save_as)),
-            "Results": "\n\n".join(results),
-            "Data": markdown_table(self.training.data.report),
-            "Recipe": markdown_table(self._describe() | plan.arguments),
-        }
-        write_card(staging, out, self.origin, sections, pipeline_tag=task.pipeline_tag)

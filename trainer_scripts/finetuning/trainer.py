@@ -22,6 +22,7 @@ from ..runs.safeguards import Safeguards
 from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
+from .windows import pool_windows
 
 SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
 
@@ -48,7 +49,9 @@ class Finetuning:
         self.model, self.tokenizer, self.processes = model, tokenizer, processes
         self.division, task = self._division(device), data.task
         self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
-        if plan.chosen_by != task.chosen_by:
+        if task.remembered.windows:
+            pool_windows(model, task, rows_that_fit(model, plan.max_length, device))
+        if plan.chosen_by != task.chosen_by and data.scored:
             known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
@@ -63,11 +66,8 @@ class Finetuning:
         saves = "no" if given.get("save_strategy") in ("no", "best") else "steps"
         safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), saves == "steps")
         safeguards.best_step = best["step"] if best else None
-        fields: dict[str, Any] = {
-            "eval_strategy": "steps",
-            "eval_steps": self.epoch_steps,
-            "save_steps": self.epoch_steps,
-        }
+        every = self.steps if plan.few_shot else self.epoch_steps  # Picking an epoch would flatter so few rows.
+        fields: dict[str, Any] = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every}
         fields |= {**given, **plan.arguments, "save_strategy": saves}
         # A signal at the end of an epoch saves without waiting for its scores.
         if checkpoint and fields["eval_strategy"] != "no":
@@ -76,7 +76,7 @@ class Finetuning:
             fields["eval_on_start"] = (
                 done % math.ceil(every * self.steps if every < 1 else every) == 0 and not is_scored
             )
-        fields["label_names"] = [name for name in self.data.rows[0] if name != "input_ids"]
+        fields["label_names"] = [name for name in self.data.rows[0] if name not in ("input_ids", "windows")]
         epochs = Epochs(self.data.rows, self.epoch_steps * plan.batch_size, plan.seed)
         trainer = _Trainer(
             self,
@@ -111,6 +111,8 @@ class _Trainer(GuardedTrainer):
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         run, step = self.run, self.state.global_step
+        if not run.data.scored:
+            return self.report({})
         # Accelerate wraps `forward` in autocast. Without that, the scores are those that `evaluate` gives later.
         training_forward, run.model.forward = run.model.forward, self.fp32_forward
         try:

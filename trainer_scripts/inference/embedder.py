@@ -18,14 +18,14 @@ from ..checkpoints.loading import load_config
 from ..checkpoints.sentence_modules import SentenceModules, load_modules
 from ..settings import Place, setting
 from ..tasks.encoding import TextEncoder
-from ..tasks.reader import SingleTexts
-from ..tasks.task import Encoded
+from ..tasks.reader import SingleTexts, WholeTexts
+from ..tasks.task import CONFIG_FIELD, Encoded
 from .batching import CHUNK_ROWS, Batch, in_chunks, run_encoded
 from .loaded import Loaded, warn_of_truncation
 
 
 class Embedder(Loaded):
-    """`from_pretrained` also takes `pooling`, "mean" or "first", and `normalize`. The default is the model's own."""
+    """`from_pretrained` also takes `pooling` ("mean" or "first"), `normalize` and `windows`."""
 
     head = "Model"
 
@@ -36,9 +36,11 @@ class Embedder(Loaded):
         precision: str | None = None,
         pooling: str | None = None,
         normalize: bool = False,
+        windows: bool = False,
     ) -> None:
-        super().__init__(model, device, precision, pooling=pooling, normalize=normalize)
+        super().__init__(model, device, precision, pooling=pooling, normalize=normalize, windows=windows)
         config, self.normalize = load_config(self.name), normalize
+        self.windows = windows or bool(getattr(config, CONFIG_FIELD, {}).get("windows"))
         self.modules = _pooling(pooling) or load_modules(self.name)
         self.encoder = TextEncoder(load_tokenizer(self.name), config, self.modules.max_length)
 
@@ -50,27 +52,32 @@ class Embedder(Loaded):
         encoding: str | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
+        windows: bool = False,
     ) -> NDArray[np.float32]:
         """Row i belongs to row i of `rows`: a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
-        inputs = SingleTexts().all_inputs(rows, Columns(setting("text", text)), encoding)
+        windows = windows or self.windows
+        inputs = (WholeTexts if windows else SingleTexts)().all_inputs(rows, Columns(setting("text", text)), encoding)
         parts, truncated = [], 0
         for chunk in in_chunks(inputs or [None], CHUNK_ROWS, "Embedding"):  # With no row, the width is still needed.
-            encoded = list(map(self.encode, chunk))
+            encoded = [self.encode(texts, windows) for texts in chunk]
             parts.append(self.vectors(encoded, pooling, normalize))
             truncated += sum(item.truncated for item in encoded)
-        warn_of_truncation(truncated, len(inputs), self.encoder)
+        warn_of_truncation(truncated, len(inputs), self.encoder, True)
         return np.concatenate(parts)[: len(inputs)]
 
-    def encode(self, inputs: list[str] | None) -> Encoded:
+    def encode(self, inputs: list[str] | None, windows: bool = False) -> Encoded:
         text = self.modules.prompt + (inputs[0] if inputs else "")
-        ids, truncated = self.encoder.fitted(text.lower() if self.modules.lower_case else text)
+        text = text.lower() if self.modules.lower_case else text
+        if windows or self.windows:
+            return Encoded(*self.encoder.covered(text))
+        ids, truncated = self.encoder.fitted(text)
         return Encoded([ids], truncated)
 
     def vectors(
         self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None
     ) -> NDArray[np.float32]:
-        forward = partial(pooled, modules=_pooling(pooling) or self.modules)
-        vectors = torch.stack([vector for (vector,) in run_encoded(self.model, encoded, forward)])
+        modules = _pooling(pooling) or self.modules
+        vectors = over_windows(encoded, run_encoded(self.model, encoded, partial(pooled, modules=modules)), modules)
         is_scaled = self.normalize if normalize is None else normalize
         return (functional.normalize(vectors) if is_scaled else vectors).numpy()
 
@@ -78,6 +85,17 @@ class Embedder(Loaded):
 def pooled(model: PreTrainedModel, batch: Batch, modules: SentenceModules) -> Tensor:
     states = model(**batch, _read="first" if modules.poolings == ["cls"] else None).last_hidden_state
     return modules.vectors(states.float(), batch["attention_mask"])
+
+
+def over_windows(encoded: Sequence[Encoded], outputs: list[list[Tensor]], modules: SentenceModules) -> Tensor:
+    """A vector for each text: the mean of its windows', by their tokens."""
+
+    def mean(item: Encoded, vectors: list[Tensor]) -> Tensor:
+        tokens = torch.tensor([len(ids) for ids in item.sequences])
+        vector = tokens / tokens.sum() @ torch.stack(vectors)
+        return functional.normalize(vector, dim=0) if modules.steps[-1:] == [functional.normalize] else vector
+
+    return torch.stack([mean(item, x) if x[1:] else x[0] for item, x in zip(encoded, outputs, strict=True)])
 
 
 def _pooling(name: str | None) -> SentenceModules | None:

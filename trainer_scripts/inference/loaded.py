@@ -66,6 +66,7 @@ def _loaded_again(kind: type[Loaded], name: str, options: dict[str, Any], _versi
     return kind.from_pretrained(name, **options)
 
 
-def warn_of_truncation(truncated: int, total: int, encoder: TextEncoder) -> None:
+def warn_of_truncation(truncated: int, total: int, encoder: TextEncoder, windows_would_help: bool) -> None:
     if truncated:
-        log.warning(f"{truncated:,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens.")
+        remedy = " Give `windows` to read them whole." if windows_would_help else ""
+        log.warning(f"{truncated:,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens.{remedy}")

@@ -1,17 +1,19 @@
 """A fine-tuned model's predictions and scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
 from ..settings import Place, gathered
 from ..tasks.registry import load_task
-from ..tasks.task import Prediction
+from ..tasks.task import Prediction, Task
 from .batching import CHUNK_ROWS, in_chunks, run_encoded
 from .evaluation import Evaluation, score_examples
-from .loaded import Loaded
+from .loaded import Loaded, warn_of_truncation
 
 
 class Predictor(Loaded):
@@ -20,9 +22,11 @@ class Predictor(Loaded):
     `rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`. The keywords name their columns.
     """
 
-    def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
-        super().__init__(model, device, precision)
-        self.task = load_task(self.name)
+    def __init__(
+        self, model: Place, device: str | None = None, precision: str | None = None, windows: bool = False
+    ) -> None:
+        super().__init__(model, device, precision, windows=windows)
+        self.task = load_task(self.name).with_windows(windows)
         self.encoder = self.task.encoder
 
     def predict(
@@ -33,11 +37,16 @@ class Predictor(Loaded):
         text_pair: str | None = None,
         choices: Sequence[str] | None = None,
         encoding: str | None = None,
+        probabilities: bool = False,
+        windows: bool = False,
     ) -> list[Any]:
         """A prediction for each row, or None if it has no text. In a list, a row is a text, a pair or a mapping."""
-        self.task.check_roles(flags := gathered(Columns, locals()))
-        chunks = in_chunks(self.task.all_inputs(rows, flags, encoding), CHUNK_ROWS, "Predicting")
-        return [prediction for chunk in chunks for prediction in self.predict_inputs(chunk)]
+        task, flags = self.task.with_windows(windows), gathered(Columns, locals())
+        check_request(task, flags, probabilities)
+        chunks = in_chunks(task.all_inputs(rows, flags, encoding), CHUNK_ROWS, "Predicting")
+        found = [prediction for chunk in chunks for prediction in self.predict_inputs(task, chunk, probabilities)]
+        warn_of_truncation(sum(x.truncated for x in found if x), len(found), task.encoder, task.could_take_windows)
+        return found
 
     def evaluate(
         self,
@@ -48,12 +57,26 @@ class Predictor(Loaded):
         choices: Sequence[str] | None = None,
         label: str | Sequence[str] | None = None,
         encoding: str | None = None,
+        windows: bool = False,
     ) -> Evaluation:
-        _, examples = self.task.read(located(rows, "rows"), gathered(Columns, locals()), encoding)
-        return Evaluation.of_json({"task": self.task.name, **score_examples(self.model, self.task, examples)})
+        task = self.task.with_windows(windows)
+        _, examples = task.read(located(rows, "rows"), gathered(Columns, locals()), encoding)
+        scores = score_examples(self.model, task, examples)
+        warn_of_truncation(scores["truncated"], len(examples), task.encoder, task.could_take_windows)
+        return Evaluation.of_json({"task": task.name, **scores})
 
-    def predict_inputs(self, inputs: Sequence[Any]) -> list[Prediction | None]:
+    def predict_inputs(self, task: Task, inputs: Sequence[Any], probabilities: bool) -> list[Prediction | None]:
         texts = [texts for texts in inputs if texts is not None]
-        encoded = list(map(self.task.encode, texts))
-        decoded = map(self.task.decode, texts, encoded, run_encoded(self.model, encoded, self.task.outputs))
+        encoded = list(map(task.encode, texts))
+        decoded: Iterator[Any] = map(task.decode, texts, encoded, run_encoded(self.model, encoded, task.outputs))
+        if task.gives_probabilities and not probabilities:
+            decoded = (replace(prediction, probabilities=None) for prediction in decoded)
         return [None if texts is None else next(decoded) for texts in inputs]
+
+
+def check_request(task: Task, flags: Columns, probabilities: bool) -> None:
+    task.check_roles(flags)
+    if probabilities and not task.gives_probabilities:
+        raise InputError(
+            f"`probabilities` is for the tasks classify and choice, and this is {task.name}. Leave it out."
+        )

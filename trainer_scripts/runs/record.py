@@ -8,7 +8,8 @@ from tokenization.folders import read_record, write_record
 
 from .folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SECOND_VERSION = ("windows", "calibrate", "few_shot", "template", "label_words")  # The plan's fields that it added.
 CONTENT_DIFFERS = {
     "corpus": "the corpus has other content",
     "tokenizer": "the tokenizer is another",
@@ -34,6 +35,7 @@ class RunRecord(Generic[P]):
     steps: int | None = None
     results: dict[str, Any] | None = None
     files: list[str] | None = None  # What the finished model consists of.
+    chosen: dict[str, Any] | None = None  # What a few-shot run found before its first step.
 
     def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
         """False if this run has nothing to lose to another. `hint` has a {} for the folder of its latest weights."""
@@ -62,7 +64,12 @@ class RunRecord(Generic[P]):
         ]
 
     def write(self, folder: RunFolder) -> None:
-        write_record(folder.record, FORMAT_VERSION, asdict(self))
+        """In the first version if that can hold it, so that earlier releases open it."""
+        fields = asdict(self)
+        if is_first := not any(fields["plan"].get(name) for name in SECOND_VERSION):
+            fields["plan"] = {name: value for name, value in fields["plan"].items() if name not in SECOND_VERSION}
+            del fields["chosen"]
+        write_record(folder.record, 1 if is_first else FORMAT_VERSION, fields)
 
 
 def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | None:

@@ -15,7 +15,8 @@ from tokenization.tables.json_rows import without_half_pairs
 from ..checkpoints.loading import load_config, saved_head
 from ..checkpoints.sentence_modules import has_modules
 from ..inference.batching import run_sequences
-from ..inference.embedder import Embedder, pooled
+from ..inference.embedder import Embedder, over_windows, pooled
+from ..inference.evaluation import Outputs
 from ..inference.loaded import Loaded
 from ..inference.masked_lm import Candidate, MaskedLM
 from ..inference.predictor import Predictor
@@ -27,15 +28,14 @@ from .batcher import Work
 from .limits import MOST_CANDIDATES, Refusal, check_characters, check_count
 from .requests import listed
 
-Outputs = list[list[Tensor]]
 SQUASHINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.softmax(0), "sigmoid": torch.sigmoid}
 
 
-def service_for(name: str, device: str | None, precision: str | None) -> "Service":
+def service_for(name: str, device: str | None, precision: str | None, windows: bool = False) -> "Service":
     head = saved_head(load_config(name))
     if head not in ("Model", "ForMaskedLM"):
-        return Predicting(Predictor(name, device, precision))
-    embedder = Embedder(name, device, precision)
+        return Predicting(Predictor(name, device, precision, windows))
+    embedder = Embedder(name, device, precision, windows=windows)
     is_encoder = head == "Model" or has_modules(name)  # sentence-transformers drops the head, but not its name.
     return Embedding(embedder, embedder) if is_encoder else Filling(MaskedLM(name, device, precision), embedder)
 
@@ -64,17 +64,9 @@ class Service:
             seen, size = start, size + len(text[seen:start].encode()) - len(text[start:seen].encode())
             place = {"start": size, "stop": size + len(text[start:stop].encode())}
             tokens.append({"id": number, "text": text[start:stop], "special": False, **place})
-        first, last = (
-            {
-                "id": number,
-                "text": self.encoder.backend.id_to_token(number),
-                "special": True,
-                "start": None,
-                "stop": None,
-            }
-            for number in self.encoder.joined([])
-        )
-        return [first, *tokens, last] if with_special else tokens
+        special, named = {"special": True, "start": None, "stop": None}, self.encoder.backend.id_to_token
+        before, after = ([{"id": n, "text": named(n), **special} for n in ids] for ids in self.encoder.around_one)
+        return [*before, *tokens, *after] if with_special else tokens
 
 
 class Embedding(Service):
@@ -116,12 +108,13 @@ class Embedding(Service):
         spell: Callable[[Tensor, int], Any],
     ) -> Work:
         def answer(outputs: Outputs) -> Any:
-            vectors = torch.stack([vector for (vector,) in outputs])
+            vectors = over_windows(encoded, outputs, self.embedder.modules)
             if (request.dimensions or 0) > vectors.shape[1]:
                 raise Refusal(422, f"The vectors have {vectors.shape[1]} dimensions. Ask for no more.")
             vectors, tokens = vectors[:, : request.dimensions], sum(len(x) for item in encoded for x in item.sequences)
             return spell(functional.normalize(vectors) if request.normalize else vectors, tokens)
 
+        check_characters(sum(map(len, texts)) if self.embedder.windows else 0)
         _check_filled([text.strip() or None for text in texts])
         self.check_fit(encoded := [self.embedder.encode([text.strip()]) for text in texts], may_truncate)
         return Work(answer, encoded, self._pool)
@@ -226,7 +219,7 @@ class Predicting(Service):
         return self._work(listed(request.inputs), _may_truncate(request), answer)
 
     def _work(self, rows: list[Any], may_truncate: bool | None, answer: Callable[[Any, Any, Outputs], Any]) -> Work:
-        if self.task.name in ("tag", "qa"):
+        if self.task.long_texts == "covered" or self.task.remembered.windows:
             check_characters(sum(map(_characters, rows)))
         _check_filled(inputs := self.task.all_inputs(rows, Columns()))
         if self.task.name == "choice":

@@ -25,6 +25,7 @@ from tokenization.tables.columns import (
 )
 from tokenization.tables.rows import Row, Table
 
+from .confidence import confidence_scores
 from .labels import label_key, label_text
 from .metrics import Scores, majority_share
 from .task import Encoded, Example, Prediction, Task
@@ -43,11 +44,12 @@ class Chosen(Prediction):
     label: str
     choice: str
     probability: float
+    probabilities: dict[str, float] | None = None
 
 
 class Choice(Task):
     name, head, chosen_by, pipeline_tag, predicts = "choice", "ForMultipleChoice", "accuracy", "multiple-choice", Chosen
-    roles = ("text_pair", "choices")
+    roles, long_texts, gives_probabilities = ("text_pair", "choices"), "cut", True
     usage = (
         "AutoModelForMultipleChoice, AutoTokenizer",
         """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
@@ -144,16 +146,22 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
     def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
         return super().outputs(model, {name: rows[:, None] for name, rows in batch.items()})
 
+    def logits(self, outputs: list[Tensor]) -> Tensor:
+        return torch.cat(outputs)
+
     def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Tensor]) -> Prediction:
-        probability, best = torch.cat(outputs).softmax(0).max(0)
-        choice, naming = inputs[1][int(best)], self.remembered.choice_labels or []
-        label = naming[int(best)] if len(naming) == len(outputs) else choice
-        return Chosen(label, choice, float(probability), truncated=encoded.truncated)
+        probabilities, naming = self.logits(outputs).softmax(0).tolist(), self.remembered.choice_labels or []
+        best, is_named = probabilities.index(max(probabilities)), len(naming) == len(outputs)
+        label = (naming if is_named else inputs[1])[best]
+        by_label = dict(
+            zip(naming if is_named else (str(n + 1) for n in range(len(outputs))), probabilities, strict=True)
+        )
+        return Chosen(label, inputs[1][best], probabilities[best], by_label, truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
-        true = [example.target for example in examples]
-        accuracy = fmean(int(torch.cat(logits).argmax()) == right for logits, right in zip(outputs, true, strict=True))
-        return {"accuracy": accuracy, "majority_baseline": majority_share(true)}
+        true, logits = [example.target for example in examples], torch.stack(list(map(self.logits, outputs)))
+        accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
+        return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence_scores(logits, true)}
 
     def spell_inputs(self, inputs: tuple[str, list[str]]) -> str:
         return f"({inputs[0]!a}, {list(inputs[1])!a})"

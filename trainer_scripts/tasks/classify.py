@@ -1,5 +1,6 @@
 """Classifying texts and pairs: one class of several, or any number of labels."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -14,6 +15,7 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns, as_structure, cell, is_blank, listed
 from tokenization.tables.rows import Row, Table
 
+from .confidence import as_choices, confidence_scores
 from .encoding import TextEncoder
 from .labels import LabelIds, collect_labels, label_key, label_text
 from .metrics import Scores, class_scores, label_set_scores
@@ -27,18 +29,20 @@ MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": F
 class Label(Prediction):
     label: str
     probability: float
+    probabilities: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
 class Labels(Prediction):
     label: list[str]
     probability: list[float]
+    probabilities: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
 class Classify(Task):
     name, head, pipeline_tag = "classify", "ForSequenceClassification", "text-classification"
-    roles = ("text_pair", "labels")
+    roles, gives_probabilities = ("text_pair", "labels"), True
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
 
     multi_label: bool = False
@@ -136,8 +140,9 @@ class Classify(Task):
                 return separator
         return None
 
-    def logits(self, outputs: list[Tensor]) -> Tensor:
-        return outputs[0]
+    def pooled(self, logits: Tensor) -> Tensor:
+        """Near the mean while no window is sure, so that all are trained, and near the largest once one is."""
+        return logits.logsumexp(0) - math.log(len(logits))
 
     def squashed(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.multi_label else logits.softmax(-1)
@@ -146,16 +151,18 @@ class Classify(Task):
         probabilities = dict(zip(self.labels, self.squashed(self.logits(outputs)).tolist(), strict=True))
         if not self.multi_label:
             best = max(probabilities, key=probabilities.__getitem__)
-            return Label(best, probabilities[best], truncated=encoded.truncated)
+            return Label(best, probabilities[best], probabilities, truncated=encoded.truncated)
         found = {name: probability for name, probability in probabilities.items() if probability > 0.5}
-        return Labels(list(found), list(found.values()), truncated=encoded.truncated)
+        return Labels(list(found), list(found.values()), probabilities, truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
-        logits = torch.stack([output for (output,) in outputs])
+        logits = torch.stack(list(map(self.logits, outputs)))
         if self.multi_label:
             true = [list(map(int, example.target)) for example in examples]
-            return label_set_scores(true, (logits > 0).int().tolist(), self.labels)
-        return class_scores([example.target for example in examples], logits.argmax(1).tolist(), self.labels)
+            scores = label_set_scores(true, (logits > 0).int().tolist(), self.labels)
+            return scores | {"calibration_error": confidence_scores(*as_choices(logits, true))["calibration_error"]}
+        classes = [example.target for example in examples]
+        return class_scores(classes, logits.argmax(1).tolist(), self.labels) | confidence_scores(logits, classes)
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return [n for n, marked in enumerate(example.target) if marked] if self.multi_label else [example.target]

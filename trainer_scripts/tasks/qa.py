@@ -67,7 +67,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     text_names = [["question"]]
     pair_names = [("question", name) for name in CONTEXT_NAMES]
     label_names = [["answers", "answer", "answertext"]]
-    weight_decay = 0.01
+    weight_decay, long_texts = 0.01, "covered"
 
     def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
         return super().open_table(argument, replace(reading, unnest=unnest_squad), flags, purpose)

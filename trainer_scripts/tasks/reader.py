@@ -41,6 +41,7 @@ class Remembered:
     numbered_columns: int | None = None  # How many columns the file had, if it had no header.
     choice_labels: list[str] | None = None
     always_answers: bool = False
+    windows: bool = False  # From format version 2.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +119,8 @@ class Reader:
     def inputs(self, row: Row, columns: Columns) -> Any:
         """None if the row lacks a text."""
         texts = [text_in(row, name).strip() for name in (columns.text, columns.text_pair) if name]
+        if self.remembered.windows:
+            texts = [whole(text, row) for text in texts]
         return texts if all(texts) else None
 
     def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:

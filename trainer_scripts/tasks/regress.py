@@ -74,17 +74,16 @@ class Regress(Task):
         return replace(self, labels=(column,), mean=statistics.fmean(numbers), spread=spread)
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
-        return [{"input_ids": encoded.sequences[0], "labels": (example.target - self.mean) / self.spread}]
-
-    def logits(self, outputs: list[Tensor]) -> Tensor:
-        return outputs[0]
+        return super().training_rows(replace(example, target=(example.target - self.mean) / self.spread), encoded)
 
     def squashed(self, logits: Tensor) -> Tensor:
         return self.activation(logits) if self.activation else logits
 
     def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         if self.activation:
-            return ScoredNumber(self._number(outputs), float(self.activation(outputs[0])), truncated=encoded.truncated)
+            return ScoredNumber(
+                self._number(outputs), float(self.activation(self.logits(outputs))), truncated=encoded.truncated
+            )
         return Number(self._number(outputs), truncated=encoded.truncated)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
@@ -103,4 +102,4 @@ class Regress(Task):
         model.classifier.out_proj.bias.mul_(self.spread).add_(self.mean)
 
     def _number(self, outputs: list[Tensor]) -> float:
-        return float(outputs[0][0]) * self.spread + self.mean
+        return float(self.logits(outputs)[0]) * self.spread + self.mean

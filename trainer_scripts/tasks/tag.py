@@ -54,7 +54,7 @@ class Entities(Prediction):
 class Tag(Task):
     name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
     usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
-    roles, takes_words = (), True
+    roles, takes_words, long_texts = (), True, "covered"
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [

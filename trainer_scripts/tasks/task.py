@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -22,7 +23,7 @@ from .reader import Reader, Remembered, log_how_read
 
 # A fine-tuned model's config keeps what `evaluate` and `predict` need under this field.
 CONFIG_FIELD = "finetuning"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -53,6 +54,9 @@ class Task(Reader, ABC):
     roles: ClassVar[tuple[str, ...]] = ("text_pair",)  # The column settings that it takes, beyond one text and label.
     pipeline_tag: ClassVar[str]
     usage: ClassVar[tuple[str, str]]  # What to import from Transformers, and code that uses the model called `name`.
+    # Whether a long text is always "covered" by windows, can be and is then "pooled", or is "cut".
+    long_texts: ClassVar[str] = "pooled"
+    gives_probabilities: ClassVar[bool] = False  # One for each label.
     rate_factor: ClassVar[float] = 1.0
     weight_decay: ClassVar[float] = 0.1
 
@@ -113,14 +117,34 @@ class Task(Reader, ABC):
         """Set each example's target, and return the task that knows their labels."""
 
     def encode(self, inputs: Any) -> Encoded:
+        if self.remembered.windows:
+            return Encoded(*self.encoder.covered(*inputs))
         ids, truncated = self.encoder.fitted(*inputs)
         return Encoded([ids], truncated)
+
+    def with_windows(self, wanted: bool = True) -> Self:
+        if wanted and self.long_texts == "cut":
+            raise InputError(f"`windows` has no meaning for the task {self.name}. Leave it out.")
+        return self.remembering(windows=True) if wanted and self.long_texts == "pooled" else self
+
+    @property
+    def could_take_windows(self) -> bool:
+        return self.long_texts == "pooled" and not self.remembered.windows
+
+    def pooled(self, logits: Tensor) -> Tensor:
+        """From a text's windows, [W, labels], to [labels]."""
+        return logits.mean(0)
+
+    def logits(self, outputs: list[Tensor]) -> Tensor:
+        return self.pooled(torch.stack(outputs)) if outputs[1:] else outputs[0]
 
     def as_first_released(self, inputs: Any) -> Any:
         """Inputs that `encode` cuts as the first release did."""
         return inputs
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
+        if self.remembered.windows:
+            return [{"input_ids": encoded.sequences, "labels": example.target, "windows": len(encoded.sequences)}]
         return [{"input_ids": encoded.sequences[0], "labels": example.target}]
 
     def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
@@ -161,11 +185,14 @@ class Task(Reader, ABC):
         return [config.id2label[number] for number in range(config.num_labels)] == list(self.labels)
 
     def config_fields(self) -> dict[str, Any]:
+        stored = {"format_version": FORMAT_VERSION, **asdict(self.remembered)}
+        if not self.remembered.windows:  # So that earlier releases open it.
+            stored = {name: value for name, value in stored.items() if name != "windows"} | {"format_version": 1}
         return {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {name: number for number, name in enumerate(self.labels)},
             "problem_type": None,
-            CONFIG_FIELD: {"format_version": FORMAT_VERSION, **asdict(self.remembered)},
+            CONFIG_FIELD: stored,
         }
 
     def example_code(self, name: str, model_type: str) -> str:

@@ -1,0 +1,128 @@
+import json
+
+import onnxruntime
+import pytest
+import torch
+from support.processes import WITHOUT_US, run_python
+from support.task_files import classify_rows, json_lines, multi_label_rows, qa_rows, write_rows
+from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
+
+from trainer_scripts import InputError, Predictor, export, finetune
+from trainer_scripts.finetuning import run
+from trainer_scripts.finetuning.few_shot import given_words
+from trainer_scripts.finetuning.template import Template, give_first_token_the_position
+
+ROWS, NEW_ROWS = classify_rows(32), classify_rows(40, seed=5)
+TEXTS = [row["text"] for row in NEW_ROWS[:6]]
+STOCK = """
+import json, transformers
+print(json.dumps(transformers.pipeline("text-classification", "plain")(sys.argv[1:])))
+"""
+
+
+@pytest.fixture(scope="module")
+def few_shot(cli, base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("few-shot")
+    flags = ["--task", "classify", "--train", write_rows(folder / "rows.csv", ROWS), "--few-shot", "--json"]
+    return folder / "model", cli(
+        "finetune", base, *flags, "--out", folder / "model", "--learning_rate", 1e-3, "--epochs", 30
+    )
+
+
+def test_it_trains_on_every_row_says_what_it_chose_and_claims_no_score(few_shot):
+    model, outcome = few_shot
+    assert outcome.json["train_examples"] == 32 and "accuracy" not in outcome.json
+    assert repr(outcome.json["template"]) in outcome.err and "no estimate" in outcome.err
+    assert Predictor.from_pretrained(model).evaluate(NEW_ROWS).scores["accuracy"] >= 0.9
+
+
+def test_pipelines_stock_and_onnx_give_its_predictions_from_raw_text(few_shot, tmp_path):
+    found = Predictor.from_pretrained(few_shot[0]).predict(TEXTS)
+    wanted = [{"label": x.label, "score": pytest.approx(x.probability, abs=1e-4)} for x in found]
+    assert pipeline("text-classification", str(few_shot[0]))(TEXTS, batch_size=3) == wanted
+    export(few_shot[0], to="roberta", out=tmp_path / "plain")
+    assert json.loads(run_python(WITHOUT_US + STOCK, *TEXTS, cwd=tmp_path).stdout) == wanted
+    graph = onnxruntime.InferenceSession(export(few_shot[0], to="onnx", out=tmp_path / "onnx").out)
+    [logits] = graph.run(
+        None, dict(AutoTokenizer.from_pretrained(tmp_path / "onnx")(TEXTS, padding=True, return_tensors="np"))
+    )
+    assert torch.tensor(logits).softmax(1).amax(1).tolist() == [x["score"] for x in wanted]
+
+
+@torch.no_grad()
+def test_a_mask_that_is_moved_to_the_front_keeps_its_state(base):
+    model, tokenizer = AutoModelForMaskedLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    template = Template.parsed("The <mask> wrote: {text}.")
+    in_order = tokenizer("The <mask> wrote: our garden.", return_tensors="pt")
+    wanted = model(**in_order).logits[in_order["input_ids"] == tokenizer.mask_token_id]
+    give_first_token_the_position(model, template.mask_place(tokenizer))
+    moved = template.built_into(tokenizer)("our garden", return_tensors="pt")
+    torch.testing.assert_close(model(**moved).logits[:, 0], wanted)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("It is <mask>.", "It is <mask>. {text}"),
+        ("{text} It is <mask>.", "It is <mask>. {text}"),
+        ("Review: {} It is <mask>.", "It is <mask>. Review: {text}"),
+        ("<mask>: {text} or {text_pair}?", "<mask>: {text} or{text_pair}?"),
+    ],
+)
+def test_a_templates_mask_comes_before_the_text(typed, meant):
+    assert Template.parsed(typed).spelt("pair" in typed) == meant and Template.parsed(meant) == Template.parsed(typed)
+
+
+def test_names_become_words_unless_they_mean_nothing():
+    labels = ["card_arrival", "TopUp", "0", "LABEL_1", "B", "no"]
+    assert given_words(["0=bad", "0=poor"], labels) == [["card arrival"], ["top up"], ["bad", "poor"], [], [], ["no"]]
+
+
+def test_pairs_with_numbers_for_labels_get_a_score_and_its_spread(base, tmp_path):
+    def pairs(count):
+        return [{"text": x["question"], "text_pair": x["answer"], "label": n % 2} for n, x in enumerate(qa_rows(count))]
+
+    result = finetune(base, task="classify", train=pairs(16), eval=pairs(60)[20:], out=tmp_path, few_shot=True)
+    low, high = result.accuracy_interval
+    assert 0.7 < low < result.evaluation.scores["accuracy"] <= high <= 1 and "{text_pair}" in result.template
+    [ours] = Predictor.from_pretrained(tmp_path).predict([("Who?", "a chapel")])
+    theirs = pipeline("text-classification", str(tmp_path))({"text": "Who?", "text_pair": "a chapel"})
+    assert theirs == {"label": ours.label, "score": pytest.approx(ours.probability, abs=1e-4)}
+
+
+def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp_path, monkeypatch):
+    settings = {"task": "classify", "train": ROWS, "few_shot": True, "epochs": 2, "template": "{text} So <mask>."}
+    settings |= {"label_words": {"moves": "walked"}, "save_steps": 2, "save_total_limit": 2}
+    whole = finetune(base, out=tmp_path / "whole", **settings)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(run, "restored", lambda *_: 1 / 0)
+        finetune(base, out=tmp_path / "broken", **settings)
+    (tmp_path / "broken/checkpoint-4").rename(tmp_path / "lost")
+    monkeypatch.setattr(run, "best_reading", None)
+    assert finetune(base, out=tmp_path / "broken", **settings).template == whole.template == "So <mask>. {text}"
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"template": "No mask."}, "needs one <mask>"),
+        ({"template": "<mask> {title}"}, "needs one <mask>"),
+        ({"template": "<mask> " + "word " * 20}, "over half"),
+        ({"label_words": {"runs": "fast"}}, "for the labels 'makes'"),
+        ({"task": "regress"}, "for the task classify"),
+        ({"train": multi_label_rows(20)}, "one label a row"),
+        ({"calibrate": True}, "Give `eval`"),
+        ({"few_shot": False, "template": "<mask>"}, "are for `few_shot`"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(base, tmp_path, keywords, message):
+    with pytest.raises(InputError, match=message):
+        finetune(base, **{"task": "classify", "train": ROWS, "few_shot": True, "out": tmp_path / "out", **keywords})
+    assert not (tmp_path / "out").exists()
+
+
+def test_plain_fine_tuning_suggests_it_and_can_go_on_from_it(cli, few_shot, tmp_path):
+    rows = few_shot[0].with_name("rows.csv")
+    outcome = cli("finetune", few_shot[0], "--task", "classify", "--train", rows, "--out", tmp_path, "--epochs", 1)
+    assert "--few-shot may do much better" in outcome.err and len(json_lines(cli("predict", tmp_path, rows))) == 32

@@ -1,0 +1,65 @@
+import csv
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.task_files import classify_rows, json_lines
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+from trainer_scripts import Predictor, finetune
+from trainer_scripts.tasks.confidence import confidence_scores, fitted_temperature
+
+
+@pytest.mark.parametrize("kind", ["classify", "multi_label", "choice"])
+def test_every_label_gets_a_probability(cli, tuned, kind):
+    row = json_lines(cli("predict", *tuned(kind)[:2], "--probabilities"))[0]
+    if kind == "multi_label":
+        assert [name for name, x in row["probabilities"].items() if x > 0.5] == row["label"]
+    else:
+        assert row["probabilities"][row["predicted_label"]] == row["probability"]
+        assert sum(row["probabilities"].values()) == pytest.approx(1)
+
+
+def test_a_spreadsheet_has_a_column_for_each(cli, tuned, tmp_path):
+    (tmp_path / "lines.txt").write_text("\nThe old miller sang.\n")
+    flags = ["--probabilities", "--out", tmp_path / "out.csv"]
+    assert cli("predict", tuned("classify")[0], tmp_path / "lines.txt", *flags).code == 0
+    blank, row = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert list(row)[3:] == ["probability_makes", "probability_moves", "probability_stays"]
+    assert row[f"probability_{row['label']}"] == row["probability"] and not any(blank.values())
+    cli("predict", *tuned("regress")[:2], "--probabilities").refused("--probabilities is for")
+
+
+@given(st.integers(0, 1000), st.integers(1, 60))
+def test_a_threshold_gives_the_share_and_the_accuracy_that_it_promises(seed, count):
+    torch.manual_seed(seed)
+    logits = (4 * torch.randn(count, 3)).round() + torch.tensor([0.0, 0.11, 0.23])  # With ties between rows.
+    true = torch.distributions.Categorical(logits=logits).sample()
+    scores, (sure, best) = confidence_scores(logits, true.tolist()), logits.softmax(1).max(1)
+    expected = multiclass_calibration_error(logits.softmax(1).clamp(max=1 - 1e-7), true, 3)
+    assert scores["calibration_error"] == pytest.approx(float(expected), abs=1e-5)
+    for level in scores["automation"]:
+        enough = [x for x in sure.tolist() if (best == true)[sure >= x].double().mean() >= level["accuracy"]]
+        assert level["threshold"] == min(enough, default=None)
+        assert level["share"] == pytest.approx(float((sure >= min(enough, default=2)).double().mean()))
+
+
+def test_the_temperature_undoes_overconfidence():
+    true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample().tolist()
+    assert fitted_temperature(lambda temperature: (3 * logits / temperature, true)) == pytest.approx(3, rel=0.05)
+
+
+def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path):
+    chance = random.Random(0)
+    noisy = [row | {"label": "stays"} if chance.random() < 0.3 else row for row in classify_rows(200, seed=3)]
+    settings = {"task": "classify", "train": classify_rows(), "eval": noisy, "epochs": 4, "learning_rate": 2e-3}
+    before, after = (finetune(base, out=tmp_path / str(x), calibrate=x, **settings) for x in (False, True))
+    scores = Predictor.from_pretrained(after.out).evaluate(noisy).scores
+    assert scores == pytest.approx(after.evaluation.scores, abs=1e-5) and after.temperature > 1
+    assert scores["accuracy"] == before.evaluation.scores["accuracy"]
+    assert scores["calibration_error"] < before.evaluation.scores["calibration_error"] / 2
+    assert (
+        "(automation.png)" in (tmp_path / "True/README.md").read_text() and (tmp_path / "True/automation.png").exists()
+    )

@@ -1,0 +1,155 @@
+"""A first classifier from a few rows, read off the state at a template's `<mask>`.
+
+Two linear readings are mixed: the masked-LM head's for the labels' words, and a ridge regression on the rows.
+Shapes: N = rows, C = classes, D = hidden size.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from scipy import optimize
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tokenization.errors import InputError
+from tokenization.progress import progress_bar
+from tokenization.tables.columns import listed
+
+from ..inference.batching import Batch, run_sequences
+from ..tasks.encoding import TextEncoder
+from ..tasks.labels import label_key
+from ..tasks.task import Example
+from .template import Template, give_first_token_the_position
+
+# For labels that are a quality, a kind and a subject.
+TEMPLATES = ["This is <mask>:", "A <mask> one:", "This is about <mask>:"]
+PAIR_TEMPLATES = ["The same? <mask>.", "True? <mask>.", "This is <mask>:"]
+OPPOSITES = [("no", "yes"), ("bad", "good")]  # What two labels without names often stand for.
+MEANINGLESS = re.compile(r"(label|class|category|cat|type|group|topic)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
+RIDGE = 0.3  # Of a centred state's squared length.
+LINEAR_RANGE = 1 / 16  # Scaled by this, a centred state passes the head's tanh almost unbent.
+
+Words = list[list[str]]  # For each class.
+
+
+@dataclass(frozen=True)
+class Reading:
+    template: Template
+    words: Words
+    weight: Tensor  # [C, D]
+    centre: Tensor  # [D]
+    bias: Tensor  # [C]
+    loss: float  # With each row left out of the regression in turn.
+
+
+def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
+    """A label without one has its own name, if that means anything."""
+    given: dict[str, list[str]] = {label_key(label): [] for label in labels}
+    for pair in pairs or []:
+        label, _, word = pair.rpartition("=")
+        if label_key(label) not in given or not word.strip():
+            raise InputError(f"`label_words` has {pair!r}. Write LABEL=WORD, for the labels {listed(labels)}.")
+        given[label_key(label)].append(word.strip())
+    names = (re.sub(r"[_/\s]+|(?<=[a-z])(?=[A-Z])", " ", label).lower().strip() for label in labels)
+    return [
+        words or ([] if MEANINGLESS.fullmatch(name) else [name])
+        for words, name in zip(given.values(), names, strict=True)
+    ]
+
+
+def best_reading(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: list[Example],
+    template: Template | None,
+    words: Words,
+) -> Reading:
+    """`model` has its masked-LM head."""
+    usual = PAIR_TEMPLATES if examples[0].inputs[1:] else TEMPLATES
+    templates, readings = [template] if template else list(map(Template.parsed, usual)), []
+    classes = torch.tensor([example.target for example in examples])
+    with progress_bar(len(templates), "Trying templates", "template", leave=False) as bar:
+        for candidate in templates:
+            states = _states(model, tokenizer, candidate, examples)
+            for wording in _wordings(words):
+                directions = _word_directions(model, tokenizer, wording, states)
+                readings.append(_mixed(candidate, wording, directions, states, classes))
+            bar.update()
+    return min(readings, key=lambda reading: reading.loss)
+
+
+@torch.no_grad()
+def start_from_reading(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, reading: Reading) -> None:
+    give_first_token_the_position(model, reading.template.mask_place(tokenizer))
+    head = model.classifier
+    head.dense.weight.copy_(LINEAR_RANGE * torch.eye(len(reading.centre)))
+    head.dense.bias.copy_(-LINEAR_RANGE * reading.centre)
+    head.out_proj.weight.copy_(reading.weight / LINEAR_RANGE)
+    head.out_proj.bias.copy_(reading.bias)
+
+
+def train_layers_alone(model: PreTrainedModel) -> None:
+    model.base_model.embeddings.requires_grad_(False)
+    model.classifier.requires_grad_(False)
+    model.classifier.dropout.p = model.config.classifier_dropout = 0.0  # It would drop states before they are centred.
+
+
+def _wordings(words: Words) -> Iterator[Words]:
+    yield words
+    if len(words) == 2 and not any(words):
+        yield from ([[first], [second]] for pair in OPPOSITES for first, second in (pair, pair[::-1]))
+
+
+def _states(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, template: Template, examples: list[Example]
+) -> Tensor:
+    def forward(model: PreTrainedModel, batch: Batch) -> Any:
+        asked = batch["input_ids"] == encoder.mask
+        return model.roberta(**batch, _read=asked).last_hidden_state[asked]
+
+    encoder, place = TextEncoder(template.built_into(tokenizer), model.config), template.mask_place(tokenizer) + 1
+    fitted = (encoder.fitted(*example.inputs)[0] for example in examples)
+    return torch.stack(run_sequences(model, [[*ids[1:place], ids[0], *ids[place:]] for ids in fitted], forward)).clone()
+
+
+def _word_directions(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, words: Words, states: Tensor
+) -> Tensor:
+    """The mean slope of each class's logit under the masked-LM head. A name of several pieces has their mean vector."""
+    table, directions = model.lm_head.decoder.weight.detach(), torch.zeros(len(words), states.shape[1])
+    if named := [number for number, own in enumerate(words) if own]:
+        spellings = [" " + " ".join(words[number]) for number in named]
+        vectors = torch.stack(
+            [table[ids].mean(0) for ids in tokenizer(spellings, add_special_tokens=False)["input_ids"]]
+        )
+        vectors = functional.normalize(vectors - (vectors if named[1:] else table).mean(0))
+        rows = states.detach().to(table.device).requires_grad_()
+        features = model.lm_head.transform(rows).mean(0)
+        slopes = [torch.autograd.grad(features, rows, vector, retain_graph=True)[0].sum(0) for vector in vectors]
+        directions[named] = torch.stack(slopes).cpu()
+    return directions
+
+
+def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor, classes: Tensor) -> Reading:
+    centre, marks = states.detach().mean(0), functional.one_hot(classes, len(words)).double()
+    centred, targets, prior = (states.detach() - centre).double(), marks - marks.mean(0), marks.mean(0).log()
+    products = centred @ centred.T  # [N, N]
+    inverse = torch.linalg.inv(products + (RIDGE * products.diag().mean() + 1e-9) * torch.eye(len(states)))
+    duals = inverse @ targets
+    weights = torch.stack([directions.double(), duals.T @ centred])  # [2, C, D]
+    scores = torch.stack([centred @ weights[0].T, targets - duals / inverse.diag()[:, None]])  # [2, N, C]
+    scales = 1 / scores.std((1, 2)).clamp(min=1e-9)
+
+    def loss(shares: Any) -> float:
+        logits = torch.einsum("k,knc->nc", torch.tensor(shares) * scales, scores) + prior
+        # So few rows are often parted perfectly, which would ask for endless shares.
+        return float(functional.cross_entropy(logits, classes)) + 0.1 * float(shares @ shares) / len(classes)
+
+    best = optimize.minimize(loss, [1.0, 1.0], bounds=[(0, None), (0.1, None)])
+    weight = torch.einsum("k,kcd->cd", torch.tensor(best.x) * scales, weights).float()
+    used = words if best.x[0] > 0 and any(words) else [[] for _ in words]
+    return Reading(template, used, weight, centre, prior.float(), float(best.fun))

@@ -1,0 +1,75 @@
+"""A template around each text, built into the tokenizer and the positions, so that the model needs no code of ours.
+
+A classifier reads the first token. Attention has no order of its own, so `<mask>` can go there and keep its position.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from tokenization.errors import InputError
+
+MASK = "<mask>"
+
+
+@dataclass(frozen=True)
+class Template:
+    before: str  # It holds the mask.
+    between: str = ""
+    after: str = ""
+
+    @classmethod
+    def parsed(cls, text: str) -> Self:
+        """The part with the mask moves to the front: only there is its position the same for every text."""
+        places = re.findall(r"\{\w*\}", text)
+        if text.count(MASK) != 1 or places not in ([], ["{}"], ["{text}"], ["{text}", "{text_pair}"]):
+            raise InputError(
+                f"`template` needs one {MASK}, and may have {{text}} and then {{text_pair}}. "
+                f'Write it like "This is {MASK}: {{text}}".'
+            )
+        before, *rest = re.split(r"\{\w*\}", text)
+        between, after = ["", "", *rest][-2:]
+        moved = [part for part in (between, after) if MASK in part]
+        kept = ("" if part in moved else part.rstrip(" ") for part in (between, after))
+        return cls(" ".join(part.strip(" ") for part in [*moved, before]).strip(" "), *kept)
+
+    def spelt(self, for_pairs: bool) -> str:
+        return f"{self.before} {{text}}" + (f"{self.between or ' '}{{text_pair}}" if for_pairs else "") + self.after
+
+    def parts(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int], list[int]]:
+        before, between, after = (
+            tokenizer(part, add_special_tokens=False)["input_ids"] for part in (self.before, self.between, self.after)
+        )
+        start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
+        return [start, *before], between or [end, end], [*after, end]
+
+    def mask_place(self, tokenizer: PreTrainedTokenizerBase) -> int:
+        return self.parts(tokenizer)[0].index(tokenizer.mask_token_id)
+
+    def built_into(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+        """Of the generic class, since RoBERTa's own replaces the post-processor when it is loaded."""
+        before, between, after = self.parts(tokenizer)
+        if 2 * len(before + between + after) > tokenizer.model_max_length:
+            raise InputError("The template takes over half of an input. Shorten `template`, or raise `max_length`.")
+        before.insert(0, before.pop(self.mask_place(tokenizer)))
+        named = {"before": before, "between": between, "after": after}
+        added = [{"id": name, "ids": x, "tokens": tokenizer.convert_ids_to_tokens(x)} for name, x in named.items()]
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.post_processor = TemplateProcessing("before $A after", "before $A between $B:0 after", added)
+        spaced = {"add_prefix_space": True} if hasattr(backend.pre_tokenizer, "add_prefix_space") else {}
+        if spaced:  # The text now follows a word.
+            backend.pre_tokenizer.add_prefix_space = True
+        inputs = {"model_max_length": tokenizer.model_max_length, "model_input_names": ["input_ids", "attention_mask"]}
+        return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **inputs, **spaced)
+
+
+@torch.no_grad()
+def give_first_token_the_position(model: PreTrainedModel, place: int) -> None:
+    first = model.config.pad_token_id + 1
+    rows = model.base_model.embeddings.position_embeddings.weight[first : first + place + 1]
+    rows.copy_(rows.roll(1, 0))
