@@ -8,6 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
+from trainer_scripts import Predictor
+
 STORED = Path(__file__).parent / "stored"
 
 
@@ -60,3 +62,13 @@ def test_a_stored_list_of_contents_proves_a_checkpoint_whole_and_ours(cli, store
     outcome = cli("pretrain", "blocks", "--from", "source", "--out", "listed", *flags)
     assert outcome.code == 0 and "Resuming from" in outcome.err
     assert [path.name for path in Path("listed").glob("checkpoint-*")] == ["checkpoint-4"]
+
+
+def test_a_stored_few_shot_model_keeps_its_template_and_windows(cli, stored):
+    shutil.copytree(STORED / "version-2", "second")
+    flags = ["--task", "classify", "--train", "tasks/classify.jsonl", "--few-shot", "--windows", "--epochs", 1]
+    outcome = cli("finetune", "source", *flags, "--out", "second/model", "--json")
+    expected = json.loads(Path("second/expected.json").read_text())
+    assert "already finished" in outcome.err and outcome.json["template"] == expected["template"]
+    [found] = Predictor.from_pretrained("second/model").predict([expected["text"]])
+    assert not found.truncated and found.probability == pytest.approx(expected["probability"], abs=1e-4)

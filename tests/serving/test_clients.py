@@ -40,6 +40,14 @@ def test_predict_gives_every_label_best_first(served, tuned, kind):
     assert raw[0]["score"] == pytest.approx(expected(TEXTS[0], function_to_apply="none")[0][0]["score"], abs=1e-4)
 
 
+def test_a_model_with_a_template_and_windows_gives_its_predictions(served, base, tmp_path):
+    finetune(base, task="classify", train=classify_rows(12), out=tmp_path, few_shot=True, windows=True, epochs=1)
+    [wanted] = Predictor.from_pretrained(tmp_path).predict([text := " ".join(TEXTS)])
+    best = served(tmp_path).get("/predict", {"inputs": text})[0]
+    assert best == {"label": wanted.label, "score": pytest.approx(wanted.probability, abs=1e-5)}
+    assert served(tmp_path).get("/tokenize", {"inputs": "The"})[0][0]["text"] == "<mask>"
+
+
 def test_rerank_orders_the_predicted_numbers(served, reranker):
     wanted = Predictor.from_pretrained(reranker).predict([("Who?", text) for text in TEXTS])
     body = {"query": "Who?", "texts": TEXTS, "truncate": True}
