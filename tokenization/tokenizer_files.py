@@ -51,6 +51,8 @@ def check_folder_or_hub_name(name: str) -> None:
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
+    settings = folder / TOKENIZER_MARKER  # Transformers 4 knows the generic class only by its older name.
+    settings.write_bytes(settings.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
     if isinstance(tokenizer.backend_tokenizer.model, BPE):
         tokenizer.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt, for older tools.
 
