@@ -24,7 +24,9 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     options, chance = parser.parse_args(), random.Random(0)
     words = options.prose.read_text(encoding="utf-8").split()
-    longest = round(options.tokens * 5000 / len(load_tokenizer(options.model).tokenize(" ".join(words[:5000]))))
+    longest = round(
+        options.tokens * 5000 / len(load_tokenizer(options.model).tokenize(" ".join(words[:5000]), verbose=False))
+    )
 
     def row(number: int, length: int, source: list[str]) -> dict[str, str]:
         start, label = chance.randrange(len(source) - length), list(VERBS)[number % 2]

@@ -167,6 +167,10 @@ def test_processes_of_datasets_get_copies(classifier, base):
         ({"train": [*classify_rows(9), {"text": "Unlabelled."}]}, "`train`, position 9"),
         ({"train": 7}, "`train` is of type int"),
         ({"train": pd.DataFrame()}, "`train`"),
+        ({"out": None}, "`out` is of type NoneType"),
+        ({"label": ["a", "b", "a"]}, "names of columns"),
+        ({"learning_rate": "1e-4"}, "of type str"),
+        ({"eval_dataset": []}, "Did you mean `eval`"),
         ({"precision": "int8"}, "`precision` is 'int8'"),
     ],
 )
@@ -189,3 +193,22 @@ def test_settings_that_exclude_each_other_are_refused(corpus, base, tmp_path):
 def test_a_text_in_place_of_a_list_is_explained(classifier):
     with pytest.raises(InputError, match="put it in a list"):
         classifier.predict("A fine film.")
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(cli, base, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.csv", classify_rows(20))
+    trainer_scripts.export(base, to="roberta", out="~/base")
+    pretrain("~/rows.csv", start_from="~/base", tokenizer="~/base", steps=1, out="~/adapted")
+    finetune("~/adapted", task="classify", train="~/rows.csv", epochs=1, out="~/tuned")
+    assert len(Predictor.from_pretrained("~/tuned").predict("~/rows.csv")) == 20
+    assert cli("predict", "~/tuned", "~/rows.csv", "--out=~/out.csv").code == 0
+    assert (tmp_path / "out.csv").exists() and not (tmp_path / "~").exists()
+
+
+def test_rows_that_may_be_mistakes_get_a_warning(classifier, base, caplog):
+    assert classifier.predict([pd.NA, {"text": pd.NA}, ("The old miller", "moves")])[:2] == [None, None]
+    assert "2 row(s) have no text" in caplog.text and "trained on single texts" in caplog.text
+    with pytest.raises(InputError, match="one string at a time"):
+        MaskedLM.from_pretrained(base).fill(["The <mask>."])

@@ -46,8 +46,19 @@ def setting(name: str, value: Any) -> Any:
     if name == "label_words" and isinstance(value, Mapping):
         return [f"{label}={word}" for label, word in value.items()]
     if name in ("label", "choices", "targets", "label_words"):
+        if name == "label" and not isinstance(value, str | int) and len(set(map(str, value))) < len(value):
+            raise InputError("`label` takes the names of columns, each once. Put the labels themselves in the rows.")
         return [str(value)] if isinstance(value, str | int) else list(map(str, value))
-    return str(value) if isinstance(value, os.PathLike) or name in ("text", "text_pair") else value
+    if name in ("start_from", "tokenizer"):
+        return place(name, value)
+    return str(value) if name in ("text", "text_pair") else value
+
+
+def place(name: str, value: Place) -> str:
+    """A path or a Hub name. No shell has expanded its ~ in Python, or after --out=."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"`{name}` is of type {type(value).__name__}. Give a path.")
+    return os.path.expanduser(value)  # noqa: PTH111 (Path would drop the ./ that tells a folder from a Hub name)
 
 
 def gathered(kind: type[Settings], arguments: Mapping[str, Any]) -> Settings:

@@ -119,7 +119,7 @@ def not_found(table: Table, flag: str, cause: str) -> InputError:
     if table.form == "text":
         return InputError(f"{table.source} {cause}. It has plain lines: give a table or JSON Lines instead.")
     numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
-    what = "each one's name" if flag == "`choices`" else "a name"
+    what = "their names" if flag == "`choices`" else "one of these names"
     return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} {what}{numbers}.")
 
 

@@ -40,7 +40,7 @@ def items_in(rows: Rows, name: str) -> list[Any]:
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     if isinstance(rows, bytes) or not isinstance(rows, Iterable):
         raise InputError(f"`{name}` is of type {type(rows).__name__}. Give a path, a list, a DataFrame or a Dataset.")
-    return list(rows)
+    return [item if isinstance(item, tuple | Mapping) else _plain(item) for item in rows]
 
 
 def as_row(item: Any, position: int, name: str) -> Row:
@@ -59,6 +59,8 @@ def is_instance(value: object, library: str, kind: str) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if value is getattr(sys.modules.get("pandas"), "NA", None):
+        return None
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

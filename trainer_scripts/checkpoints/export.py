@@ -1,7 +1,6 @@
 """Writing a model in a form that needs nothing of ours."""
 
 import importlib.util
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..isolation import quiet
 from ..results import Result
-from ..settings import Place, setting
+from ..settings import Place, place, setting
 from .loading import load_model
 from .saving import MODEL_MARKER, plain_config, save_model
 from .sentence_modules import copy_modules
@@ -32,7 +31,7 @@ class Exported(Result):
 @quiet()
 def export(model: Place, *, to: str, out: Place) -> Exported:
     """Write a model into a new folder, as a plain "roberta" checkpoint or as "onnx"."""
-    name, folder = os.fspath(model), Path(out).expanduser()
+    name, folder = place("model", model), Path(place("out", out))
     if setting("to", to) == "onnx":
         return _to_onnx(name, folder)
     with new_folder(folder, MODEL_MARKER) as staging:

@@ -1,7 +1,6 @@
 """Our outputs, loss and gradients against stock Transformers', in fp32."""
 
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ from tokenization.tokenizer_files import load_tokenizer
 from ..hardware import choose_device
 from ..isolation import own_random_numbers, quiet
 from ..results import UNPRINTED, Result, aligned
-from ..settings import Place
+from ..settings import Place, place
 from .loading import load_model, saved_head
 from .saving import plain_config
 from .verify_texts import PASSAGE, SENTENCES
@@ -67,7 +66,7 @@ class Verification(Result):
 def verify(model: Place = OFFICIAL_NAMES[0], *, device: str | None = None) -> Verification:
     """Compare every layer, the logits, the loss and the gradients with stock's. A mismatch raises nothing."""
     with quiet(), own_random_numbers(), torch.enable_grad():
-        return _verified(os.fspath(model), choose_device(device))
+        return _verified(place("model", model), choose_device(device))
 
 
 def _verified(name: str, device: torch.device) -> Verification:

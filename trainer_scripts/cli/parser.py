@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from ..settings import CHOICES, LOWEST, SEEDS, SHORTEST_TASK_INPUT
+from ..settings import CHOICES, LOWEST, SEEDS, SHORTEST_TASK_INPUT, place
 
 MODEL_HELP = "a folder or a Hub name"
 CORPUS_HELP = "files, folders, quoted globs or a Hub data set (owner/name[:configuration])"
@@ -39,6 +39,10 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def path(text: str) -> Path:
+    return Path(place("out", text))
+
+
 def port(text: str) -> int:
     if at_least(0)(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text} is too large. Use a number up to 65535")
@@ -65,7 +69,7 @@ def build_parser() -> Parser:
         return sub
 
     sub = command("quickstart", "Pretrain a tiny model on Python's own documentation, offline.")
-    sub.add_argument("--out", type=Path, default=Path("quickstart-model"), metavar="DIR", help="default: %(default)s")
+    sub.add_argument("--out", type=path, default=Path("quickstart-model"), metavar="DIR", help="default: %(default)s")
 
     sub = command("tokenizer", "Train a byte-level BPE tokenizer, or extend one.")
     _add_corpus(sub)
@@ -95,13 +99,13 @@ def build_parser() -> Parser:
     sub = command("predict", "Add a fine-tuned model's predictions to each row.")
     _add_rows(sub, TEXTS_HELP, "--text-pair", "--choices")
     formats = "a new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file (default: JSON Lines on standard output)"
-    sub.add_argument("--out", type=Path, metavar="FILE", help=formats)
+    sub.add_argument("--out", type=path, metavar="FILE", help=formats)
     sub.add_argument("--probabilities", action="store_true", help="add one for each label")
     _add_windows(sub)
 
     sub = command("embed", "Write a vector for each text.")
     _add_rows(sub, TEXTS_HELP)
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE.npy", help="a new file")
+    sub.add_argument("--out", type=path, required=True, metavar="FILE.npy", help="a new file")
     sub.add_argument(
         "--pooling", choices=CHOICES["pooling"], help="all tokens, or <s> (default: the model's own, or mean)"
     )
@@ -135,13 +139,13 @@ def build_parser() -> Parser:
     sub = command("export", "Write a model as a plain roberta checkpoint or as ONNX.")
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("--to", required=True, choices=CHOICES["to"])
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    sub.add_argument("--out", type=path, required=True, metavar="DIR", help="a new or empty folder")
     return parser
 
 
 def _add_corpus(sub: Parser, more_help: str = "") -> None:
     sub.add_argument("corpus", nargs="+", metavar="CORPUS", help=CORPUS_HELP + more_help)
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the result goes")
+    sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the result goes")
     reading = sub.add_argument_group("reading a corpus")
     reading.add_argument("--text", metavar="COLUMN", help="a table's text column: its name, or its number from 1")
     reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
@@ -201,7 +205,7 @@ def _add_finetuning(sub: Parser) -> None:
     sub.add_argument("--task", required=True, choices=CHOICES["task"])
     sub.add_argument("--train", required=True, metavar="FILE", help=FILE_HELP)
     sub.add_argument("--eval", metavar="FILE", help="picks the best epoch (default: a tenth of --train is held out)")
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the model goes")
+    sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the model goes")
     sub.add_argument("--epochs", type=at_least(1), metavar="N", help="default: 2 to 10, by the size of data and model")
     sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="examples a step (default: 16)")
     sub.add_argument(

@@ -1,6 +1,5 @@
 """The `finetune` function."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
 from ..runs.options import Execution, check_fields
-from ..settings import Place, gathered
+from ..settings import Place, gathered, place
 from .data import LabelledRows
 from .model import check_can_use_lora
 from .plan import FinetuneSettings
@@ -64,4 +63,4 @@ def finetune(
     )
     scored = None if eval is None else located(eval, "eval")
     rows = LabelledRows(located(train, "train"), scored, gathered(Columns, given), encoding)
-    return FinetuningRun(os.fspath(model), rows, settings, execution).carry_out()
+    return FinetuningRun(place("model", model), rows, settings, execution).carry_out()

@@ -55,10 +55,10 @@ def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
             raise InputError(f"`label_words` has {pair!r}. Write LABEL=WORD, for the labels {listed(labels)}.")
         given[label_key(label)].append(word.strip())
     names = (re.sub(r"[_/\s]+|(?<=[a-z])(?=[A-Z])", " ", label).lower().strip() for label in labels)
-    return [
-        words or ([] if MEANINGLESS.fullmatch(name) else [name])
-        for words, name in zip(given.values(), names, strict=True)
-    ]
+    if len(spelt := [tuple(words) for words in given.values() if words]) > len(set(spelt)):
+        raise InputError("`label_words` gives two labels the same word. Give each its own.")
+    named = zip(given.values(), names, strict=True)
+    return [words or ([] if MEANINGLESS.fullmatch(name) else [name]) for words, name in named]
 
 
 def best_reading(

@@ -18,7 +18,7 @@ class Finetuned(Result):
     label_words: dict[str, str] | None = field(default=None, repr=False)
     train_examples: int
     train_truncated: int
-    best_epoch: float
+    best_epoch: float | None = None
     epochs: float
     seed: int
     out: str

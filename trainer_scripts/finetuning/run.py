@@ -85,7 +85,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         if plan.few_shot and scores:
             own["accuracy_interval"] = accuracy_interval(scores)
         save_model(model, training.tokenizer, staging, plan.save_as)
-        record.steps, own["best_epoch"] = training.steps, round(step / training.epoch_steps, 2)
+        record.steps = training.steps
+        own["best_epoch"] = None if plan.few_shot else round(step / training.epoch_steps, 2)
         results = {"task": plan.task, **scores, **own, **(record.chosen or {})}
         result = Finetuned.of_json({**results, "out": str(self.folder.path)})
         write_finetuning_card(staging, self.origin, training, described | (record.chosen or {}), result, history)

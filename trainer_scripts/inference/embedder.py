@@ -21,7 +21,7 @@ from ..tasks.encoding import TextEncoder
 from ..tasks.reader import SingleTexts, WholeTexts
 from ..tasks.task import CONFIG_FIELD, Encoded
 from .batching import CHUNK_ROWS, Batch, in_chunks, run_encoded
-from .loaded import Loaded, warn_of_truncation
+from .loaded import Loaded, warn_of_blanks, warn_of_truncation
 
 
 class Embedder(Loaded):
@@ -57,6 +57,7 @@ class Embedder(Loaded):
         """Row i belongs to row i of `rows`: a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
         windows = windows or self.windows
         inputs = (WholeTexts if windows else SingleTexts)().all_inputs(rows, Columns(setting("text", text)), encoding)
+        warn_of_blanks(inputs)
         parts, truncated = [], 0
         for chunk in in_chunks(inputs or [None], CHUNK_ROWS, "Embedding"):  # With no row, the width is still needed.
             encoded = [self.encode(texts, windows) for texts in chunk]

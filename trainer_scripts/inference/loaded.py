@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,7 +13,7 @@ from tokenization.errors import InputError
 from ..checkpoints.loading import load_model
 from ..hardware import choose_device
 from ..isolation import quiet
-from ..settings import Place, setting
+from ..settings import Place, place, setting
 from ..tasks.encoding import TextEncoder
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ class Loaded:
 
     def __init__(self, model: Place, device: str | None = None, precision: str | None = None, **options: Any) -> None:
         """Checks all that it can without the weights, which are loaded when they are first needed."""
-        self.name, self.precision = os.fspath(model), setting("precision", precision) or "fp32"
+        self.name, self.precision = place("model", model), setting("precision", precision) or "fp32"
         self._options = {"device": device, "precision": precision, **options}
         self.device = choose_device(device or ("cpu" if precision == "int8" else None))
         try:
@@ -64,6 +63,11 @@ class Loaded:
 
 def _loaded_again(kind: type[Loaded], name: str, options: dict[str, Any], _version: list[int]) -> Loaded:
     return kind.from_pretrained(name, **options)
+
+
+def warn_of_blanks(inputs: list[Any]) -> None:
+    if blank := [position for position, texts in enumerate(inputs) if texts is None]:
+        log.warning(f"{len(blank):,} row(s) have no text, the first at position {blank[0]}. They keep their place.")
 
 
 def warn_of_truncation(truncated: int, total: int, encoder: TextEncoder, windows_would_help: bool) -> None:

@@ -161,6 +161,8 @@ class MaskedLM(Loaded):
 
 
 def _valid(text: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"The text is of type {type(text).__name__}. Masks are filled in one string at a time.")
     if without_half_pairs(text) != text:
         raise InputError("The text is not valid UTF-8. Check your terminal's encoding.")
     return text

@@ -1,5 +1,6 @@
 """A fine-tuned model's predictions and scores."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,9 @@ from ..tasks.registry import load_task
 from ..tasks.task import Prediction, Task
 from .batching import CHUNK_ROWS, in_chunks, run_encoded
 from .evaluation import Evaluation, score_examples
-from .loaded import Loaded, warn_of_truncation
+from .loaded import Loaded, warn_of_blanks, warn_of_truncation
+
+log = logging.getLogger(__name__)
 
 
 class Predictor(Loaded):
@@ -43,7 +46,11 @@ class Predictor(Loaded):
         """A prediction for each row, or None if it has no text. In a list, a row is a text, a pair or a mapping."""
         task, flags = self.task.with_windows(windows), gathered(Columns, locals())
         check_request(task, flags, probabilities)
-        chunks = in_chunks(task.all_inputs(rows, flags, encoding), CHUNK_ROWS, "Predicting")
+        warn_of_blanks(inputs := task.all_inputs(rows, flags, encoding))
+        takes_singles = task.long_texts == "pooled" and not task.is_foreign and not task.needs_pairs()
+        if takes_singles and any(texts and texts[1:] for texts in inputs):
+            log.warning("this model was trained on single texts, and is given pairs. A tuple is read as two texts.")
+        chunks = in_chunks(inputs, CHUNK_ROWS, "Predicting")
         found = [prediction for chunk in chunks for prediction in self.predict_inputs(task, chunk, probabilities)]
         warn_of_truncation(sum(x.truncated for x in found if x), len(found), task.encoder, task.could_take_windows)
         return found

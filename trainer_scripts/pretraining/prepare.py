@@ -1,7 +1,6 @@
 """From a corpus to a tokenizer, and to blocks."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from tokenization.tokenizer_files import TOKENIZER_MARKER, load_tokenizer, save_
 
 from ..isolation import quiet
 from ..results import Result
-from ..settings import Place, gathered, setting
+from ..settings import Place, gathered, place, setting
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +68,8 @@ def train_tokenizer(
     document: str | None = None,
 ) -> TokenizerReport:
     """Learn a byte-level BPE tokenizer into a new folder, or `extend` one and keep its ids."""
-    reading, folder = gathered(Reading, locals()), Path(out).expanduser()
-    base = load_tokenizer(os.fspath(extend)) if extend else None
+    reading, folder = gathered(Reading, locals()), Path(place("out", out))
+    base = load_tokenizer(place("extend", extend)) if extend else None
     usual_size = len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE
     bpe.check_vocab_size(size := setting("vocab_size", vocab_size) or usual_size, base)
     sources = find_corpus(corpus_arguments(corpus), reading.text)
@@ -94,7 +93,11 @@ def prepare(
     document: str | None = None,
 ) -> PreparedReport:
     """Tokenize a corpus and pack it into blocks, in a new folder that `pretrain` takes."""
-    reading, folder, loaded = gathered(Reading, locals()), Path(out).expanduser(), load_tokenizer(os.fspath(tokenizer))
+    reading, folder, loaded = (
+        gathered(Reading, locals()),
+        Path(place("out", out)),
+        load_tokenizer(place("tokenizer", tokenizer)),
+    )
     length, layout = setting("max_length", max_length) or 512, setting("packing", packing or "full")
     sources = find_corpus(corpus_arguments(corpus), reading.text)
     with new_folder(folder, PREPARED_RECORD) as staging, opened(sources, reading, staging) as (read, scratch):

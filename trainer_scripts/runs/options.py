@@ -16,7 +16,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from tokenization.errors import InputError, first_line
 
 from ..hardware import choose_device, has_bf16
-from ..settings import Place
+from ..settings import Place, place
 
 _FIXED_ORDER = "the order of the data follows from `seed` alone"
 _RESUMING = "it would break resuming"
@@ -35,6 +35,7 @@ REFUSED = {
     "remove_unused_columns": "the data has no unused columns",
     "average_tokens_across_devices": "the loss is always the mean over the whole step",
 }
+MEANT = {"lr": "learning_rate", "train_dataset": "train", "eval_dataset": "eval"}
 
 # These change how a run is carried out or watched, but not what it computes. They may differ on resuming.
 FREE_PREFIXES = (
@@ -66,7 +67,7 @@ class Execution:
         hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu", "bf16": bf16}
         if chosen.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             hardware["ddp_backend"] = "gloo"
-        return cls(Path(out).expanduser(), device, push_to_hub, hardware | given)
+        return cls(Path(place("out", out)), device, push_to_hub, hardware | given)
 
 
 def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
@@ -75,7 +76,7 @@ def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
         if name in REFUSED:
             raise InputError(f"`{name}` cannot be set here: {REFUSED[name]}.")
         if name not in known:
-            similar = difflib.get_close_matches("learning_rate" if name == "lr" else name, [*known, *own_names], 1, 0.8)
+            similar = difflib.get_close_matches(MEANT.get(name, name), [*known, *own_names], 1, 0.8)
             guess = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
             raise InputError(f"`{name}` is neither a setting of ours nor a field of TrainingArguments. {guess}")
         is_number = isinstance(value, int | float)
@@ -83,7 +84,9 @@ def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
         if is_count and not (is_number and value > 0):
             raise InputError(f"`{name}` is {value!r}. Give a number above zero.")
         is_rate = name.startswith(("learning_rate", "weight_decay", "adam_", "warmup_"))
-        if is_rate and not (is_number and 0 <= value < (1 if name.startswith("adam_") else math.inf)):
+        if is_rate and not is_number:
+            raise InputError(f"`{name}` is {value!r}, of type {type(value).__name__}. Give a number.")
+        if is_rate and not (0 <= value < (1 if name.startswith("adam_") else math.inf)):
             raise InputError(f"`{name}` is {value!r}, which is out of range. Leave it out to get the recipe's value.")
 
 

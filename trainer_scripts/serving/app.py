@@ -132,6 +132,6 @@ def _as_refusal(error: Exception, path: str, served: str) -> Refusal:
     if isinstance(error, NotFiniteError):
         return Refusal(424, "The model gives NaN or infinity for this input. Its weights may be damaged.")
     if isinstance(error, InputError):
-        return Refusal(422, str(error).replace("`rows`", "inputs"))
+        return Refusal(422, str(error))
     log.error(f"A request failed with {type(error).__name__}.")  # Its message may quote the text.
     return Refusal(424, f"Inference failed with {type(error).__name__}.")

@@ -1,6 +1,7 @@
 """What a model answers, in the shapes that clients expect. Each method plans a `Work`, on the model's thread."""
 
 import base64
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.json_rows import without_half_pairs
 
@@ -20,6 +22,7 @@ from ..inference.evaluation import Outputs
 from ..inference.loaded import Loaded
 from ..inference.masked_lm import Candidate, MaskedLM
 from ..inference.predictor import Predictor
+from ..settings import place
 from ..tasks.classify import Classify
 from ..tasks.regress import Regress
 from ..tasks.task import Encoded
@@ -32,7 +35,7 @@ SQUASHINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.soft
 
 
 def service_for(name: str, device: str | None, precision: str | None, windows: bool = False) -> "Service":
-    head = saved_head(load_config(name))
+    head = saved_head(load_config(name := place("model", name)))
     if head not in ("Model", "ForMaskedLM"):
         return Predicting(Predictor(name, device, precision, windows))
     embedder = Embedder(name, device, precision, windows=windows)
@@ -140,13 +143,15 @@ class Filling(Embedding):
     def infer(self, request: requests.Infer) -> Work:
         model, text, asked = self.loaded, request.inputs, request.parameters or requests.Parameters()
         mask = model.tokenizer.mask_token
-        if not (request.parameters or (isinstance(text, str) and mask in text)):
+        if isinstance(text, dict) or not (request.parameters or (isinstance(text, str) and mask in text)):
             return super().infer(request)
-        if not isinstance(text, str):
-            raise Refusal(422, f"Masks are filled in one text at a time. Send a text with {mask}.")
+        if not isinstance(text, str) or mask not in text:
+            raise Refusal(422, f"This model is not fine-tuned: it embeds, and fills masks. Send one text with {mask}.")
+        if (asked.top_k or 0) > MOST_CANDIDATES:
+            raise Refusal(413, f"A mask gets {MOST_CANDIDATES} candidates at most. Lower top_k.")
 
         def answer(outputs: Outputs) -> Any:
-            top = min(asked.top_k or len(asked.targets) or 5, MOST_CANDIDATES)
+            top = asked.top_k or len(asked.targets) or 5
             masks = (
                 model.ranked(text, ids, asked.targets) if asked.targets else model.likeliest(ids, outputs[0][0], top)
             )
@@ -221,7 +226,11 @@ class Predicting(Service):
     def _work(self, rows: list[Any], may_truncate: bool | None, answer: Callable[[Any, Any, Outputs], Any]) -> Work:
         if self.task.long_texts == "covered" or self.task.remembered.windows:
             check_characters(sum(map(_characters, rows)))
-        _check_filled(inputs := self.task.all_inputs(rows, Columns()))
+        try:
+            _check_filled(inputs := self.task.all_inputs(rows, Columns()))
+        except InputError as error:  # Its remedy is a keyword, which a client cannot give.
+            cause, example = str(error).split(". ")[0], json.dumps(self.examples["/"])
+            raise Refusal(422, f"{cause.replace('`rows`', 'inputs')}. This model takes, at /: {example}") from None
         if self.task.name == "choice":
             check_count(sum(len(choices) for _, choices in inputs), "choices")
         self.check_fit(encoded := list(map(self.task.encode, inputs)), may_truncate)

@@ -70,7 +70,7 @@ class Reader:
         table = self.open_table(argument, reading, flags, purpose)
         columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
         if len(set(columns.names())) < len(columns.names()):
-            raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Check the flags.")
+            raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Name two columns.")
         return table, columns
 
     def all_inputs(self, rows: Rows, flags: Columns, encoding: str | None = None) -> list[Any]:
