@@ -4,12 +4,13 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+from transformers.utils import TransformersKwargs
 
 from .batch import Batch
 from .capabilities import is_hooked, is_tracing
@@ -18,6 +19,11 @@ from .layout import Layout
 from .padding import first_states
 from .records import Records
 from .shapes import Shapes, explain_flat_shapes, keeps_stock_shapes, lay_out, stock_mask
+
+if TYPE_CHECKING:
+    Options = Any
+else:  # Transformers reads from this annotation what a model takes, such as `output_attentions`.
+    Options = Unpack[TransformersKwargs]
 
 
 def option(config: PreTrainedConfig, name: str, options: Mapping[str, Any]) -> Any:

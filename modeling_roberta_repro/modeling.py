@@ -8,7 +8,7 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,12 @@ from transformers.modeling_outputs import (
     SequenceClassifierOutput,
     TokenClassifierOutput,
 )
-from transformers.utils import ModelOutput, TransformersKwargs
+from transformers.utils import ModelOutput
 
 from .batch import Batch, Inputs, Read
 from .capabilities import is_hooked
 from .configuration import RobertaReproConfig, check_config
-from .encoding import encode, option, read_first, shapes_for
+from .encoding import Options, encode, option, read_first, shapes_for
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import logger, refuse_decoding
@@ -181,7 +181,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         encoder_attention_mask: Tensor | None = None,
         cache: None = None,
         use_cache: bool | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> BaseModelOutputWithPoolingAndCrossAttentions:
         crossed = {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
         refuse_decoding({**kwargs, **crossed, "cache": cache})
@@ -229,7 +229,7 @@ class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> MaskedLMOutput:
         refuse_decoding(
             {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
@@ -273,7 +273,7 @@ class RobertaReproForSequenceClassification(RobertaReproPreTrainedModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> SequenceClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         shapes, count = shapes_for(self, self.classifier), kwargs.get("num_items_in_batch")
@@ -307,7 +307,7 @@ class RobertaReproForTokenClassification(RobertaReproPreTrainedModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> TokenClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch, count = self._survey(inputs, kwargs, labels, by_token=True), kwargs.get("num_items_in_batch")
@@ -340,7 +340,7 @@ class RobertaReproForQuestionAnswering(RobertaReproPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         start_positions: Tensor | None = None,
         end_positions: Tensor | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> QuestionAnsweringModelOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch = self._survey(inputs, kwargs, None)
@@ -378,7 +378,7 @@ class RobertaReproForMultipleChoice(RobertaReproPreTrainedModel):
         labels: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: Options,
     ) -> MultipleChoiceModelOutput:
         if input_ids is not None and input_ids.ndim != 3:
             raise ValueError(

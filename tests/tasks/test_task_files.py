@@ -175,7 +175,12 @@ def test_ways_to_name_a_choice(read, labels):
         ("classify", "a.csv", "text,label\na,x\n,y\n", "line 3: lacks its text"),
         ("classify", "a.csv", "text,label\na,x\nb,X\n", "line 2 to the end, there is only one class"),
         ("classify", "a.csv", "text,label\n", "has no rows"),
-        ("classify", "a.csv", "good film,x\nbad film,y\n", "'good film', 'x'. Give --text a name, or its number"),
+        (
+            "classify",
+            "a.csv",
+            "good film,x\nbad film,y\n",
+            "'good film', 'x'. Give --text one of these names, or its number",
+        ),
         ("classify", "a.csv", "text,a,b\nt,x,y\n", "'text', 'a', 'b'. Give --label"),
         ("classify", "a.csv", "text,label\na,b,c\n", "line 2: has 3 fields"),
         ("classify", "a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b", "label": NaN}', "line 2: has no label"),
