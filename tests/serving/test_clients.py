@@ -120,7 +120,9 @@ def test_the_examples_in_the_docs_work_and_other_routes_name_them(served, rerank
         assert json.dumps(server.get(path, example | {"truncate": True}))
     for path in {"/predict", "/rerank", "/embed", "/v1/embeddings"} - set(posts):
         status, error = server.ask(path, {"inputs": "Text."})
-        assert (status, error["error_type"]) == (424, "Backend") and all(route in error["error"] for route in posts)
+        assert (status, error["error_type"]) == (424, "Backend") and all(
+            route in str(error["error"]) for route in posts
+        )
 
 
 def test_info_and_metrics_are_text_embeddings_inferences(served):

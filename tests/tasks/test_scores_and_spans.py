@@ -92,7 +92,7 @@ def test_texts_are_cut_to_fit_and_control_tokens_stay_text(encoder, text, pair):
     ids, truncated = encoder.fitted(text, pair)
     whole = encoder.joined(encoder.encode(text).ids, pair and encoder.encode(pair).ids)
     assert len(ids) == min(len(whole), 32) and truncated == (len(whole) > 32)
-    assert (ids.count(encoder.start), ids.count(encoder.end)) == (1, 3 if pair else 1)
+    assert (ids.count(0), ids.count(2)) == (1, 3 if pair else 1)
 
 
 @given(st.text(max_size=40))
