@@ -248,7 +248,8 @@ class RobertaReproForMaskedLM(RobertaReproPreTrainedModel):
         if sparse and targets is not None and batch.host_labels is not None:
             return MaskedLMOutput(loss=target_loss(self.lm_head, rows, targets, count, batch.host_labels), **extras)
         logits = self.lm_head(rows)
-        loss = None if targets is None else class_loss(logits.flatten(0, -2), targets, count, batch.host_labels)
+        flat = logits if logits.ndim == 2 else logits.flatten(0, -2)
+        loss = None if targets is None else class_loss(flat, targets, count, batch.host_labels)
         output = MaskedLMOutput(loss=loss, logits=None if sparse else scored.scatter(logits), **extras)
         return self._returned(output, kwargs)
 

@@ -118,7 +118,7 @@ def test_products_of_any_shape_order_and_type(native, shape, transposed, types, 
 def test_checkpointing_draws_the_same_dropout_again(native, reentrant):
     model = our_model("ForMaskedLM", **DROPOUT)
     expected = step(model)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(step(model), expected, **CLOSE)
 
 
