@@ -12,7 +12,7 @@ def test_the_notebook_runs_and_shows_its_results(tmp_path):
     notebook = nbformat.read(Path(glue.__file__).with_name("text_to_predictions.ipynb"), 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace("steps=600", "steps=5").replace("epochs=6", "max_steps=2")
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}, transport="ipc").execute()
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
     assert all(word in shown for word in ("masked_loss", "majority_baseline", "probability"))
