@@ -69,10 +69,7 @@ class Embedder(Loaded):
     def encode(self, inputs: list[str] | None, windows: bool = False) -> Encoded:
         text = self.modules.prompt + (inputs[0] if inputs else "")
         text = text.lower() if self.modules.lower_case else text
-        if windows or self.windows:
-            return Encoded(*self.encoder.covered(text))
-        ids, truncated = self.encoder.fitted(text)
-        return Encoded([ids], truncated)
+        return Encoded(*self.encoder.sequences(text, whole=windows or self.windows))
 
     def vectors(
         self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None

@@ -37,9 +37,12 @@ class Predict(Truncating):
     raw_scores: bool = False
 
     @property
+    def is_batch(self) -> bool:
+        return isinstance(self.inputs, list) and all(isinstance(item, list) for item in self.inputs)
+
+    @property
     def batch(self) -> list[Any]:
-        is_batch = isinstance(self.inputs, list) and all(isinstance(item, list) for item in self.inputs)
-        return listed(self.inputs) if is_batch else [listed(self.inputs)]
+        return listed(self.inputs) if self.is_batch else [listed(self.inputs)]
 
 
 class Rerank(Truncating):

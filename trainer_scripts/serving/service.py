@@ -29,7 +29,6 @@ from ..tasks.task import Encoded
 from . import requests
 from .batcher import Work
 from .limits import MOST_CANDIDATES, Refusal, check_characters, check_count
-from .requests import listed
 
 SQUASHINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.softmax(0), "sigmoid": torch.sigmoid}
 
@@ -52,7 +51,7 @@ class Service:
         raise NotImplementedError
 
     def tokenize(self, request: requests.Tokenize) -> Work:
-        check_characters(sum(map(len, texts := listed(request.inputs))))
+        check_characters(sum(map(len, texts := request.batch)))
         return Work(lambda _: [self._tokens(text, request.add_special_tokens) for text in texts])
 
     def check_fit(self, encoded: Sequence[Encoded], may_truncate: bool | None) -> None:
@@ -65,8 +64,8 @@ class Service:
         encoding, tokens, seen, size = self.encoder.encode(text), [], 0, 0
         for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             seen, size = start, size + len(text[seen:start].encode()) - len(text[start:seen].encode())
-            place = {"start": size, "stop": size + len(text[start:stop].encode())}
-            tokens.append({"id": number, "text": text[start:stop], "special": False, **place})
+            span = {"start": size, "stop": size + len(text[start:stop].encode())}
+            tokens.append({"id": number, "text": text[start:stop], "special": False, **span})
         special, named = {"special": True, "start": None, "stop": None}, self.encoder.backend.id_to_token
         before, after = ([{"id": n, "text": named(n), **special} for n in ids] for ids in self.encoder.around_one)
         return [*before, *tokens, *after] if with_special else tokens
@@ -84,9 +83,9 @@ class Embedding(Service):
         return {"embedding": {"pooling": "+".join(self.embedder.modules.poolings)}}
 
     def infer(self, request: requests.Infer) -> Work:
-        if not all(isinstance(text, str) for text in listed(request.inputs)):
+        if not all(isinstance(text, str) for text in request.batch):
             raise Refusal(422, "This model embeds texts. Send a text, or a list of them.")
-        texts = list(map(without_half_pairs, listed(request.inputs)))
+        texts = list(map(without_half_pairs, request.batch))
         return self._vectors(texts, request, _may_truncate(request), lambda vectors, _: vectors.tolist())
 
     def embed(self, request: requests.Embed) -> Work:
@@ -101,7 +100,7 @@ class Embedding(Service):
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "data": data, "model": self.name, "usage": usage}
 
-        return self._vectors(listed(request.input), request, request.truncate, answer)
+        return self._vectors(request.batch, request, request.truncate, answer)
 
     def _vectors(
         self,
@@ -195,7 +194,7 @@ class Predicting(Service):
     def predict(self, request: requests.Predict) -> Work:
         def answer(_: Any, __: Any, outputs: Outputs) -> Any:
             found = [self._labels(rows, "none" if request.raw_scores else None) for rows in outputs]
-            return found if request.batch is request.inputs else found[0]
+            return found if request.is_batch else found[0]
 
         return self._work([tuple(x) if x[1:] else x[0] for x in request.batch], request.truncate, answer)
 
@@ -221,7 +220,7 @@ class Predicting(Service):
             found = [_as_the_hub_spells(x.as_json(), asked) for x in map(task.decode, inputs, encoded, outputs)]
             return found if isinstance(request.inputs, list) else found[0]
 
-        return self._work(listed(request.inputs), _may_truncate(request), answer)
+        return self._work(request.batch, _may_truncate(request), answer)
 
     def _work(self, rows: list[Any], may_truncate: bool | None, answer: Callable[[Any, Any, Outputs], Any]) -> Work:
         if self.task.long_texts == "covered" or self.task.remembered.windows:

@@ -52,6 +52,13 @@ class TextEncoder:
         ids = self.joined(first[: kept - len(last)] + last, None if pair is None else second[: room - kept])
         return ids, len(first) + len(second) > room
 
+    def sequences(self, *texts: str, whole: bool) -> tuple[list[list[int]], bool]:
+        """Windows over the `whole` of the texts, or else as much as fits one. And whether they were cut."""
+        if whole:
+            return self.covered(*texts)
+        ids, is_cut = self.fitted(*texts)
+        return [ids], is_cut
+
     def covered(self, *texts: str) -> tuple[list[list[int]], bool]:
         """Windows over a text or the longer of a pair, and whether the shorter had to be cut to half a window."""
         parts, room = [list(self.encode(text).ids) for text in texts], self.room(len(texts) > 1)

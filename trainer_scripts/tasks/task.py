@@ -117,10 +117,7 @@ class Task(Reader, ABC):
         """Set each example's target, and return the task that knows their labels."""
 
     def encode(self, inputs: Any) -> Encoded:
-        if self.remembered.windows:
-            return Encoded(*self.encoder.covered(*inputs))
-        ids, truncated = self.encoder.fitted(*inputs)
-        return Encoded([ids], truncated)
+        return Encoded(*self.encoder.sequences(*inputs, whole=self.remembered.windows))
 
     def with_windows(self, wanted: bool = True) -> Self:
         if wanted and self.long_texts == "cut":
