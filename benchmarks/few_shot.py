@@ -16,9 +16,14 @@ from trainer_scripts.cli.process import keep_freed_memory
 METHODS = ("few-shot", "plain", "setfit")
 # With the settings of its paper (Tunstall et al., 2022). Its default, every pair of rows, is far slower.
 SETFIT = """
-import json, sys, time
+import contextlib, json, sys, time
 import datasets, setfit
-name, rows, scored, seed = json.load(sys.stdin)
+name, rows, scored, seed, on_ours = json.load(sys.stdin)
+if on_ours:
+    from modeling_roberta_repro import use_for_roberta
+    from trainer_scripts.cli.process import keep_freed_memory
+    keep_freed_memory()
+    (stack := contextlib.ExitStack()).enter_context(use_for_roberta())
 started = time.perf_counter()
 model = setfit.SetFitModel.from_pretrained(name)
 settings = setfit.TrainingArguments(batch_size=16, num_iterations=20, seed=seed, save_strategy="no", report_to="none")
@@ -39,7 +44,7 @@ def trial(options: argparse.Namespace, method: str, rows: pd.DataFrame, scored: 
     """The accuracy, and the seconds spent in training."""
     with tempfile.TemporaryDirectory() as out:
         if method == "setfit":
-            given = json.dumps([options.model, rows.to_dict("list"), scored.to_dict("list"), seed])
+            given = json.dumps([options.model, rows.to_dict("list"), scored.to_dict("list"), seed, options.on_ours])
             printed = subprocess.check_output([options.setfit.absolute(), "-c", SETFIT], input=given.encode(), cwd=out)
             return list(json.loads(printed.splitlines()[-1]))
         started = time.perf_counter()
@@ -58,6 +63,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--setfit", type=Path, metavar="PYTHON", help="an interpreter that has setfit")
+    parser.add_argument("--on-ours", action="store_true", help="run SetFit on our model class, which is faster")
     options = parser.parse_args()
     keep_freed_memory()
     train, scored = read(options.train, options.names), read(options.test, options.names)

@@ -50,7 +50,7 @@ def test_the_listed_choices_are_those_that_exist():
     assert [tuple(CHOICES[name]) for name in ("packing", "masking")] == list(map(typing.get_args, (Packing, Masking)))
 
 
-@pytest.mark.parametrize("command", ["tokenizer", "prepare", "pretrain", "finetune", "export", "verify"])
+@pytest.mark.parametrize("command", ["tokenizer", "prepare", "pretrain", "finetune", "shrink", "export", "verify"])
 def test_a_commands_flags_are_its_functions_keywords(command):
     function = getattr(trainer_scripts, command.replace("tokenizer", "train_tokenizer"))
     flags = {action.dest for action in build_parser().commands[command]._actions} - {"help", "json"}

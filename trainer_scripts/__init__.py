@@ -14,14 +14,16 @@ if TYPE_CHECKING:
     from .inference.predictor import Predictor
     from .pretraining.api import pretrain
     from .pretraining.prepare import prepare, train_tokenizer
+    from .shrinking.api import shrink
 
-__all__ = ["train_tokenizer", "prepare", "pretrain", "finetune", "export", "verify"]
+__all__ = ["train_tokenizer", "prepare", "pretrain", "finetune", "shrink", "export", "verify"]
 __all__ += ["Predictor", "Embedder", "MaskedLM", "InputError"]
 _HOMES = {
     "train_tokenizer": "pretraining.prepare",
     "prepare": "pretraining.prepare",
     "pretrain": "pretraining.api",
     "finetune": "finetuning.api",
+    "shrink": "shrinking.api",
     "export": "checkpoints.export",
     "verify": "checkpoints.verify",
     "Predictor": "inference.predictor",

@@ -24,7 +24,7 @@ CHOICES = {
     "pooling": ["mean", "first"],
     "to": ["roberta", "onnx"],
 }
-LOWEST = dict.fromkeys(["steps", "epochs", "batch_size", "vocab_size", "save_every", "top"], 1)
+LOWEST = dict.fromkeys(["steps", "epochs", "batch_size", "vocab_size", "save_every", "top", "layers"], 1)
 LOWEST |= {"seed": 0, "max_length": 6}  # <s>, </s> and the four bytes that one character may need.
 SHORTEST_TASK_INPUT, SEEDS = 16, 2**32
 

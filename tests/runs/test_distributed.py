@@ -72,3 +72,12 @@ def test_fine_tuning_makes_one_update_however_a_batch_is_divided(cli, runs, tmp_
     done = in_two_processes(*command, "--out", tmp_path / "two", "--per_device_train_batch_size", 3)
     assert json.loads(done.stdout)["examples"] == cli(*command, "--out", tmp_path / "one").json["examples"]
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")), atol=1e-6, rtol=1e-5)
+
+
+def test_shrinking_makes_one_update_however_a_batch_is_divided(cli, tuned, tmp_path):
+    command = ["shrink", *tuned("tag")[:2], *FLAGS[FLAGS.index("--steps") : FLAGS.index("--save-every")]]
+    command += FLAGS[FLAGS.index("--precision") :]
+    done = in_two_processes(*command, "--out", tmp_path / "two")
+    alone = cli(*command, "--out", tmp_path / "one", "--per_device_train_batch_size", 7)
+    assert json.loads(done.stdout)["agreement"] == alone.json["agreement"]
+    assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")), atol=1e-6, rtol=1e-5)

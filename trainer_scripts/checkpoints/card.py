@@ -41,9 +41,13 @@ def draw_curve(folder: Path, history: list[dict[str, Any]], scores: list[str], a
     return f"![Loss by step]({CURVE_FILE})"
 
 
-def usage_example(name: str, model_type: str, imports: str, code: str) -> str:
+def usage_example(name: str, model_type: str, imports: str, code: str, library: str = "transformers") -> str:
     plugin = "" if model_type == "roberta" else PLUGIN
-    return f"{plugin}from transformers import {imports}\n\n{model_line(name)}\n{code}"
+    return f"{plugin}from {library} import {imports}\n\n{model_line(name)}\n{code}"
+
+
+def fill_mask_example(name: str, model_type: str) -> str:
+    return usage_example(name, model_type, "pipeline", 'print(pipeline("fill-mask", model=name)("This is a <mask>."))')
 
 
 def model_line(name: str) -> str:

@@ -15,7 +15,7 @@ from ..results import Result
 from ..settings import Place, place, setting
 from .loading import load_model
 from .saving import MODEL_MARKER, plain_config, save_model
-from .sentence_modules import copy_modules
+from .sentence_modules import copy_modules, keep_score_activation
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ def export(model: Place, *, to: str, out: Place) -> Exported:
     if setting("to", to) == "onnx":
         return _to_onnx(name, folder)
     with new_folder(folder, MODEL_MARKER) as staging:
-        save_model(load_model(name), load_tokenizer(name), staging, "roberta")
+        keep_score_activation(name, (loaded := load_model(name)).config)
+        save_model(loaded, load_tokenizer(name), staging, "roberta")
         copy_modules(name, staging)
     return Exported("roberta", str(folder))
 
@@ -48,7 +49,7 @@ def _to_onnx(name: str, out: Path) -> Exported:
     with new_folder(out, GRAPH_FILE) as staging:
         model, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer(name)
         checked = export_and_check(model, staging / GRAPH_FILE)
-        config = plain_config(model.config)
+        keep_score_activation(name, config := plain_config(model.config))
         config.architectures = [type(model).__name__.replace("Repro", "")]
         config.save_pretrained(staging)
         copy_modules(name, staging)

@@ -85,6 +85,12 @@ def score_activation(name: str, config: PreTrainedConfig) -> Step | None:
     return torch.sigmoid if name.startswith("cross-encoder/") or own.get("model_type") == "CrossEncoder" else None
 
 
+def keep_score_activation(name: str, config: PreTrainedConfig) -> None:
+    """For a copy under another name, where only its own name says that the model is a cross-encoder."""
+    if config.num_labels == 1 and score_activation(name, config) is torch.sigmoid:
+        config.sentence_transformers = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+
+
 def copy_modules(name: str, folder: Path) -> None:
     files = [MODULES, OWN_SETTINGS, *ENCODER_SETTINGS]
     for path in filter(None, (module["path"] for module in _listed(name))):

@@ -58,7 +58,8 @@ def upload(repository: str, folder: Path, files: list[str], fields: dict[str, An
     api = HfApi(token=fields.get("hub_token"))
     try:
         name = check_can_upload(repository, fields)
-        contents: dict[str, Path | bytes] = {file: folder / file for file in files if (folder / file).exists()}
+        paths = [path for file in files for path in (folder / file, *(folder / file).glob("*")) if path.is_file()]
+        contents: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths}
         if CARD_FILE in contents:
             # The card's example loads a local folder. On the Hub it should load the repository.
             card = (folder / CARD_FILE).read_text(encoding="utf-8")

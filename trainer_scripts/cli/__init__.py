@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     options, others = parser.parse_known_args(arguments)
     keywords = vars(options)
     command, console = keywords.pop("command"), Console(parser, keywords.pop("json"))
-    if others and command not in ("pretrain", "finetune"):
+    if others and command not in ("pretrain", "finetune", "shrink"):
         parser.error(f"{command} does not take {' '.join(others)}")
     try:
         use_huge_pages()

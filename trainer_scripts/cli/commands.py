@@ -9,11 +9,11 @@ from torch import distributed
 import trainer_scripts as api
 from tokenization.errors import InputError
 
+from ..checkpoints.card import fill_mask_example
 from ..checkpoints.loading import load_config, saved_head
 from ..checkpoints.upload import UploadFailed
 from ..hardware import choose_device, why_no_compiled_kernels
 from ..isolation import quiet
-from ..pretraining.card import fill_mask_example
 from ..runs.run import BEFORE_TRAINING
 from ..tasks.registry import load_task
 from .console import Console
@@ -67,6 +67,12 @@ def _finetune(console: Console, **keywords: Any) -> None:
     console.show(result, f"{lead}:\n\n{command}\n\nOr in Python:\n\n{code}")
 
 
+def _shrink(console: Console, **keywords: Any) -> None:
+    result = api.shrink(**keywords)
+    lead = "Mind the warnings above. To try it as it is" if result.doubts() else "Serve it"
+    console.show(result, f"{lead}:\n\nroberta-repro serve {shlex.quote(result.out)}")
+
+
 def _evaluate(console: Console, model: str, file: str, device: str, precision: str, **columns: Any) -> None:
     console.show(unloaded(api.Predictor, model, device, precision).evaluate(file, **columns))
 
@@ -96,6 +102,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "prepare": _prepare,
     "pretrain": _pretrain,
     "finetune": _finetune,
+    "shrink": _shrink,
     "evaluate": _evaluate,
     "predict": predict_rows,
     "embed": embed_rows,

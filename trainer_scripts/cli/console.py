@@ -17,7 +17,7 @@ from ..results import Result
 from .parser import Parser
 
 LOGGERS = ("trainer_scripts", "tokenization")
-POSITIONAL = {"model": "MODEL", "corpus": "CORPUS"}
+POSITIONAL = {"model": "MODEL", "corpus": "CORPUS", "texts": "TEXTS"}
 
 
 class Console(logging.Handler):

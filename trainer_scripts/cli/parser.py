@@ -92,6 +92,9 @@ def build_parser() -> Parser:
     summary = "Train a model for a task on labelled rows. Run it again to resume."
     _add_finetuning(command("finetune", summary, epilog=TRAINER_HELP))
 
+    summary = "Make a smaller model that gives the same answers, from unlabelled text. Run it again to resume."
+    _add_shrinking(command("shrink", summary, epilog=TRAINER_HELP))
+
     sub = command("evaluate", "Score a fine-tuned model on labelled rows.")
     _add_rows(sub, FILE_HELP, "--text-pair", "--choices", "--label")
     _add_windows(sub)
@@ -182,10 +185,7 @@ def _add_pretraining(sub: Parser) -> None:
     vocabulary.add_argument("--tokenizer", metavar="T", help="use this tokenizer instead of training one")
     vocabulary.add_argument("--vocab-size", type=at_least(1), metavar="N", help="default: the recipe's")
     sub.add_argument("--recipe", choices=CHOICES["recipe"], help="default: fast")
-    budget = sub.add_mutually_exclusive_group()
-    budget.add_argument("--steps", type=at_least(1), metavar="N", help="optimizer steps")
-    budget.add_argument("--minutes", type=minutes, metavar="M", help="training time (default for fast: up to 10)")
-    sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="sequences a step, over all processes")
+    _add_budget(sub, "default for fast: up to 10")
     _add_packing(sub, "the recipe's")
     sub.add_argument("--masking", choices=CHOICES["masking"], help="default: token")
     sub.add_argument("--save-every", type=at_least(1), metavar="N", help="in steps (default: every ten minutes)")
@@ -193,9 +193,16 @@ def _add_pretraining(sub: Parser) -> None:
     _add_training(sub)
 
 
-def _add_training(sub: Parser) -> None:
+def _add_budget(sub: Parser, default_minutes: str) -> None:
+    budget = sub.add_mutually_exclusive_group()
+    budget.add_argument("--steps", type=at_least(1), metavar="N", help="optimizer steps")
+    budget.add_argument("--minutes", type=minutes, metavar="M", help=f"training time ({default_minutes})")
+    sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="sequences a step, over all processes")
+
+
+def _add_training(sub: Parser, default_type: str = "roberta-repro") -> None:
     sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
-    sub.add_argument("--save-as", choices=CHOICES["save_as"], help="model type (default: roberta-repro)")
+    sub.add_argument("--save-as", choices=CHOICES["save_as"], help=f"model type (default: {default_type})")
     sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
     _add_hardware(sub, "fp32", "bf16", default="bf16 where the hardware has it")
 
@@ -223,6 +230,18 @@ def _add_finetuning(sub: Parser) -> None:
     few.add_argument("--label-words", nargs="+", metavar="LABEL=WORD", help="default: the labels' own names")
     _add_columns(sub, "--text-pair", "--choices", "--label")
     _add_training(sub)
+
+
+def _add_shrinking(sub: Parser) -> None:
+    sub.add_argument("model", metavar="MODEL", help=f"the teacher: {MODEL_HELP}")
+    sub.add_argument("texts", metavar="TEXTS", help="a text on each line, a table, a folder of those or a Hub data set")
+    sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the student goes")
+    sub.add_argument("--layers", type=at_least(1), metavar="N", help="default: half. With all, nothing is trained")
+    sub.add_argument("--trim-vocabulary", action="store_true", help="drop the pieces that the texts never use")
+    sub.add_argument("--eval", metavar="FILE", help="labelled rows to score both on; for an embedder, scored pairs")
+    _add_budget(sub, "default: up to 30")
+    _add_columns(sub, "--text-pair", "--choices", "--label")
+    _add_training(sub, "the teacher's")
 
 
 def _add_rows(sub: Parser, file_help: str, *column_flags: str) -> None:

@@ -1,4 +1,4 @@
-"""The flags that `pretrain` and `finetune` pass through to `TrainingArguments`."""
+"""The flags that the training commands pass through to `TrainingArguments`."""
 
 import argparse
 import difflib
@@ -15,6 +15,7 @@ from .parser import build_parser
 STRAY_WORD = {
     "pretrain": "If it is part of the corpus, name it before the flags.",
     "finetune": "If it is one more label column, repeat --label before it.",
+    "shrink": "If it is one more file of texts, put them all in a folder and name that.",
 }
 
 

@@ -20,11 +20,10 @@ from ..runs.processes import Processes
 from ..runs.progress import Progress
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
+from ..tasks.metrics import TASK_SCORES
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
 from .windows import pool_windows
-
-SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
 
 
 def best_entry(history: History, chosen_by: str) -> dict[str, Any] | None:
@@ -52,7 +51,7 @@ class Finetuning:
         if task.remembered.windows:
             pool_windows(model, task, rows_that_fit(model, plan.max_length, device))
         if plan.chosen_by != task.chosen_by and data.scored:
-            known = [name for name in score_examples(model, task, data.scored[:2]) if name in SCORES]
+            known = [name for name in score_examples(model, task, data.scored[:2]) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
@@ -121,7 +120,7 @@ class _Trainer(GuardedTrainer):
             raise self.safeguards.diverged(step) from None
         finally:
             run.model.forward = training_forward
-        metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in SCORES})
+        metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in TASK_SCORES})
         # Kept with the checkpoint, so that the best epoch need not be scored again.
         self.state.log_history[-1]["scores"] = scores
         if best := best_entry(self.state.log_history, run.plan.chosen_by):

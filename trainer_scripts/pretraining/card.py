@@ -5,10 +5,10 @@ from typing import Any
 
 from ..checkpoints.card import (
     draw_curve,
+    fill_mask_example,
     markdown_table,
     markdown_text,
     public_name,
-    usage_example,
     use_section,
     write_card,
 )
@@ -17,10 +17,6 @@ from .plan import Plan
 
 MEASURES = """`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
 token frequencies alone score there, so the gap between them is what the model gains from context."""
-
-
-def fill_mask_example(name: str, model_type: str) -> str:
-    return usage_example(name, model_type, "pipeline", 'print(pipeline("fill-mask", model=name)("This is a <mask>."))')
 
 
 def write_pretraining_card(

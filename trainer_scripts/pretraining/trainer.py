@@ -12,15 +12,11 @@ from .validation import HeldOut
 
 
 class PretrainingTrainer(GuardedTrainer):
-    def __init__(self, held_out: HeldOut, scheduled_steps: int, **options: Any) -> None:
+    def __init__(self, held_out: HeldOut, **options: Any) -> None:
         super().__init__(eval_dataset=held_out.rows, **options)
-        self.held_out, self.scheduled_steps = held_out, scheduled_steps
+        self.held_out = held_out
         self.tokens: Tensor | int = 0
         self.seconds = 0.0
-
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Under `minutes`, `max_steps` is only a limit."""
-        return super().create_scheduler(self.scheduled_steps, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         self.step_started = time.perf_counter()

@@ -10,6 +10,7 @@ from transformers import TrainerState, TrainingArguments
 from modeling_roberta_repro.masking import Masker
 from tokenization.corpus.prepared import Prepared
 
+from ..runs.clock import MOST_STEPS, Clock, is_clocked
 from ..runs.division import divide, rows_that_fit
 from ..runs.folder import RunFolder, step_of
 from ..runs.options import in_steps
@@ -17,7 +18,6 @@ from ..runs.order import TrainingSteps
 from ..runs.processes import Processes
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import guarded_arguments, stored_state
-from .clock import Clock, is_clocked
 from .data import MaskedBlocks, RowPadder
 from .model import starting_model, trained_length
 from .plan import Plan
@@ -29,7 +29,6 @@ from .validation import HeldOut
 
 KEPT_CHECKPOINTS = 2
 NEVER = 2**62
-MOST_STEPS = 2**32
 
 
 class Training:

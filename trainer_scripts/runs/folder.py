@@ -1,4 +1,4 @@
-"""The layout of the `out` folder of `pretrain` and `finetune`."""
+"""The layout of the `out` folder of a run."""
 
 import logging
 import re

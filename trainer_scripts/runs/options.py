@@ -30,7 +30,7 @@ REFUSED = {
     **dict.fromkeys(["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], _OWN_UPLOAD),
     **dict.fromkeys(["fsdp", "deepspeed", "parallelism_config"], _SHARDING),
     "auto_find_batch_size": "the micro-batch is worked out, and `per_device_train_batch_size` lowers it",
-    "load_best_model_at_end": "pretrain always keeps the last step, and finetune the best epoch",
+    "load_best_model_at_end": "finetune always keeps the best epoch, and the others the last step",
     "greater_is_better": "which way a score is better is known",
     "remove_unused_columns": "the data has no unused columns",
     "average_tokens_across_devices": "the loss is always the mean over the whole step",

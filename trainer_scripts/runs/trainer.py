@@ -23,8 +23,11 @@ class GuardedTrainer(Trainer):
     control: TrainerControl
     gradients_are_grouped = False
 
-    def __init__(self, safeguards: Safeguards, passes_a_step: float, **options: Any) -> None:
+    def __init__(
+        self, safeguards: Safeguards, passes_a_step: float, scheduled_steps: int | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
+        self.scheduled_steps = scheduled_steps
         self.safeguards, self.processes, self.passes_a_step = safeguards, safeguards.processes, passes_a_step
         self.add_callback(safeguards)
         self.remove_callback(PrinterCallback)
@@ -52,6 +55,10 @@ class GuardedTrainer(Trainer):
             stop.signal = safeguards.received_signal or signal.SIGTERM
             raise stop
         return list(self.state.log_history)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Under `minutes`, `max_steps` is only a limit."""
+        return super().create_scheduler(self.scheduled_steps or num_training_steps, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)

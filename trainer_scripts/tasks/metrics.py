@@ -12,6 +12,7 @@ from scipy import stats
 from sklearn import metrics
 
 Scores = dict[str, Any]
+TASK_SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
 
 
 def majority_share(labels: Sequence[Hashable]) -> float:

@@ -53,8 +53,10 @@ class Reader:
 
     remembered: Remembered = field(default_factory=Remembered)
 
-    def open(self, argument: str | Table, flags: Columns, encoding: str | None, purpose: str) -> tuple[Table, Columns]:
-        """The table and its columns, for the purpose "train", "evaluate" or "predict"."""
+    def open(
+        self, argument: str | Table, flags: Columns, encoding: str | None, purpose: str, split: str | None = None
+    ) -> tuple[Table, Columns]:
+        """The table and its columns, for the purpose "train", "evaluate" or "predict". It sets the usual `split`."""
         if purpose != "predict" and argument in STANDARD_INPUT:
             raise InputError("Labelled rows cannot come from standard input. Save them to a file.")
         usual = [*self.text_names, *self.pair_names, *self.label_names]
@@ -65,7 +67,7 @@ class Reader:
             encoding,
             is_header=lambda cells: self._is_header(cells, known, flags if by_number else None),
             by_number=lambda cells: by_number or (not flags.text and self._is_like_training_rows(cells)),
-            splits=SPLITS[purpose],
+            splits=SPLITS[split or purpose],
         )
         table = self.open_table(argument, reading, flags, purpose)
         columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
@@ -73,11 +75,13 @@ class Reader:
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Name two columns.")
         return table, columns
 
-    def all_inputs(self, rows: Rows, flags: Columns, encoding: str | None = None) -> list[Any]:
+    def all_inputs(
+        self, rows: Rows, flags: Columns, encoding: str | None = None, split: str | None = None
+    ) -> list[Any]:
         if isinstance(rows, str | os.PathLike) or (is_instance(rows, "datasets", "Dataset") and len(rows)):
             if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_sheet(rows)[0]):
                 raise InputError(f"{rows[:60]!r} is no file. If it is a text, put it in a list.")
-            table, columns = self.open(located(rows, "rows"), flags, encoding, "predict")
+            table, columns = self.open(located(rows, "rows"), flags, encoding, "predict", split)
             return [self.inputs(row, columns) for row in table.rows()]
         items, inputs = items_in(rows, "rows"), []
         if mappings := [item for item in items if isinstance(item, Mapping)]:

@@ -8,9 +8,10 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..runs.processes import Processes
+from .processes import Processes
 
 RECENT_STEPS = 15
+MOST_STEPS = 2**32
 KEY = "Clock"  # In a checkpoint's `trainer_state.json`, under "stateful_callbacks".
 
 

@@ -1,0 +1,192 @@
+import json
+import signal
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from support.task_files import classify_rows, parts, write_rows
+
+from trainer_scripts import Embedder, Predictor, export, shrink
+from trainer_scripts.shrinking import teacher, texts, training
+from trainer_scripts.shrinking.data import Lessons
+
+KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
+SENTENCES = [" ".join(row) for row in parts(300)]
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def teachers_inputs(monkeypatch):
+    seen, run = Counter(), teacher.Teacher._run
+    monkeypatch.setattr(teacher.Teacher, "_run", lambda self, ids: seen.update(map(tuple, ids)) or run(self, ids))
+    return seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind):
+    model, file, _ = tuned(kind)
+    flags = ["--eval", file, "--steps", 80, "--trim-vocabulary", "--json"]
+    result = cli("shrink", model, file, "--out", tmp_path, *flags).json
+    large, small = result["teacher"], result["student"]
+    assert list(result) == [
+        "task",
+        "teacher",
+        "student",
+        "agreement",
+        "held_out_texts",
+        "unseen_share",
+        "steps",
+        "seed",
+        "out",
+    ]
+    assert list(small) == ["layers", "vocab_size", "parameters", "megabytes", "texts_per_second", "scores"]
+    assert small["layers"] == large["layers"] // 2 and result["agreement"] > 0.8
+    main = next(iter(large["scores"]))
+    assert small["scores"][main] > large["scores"][main] - 0.1
+    for folder, side in [(model, large), (tmp_path, small)]:
+        assert side["scores"].items() <= cli("evaluate", folder, file, "--json").json.items()
+        assert side["megabytes"] == pytest.approx(len(weights(folder)) / 1e6, abs=0.02)
+    before, after = (json.loads((folder / "config.json").read_text()) for folder in (model, tmp_path))
+    assert {name for name in before if before[name] != after[name]} <= {"num_hidden_layers", "vocab_size"}
+    assert "| agreement |" in ModelCard.load(tmp_path / "README.md").text and not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_language_model_learns_from_a_folder_and_exports(base, corpus, tmp_path):
+    brief, longer = (shrink(base, corpus, out=tmp_path / str(steps), steps=steps) for steps in (1, 60))
+    assert longer.task == "fill-mask" and longer.agreement > max(brief.agreement, 0.7)
+    export(longer.out, to="roberta", out=tmp_path / "plain")
+    stock = transformers.RobertaForMaskedLM.from_pretrained(tmp_path / "plain", output_loading_info=True)
+    assert stock[0].config.num_hidden_layers == 1 and not stock[1]["missing_keys"]
+
+
+def test_an_embedder_keeps_its_modules_and_is_scored_on_pairs(base, tmp_path):
+    encoder = modules.Transformer(export(base, to="roberta", out=tmp_path / "plain").out)
+    width = encoder.get_embedding_dimension()
+    layout = [encoder, modules.Pooling(width), modules.Dense(width, 16), modules.Normalize()]
+    SentenceTransformer(modules=layout).save(str(tmp_path / "teacher"))
+    rows = list(zip(parts(100), parts(100, seed=1), strict=True))
+    pairs = [{"sentence1": " ".join(a), "sentence2": " ".join(b), "score": len(set(a) & set(b))} for a, b in rows]
+    result = shrink(tmp_path / "teacher", pairs, out=tmp_path / "student", steps=100, eval=pairs)
+    assert result.task == "embed" and result.agreement > 0.9
+    assert result.student.scores["spearman"] > 0.9 * result.teacher.scores["spearman"] > 0.2
+    theirs = SentenceTransformer(result.out).encode(SENTENCES[:5])
+    assert theirs.shape == (5, 16)
+    np.testing.assert_allclose(Embedder.from_pretrained(result.out).embed(SENTENCES[:5]), theirs, atol=1e-5)
+
+
+def test_no_text_goes_through_the_teacher_twice(tuned, tmp_path, teachers_inputs, monkeypatch):
+    model, distinct = tuned("classify")[0], sorted(set(SENTENCES))
+    shrink(model, distinct, out=tmp_path / "kept", steps=12)
+    assert len(teachers_inputs) == len(distinct) and set(teachers_inputs.values()) == {1}
+    monkeypatch.setattr(teacher, "MEMORY_SHARE", 0)
+    shrink(model, distinct, out=tmp_path / "not kept", steps=12)
+    assert max(teachers_inputs.values()) > 3
+    kept, not_kept = (load_file(tmp_path / name / "model.safetensors") for name in ("kept", "not kept"))
+    torch.testing.assert_close(kept, not_kept, atol=1e-4, rtol=0)
+
+
+@given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 3))
+def test_a_pass_has_every_sequence_and_each_keeps_its_place(count, batch_size, seed):
+    lessons = Lessons([np.array([n]) for n in range(count)], batch_size, seed, None)
+    size = lessons.pass_steps * batch_size
+    first, second = (
+        {(item % batch_size, lessons[item]["lesson"].number) for item in range(start, start + size)}
+        for start in (0, size)
+    )
+    assert first == second and {number for _, number in first} == set(range(count))
+
+
+@pytest.mark.parametrize("kind", ["classify", "fill-mask"])
+def test_an_interrupted_run_resumes_to_the_same_weights(cli, base, corpus, tuned, tmp_path, monkeypatch, kind):
+    command = ["shrink", *(tuned(kind)[:2] if kind == "classify" else (base, corpus)), "--steps", 9, "--json", "--out"]
+    whole, step = cli(*command, tmp_path / "whole").json, training._Trainer.training_step
+
+    def interrupted(self, *arguments):
+        if self.state.global_step == 4:
+            signal.raise_signal(signal.SIGINT)
+        return step(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training._Trainer, "training_step", interrupted)
+        assert cli(*command, tmp_path / "out").code == 130
+    cli(*command, tmp_path / "out", "--seed", 1).refused("--seed was 0 by default and is now 1")
+    resumed = cli(*command, tmp_path / "out")
+    assert "checkpoint-5" in resumed.err and resumed.json["agreement"] == whole["agreement"]
+    assert weights(tmp_path / "out") == weights(tmp_path / "whole")
+
+
+def test_a_finished_run_is_scored_on_other_rows_without_training(cli, tuned, tmp_path):
+    model, file, _ = tuned("classify")
+    command = ["shrink", model, file, "--minutes", 0.005, "--out", tmp_path / "out"]
+    first, before = cli(*command, "--json").json, weights(tmp_path / "out")
+    again = cli(*command, "--eval", file)
+    assert "scores" not in first["student"] and first["steps"] >= 2 and weights(tmp_path / "out") == before
+    assert "already finished" in again.err and "\naccuracy " in again.out and " teacher " in again.out
+    other = write_rows(tmp_path / "other.csv", classify_rows(50, seed=3))
+    cli(*command[:2], other, *command[3:]).refused("TEXTS are others")
+
+
+def test_any_holder_of_the_texts_gives_one_model_and_labels_play_no_part(tuned, tmp_path):
+    (lines := tmp_path / "lines.txt").write_text("\r\n\r\n".join(SENTENCES), encoding="utf-8-sig")
+    holders = [SENTENCES, lines, pd.DataFrame({"text": SENTENCES, "label": "wrong"})]
+    for number, holder in enumerate(holders):
+        shrink(tuned("classify")[0], holder, out=tmp_path / str(number), steps=3)
+    assert len({weights(tmp_path / str(number)) for number in range(3)}) == 1
+
+
+def test_a_poor_student_gets_a_plain_warning(cli, tuned, tmp_path):
+    model, file, _ = tuned("classify")
+    outcome = cli("shrink", model, file, "--eval", file, "--steps", 4, "--learning_rate", 1, "--out", tmp_path)
+    assert "much worse than its teacher" in outcome.err and "matthews falls from" in outcome.err
+    assert "Mind the warnings" in outcome.err + outcome.out and "much worse" in (tmp_path / "README.md").read_text()
+
+
+def test_a_student_is_stored_in_its_teachers_type_and_precision(tuned, tmp_path):
+    export(tuned("classify")[0], to="roberta", out=(plain := tmp_path / "plain"))
+    transformers.RobertaForSequenceClassification.from_pretrained(plain).bfloat16().save_pretrained(plain)
+    result = shrink(plain, SENTENCES, out=tmp_path / "out", steps=30, precision="bf16")
+    config = transformers.AutoConfig.from_pretrained(result.out)
+    assert (config.model_type, config.dtype) == ("roberta", torch.bfloat16) and result.agreement > 0.8
+    assert Predictor.from_pretrained(result.out).predict(SENTENCES[:1])[0].label in ("moves", "makes", "stays")
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--layers 3", "has only 2"),
+        ("--layers 2", "nothing would change"),
+        ("--layers 2 --trim-vocabulary --steps 4", "nothing is trained"),
+        ("--steps 2 --max_steps 2", "only one of"),
+        ("--eval absent.csv", "absent.csv: no such file"),
+        ("--text body", "'body'"),
+        ("--choices a b", "--choices has no meaning"),
+        ("more.txt", "in a folder"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(cli, tuned, tmp_path, flags, phrase):
+    cli("shrink", *tuned("classify")[:2], "--out", tmp_path / "out", *flags.split()).refused(phrase)
+    assert not (tmp_path / "out").exists()
+
+
+def test_texts_that_cannot_serve_are_refused(cli, base, corpus, tuned, tmp_path, monkeypatch):
+    model, file, _ = tuned("classify")
+    (few := tmp_path / "few.txt").write_text("The same.\n" * 50)
+    out = ["--out", tmp_path / "out"]
+    cli("shrink", model, few, *out).refused("few.txt gives 1 different texts")
+    cli("shrink", model, "-", *out).refused("standard input")
+    cli("shrink", base, corpus, "--eval", file, *out).refused("no task to score")
+    cli("shrink", model, file, "--out", model).refused("already holds files")
+    monkeypatch.setattr(texts, "LARGEST", 1000)
+    cli("shrink", base, corpus, *out).refused("Give a sample")

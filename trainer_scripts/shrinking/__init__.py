@@ -1,0 +1,1 @@
+"""`shrink`: a smaller model that gives the answers of a larger one."""

@@ -1,0 +1,164 @@
+"""A shrinking run, from the texts to the table of teacher and student."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tokenization.folders import scratch_beside
+from tokenization.tokenizer_files import load_tokenizer
+from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
+
+from ..checkpoints.loading import load_config, weights_digest
+from ..checkpoints.saving import save_model
+from ..checkpoints.sentence_modules import copy_modules, keep_score_activation
+from ..results import rounded
+from ..runs.folder import step_of
+from ..runs.options import Execution
+from ..runs.record import RunRecord
+from ..runs.run import Run
+from ..runs.trainer import History
+from .card import write_shrinking_card
+from .comparison import compare
+from .plan import ShrinkingPlan, ShrinkSettings, make_plan, requested_settings
+from .results import Measured, Shrunk
+from .student import layers_to_keep, ready_to_learn, restore, whole_model, with_layers
+from .subjects import Subject, subject_of
+from .texts import GivenRows, read_texts
+from .training import Distilling
+from .vocabulary import check_can_trim, trim_model, unseen_share, used_ids
+
+log = logging.getLogger(__name__)
+
+Record = RunRecord[ShrinkingPlan]
+
+
+class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
+    record_name, plan_class, keeps_checkpoints = "shrink.json", ShrinkingPlan, False
+
+    def __init__(self, model: str, rows: GivenRows, settings: ShrinkSettings, execution: Execution) -> None:
+        super().__init__(execution)
+        self.origin, self.rows, self.settings = model, rows, settings
+
+    def set_up(self) -> Record:
+        settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
+        layers = settings.depth(self.origin, self.config.num_hidden_layers, self.fields)
+        self.teacher = teacher = self._subject(self.origin)
+        teacher.check_columns(rows.columns)
+        self.scored = [] if rows.eval is None else teacher.labelled(rows.eval, rows.columns, rows.encoding)
+        self.texts = read_texts(teacher, rows)
+        if settings.trim_vocabulary:
+            check_can_be_trimmed(load_tokenizer(self.origin))
+            check_can_trim(self.texts, rows.name)
+        kept = layers_to_keep(teacher, self.config.num_hidden_layers, layers)
+        digest = weights_digest(whole_model(teacher).state_dict())
+        model_type = PreTrainedConfig.get_config_dict(self.origin)[0].get("model_type", "")
+        plan = make_plan(settings, self.fields, self.texts, self.config, kept, digest, model_type, self.processes.count)
+        request = RunRecord(requested_settings(settings, self.fields, plan), plan)
+        return self.processes.on_first(lambda: self.resumed(request) or request)
+
+    def train(self, record: Record, checkpoint: Path | None) -> History:
+        plan, depth = record.plan, self.config.num_hidden_layers
+        self.begin(record, checkpoint, self._describe(plan))
+        if plan.steps == 0:
+            return []
+        if plan.trim_vocabulary and not self.settings.layers:
+            log.info(f"To trim the vocabulary alone, which needs no training, give `layers` {depth}.")
+        self.ready_memory()
+        student = ready_to_learn(with_layers(whole_model(self.teacher), plan.kept_layers)).to(self.hardware.device)
+        teacher = self._subject(self.origin, "bf16" if self.hardware.bf16 else "fp32")
+        return Distilling(plan, self.texts, teacher, student, self.processes).train(
+            checkpoint, self.folder, self.fields
+        )
+
+    def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
+        plan, model = record.plan, whole_model(self.teacher)
+        sizes, record.steps = [self._size(model)], 0
+        with_layers(model, plan.kept_layers)
+        if plan.steps != 0:
+            restore(model, last := self.folder.checkpoints()[-1])
+            record.steps = step_of(last)
+        self._write(model, plan, staging)
+        sizes.append(self._size(model))
+        del model
+        subjects = self.teacher, self._subject(str(staging))
+        rates, agreement, least = compare(*subjects, self.texts.held_out)
+        teacher, student = (
+            Measured(**size, texts_per_second=round(rate, 2), scores=self._scores(subject))
+            for size, rate, subject in zip(sizes, rates, subjects, strict=True)
+        )
+        result = Shrunk(
+            task=self.teacher.kind,
+            teacher=teacher,
+            student=student,
+            agreement=rounded(agreement),
+            least_agreement=least,
+            held_out_texts=len(self.texts.held_out),
+            unseen_share=rounded(unseen_share(self.texts)) if plan.trim_vocabulary else None,
+            steps=record.steps,
+            seed=plan.seed,
+            out=str(self.folder.path),
+        )
+        write_shrinking_card(staging, self.teacher, plan, self._describe(plan), result, history)
+        stored = {name: value for name, value in asdict(result).items() if name not in ("out", "hub")}
+        return stored | {"eval": self._eval_digest()}
+
+    def result(self, record: Record, results: dict[str, Any]) -> Shrunk:
+        stored, out = dict(results), str(self.folder.path)
+        is_scored, result = stored.pop("eval") == self._eval_digest(), Shrunk.of_stored(stored, out)
+        if self.scored and not is_scored:  # They change no weight, so a finished run may be given others.
+            teacher = replace(result.teacher, scores=self._scores(self.teacher))
+            student = replace(result.student, scores=self._scores(self._subject(out)))
+            result = replace(result, teacher=teacher, student=student)
+        for doubt in result.doubts():
+            log.warning(doubt)
+        return result
+
+    def _write(self, model: PreTrainedModel, plan: ShrinkingPlan, staging: Path) -> None:
+        tokenizer = load_tokenizer(self.origin)
+        keep_score_activation(self.origin, model.config)
+        with scratch_beside(staging) as scratch:
+            if plan.trim_vocabulary:
+                kept = needed_ids(tokenizer, used_ids(self.teacher, tokenizer, self.texts))
+                tokenizer = trimmed(tokenizer, kept, scratch)
+                trim_model(model, kept)
+            save_model(model.to(self._stored_dtype), tokenizer, staging, plan.save_as)
+        copy_modules(self.origin, staging)
+
+    def _subject(self, name: str, precision: str = "fp32") -> Subject:
+        return subject_of(name, self.hardware.device.type, precision)
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        return self.config.dtype or torch.float32
+
+    def _size(self, model: PreTrainedModel) -> dict[str, Any]:
+        config, parameters = model.config, model.num_parameters()
+        counts = {"layers": config.num_hidden_layers, "vocab_size": config.vocab_size, "parameters": parameters}
+        return counts | {"megabytes": round(parameters * self._stored_dtype.itemsize / 1e6, 2)}
+
+    def _scores(self, subject: Subject) -> dict[str, float] | None:
+        return subject.scores(self.scored) if self.scored else None
+
+    def _eval_digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(ascii([(x.inputs, x.target) for x in self.scored]).encode())
+
+    def _describe(self, plan: ShrinkingPlan) -> dict[str, Any]:
+        described = {"task": self.teacher.kind, "texts": self.rows.name, "layers": len(plan.kept_layers)}
+        described["trim_vocabulary"] = plan.trim_vocabulary
+        if plan.steps == 0:
+            return described
+        return described | {
+            "starts_from_layers": " ".join(str(number + 1) for number in plan.kept_layers),
+            f"train_{self.teacher.item_name}": len(self.texts.trained),
+            "minutes": plan.minutes,
+            "most_steps" if plan.minutes else "steps": plan.steps,
+            "batch_size": plan.batch_size,
+            "learning_rate": plan.arguments["learning_rate"],
+            "precision": self.precision,
+            "seed": plan.seed,
+        }
