@@ -4,12 +4,12 @@ Each model has a folder in --out, so the same command goes on where it stopped.
 """
 
 import argparse
-import json
 import logging
-import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
@@ -41,13 +41,13 @@ class Study:
         result = finetune(
             model, task="classify", train=self.train, eval=self.dev, out=out, epochs=epochs, batch_size=32
         )
-        return result.evaluation.scores["accuracy"]
+        return float(result.as_json()["accuracy"])
 
     def shrunk(self, layers: int) -> float:
         out, texts = self.out / f"student-{layers}", self.options.texts or self.train
         result = shrink(self.teacher, texts, out=out, layers=layers, eval=self.dev, minutes=self.options.minutes)
         print(result)
-        return result.student.scores["accuracy"]
+        return float(result.as_json()["student"]["scores"]["accuracy"])
 
     def dropped(self, layers: int) -> float:
         """The lower layers of the pretrained model, which Sajjad et al. (2020) found best."""
@@ -79,12 +79,10 @@ class Study:
                 theirs.append(len(part) / (time.perf_counter() - started))
                 right += sum(guess["label"] == label for guess, label in zip(found, part.label, strict=True))
         accuracy = Predictor.from_pretrained(student, precision="int8").evaluate(self.dev).scores["accuracy"]
-        figures = {"accuracy": accuracy, "rate": statistics.median(ours), "stock_accuracy": right / len(texts)}
-        figures |= {
-            "stock_rate": statistics.median(theirs),
-            "leads": [a / b for a, b in zip(ours, theirs, strict=True)],
-        }
-        print(f"{layers} layers, served in int8: {json.dumps(figures)}", flush=True)
+        leads = sorted(a / b for a, b in zip(ours, theirs, strict=True))
+        print(f"stock pipeline on the teacher: accuracy {right / len(texts):.4f}, {median(theirs):.1f} texts a second")
+        print(f"{layers} layers, served in int8: accuracy {accuracy:.4f}, {median(ours):.1f} texts a second")
+        print(f"the lead is {median(leads):.2f}x ({leads[0]:.2f} to {leads[-1]:.2f})", flush=True)
 
 
 def main() -> None:
@@ -105,9 +103,9 @@ def main() -> None:
     study = Study(options)
     for layers in options.layers:
         if "shrink" in options.only:
-            study.report(f"shrink to {layers} layers", lambda layers=layers: study.shrunk(layers))
+            study.report(f"shrink to {layers} layers", partial(study.shrunk, layers))
         if "dropped" in options.only:
-            study.report(f"the lower {layers} layers, fine-tuned", lambda layers=layers: study.dropped(layers))
+            study.report(f"the lower {layers} layers, fine-tuned", partial(study.dropped, layers))
         if "serve" in options.only:
             study.serve(layers)
     if "distilroberta" in options.only:

@@ -72,3 +72,12 @@ def test_a_stored_few_shot_model_keeps_its_template_and_windows(cli, stored):
     assert "already finished" in outcome.err and outcome.json["template"] == expected["template"]
     [found] = Predictor.from_pretrained("second/model").predict([expected["text"]])
     assert not found.truncated and found.probability == pytest.approx(expected["probability"], abs=1e-4)
+
+
+def test_a_stored_shrinking_run_resumes_to_the_same_student(cli, stored):
+    shutil.copytree(STORED / "shrinking-run", "shrinking")
+    expected = json.loads(Path("shrinking/expected.json").read_text())
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
+    assert "checkpoint-2" in outcome.err and outcome.json["student"]["vocab_size"] == expected["vocab_size"]
+    [found] = Predictor.from_pretrained("shrinking/student").predict([expected["text"]])
+    assert found.probability == pytest.approx(expected["probability"], abs=1e-4)

@@ -108,6 +108,11 @@ def test_fine_tuning_reads_splits_from_the_hub_and_uploads_its_model(outcomes, h
     assert "name = 'me/classifier'" in card.text
 
 
+def test_shrinking_reads_the_training_split_and_uploads_an_embedders_modules(outcomes, hub):
+    assert outcomes["shrunk"]["code"] == 0 and "40 rows with text" in outcomes["shrunk"]["err"], outcomes["shrunk"]
+    assert {"modules.json", "1_Pooling/config.json", "model.safetensors"} <= set(hub.repositories["me/student"])
+
+
 def test_people_without_our_package_load_every_head_tune_and_pass_it_on(hub, home):
     for number, turn in enumerate(["first", "next"]):
         environment = {**hub.environment(home / f"cache{number}"), "HF_MODULES_CACHE": str(home / f"code{number}")}

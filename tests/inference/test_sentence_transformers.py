@@ -9,6 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support.task_files import json_lines, write_rows
 from support.text import prose
+from transformers import AutoTokenizer, RobertaForSequenceClassification
 
 TEXTS = ["The Old Miller", *prose(3, 4)]
 LAYOUTS = {
@@ -81,3 +82,14 @@ def test_a_cross_encoder_gets_its_librarys_score(cli, plain, tmp_path, activatio
     expected = CrossEncoder(folder).predict([(TEXTS[0], text) for text in TEXTS])
     results = json_lines(cli("predict", folder, rows))
     assert [row["score"] for row in results] == pytest.approx(expected, abs=1e-5) and "label" in results[0]
+
+
+def test_a_copy_of_a_model_that_only_its_name_calls_a_cross_encoder_keeps_its_score(cli, plain, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    RobertaForSequenceClassification.from_pretrained(plain, num_labels=1).save_pretrained(name := "cross-encoder/old")
+    AutoTokenizer.from_pretrained(plain).save_pretrained(name)
+    rows = write_rows(tmp_path / "pairs.csv", [{"sentence1": TEXTS[0], "sentence2": text} for text in prose(4, 12)])
+    assert cli("export", name, "--to", "roberta", "--out", "exported").code == 0
+    assert cli("shrink", name, rows, "--layers", 2, "--trim-vocabulary", "--out", "shrunk").code == 0
+    wanted, *copies = ([x["score"] for x in json_lines(cli("predict", y, rows))] for y in (name, "exported", "shrunk"))
+    assert copies == [wanted, wanted]

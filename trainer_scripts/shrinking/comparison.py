@@ -11,7 +11,7 @@ TURNS = 8
 
 def compare(teacher: Subject, student: Subject, items: list[Any]) -> tuple[list[float], float, float]:
     """The items a second of each, their agreement, and the least that would do. They run in turns."""
-    subjects, seconds, answers = (teacher, student), [0.0, 0.0], ([], [])  # type: ignore[var-annotated]
+    subjects, seconds, answers = (teacher, student), [0.0, 0.0], (list[Any](), list[Any]())
     for subject in subjects:  # Loads it, and warms it up.
         subject.answers(items[:1])
     for chunk in in_chunks(items, max(len(items) // TURNS, 32), "Comparing"):

@@ -36,7 +36,8 @@ class Shrunk(Result):
 
     @classmethod
     def of_stored(cls, stored: dict[str, Any], out: str) -> Self:
-        return cls(**stored | {side: Measured(**stored[side]) for side in ("teacher", "student")}, out=out)
+        sides: dict[str, Any] = {side: Measured(**stored[side]) for side in ("teacher", "student")}
+        return cls(**stored | sides, out=out)
 
     def rows(self) -> list[list[str]]:
         def row(name: str, large: float, small: float, form: str) -> list[str]:

@@ -99,7 +99,7 @@ class TaskModel(Subject):
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
         if self.kind == "regress":
             numbers = [[prediction.label for prediction in side] for side in (wanted, got)]
-            return 1.0 if np.allclose(*numbers, rtol=1e-4) else float(number_scores(*numbers)["pearson"])
+            return 1.0 if numbers[0] == numbers[1] else float(number_scores(*numbers)["pearson"])
         true, given = ({(n, x) for n, found in enumerate(side) for x in _claims(found)} for side in (wanted, got))
         return float(overlap_scores(len(true & given), len(given), len(true))["f1"]) if true | given else 1.0
 

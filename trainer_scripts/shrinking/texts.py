@@ -19,6 +19,7 @@ from tokenization.tables.opening import STANDARD_INPUT, path_and_sheet
 from tokenization.tables.sources import FileSource
 
 from ..checkpoints.card import public_name
+from ..inference.batching import CHUNK_ROWS, in_chunks
 from .subjects import Subject, strings_in
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ def read_texts(subject: Subject, given: GivenRows) -> Texts:
     """Copies are held out together, and which are depends on the content alone."""
     rows = _read_rows(subject, given)
     items, groups = subject.items(rows), defaultdict[bytes, list[int]](list)
-    encoded = [[np.array(ids, dtype=np.int32) for ids in subject.encode(item).sequences] for item in items]
+    each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
+    encoded = [[np.array(ids, dtype=np.int32) for ids in subject.encode(item).sequences] for item in each]
     keys = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
     for number, key in enumerate(keys):
         groups[key].append(number)

@@ -1,9 +1,6 @@
 """Trimming a model and its tokenizer to the pieces that some texts use."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,12 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
 
-from ..inference.batching import in_chunks
+from ..inference.batching import CHUNK_ROWS, in_chunks
 from ..tasks.reader import LONGEST_WHOLE_TEXT
 from .subjects import Subject, strings_in
 from .texts import Texts
-
-CHUNK_ROWS = 2048
 
 
 def check_can_trim(texts: Texts, name: str) -> None:
@@ -40,7 +35,7 @@ def used_ids(subject: Subject, tokenizer: PreTrainedTokenizerBase, texts: Texts)
 def unseen_share(texts: Texts) -> float:
     """Of the tokens in new text, how many a trimmed tokenizer lacks: about as many as occur once (Good, 1953)."""
     distinct = {ids.tobytes(): ids for ids in (*texts.sequences, *texts.held_out_sequences)}
-    counts = Counter(_each(distinct.values()))
+    counts = Counter(number for ids in distinct.values() for number in ids.tolist())
     return sum(count == 1 for count in counts.values()) / counts.total()
 
 
@@ -59,7 +54,3 @@ def trim_model(model: PreTrainedModel, kept: list[int]) -> None:
     config.vocab_size = len(kept)
     for name in ("bos_token_id", "eos_token_id"):
         setattr(config, name, kept.index(getattr(config, name)) if getattr(config, name) in kept else None)
-
-
-def _each(sequences: Iterable[Any]) -> Iterator[int]:
-    return itertools.chain.from_iterable(ids.tolist() for ids in sequences)

@@ -49,6 +49,11 @@ cli("no data set", "prepare", "other/nothing", "--tokenizer", "me/model", "--out
 tuning = ["finetune", "me/model", "--task", "classify", "--train", "other/reviews", "--epochs", "1", "--json"]
 cli("tuned", *tuning, "--eval", "other/reviews", "--out", "classifier", "--push-to-hub", "me/classifier")
 cli("evaluated", "evaluate", "me/classifier", "other/reviews@train", "--json")
+Path("plain/1_Pooling").mkdir()
+Path("plain/1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "cls"}))
+listed = [{"type": f"sentence_transformers.{x}", "path": y} for x, y in [("Transformer", ""), ("Pooling", "1_Pooling")]]
+Path("plain/modules.json").write_text(json.dumps(listed))
+cli("shrunk", "shrink", "plain", "other/reviews", "--steps", "1", "--out", "student", "--push-to-hub", "me/student")
 cli("no model", "fill-mask", "other/nothing", "<mask>")
 Path("outcomes.json").write_text(json.dumps(outcomes))
 
