@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from ..results import UNPRINTED, Result, aligned, list_fields
 
-LEAST_KEPT = 0.9  # Of the teacher's main score.
+# Of the teacher's main score. Matthews' correlation falls twice as fast as accuracy.
+LEAST_KEPT, LEAST_KEPT_MATTHEWS = 0.9, 0.8
 MOST_UNSEEN = 0.05
 FEWEST_COMPARED = 30
 
@@ -56,7 +57,8 @@ class Shrunk(Result):
             signs.append(f"their agreement is {self.agreement:.2f}")
         if (large := self.teacher.scores) and (small := self.student.scores):
             name = next(iter(large))
-            if large[name] > 0 and small[name] < LEAST_KEPT * large[name]:
+            least = LEAST_KEPT_MATTHEWS if name == "matthews" else LEAST_KEPT
+            if large[name] > 0 and small[name] < least * large[name]:
                 signs.append(f"{name} falls from {large[name]:.3f} to {small[name]:.3f}")
         if signs:
             remedy = "Give it more texts, `minutes` or `layers`" if self.steps else "Give more texts"
