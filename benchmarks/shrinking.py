@@ -30,6 +30,7 @@ class Study:
         self.train, self.dev, self.teacher = (self.out / name for name in ("train.xlsx", "dev.xlsx", "teacher"))
         self.out.mkdir(parents=True, exist_ok=True)
         self.scored = read(options.dev, ["negative", "positive"])
+        self.scored["text"] = self.scored.text.str.strip()  # As our readers do, and a pipeline does not.
         if not self.train.exists():
             self.scored.to_excel(self.dev, index=False)
             rows = read(options.train, ["negative", "positive"])
