@@ -94,9 +94,11 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 	touch $@
 
 # Not on top of has-core, and with the build's tools in .venv, so that the kernels are compiled once.
+# seqeval has no wheel, and needs build tools of its own.
 .venv/has-dev: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	$(BIN)/pip install --quiet --no-deps --use-pep517 seqeval
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" \
 		--no-build-isolation --config-settings build-dir=build/dev
 	touch $@ .venv/has-core
