@@ -15,8 +15,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support.task_files import classify_rows, parts, write_rows
 
-from trainer_scripts import Embedder, Predictor, export, shrink
-from trainer_scripts.shrinking import teacher, texts, training
+from trainer_scripts import Embedder, InputError, Predictor, export, shrink
+from trainer_scripts.shrinking import reading, teacher, training
 from trainer_scripts.shrinking.data import Lessons
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
@@ -140,10 +140,44 @@ def test_a_finished_run_is_scored_on_other_rows_without_training(cli, tuned, tmp
 
 def test_any_holder_of_the_texts_gives_one_model_and_labels_play_no_part(tuned, tmp_path):
     (lines := tmp_path / "lines.txt").write_text("\r\n\r\n".join(SENTENCES), encoding="utf-8-sig")
-    holders = [SENTENCES, lines, pd.DataFrame({"text": SENTENCES, "label": "wrong"})]
+    holders = [SENTENCES, lines, pd.DataFrame({"text": SENTENCES, "label": "wrong"}), [lines], tmp_path / "l*.txt"]
     for number, holder in enumerate(holders):
         shrink(tuned("classify")[0], holder, out=tmp_path / str(number), steps=3)
-    assert len({weights(tmp_path / str(number)) for number in range(3)}) == 1
+    assert len({weights(tmp_path / str(number)) for number in range(len(holders))}) == 1
+
+
+def test_stray_files_in_a_folder_are_named_and_passed_over(cli, tuned, tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    strays = {"empty.csv": b"", "photo.png": b"\x89PNG\r\n\x1a\n" + bytes(99), "~$rows.xlsx": b"\x05owner"}
+    for name, content in (strays | {"lines.txt": "\n".join(SENTENCES).encode()}).items():
+        (folder / name).write_bytes(content)
+    outcome = cli("shrink", tuned("classify")[0], folder, "--steps", 1, "--out", tmp_path / "out")
+    assert outcome.code == 0 and "300 rows with text" in outcome.err
+    assert all(f"{name}: " in outcome.err for name in strays)
+    cli("shrink", tuned("classify")[0], folder / "empty.csv", "--out", tmp_path / "other").refused("has no rows")
+
+
+def test_the_text_column_need_only_be_in_the_texts_or_in_the_scored_rows(tuned, tmp_path):
+    model, file, _ = tuned("classify")
+    rows = pd.DataFrame(classify_rows(40, seed=3))
+    odd_rows = rows.set_axis(["words", "label"], axis=1).assign(note="Other words.")
+    odd_texts = pd.DataFrame({"words": SENTENCES, "note": "Other words."})
+    (lines := tmp_path / "lines.txt").write_text("\n".join(SENTENCES))
+    first, second = (
+        shrink(model, texts, eval=scored, text="words", out=tmp_path / name, steps=2)
+        for name, texts, scored in [("first", odd_texts, rows), ("second", lines, odd_rows)]
+    )
+    assert weights(tmp_path / "first") == weights(tmp_path / "second") and first.student.scores == second.student.scores
+    assert "| eval_rows | 40 |" in (tmp_path / "first" / "README.md").read_text()
+    with pytest.raises(InputError, match="has no single column 'wrods'"):
+        shrink(model, odd_texts, eval=file, text="wrods", out=tmp_path / "third")
+
+
+def test_an_agreement_on_one_label_is_doubted(tuned, tmp_path):
+    teacher = Predictor.from_pretrained(model := tuned("classify")[0])
+    texts = [f"{text} {other}" for text in SENTENCES for other in SENTENCES[:12]]
+    alike = [text for text, found in zip(texts, teacher.predict(texts), strict=True) if found.label == "moves"]
+    assert "all the held-out texts one label" in shrink(model, alike, out=tmp_path, steps=1).doubts()[-1]
 
 
 def test_a_poor_student_gets_a_plain_warning(cli, tuned, tmp_path):
@@ -173,6 +207,7 @@ def test_a_student_is_stored_in_its_teachers_type_and_precision(tuned, tmp_path)
         ("--text body", "'body'"),
         ("--choices a b", "--choices has no meaning"),
         ("more.txt", "in a folder"),
+        ("--epochs 2", "Did you mean --num_train_epochs?"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(cli, tuned, tmp_path, flags, phrase):
@@ -188,5 +223,5 @@ def test_texts_that_cannot_serve_are_refused(cli, base, corpus, tuned, tmp_path,
     cli("shrink", model, "-", *out).refused("standard input")
     cli("shrink", base, corpus, "--eval", file, *out).refused("no task to score")
     cli("shrink", model, file, "--out", model).refused("already holds files")
-    monkeypatch.setattr(texts, "LARGEST", 1000)
+    monkeypatch.setattr(reading, "LARGEST", 1000)
     cli("shrink", base, corpus, *out).refused("Give a sample")

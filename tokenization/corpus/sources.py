@@ -77,15 +77,18 @@ def find_corpus(arguments: Sequence[str | Table], text: str | None = None) -> Co
 
 
 def corpus_arguments(given: Sequence[Rows]) -> list[str | Table]:
-    """A list of strings holds texts, unless most of them look like paths."""
     arguments: list[str | Table] = []
     for rows in given:
-        is_list = isinstance(rows, list | tuple) and rows and all(isinstance(x, str | os.PathLike) for x in rows)
-        are_paths = is_list and 2 * sum(map(_looks_like_a_path, rows)) >= len(rows)
-        arguments += map(os.fspath, rows) if are_paths else [located(rows, "corpus")]
+        arguments += paths_in(rows) or [located(rows, "corpus")]
     if not arguments:
         raise InputError("There is no corpus. Give a file, a folder, a Hub name or a list of texts.")
     return arguments
+
+
+def paths_in(rows: Rows) -> list[str]:
+    """A list of strings holds texts, unless most of them look like paths."""
+    is_list = isinstance(rows, list | tuple) and all(isinstance(x, str | os.PathLike) for x in rows)
+    return list(map(os.fspath, rows)) if is_list and 2 * sum(map(_looks_like_a_path, rows)) >= len(rows) else []
 
 
 def _looks_like_a_path(name: Any) -> bool:
@@ -113,6 +116,8 @@ def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Pa
     for entry in sorted(path.iterdir()):
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             skipped.append(f"{entry}: hidden")
+        elif entry.match("~$*.xls[xm]"):
+            skipped.append(f"{entry}: Excel's lock on an open workbook")
         elif entry.is_dir() and any((entry / mark).exists() for mark in OUTPUT_MARKS):
             skipped.append(f"{entry}: a model, a tokenizer or prepared data")
         else:

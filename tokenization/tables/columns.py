@@ -34,6 +34,10 @@ LONGEST_STRUCTURE = 1_000_000  # Python's parser takes hundreds of bytes for eac
 LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?""")
 
 
+class NoSuchColumnError(InputError):
+    """A flag names one that the table lacks."""
+
+
 @dataclass(frozen=True)
 class Columns:
     """The column flags, or the columns that they came to mean."""
@@ -80,7 +84,7 @@ def given(table: Table, flag: str, wanted: str) -> str:
     ):  # A key may first occur in any row.
         name = next((wanted for row in table.rows() if wanted in row.values), None)
     if name is None:
-        raise not_found(table, flag, f"has no single column {wanted!r}")
+        raise NoSuchColumnError(*not_found(table, flag, f"has no single column {wanted!r}").args)
     return name
 
 

@@ -234,7 +234,11 @@ def _add_finetuning(sub: Parser) -> None:
 
 def _add_shrinking(sub: Parser) -> None:
     sub.add_argument("model", metavar="MODEL", help=f"the teacher: {MODEL_HELP}")
-    sub.add_argument("texts", metavar="TEXTS", help="a text on each line, a table, a folder of those or a Hub data set")
+    sub.add_argument(
+        "texts",
+        metavar="TEXTS",
+        help="a text on each line, a table, a folder or quoted glob of those, or a Hub data set",
+    )
     sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the student goes")
     sub.add_argument("--layers", type=at_least(1), metavar="N", help="default: half. With all, nothing is trained")
     sub.add_argument("--trim-vocabulary", action="store_true", help="drop the pieces that the texts never use")

@@ -18,6 +18,9 @@ STRAY_WORD = {
     "shrink": "If it is one more file of texts, put them all in a folder and name that.",
 }
 
+# Flags of other commands and tools, and what does their job where they are unknown.
+SYNONYMS = {"--lr": "--learning_rate", "--epochs": "--num_train_epochs", "--steps": "--max_steps"}
+
 
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -32,7 +35,7 @@ def parse_trainer_flags(flags: Sequence[str], command: str) -> dict[str, Any]:
     if unknown:
         flag = unknown[0].partition("=")[0]
         known = [*parser._option_string_actions, *build_parser().commands[command]._option_string_actions]
-        similar = difflib.get_close_matches("--learning_rate" if flag == "--lr" else flag, known, n=1, cutoff=0.8)
+        similar = difflib.get_close_matches(SYNONYMS.get(flag, flag), known, n=1, cutoff=0.8)
         remedy = f"Did you mean {similar[0]}?" if similar else f"See `roberta-repro {command} --help`."
         raise InputError(
             f"{flag} is neither a flag of {command} nor a field of TrainingArguments. "

@@ -9,9 +9,9 @@ from tokenization.tables.in_memory import Rows
 from ..runs.options import Execution, check_fields
 from ..settings import Place, gathered, place
 from .plan import ShrinkSettings
+from .reading import GivenRows
 from .results import Shrunk
 from .run import ShrinkingRun
-from .texts import GivenRows
 
 
 def shrink(

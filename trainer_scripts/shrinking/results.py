@@ -54,7 +54,7 @@ class Shrunk(Result):
     def doubts(self) -> list[str]:
         found, signs = [], []
         if self.agreement < self.least_agreement:
-            signs.append(f"their agreement is {self.agreement:.2f}")
+            signs.append(f"their agreement is {self.agreement:.3f}, below the {self.least_agreement:.3f} expected")
         if (large := self.teacher.scores) and (small := self.student.scores):
             name = next(iter(large))
             least = LEAST_KEPT_MATTHEWS if name == "matthews" else LEAST_KEPT
@@ -68,8 +68,13 @@ class Shrunk(Result):
                 f"up to {self.unseen_share:.0%} of the tokens in new texts are trimmed away, so the model gets "
                 "smaller pieces. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
             )
-        if self.steps and self.held_out_texts < FEWEST_COMPARED:
+        if (self.steps or self.agreement < 1) and self.held_out_texts < FEWEST_COMPARED:
             found.append(f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give more.")
+        elif self.steps and self.least_agreement == 1:
+            found.append(
+                "the teacher gives all the held-out texts one label, so the agreement shows little. Give texts of "
+                "every label, and check the teacher."
+            )
         return found
 
     def __str__(self) -> str:

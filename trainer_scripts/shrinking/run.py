@@ -25,10 +25,11 @@ from ..runs.trainer import History
 from .card import write_shrinking_card
 from .comparison import compare
 from .plan import ShrinkingPlan, ShrinkSettings, make_plan, requested_settings
+from .reading import GivenRows, name_of
 from .results import Measured, Shrunk
 from .student import layers_to_keep, ready_to_learn, restore, whole_model, with_layers
 from .subjects import Subject, subject_of
-from .texts import GivenRows, read_texts
+from .texts import divided
 from .training import Distilling
 from .vocabulary import check_can_trim, trim_model, unseen_share, used_ids
 
@@ -43,17 +44,17 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
     def __init__(self, model: str, rows: GivenRows, settings: ShrinkSettings, execution: Execution) -> None:
         super().__init__(execution)
         self.origin, self.rows, self.settings = model, rows, settings
+        self.texts_name = name_of(rows.texts)
 
     def set_up(self) -> Record:
         settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
         layers = settings.depth(self.origin, self.config.num_hidden_layers, self.fields)
         self.teacher = teacher = self._subject(self.origin)
-        teacher.check_columns(rows.columns)
-        self.scored = [] if rows.eval is None else teacher.labelled(rows.eval, rows.columns, rows.encoding)
-        self.texts = read_texts(teacher, rows)
+        unlabelled, self.scored = rows.read(teacher)
+        self.texts = divided(teacher, unlabelled, self.texts_name)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
-            check_can_trim(self.texts, rows.name)
+            check_can_trim(self.texts, self.texts_name)
         kept = layers_to_keep(teacher, self.config.num_hidden_layers, layers)
         digest = weights_digest(whole_model(teacher).state_dict())
         model_type = PreTrainedConfig.get_config_dict(self.origin)[0].get("model_type", "")
@@ -103,7 +104,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             seed=plan.seed,
             out=str(self.folder.path),
         )
-        write_shrinking_card(staging, self.teacher, plan, self._describe(plan), result, history)
+        scored_on = {"eval": name_of(self.rows.eval), "eval_rows": len(self.scored)} if self.scored else {}
+        write_shrinking_card(staging, self.teacher, plan, self._describe(plan) | scored_on, result, history)
         stored = {name: value for name, value in asdict(result).items() if name not in ("out", "hub")}
         return stored | {"eval": self._eval_digest()}
 
@@ -148,7 +150,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         return xxhash.xxh3_128_hexdigest(ascii([(x.inputs, x.target) for x in self.scored]).encode())
 
     def _describe(self, plan: ShrinkingPlan) -> dict[str, Any]:
-        described = {"task": self.teacher.kind, "texts": self.rows.name, "layers": len(plan.kept_layers)}
+        described = {"task": self.teacher.kind, "texts": self.texts_name, "layers": len(plan.kept_layers)}
         described["trim_vocabulary"] = plan.trim_vocabulary
         if plan.steps == 0:
             return described

@@ -1,0 +1,110 @@
+"""Reading the unlabelled texts, and the labelled rows that both models are scored on."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenization.corpus.sources import find_corpus, paths_in
+from tokenization.errors import InputError
+from tokenization.tables.columns import Columns, NoSuchColumnError
+from tokenization.tables.in_memory import IN_MEMORY, Rows
+from tokenization.tables.lines import BinaryFileError
+from tokenization.tables.opening import STANDARD_INPUT, path_and_sheet
+from tokenization.tables.rows import NoRowsError
+from tokenization.tables.sources import FileSource
+
+from ..checkpoints.card import public_name
+from ..tasks.task import Example
+from .subjects import Subject, strings_in
+
+log = logging.getLogger(__name__)
+
+LARGEST = 100_000_000  # Bytes of files, and characters. All is held in memory.
+MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class GivenRows:
+    texts: Rows
+    eval: Rows
+    columns: Columns
+    encoding: str | None
+
+    def read(self, subject: Subject) -> tuple[list[Any], list[Example]]:
+        """The flags for the text columns are for both `texts` and `eval`, but it is enough if one has those."""
+        subject.check_columns(self.columns)
+        scored, eval_has_them = list[Example](), self.eval is not None
+        try:
+            scored = subject.labelled(self.eval, self.columns, self.encoding) if eval_has_them else []
+        except NoSuchColumnError:
+            scored, eval_has_them = subject.labelled(self.eval, self._unnamed, self.encoding), False
+            log.info(f"{name_of(self.eval)} lacks the text column that was named, so its usual one is read.")
+        return self._read_texts(subject, needs_columns=not eval_has_them), scored
+
+    @property
+    def _unnamed(self) -> Columns:
+        return replace(self.columns, text=None, text_pair=None, choices=None)
+
+    def _read_texts(self, subject: Subject, needs_columns: bool) -> list[Any]:
+        (sources, skipped), name = self._sources(), name_of(self.texts)
+        rows, blank, characters = list[Any](), 0, 0
+        for source in sources:
+            is_file = isinstance(source, FileSource)
+            try:
+                inputs = self._inputs(subject, source.path if is_file else source, needs_columns)
+            except (NoRowsError, BinaryFileError) as error:
+                if not (is_file and source.found_in_folder):
+                    raise
+                skipped.append(f"{source}: {'empty' if isinstance(error, NoRowsError) else 'binary'}")
+                continue
+            rows += (found := [row for row in inputs if row is not None])
+            blank += len(inputs) - len(found)
+            if (characters := characters + sum(len(text) for row in found for text in strings_in(row))) > LARGEST:
+                raise self._too_large()
+        if skipped:
+            more = f"; and {len(skipped) - MOST_NAMED:,} more" * (len(skipped) > MOST_NAMED)
+            log.warning(f"passed over {'; '.join(skipped[:MOST_NAMED])}{more}.")
+        log.info(f"{name}: {len(rows):,} rows with text" + (f", and {blank:,} without." if blank else "."))
+        return rows
+
+    def _inputs(self, subject: Subject, source: Rows, needs_columns: bool) -> list[Any]:
+        try:
+            return subject.reader.all_inputs(source, self.columns, self.encoding, split="train")
+        except NoSuchColumnError:
+            if needs_columns:
+                raise
+        inputs = subject.reader.all_inputs(source, self._unnamed, self.encoding, split="train")
+        log.info(f"{name_of(source)} lacks the text column that was named, so its usual one is read.")
+        return inputs
+
+    def _sources(self) -> tuple[list[Rows], list[str]]:
+        """And what was passed over in a folder."""
+        names = [os.fspath(self.texts)] if isinstance(self.texts, str | os.PathLike) else paths_in(self.texts)
+        sources, skipped, size = list[Rows](), list[str](), 0
+        for name in names:
+            if name in STANDARD_INPUT:
+                raise InputError("A run cannot be resumed from standard input. Save the texts to a file.")
+            path = path_and_sheet(name)[0]
+            if path.is_dir() or ("*" in name and not path.exists()):
+                corpus = find_corpus([name])
+                sources, skipped = sources + corpus.sources, skipped + corpus.skipped
+                size += sum(x.path.stat().st_size for x in corpus.sources if isinstance(x, FileSource))
+            else:
+                sources.append(name)
+                size += path.stat().st_size if path.is_file() else 0
+        if size > LARGEST:
+            raise self._too_large()
+        return sources or [self.texts], skipped
+
+    def _too_large(self) -> InputError:
+        name = name_of(self.texts)
+        return InputError(f"{name} has over {LARGEST / 1e6:g} MB of text, the limit here. Give a sample of it.")
+
+
+def name_of(rows: Rows) -> str:
+    """Safe to publish."""
+    if isinstance(rows, str | os.PathLike):
+        return Path(rows).name if "*" in os.fspath(rows) else public_name(os.fspath(rows))
+    return ", ".join(map(name_of, paths_in(rows)[:MOST_NAMED])) or IN_MEMORY
