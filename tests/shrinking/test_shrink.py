@@ -175,7 +175,7 @@ def test_the_text_column_need_only_be_in_the_texts_or_in_the_scored_rows(tuned, 
 
 def test_an_agreement_on_one_label_is_doubted(tuned, tmp_path):
     teacher = Predictor.from_pretrained(model := tuned("classify")[0])
-    texts = [f"{text} {other}" for text in SENTENCES for other in SENTENCES[:12]]
+    texts = [f"{text} {other}" for text in SENTENCES for other in SENTENCES[:24]]
     alike = [text for text, found in zip(texts, teacher.predict(texts), strict=True) if found.label == "moves"]
     assert "all the held-out texts one label" in shrink(model, alike, out=tmp_path, steps=1).doubts()[-1]
 
