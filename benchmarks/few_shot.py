@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import tempfile
@@ -17,7 +16,7 @@ from trainer_scripts.cli.process import keep_freed_memory
 METHODS = ("few-shot", "plain", "setfit")
 # With the settings of its paper (Tunstall et al., 2022). Its default, every pair of rows, is far slower.
 SETFIT = """
-import contextlib, json, os, sys, time
+import contextlib, json, sys, time
 import datasets, setfit
 name, rows, scored, seed, on_ours = json.load(sys.stdin)
 if on_ours:
@@ -28,9 +27,7 @@ if on_ours:
 started = time.perf_counter()
 model = setfit.SetFitModel.from_pretrained(name)
 settings = setfit.TrainingArguments(batch_size=16, num_iterations=20, seed=seed, save_strategy="no", report_to="none")
-trainer = setfit.Trainer(model, settings, datasets.Dataset.from_dict(rows))
-assert trainer.st_trainer.accelerator.mixed_precision == os.environ["ACCELERATE_MIXED_PRECISION"]
-trainer.train()
+setfit.Trainer(model, settings, datasets.Dataset.from_dict(rows)).train()
 seconds = time.perf_counter() - started
 right = sum(str(guess) == label for guess, label in zip(model.predict(scored["text"]), scored["label"]))
 print(json.dumps([right / len(scored["text"]), seconds]))
@@ -48,13 +45,10 @@ def trial(options: argparse.Namespace, method: str, rows: pd.DataFrame, scored: 
     with tempfile.TemporaryDirectory() as out:
         if method == "setfit":
             given = json.dumps([options.model, rows.to_dict("list"), scored.to_dict("list"), seed, options.on_ours])
-            command = [options.setfit.absolute(), "-c", SETFIT]
-            environment = os.environ | {"ACCELERATE_MIXED_PRECISION": "bf16" if options.precision == "bf16" else "no"}
-            printed = subprocess.check_output(command, input=given.encode(), cwd=out, env=environment)
+            printed = subprocess.check_output([options.setfit.absolute(), "-c", SETFIT], input=given.encode(), cwd=out)
             return list(json.loads(printed.splitlines()[-1]))
         started = time.perf_counter()
-        settings = {"few_shot": method == "few-shot", "seed": seed, "precision": options.precision}
-        finetune(options.model, task="classify", train=rows, out=out, **settings)
+        finetune(options.model, task="classify", train=rows, out=out, few_shot=method == "few-shot", seed=seed)
         seconds = time.perf_counter() - started
         return [Predictor.from_pretrained(out).evaluate(scored).scores["accuracy"], seconds]
 
@@ -66,7 +60,6 @@ def main() -> None:
     parser.add_argument("--rows", type=int, required=True, help="for each class")
     parser.add_argument("--names", nargs="+", default=[], help="for the labels 0, 1 and so on")
     parser.add_argument("--model", default="FacebookAI/roberta-base")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of training, for every method")
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--setfit", type=Path, metavar="PYTHON", help="an interpreter that has setfit")
