@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LARGEST = 100_000_000  # Bytes of files, and characters. All is held in memory.
 MOST_NAMED = 5
+USUAL_COLUMN = "%s lacks the text column that was named, so its usual one is read."
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class GivenRows:
             scored = subject.labelled(self.eval, self.columns, self.encoding) if eval_has_them else []
         except NoSuchColumnError:
             scored, eval_has_them = subject.labelled(self.eval, self._unnamed, self.encoding), False
-            log.info(f"{name_of(self.eval)} lacks the text column that was named, so its usual one is read.")
+            log.info(USUAL_COLUMN, name_of(self.eval))
         return self._read_texts(subject, needs_columns=not eval_has_them), scored
 
     @property
@@ -76,7 +77,7 @@ class GivenRows:
             if needs_columns:
                 raise
         inputs = subject.reader.all_inputs(source, self._unnamed, self.encoding, split="train")
-        log.info(f"{name_of(source)} lacks the text column that was named, so its usual one is read.")
+        log.info(USUAL_COLUMN, name_of(source))
         return inputs
 
     def _sources(self) -> tuple[list[Rows], list[str]]:
