@@ -24,6 +24,10 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 
+class UnsupportedModelError(ValueError):
+    """The checkpoint is whole, but of an architecture that this model does not compute."""
+
+
 class RobertaReproConfig(PreTrainedConfig):
     """Stock RoBERTa's fields, with the values of `FacebookAI/roberta-base` as defaults.
 
@@ -72,7 +76,7 @@ class RobertaReproConfig(PreTrainedConfig):
         fields, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         model_type = fields.get("model_type", cls.model_type)
         if model_type not in (cls.model_type, *COMPATIBLE_MODEL_TYPES):
-            raise ValueError(
+            raise UnsupportedModelError(
                 f"{pretrained_model_name_or_path} is a {model_type!r} model, which is not RoBERTa's "
                 f"architecture. Use a checkpoint of type {', '.join(COMPATIBLE_MODEL_TYPES)} "
                 f"or {cls.model_type}."
@@ -86,13 +90,13 @@ def check_config(config: PreTrainedConfig) -> None:
     """Refuse settings that would run here but compute something other than they ask for."""
     for field in ("is_decoder", "add_cross_attention"):
         if getattr(config, field, False):
-            raise ValueError(
+            raise UnsupportedModelError(
                 f"{field}=True is not supported: this model is an encoder, with no causal mask, "
                 "cache or cross-attention. Use stock RobertaForCausalLM for a decoder."
             )
     positions = getattr(config, "position_embedding_type", "absolute")
     if positions != "absolute":
-        raise ValueError(
+        raise UnsupportedModelError(
             f"position_embedding_type={positions!r} is not supported: RoBERTa's positions are "
             "'absolute'. Load this checkpoint with the code that it was trained with."
         )

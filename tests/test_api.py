@@ -207,8 +207,11 @@ def test_a_tilde_is_the_home_folder_in_every_path(cli, base, tmp_path, monkeypat
     assert (tmp_path / "out.csv").exists() and not (tmp_path / "~").exists()
 
 
-def test_rows_that_may_be_mistakes_get_a_warning(classifier, base, caplog):
-    assert classifier.predict([pd.NA, {"text": pd.NA}, ("The old miller", "moves")])[:2] == [None, None]
-    assert "2 row(s) have no text" in caplog.text and "trained on single texts" in caplog.text
+def test_rows_that_are_mistakes_are_named(classifier, base, caplog):
+    assert classifier.predict([pd.NA, {"text": pd.NA}]) == [None, None] and "2 row(s) have no text" in caplog.text
+    with pytest.raises(InputError, match="position 0: this model takes single texts"):
+        classifier.predict([("The old miller", "moves")])
+    with pytest.raises(InputError, match="Leave out `text_pair`"):
+        classifier.predict([{"a": "The old", "b": "miller"}], text="a", text_pair="b")
     with pytest.raises(InputError, match="one string at a time"):
         MaskedLM.from_pretrained(base).fill(["The <mask>."])

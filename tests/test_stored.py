@@ -49,7 +49,7 @@ def test_a_stored_fine_tuning_run_is_recognised(cli, stored, task):
     outcome = cli(*command, "--out", f"tasks/{task}", "--precision", "fp32", "--device", "cpu")
     after = json.loads(record.read_text())
     assert outcome.code == 0 and ("Resuming from" in outcome.err) == (task == "classify")
-    assert (after["plan"], after["data_digest"]) == (before["plan"], before["data_digest"])
+    assert before["plan"].items() <= after["plan"].items() and after["data_digest"] == before["data_digest"]
 
 
 def test_a_stored_fine_tuned_model_remembers_its_columns(cli, stored):

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import xxhash
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from .errors import InputError, first_line
+from .errors import NO_ROOM, InputError, cause_like, first_line
 
 # `AutoTokenizer` finds nothing in a folder without this file.
 TOKENIZER_MARKER = "tokenizer_config.json"
@@ -16,6 +18,7 @@ TOKENIZER_MARKER = "tokenizer_config.json"
 
 def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
     check_folder_or_hub_name(name)
+    find_file(name, TOKENIZER_MARKER)  # Transformers would go on without it if the Hub failed to send it.
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
@@ -47,6 +50,26 @@ def check_folder_or_hub_name(name: str) -> None:
         raise InputError(f"{name} is a file. Give the folder that holds it.")
     if not path.is_dir() and (path.is_absolute() or name.startswith((".", "~")) or len(path.parts) > 2):
         raise InputError(f"{name}: no such folder. Check the path; a name on the Hub looks like owner/name.")
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A file of a folder or of a Hub repository. None only if it is known to be absent, and not if the Hub fails."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        return Path(hf_hub_download(name, file))
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # HTTP, network and naming errors share no base class.
+        if cause_like(NO_ROOM, error):
+            raise
+        is_unreachable = isinstance(error, LocalEntryNotFoundError)
+        if is_unreachable and (is_offline_mode() or try_to_load_from_cache(name, file) is _CACHED_NO_EXIST):
+            return None
+        raise InputError(
+            f"Cannot get {file} of {name} from the Hub: {first_line(error.__cause__ or error)}. Check the name and "
+            "try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
+        ) from None
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

@@ -45,7 +45,7 @@ def setting(name: str, value: Any) -> Any:
         return float(value)
     if name == "label_words" and isinstance(value, Mapping):
         return [f"{label}={word}" for label, word in value.items()]
-    if name in ("label", "choices", "targets", "label_words"):
+    if name in ("label", "labels", "choices", "targets", "label_words"):
         if name == "label" and not isinstance(value, str | int) and len(set(map(str, value))) < len(value):
             raise InputError("`label` takes the names of columns, each once. Put the labels themselves in the rows.")
         return [str(value)] if isinstance(value, str | int) else list(map(str, value))

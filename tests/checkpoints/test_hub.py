@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,10 @@ from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows
 from support.text import QUICK, prose
 
+from trainer_scripts.checkpoints import upload
+
 AUTHOR, STRANGER = (Path(__file__).parent.joinpath("programs", f"{x}.py").read_text() for x in ("author", "stranger"))
+BUSY_FILES = ["modules.json", "1_Pooling/config.json", "tokenizer_config.json"]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +51,8 @@ def outcomes(home):
         ("no token", "needs a token"),
         ("not mine", "Cannot write to other/model"),
         ("public", "me/model is public"),
+        ("stays private", "me/secret is private"),
+        *((f"busy {file}", f"Cannot get {file}") for file in BUSY_FILES),
         ("no rows", "a.csv: no such file"),
         ("no data set", "other/nothing is not a file"),
         ("no model", "Cannot load other/nothing"),
@@ -64,9 +70,30 @@ def test_a_failed_upload_keeps_the_result_and_can_be_retried(outcomes, hub, home
     assert hub.repositories["me/flaky"]["model.safetensors"] == (home / "plain/model.safetensors").read_bytes()
 
 
-def test_a_repository_is_created_only_for_an_upload_and_as_it_was_asked_for(outcomes, hub):
+def test_a_repository_is_created_only_for_an_upload_and_is_private_unless_told_otherwise(outcomes, hub):
     assert "me/unborn" not in hub.repositories
-    assert outcomes["private"]["code"] == 0 and hub.private == {"me/secret"}
+    assert hub.private == {"me/secret", "me/flaky", "me/classifier", "me/student"} and "me/model" in hub.repositories
+
+
+def account(role, scopes=(), in_team="write"):
+    scoped = [{"entity": {"name": owner}, "permissions": [permission]} for owner, permission in scopes]
+    token = {"role": role, "fineGrained": {"scoped": scoped}}
+    return {"name": "me", "orgs": [{"name": "Team", "roleInOrg": in_team}], "auth": {"accessToken": token}}
+
+
+@pytest.mark.parametrize(
+    ("token", "owners"),
+    [
+        (account("write"), ["me", "team"]),
+        (account("read"), []),
+        (account("write", in_team="read"), ["me"]),
+        (account("fineGrained", [("me", "repo.content.read"), ("Team", "repo.write")]), ["team"]),
+    ],
+)
+def test_a_token_must_be_able_to_create_the_repository(token, owners):
+    for owner in ("me", "team", "other"):
+        with nullcontext() if owner in owners else pytest.raises(PermissionError):
+            upload._check_can_create(f"{owner}/model", token)
 
 
 def test_only_the_named_split_is_downloaded(outcomes, hub):
@@ -82,7 +109,8 @@ def test_nothing_of_the_corpus_reaches_the_server(outcomes, hub, home):
     received = b"".join(hub.received)
     blocks = next((home / "model/_work/data/train").glob("*.arrow")).read_bytes()
     assert b"frozen river" not in received and blocks[-3000:-2900] not in received
-    assert str(home).encode() not in hub.repositories["me/model"]["README.md"]
+    for name in ("me/model", "me/classifier", "me/student"):
+        assert not [file for file, content in hub.repositories[name].items() if str(home).encode() in content]
     assert not [file for file in (home / "model").rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
 
 

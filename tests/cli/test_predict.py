@@ -123,7 +123,7 @@ def test_choices_and_label_sets_are_named_as_in_the_training_file(cli, tuned):
     assert sum(row["label"] == sorted(row["labels"]) for row in rows) > 140
 
 
-def test_a_stock_checkpoint_gives_stocks_answers_and_takes_class_numbers(cli, tokenizer, tmp_path):
+def test_a_stock_checkpoint_gives_stocks_answers_and_needs_names_for_class_numbers(cli, tokenizer, tmp_path):
     config = transformers.RobertaConfig(**SMALL, id2label={0: "NO", 1: "YES"})
     stock = transformers.RobertaForSequenceClassification(config).eval()
     stock.save_pretrained(tmp_path / "model")
@@ -138,7 +138,11 @@ def test_a_stock_checkpoint_gives_stocks_answers_and_takes_class_numbers(cli, to
     predicted = json_lines(cli("predict", tmp_path / "model", file))
     assert [row["probability"] for row in predicted] == pytest.approx(expected.values.tolist(), abs=1e-5)
     accuracy = (expected.indices == torch.arange(9) % 2).float().mean().item()
-    assert cli("evaluate", tmp_path / "model", file, "--json").json["accuracy"] == pytest.approx(accuracy)
+    cli("evaluate", tmp_path / "model", file).refused("line 2: the labels are numbers", "--labels NO YES")
+    for names, right in [(["NO", "YES"], accuracy), (["yes", "no"], 1 - accuracy)]:
+        assert cli("evaluate", tmp_path / "model", file, "--json", "--labels", *names).json[
+            "accuracy"
+        ] == pytest.approx(right)
 
 
 def test_a_txt_file_that_holds_a_table_or_tagged_words_is_read_as_in_training(cli, tuned, tmp_path):

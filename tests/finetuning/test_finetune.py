@@ -141,16 +141,6 @@ def test_a_plain_model_needs_nothing_of_ours_and_still_evaluates(cli, tune, tmp_
     assert cli("evaluate", tmp_path / "out", tmp_path / "train.csv", "--json").json["examples"] == 70
 
 
-def test_a_head_is_kept_only_for_the_same_labels(cli, tuned, tmp_path):
-    model, file, _ = tuned("classify")
-    renamed = write_rows(tmp_path / "new.csv", [row | {"label": row["label"] + "!"} for row in classify_rows()])
-    for train, kept in [(file, True), (renamed, False)]:
-        flags = ["--task", "classify", "--train", train, "--max_steps", 1, "--learning_rate", 0]
-        assert cli("finetune", model, *flags, "--out", tmp_path / str(kept)).code == 0
-        heads = [load_file(f / "model.safetensors")["classifier.dense.weight"] for f in (model, tmp_path / str(kept))]
-        assert torch.equal(*heads) == kept
-
-
 def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tmp_path):
     rows = [f"src\t{row['label']}\t{row['text']}\n" for row in classify_rows(30)]
     (file := tmp_path / "a.tsv").write_text("".join(rows) + "src\tmoves\t" + "long " * 50)

@@ -33,6 +33,7 @@ def test_row_i_is_the_vector_of_line_i(cli, base, stock, lines, tmp_path, flags)
     states = [model.roberta(torch.tensor([tokenizer.encode(text)]))[0][0] for text in TEXTS]
     expected = torch.stack([state[0] if "first" in flags else state.mean(0) for state in states])
     expected = expected / expected.norm(dim=1, keepdim=True) if "--normalize" in flags else expected
+    expected[1] = 0  # It is blank.
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "a.npy")), expected)
     cli("embed", base, lines, "--out", tmp_path / "a.npy").refused("already exists")
 

@@ -34,8 +34,7 @@ def test_predict_gives_every_label_best_first(served, tuned, kind):
         assert found == [{"label": x["label"], "score": pytest.approx(x["score"], abs=1e-5)} for x in wanted]
     [alone] = server.get("/predict", {"inputs": [TEXTS[:1]]})
     assert server.get("/predict", {"inputs": TEXTS[0]}) == server.get("/predict", {"inputs": TEXTS[:1]}) == alone
-    [pair] = server.get("/predict", {"inputs": [["The old miller", "wrote"]]})
-    assert server.get("/predict", {"inputs": ["The old miller", "wrote"]}) == pair
+    assert server.ask("/predict", {"inputs": ["The old miller", "wrote"]})[0] == 422  # It is a pair.
     raw = server.get("/predict", {"inputs": TEXTS[0], "raw_scores": True})
     assert raw[0]["score"] == pytest.approx(expected(TEXTS[0], function_to_apply="none")[0][0]["score"], abs=1e-4)
 

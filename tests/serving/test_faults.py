@@ -142,9 +142,22 @@ def test_what_cannot_be_served_gets_the_short_error(cli, base, tmp_path, monkeyp
     cli("serve", base).refused("is empty")
 
 
-def test_listening_beyond_this_machine_without_a_key_warns(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("192.0.2.1", 8080))
-    assert "Set ROBERTA_REPRO_API_KEY" in cli("serve", tmp_path, "--port", 0).err
+def test_listening_beyond_this_machine_needs_a_key_or_the_flag(cli, tmp_path, monkeypatch):
+    on_loopback = socket.create_server
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: on_loopback(("127.0.0.1", 0)))
+    command = ["serve", tmp_path, "--host", "0.0.0.0"]
+    cli(*command).refused("ROBERTA_REPRO_API_KEY", "--no-key")
+    cli(*command, "--no-key").refused("Cannot load")  # It got as far as the model.
+    monkeypatch.setenv("ROBERTA_REPRO_API_KEY", "secret")
+    cli(*command).refused("Cannot load")
+    cli(*command, "--no-key").refused("Leave one out")
+
+
+def test_no_route_shows_a_local_path(served, base):
+    server = served("base")
+    answers = [server.ask(path) for path in ("/", "/docs", "/openapi.json", "/info", "/metrics", "/absent")]
+    answers += [server.ask("/v1/embeddings", body) for body in ({"input": "Text."}, {"input": 7})]
+    assert str(base.parent) not in str(answers) and server.get("/info")["model_id"] == base.name
 
 
 def test_sigterm_finishes_what_was_accepted_and_nothing_is_logged(tuned, client_of):

@@ -13,7 +13,10 @@ REPOSITORY = r"([^/]+/[^/]+)"
 
 
 class Hub(ThreadingHTTPServer):
-    """Anyone may read. `TOKEN` may write under `me/`. The first commit to `me/flaky` fails."""
+    """Anyone may read. `TOKEN` may write under `me/`. The first commit to `me/flaky` fails.
+
+    `busy/NAME` is `me/student`, but for the file whose name starts so, which gets a 503.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -50,6 +53,10 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.received.append(self.body)
         self.server.requested.append(self.path)
+        if busy := re.search(r"/busy/([\w-]+)", self.path):
+            if f"/{busy[1].replace('-', '/')}." in self.path:
+                return self.reply({"error": "Try later"}, 503, {"Retry-After": 0})
+            self.server.repositories[busy[0][1:]] = self.server.repositories["me/student"]
         routes = {
             r"/api/repos/create": self.create,
             r"/api/whoami-v2": lambda: self.reply({"name": "me", "orgs": []}),

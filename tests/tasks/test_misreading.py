@@ -54,9 +54,10 @@ def test_a_thousand_is_not_one(read):
 
 
 @pytest.mark.parametrize("last", ["Total,9", "All of it,10"])
-def test_a_total_is_warned_of(read, capsys, last):
-    assert len(read("rows.csv", f"text,label\na,1\nb,2\nc,7\n{last}\n", "regress")[1]) == 4
-    assert "line 5 looks like a total" in capsys.readouterr().err
+def test_a_total_is_refused_unless_it_is_moved_up(read, last):
+    with pytest.raises(InputError, match="line 5 looks like a total"):
+        read("rows.csv", f"text,label\na,1\nb,2\nc,7\n{last}\n", "regress")
+    assert len(read("rows.csv", f"text,label\na,1\nb,2\n{last}\nc,7\n", "regress")[1]) == 4
 
 
 @pytest.mark.parametrize(("label", "cause"), [("#N/A", "an error"), ('=IF(1,"x")', "never computed")])

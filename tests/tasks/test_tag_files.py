@@ -53,7 +53,7 @@ def plain_span(_, start, end, label):
     return {"start": start, "end": end, "label": label}
 
 
-STUDIO_MINIMAL = span_rows(lambda text, x: {"text": text, "id": 3, **({"label": x} if x else {})}, studio_span)
+STUDIO_MINIMAL = span_rows(lambda text, x: {"text": text, "annotator": 3, **({"label": x} if x else {})}, studio_span)
 EXPORTS = {
     "numbered.iob2": word_lines("{n}\t{word}\t{tag}\t-\tsomeone", "# sent_id = {s}\n#\ta source\n", "\n"),
     "numbered.txt": word_lines("{n} {word} {tag}", between="\n"),
@@ -121,6 +121,11 @@ def test_a_browsers_offsets_count_an_emoji_twice(read):
 def test_a_wrong_span_is_refused_by_row(read, spans, cause):
     with pytest.raises(InputError, match=f"line 1: .*{cause}"):
         read("wrong.jsonl", lines([{"text": TEXTS[0], "label": spans}]), "tag")
+
+
+def test_a_row_without_spans_is_not_taken_to_have_none(read):
+    with pytest.raises(InputError, match=r"line 2: has no 'label'.*write \[\]"):
+        read("rows.jsonl", lines([{"text": "Ada left", "label": [[0, 3, "PER"]]}, {"text": "Bo left"}]), "tag")
 
 
 def test_a_task_that_nobody_annotated_is_refused(read):

@@ -84,12 +84,23 @@ def test_spellings_of_a_label_are_one_class(read):
         ('text,label\na,"x, y"\nb,y\nc,[]\nd,x\n', []),
         ("text,label\na,\"['x', 'y']\"\nb,['y']\nc,[]\n", []),
         ("text,label\na,['x' 'y']\nb,['y']\nc,[]\n", []),
+        ("text,label\na,\"{'y', 'x'}\"\nb,{'y'}\nc,set()\n", []),
         ("text,x,y\na,1,1\nb,0,yes\nc,0,0\n", ["--label", "x", "--label", "y"]),
     ],
 )
 def test_ways_to_write_several_labels(read, content, flags):
     task, examples = read("a.csv", content, "classify", *flags)
-    assert task.labels == ("x", "y") and [example.target for example in examples[:3]] == [[1, 1], [0, 1], [0, 0]]
+    assert task.labels == ("x", "y") and [example.target.marked for example in examples[:3]] == [(0, 1), (1,), ()]
+
+
+@pytest.mark.parametrize("form", ["[{}, {}, {}]", "[{}.0, {}.0, {}.0]", "[{}. {}. {}.]", "[{} {} {}]"])
+def test_lists_of_ones_and_zeros_mark_labels_by_position(read, form):
+    def labelled(*marks):
+        return read("a.csv", "text,label\n" + "".join(f't,"{form.format(*row)}"\n' for row in marks))
+
+    task, examples = labelled("010", "100", "001")
+    assert task.labels == ("0", "1", "2") and [example.target for example in examples] == [1, 0, 2]
+    assert [example.target.marked for example in labelled("011", "100", "000")[1]] == [(1, 2), (0,), ()]
 
 
 def test_a_comma_inside_a_class_name_separates_nothing(read):
@@ -185,6 +196,10 @@ def test_ways_to_name_a_choice(read, labels):
         ("classify", "a.csv", "text,label\na,b,c\n", "line 2: has 3 fields"),
         ("classify", "a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b", "label": NaN}', "line 2: has no label"),
         ("classify", "a.jsonl", '{"text": "a", "label": "x"}\n[1]', "line 2: is not an object"),
+        ("classify", "a.csv", 'text,label\na,"[0, 1, 0]"\nb,"[1, 0]"\n', "line 3: has another number of marks"),
+        ("classify", "a.csv", 'text,label\na,"[0.2, 0.8]"\n', "line 2: has a list of fractions"),
+        ("classify", "a.csv", "text,label\na,x\nb,y\nTotal,2\n", "line 4 looks like a total"),
+        ("classify", "a.csv", "text,label\na,Sport|Golf\nb,Sport|Polo\nc,Sport\n", "--multi-label .* --no-multi-label"),
         ("classify", "a.xlsx", "text,label\n", "not an .xlsx workbook"),
         ("classify", "a.xls", "x", "Save it as .xlsx"),
         ("classify", "a.csv", "text,label\né,x\ne,y\n".encode("cp1252"), "--encoding"),
@@ -221,8 +236,21 @@ def test_commas_in_ratings_and_answers_separate_nothing(read, labels):
     assert list(task.labels) == labels and not task.multi_label
 
 
-def test_three_fixed_decimals_in_a_semicolon_file(read):
-    assert [example.target for example in read("a.csv", "text;score\na;3,800\nb;5,000\n", "regress")[1]] == [3.8, 5]
+@pytest.mark.parametrize(("sign", "mark"), [(";", "."), (";", ","), ("\t", "."), ("\t", ",")])
+def test_a_mark_before_three_digits_is_ambiguous_and_both_remedies_work(read, sign, mark):
+    def numbers(*cells):
+        content = f"text{sign}score\n" + "".join(f"t{sign}{cell.replace('.', mark)}\n" for cell in cells)
+        return [example.target for example in read("a.csv", content, "regress")[1]]
+
+    with pytest.raises(InputError, match=f"line 2: .* as 1{mark}2000"):
+        numbers("1.200", "12.000")
+    assert (numbers("1.2000", "12.000"), numbers("1200", "12000")) == ([1.2, 12], [1200, 12000])
+
+
+def test_three_decimals_are_decimals_where_the_format_says_so(read):
+    rows = '{"text": "a", "score": 1.234}\n{"text": "b", "score": 12.345}'
+    for name, content in [("a.csv", "text,score\na,1.234\nb,12.345\n"), ("a.jsonl", rows)]:
+        assert [example.target for example in read(name, content, "regress")[1]] == [1.234, 12.345]
 
 
 def test_a_file_without_a_header_has_no_title_either(read):
@@ -239,7 +267,9 @@ def test_the_numbers_that_pandas_writes_above_unnamed_columns_are_their_names(re
     assert contents(*read("a.tsv", "0\t1\n" + TSV, "classify", "--text", "0", "--label", "1")) == (TEXTS, LABELS)
 
 
-def test_a_class_number_stands_for_a_name_only_if_no_name_is_a_number():
-    assert LabelIds(["no", "yes"], by_index=True)("1", "") == 1
+def test_a_class_number_stands_only_for_a_label_that_has_no_name():
+    assert LabelIds(["LABEL_0", "LABEL_1"])("1", "") == 1
+    with pytest.raises(InputError, match="`labels` no yes"):
+        LabelIds(["no", "yes"])("1", "")
     with pytest.raises(InputError, match="the label '0' is not among"):
-        LabelIds(["1", "2"], by_index=True)("0", "")
+        LabelIds(["1", "2"])("0", "")

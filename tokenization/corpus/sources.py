@@ -15,13 +15,13 @@ from ..folders import MARK, PARTIAL
 from ..tables.columns import as_text, cell, is_paragraphs, text_column
 from ..tables.in_memory import IN_MEMORY, Rows, located
 from ..tables.rows import Table
-from ..tables.sources import FileSource, HubSource, check_readable, load_from_hub
+from ..tables.sources import FileSource, HubSource, check_readable, load_from_hub, path_and_part
 
 PREPARED_RECORD = "prepared.json"
 # A folder that holds one of these is a model, a tokenizer or prepared data.
 OUTPUT_MARKS: tuple[str, ...] = (PREPARED_RECORD, "tokenizer_config.json", "_work/run.json", "_work/finetune.json")
 OUTPUT_MARKS += ("_work/shrink.json", f"_work/scratch/{MARK}", f"{PARTIAL}/{MARK}", "_work/lock", f"{PARTIAL}/lock")
-
+IS_AN_OUTPUT = "a model, a tokenizer or prepared data"
 
 Source = FileSource | HubSource
 
@@ -43,6 +43,7 @@ class Corpus:
                 with source.path.open("rb") as stream:
                     while chunk := stream.read(1 << 22):
                         digest.update(chunk)
+                digest.update((source.part or "").encode())
             digest.update(b"\0")
         return digest.hexdigest()
 
@@ -55,7 +56,12 @@ def find_corpus(arguments: Sequence[str | Table], text: str | None = None) -> Co
             corpus.names.append(IN_MEMORY)
             corpus.sources.append(_in_memory(argument, text))
             continue
-        path = Path(argument).expanduser()
+        path, part = path_and_part(argument)
+        if part and path.exists():
+            check_readable(path)
+            corpus.names.append(f"{path.name}@{part}")
+            corpus.sources.append(FileSource(path, found_in_folder=False, part=part))
+            continue
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         corpus.names.append(path.resolve().name if matches else argument)
         if not matches:
@@ -66,6 +72,10 @@ def find_corpus(arguments: Sequence[str | Table], text: str | None = None) -> Co
                 f"{path} is prepared data, which only pretraining takes, and alone. Name the text instead."
             )
         for match in matches:
+            if match != path and (output := _output_around(match, path)):
+                if (note := f"{output}: {IS_AN_OUTPUT}") not in corpus.skipped:
+                    corpus.skipped.append(note)
+                continue
             for file in _files_under(match, corpus.skipped, seen):
                 corpus.sources.append(FileSource(file, found_in_folder=file != path))
     if not corpus.sources:
@@ -105,6 +115,16 @@ def _in_memory(table: Table, text: str | None) -> HubSource:
     return HubSource(IN_MEMORY, datasets.Dataset.from_dict({column: texts}), "", [], IN_MEMORY)
 
 
+def _is_an_output(folder: Path) -> bool:
+    return folder.is_dir() and any((folder / mark).exists() for mark in OUTPUT_MARKS)
+
+
+def _output_around(match: Path, pattern: Path) -> Path | None:
+    """The outermost of our output folders that a glob has led into."""
+    found = (folder for folder in [*reversed(match.parents), match] if folder not in pattern.parents)
+    return next(filter(_is_an_output, found), None)
+
+
 def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Path]:
     if (resolved := path.resolve()) in seen:
         return
@@ -118,7 +138,7 @@ def _files_under(path: Path, skipped: list[str], seen: set[Path]) -> Iterator[Pa
             skipped.append(f"{entry}: hidden")
         elif entry.match("~$*.xls[xm]"):
             skipped.append(f"{entry}: Excel's lock on an open workbook")
-        elif entry.is_dir() and any((entry / mark).exists() for mark in OUTPUT_MARKS):
-            skipped.append(f"{entry}: a model, a tokenizer or prepared data")
+        elif _is_an_output(entry):
+            skipped.append(f"{entry}: {IS_AN_OUTPUT}")
         else:
             yield from _files_under(entry, skipped, seen)

@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from ..errors import InputError
 from ..progress import dataset_bars
 from ..tables.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, text_column
 from ..tables.json_rows import without_half_pairs
+from ..tables.layouts import format_of
 from ..tables.lines import LONGEST_RECORD, BinaryFileError, encoding_named, is_utf8, read_lines, too_long
 from ..tables.opening import TableReading, of_hub, open_table
 from ..tables.rows import NoRowsError, Table
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 PASSAGE_CHARACTERS = 1 << 16
 # Starting worker processes pays off from about this many bytes or characters.
 PARALLEL_FROM = 4_000_000
+TEXT_COLUMN = "the text is column"
 HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
 
@@ -133,6 +135,10 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
     documents = sum(len(keys.flatten()) for keys in passages.data["document_keys"].chunks)
     if not documents:
         raise InputError(f"No text found: {'; '.join(skipped[:5])}. Name files that hold text, and check `text`.")
+    if reading.text and not any(what.startswith(TEXT_COLUMN) for what in assumed):
+        raise InputError(
+            f"{', '.join(corpus.names)} is plain text, and has no column {reading.text!r}. Leave out `text`."
+        )
     report = {
         "corpus": corpus.names,
         "hub_datasets": [
@@ -186,35 +192,38 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
 
 def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Iterator[str]:
     paragraphs, form, encoding = Paragraphs(reading.document or "file"), source.format, reading.encoding
-    if encoding and isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
-        # So one `encoding` can serve a folder of mixed files without garbling those that are UTF-8.
-        encoding = None if source.found_in_folder and is_utf8(source.path) else encoding
-        form += f" in {encoding or 'UTF-8'}"
-    if isinstance(source, FileSource) and source.format == "text":
+    said_encoding = ""
+    if isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
+        if encoding:
+            # So one `encoding` can serve a folder of mixed files without garbling those that are UTF-8.
+            encoding = None if source.found_in_folder and is_utf8(source.path) else encoding
+            said_encoding = f" in {encoding or 'UTF-8'}"
+        form = format_of(source.path, encoding)
+    if isinstance(source, FileSource) and form == "text":
         yield from paragraphs.of_lines(read_lines(source.path, encoding))
     else:
         with suppress(NoRowsError):
-            for text in _row_texts(_open_table(source, reading.text, encoding), reading.text, notes):
+            for text in _row_texts(_open_table(source, form, reading.text, encoding), reading.text, notes):
                 yield from paragraphs.of_text(text)
-    units = {"file": "file" if source.format == "text" else "row", "line": "line"}
+    units = {"file": "file" if form == "text" else "row", "line": "line"}
     unit = units.get(reading.document or "file", "run of lines between blank ones")
-    notes.assumed[:0] = [f"read as {form}", f"a document is a {unit}"]
+    notes.assumed[:0] = [f"read as {form}{said_encoding}", f"a document is a {unit}"]
     if paragraphs.rejoined:
         notes.assumed.append("hard-wrapped lines are rejoined")
 
 
-def _open_table(source: Source, wanted: str | None, encoding: str | None) -> Table:
+def _open_table(source: Source, form: str, wanted: str | None, encoding: str | None) -> Table:
     if isinstance(source, HubSource):
         return of_hub(source)
     by_number = (wanted or "").isdecimal()
     known = {plain(wanted)} if wanted else {name for group in TEXT_NAMES for name in group}
     reading = TableReading(encoding, lambda cells: not known.isdisjoint(map(plain, cells)), lambda _: by_number)
-    return open_table(str(source.path), reading, source.format)
+    return open_table(str(source), replace(reading, lists_are_rows=by_number), form)
 
 
 def _row_texts(table: Table, wanted: str | None, notes: _SourceNotes) -> Iterator[str]:
     column, blank_rows, first_blank = text_column(table, wanted), 0, ""
-    notes.assumed.append(f"the text is column {column!r}")
+    notes.assumed.append(f"{TEXT_COLUMN} {column!r}")
     for row in table.column_rows(column) if table.column_rows else table.rows():
         if is_paragraphs(text := cell(row, column)):
             text = "\n".join(text)

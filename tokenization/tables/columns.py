@@ -29,9 +29,9 @@ LABEL_NAMES: Names = [
     ["label", "labels"],
     ["goldlabel", "target", "class", "category", "sentiment", "intent", "quality", "isduplicate", "score", "rating"],
 ]
-STRUCTURE = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
+STRUCTURE = re.compile(r"""\s*(\[.*\]|\{.*\}|\(['"].*\)|set\(\))\s*""", re.DOTALL)
 LONGEST_STRUCTURE = 1_000_000  # Python's parser takes hundreds of bytes for each character.
-LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?""")
+LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+\.?\d*|True|False)(\s+(?=['"\dTF]))?""")
 
 
 class NoSuchColumnError(InputError):
@@ -113,7 +113,10 @@ def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) ->
 
 
 def text_column(table: Table, wanted: str | None, taken: Sequence[str | None] = (), usual: Names = TEXT_NAMES) -> str:
-    name = given(table, "`text`", wanted) if wanted else obvious(table, usual, taken) or only_other(table, taken, True)
+    if wanted:
+        return given(table, "`text`", wanted)
+    labels = [name for name in table.columns if any(plain(name).removeprefix("predicted") in x for x in LABEL_NAMES)]
+    name = obvious(table, usual, taken) or only_other(table, [*taken, *labels], holding_text=True)
     if name is None:
         raise not_found(table, "`text`", "has no obvious text column")
     return name
@@ -158,7 +161,7 @@ def text_in(row: Row, column: str) -> str:
 
 
 def as_structure(value: Any) -> Any:
-    """A list or a mapping, also one that was written into a text cell as JSON or as Python shows it."""
+    """A list or a mapping, also one that was written into a text cell as JSON or as Python shows a collection."""
     if isinstance(value, str) and len(value) <= LONGEST_STRUCTURE and STRUCTURE.fullmatch(value):
         # NumPy leaves the commas out, and Python would read ['a' 'b'] as one string.
         with_commas = re.sub(LIST_ITEM, lambda item: item[1] + (", " if item[2] else ""), value)
@@ -169,6 +172,8 @@ def as_structure(value: Any) -> Any:
                     parsed = parse(text.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
+            if isinstance(parsed, set | tuple):
+                return sorted(parsed, key=str) if isinstance(parsed, set) else list(parsed)
             if isinstance(parsed, list | dict):
                 return parsed
     return value

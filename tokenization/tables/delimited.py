@@ -55,29 +55,36 @@ class DelimitedFile:
         return find_start(sample, self.names_the_columns, self.headerless)
 
     def rows(self) -> Iterator[NumberedRow]:
-        """Every row from the first, blank ones too, with the line on which it starts."""
+        """Every row, titles and blank ones too, with the line on which it starts."""
         first_line, first = self.start()
         for number, cells in self._all_rows():
-            if number < first_line:
-                continue
-            if any(cell.strip() for cell in cells[len(first) :]):
+            if number > first_line and any(cell.strip() for cell in cells[len(first) :]):
                 raise InputError(
                     f"{self.path}, line {number}: has {len(cells)} fields, but line {first_line} has {len(first)}. "
                     f"Put quotes around text that contains {self.delimiter!r}."
                 )
             yield number, cells
 
+    def is_a_table(self) -> bool:
+        """False for prose, in which a delimiter occurs by chance, and a space follows it."""
+        (splits, share), first = self._fit(), self.start()[1]
+        is_tight = share >= 0.9 and not any(cell.startswith(" ") for cell in first)
+        return splits and (self.delimiter == "\t" or is_tight or self.names_the_columns(first))
+
     def _filled_rows(self) -> Iterator[NumberedRow]:
-        return (row for row in self._all_rows() if row[1])
+        return (row for row in self._all_rows() if any(map(str.strip, row[1])))
 
     def _all_rows(self) -> Iterator[NumberedRow]:
-        """A blank row has no cells."""
+        """An empty line has no cells."""
         lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, as_they_end=True)))
         reader, number = self._reader(lines, skips_spaces=True), 1
+        typed = [""]
         try:
             while (cells := _next_row(reader)) is not None:
-                typed = list(itertools.islice(again, reader.line_num + 1 - number))
-                yield number, self._with_spaces(cells, typed) if any(map(str.strip, cells)) else []
+                before, typed = typed, list(itertools.islice(again, reader.line_num + 1 - number))
+                # Python's csv module on Windows can end each row with \r\r\n, which is one line break.
+                if not (typed == ["\r\n"] and before[-1].endswith("\r")):
+                    yield number, self._with_spaces(cells, typed)
                 number = reader.line_num + 1
         except csv.Error as error:
             place = f"{self.path}, line {number}"

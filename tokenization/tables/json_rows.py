@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from .lines import LONGEST_RECORD, read_lines, too_long
 # Where a record is ("line 7") and what it holds.
 Record = tuple[str, object]
 DEEPEST = 100
+SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test)(?![a-z])")
 
 
 def is_json_lines(path: Path, encoding: str | None, named_so: bool) -> bool:
@@ -40,6 +42,21 @@ def read_document(path: Path, encoding: str | None) -> object:
             raise too_long(str(path), "A JSON file is read whole: save it as JSON Lines instead.")
     text = "".join(lines)
     return _parse(text, str(path), 1) if text.strip() else []
+
+
+def split_of(document: object, wanted: str | None, path: Path) -> object:
+    """The part of a document that `file.json@NAME` names. A document of several splits needs such a name."""
+    parts = document if isinstance(document, dict) else {}
+    names = [name for name, part in parts.items() if isinstance(part, list | dict)]
+    if wanted:
+        if matches := [name for name in names if name.casefold() == wanted.casefold()]:
+            return parts[matches[0]]
+        remedy = f"Name one of: {', '.join(names[:12])}" if names else f"Leave out @{wanted}"
+        raise InputError(f"{path} has no split {wanted!r}. {remedy}.")
+    if len(splits := list(filter(SPLIT_NAME.search, names))) > 1:
+        usual = "train" if "train" in splits else splits[0]
+        raise InputError(f"{path} has the splits {', '.join(splits[:12])}. Name one, as in {path}@{usual}.")
+    return document
 
 
 def items_of(document: object) -> list[object]:

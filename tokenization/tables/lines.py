@@ -93,6 +93,15 @@ def read_lines(path: Path | None, encoding: str | None, as_they_end: bool = Fals
         yield "".join(held).removeprefix("\ufeff")
 
 
+def unpacked_size(path: Path, limit: int) -> int:
+    """In bytes. Counting stops soon after `limit`."""
+    size = 0
+    with open_bytes(path) as stream:
+        while size <= limit and (chunk := stream.read(16 * READ_SIZE)):
+            size += len(chunk)
+    return size
+
+
 def is_utf8(path: Path) -> bool:
     try:
         return all(line is not None for line in read_lines(path, None))

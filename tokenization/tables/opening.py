@@ -12,11 +12,12 @@ from ..errors import InputError
 from .columns import TEXT_NAMES, is_paragraphs, plain
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .excel import as_sample, check_expansion, read_sheet
-from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document
+from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document, split_of
+from .layouts import WIKI, WIKI_START, check_labels_are_in_a_column, first_lines, format_of, no_labels, wiki_records
 from .lines import STREAM, encoding_named, read_lines
 from .parquet import ROWS_AT_ONCE, open_parquet, read_batches
 from .rows import Row, Table
-from .sources import FileSource, HubSource, check_readable, load_from_hub
+from .sources import HubSource, check_readable, load_from_hub, path_and_part
 
 if TYPE_CHECKING:
     import datasets
@@ -33,20 +34,17 @@ class TableReading:
     by_number: Callable[[list[str]], bool]  # Given a first row that it does not recognise, whether that is data.
     splits: Sequence[str] = ("train",)  # Which split of a Hub data set, in order of preference.
     unnest: Callable[[object], Iterable[Record] | None] = lambda document: None  # For JSON of a known layout.
+    keeps_blank_rows: bool = False  # So that each result stays beside its row.
+    lists_are_rows: bool = False  # Whether a JSON list holds a row's cells, and not one text's words or paragraphs.
 
     def __post_init__(self) -> None:
         encoding_named(self.encoding)
 
 
-def path_and_sheet(argument: str) -> tuple[Path, str | None]:
-    path, named = Path(argument).expanduser(), re.fullmatch(r"(?i)(.*\.xls[xm])@(.+)", argument)
-    return (Path(named[1]).expanduser(), named[2]) if named and not path.exists() else (path, None)
-
-
-def table_format(argument: str | Table) -> str:
+def table_format(argument: str | Table, encoding: str | None) -> str:
     if isinstance(argument, Table):
         return argument.form
-    path, _ = path_and_sheet(argument)
+    path, _ = path_and_part(argument)
     if argument in STANDARD_INPUT:
         return STREAM
     if not path.exists():
@@ -56,36 +54,41 @@ def table_format(argument: str | Table) -> str:
     check_readable(path)
     if path.suffix.lower() in (".xls", ".ods", ".numbers", ".xlsb"):
         raise InputError(f"{path} is in a spreadsheet format that cannot be read here. Save it as .xlsx or CSV.")
-    return FileSource(path, False).format
+    return format_of(path, encoding)
 
 
 def open_table(argument: str | Table, reading: TableReading, form: str | None = None, labelled: bool = False) -> Table:
     """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
     if isinstance(argument, Table):
         return argument
-    form, (path, sheet) = form or table_format(argument), path_and_sheet(argument)
+    form, (path, part) = form or table_format(argument, reading.encoding), path_and_part(argument)
     if form == STREAM:
         return _of_stream(reading)
     if form == HubSource.format:
         return of_hub(load_from_hub(argument, reading.splits))
-    if form == "text":
-        lines, source = partial(read_lines, path, reading.encoding), str(path)
-        start = list(itertools.islice(filter(str.strip, lines()), SAMPLE_ROWS))
-        if start and FASTTEXT_LABEL.match(start[0]):
-            return Table(source, "fastText", [], lambda: _of_fasttext(_of_lines(lines(), source)))
-        if not labelled and not _opens_with_a_header(start, reading):
-            return Table(source, form, ["text"], lambda: _of_lines(lines(), source))
-        form = "TSV"  # Excel saves tab-separated rows as .txt.
     if form == "Parquet":
         return _of_parquet(path)
     if form in ("JSON", "JSON Lines"):
-        return _of_json(path, form, reading)
+        return _of_json(path, part, form, reading)
     if form == "Excel":
-        return _of_excel(path, sheet, reading)
+        return _of_excel(path, part, reading)
+    lines, source = partial(read_lines, path, reading.encoding), str(path)
+    if form == WIKI:
+        return Table(source, form, [], lambda: _of_records(wiki_records(lines(), source), source))
+    start = first_lines(path, reading.encoding, SAMPLE_ROWS)
+    if form == "text" and start and FASTTEXT_LABEL.match(start[0]):
+        return Table(source, "fastText", [], lambda: _of_fasttext(_of_lines(lines(), source), reading))
+    if labelled:
+        check_labels_are_in_a_column(path, start)
+    elif form == "text" and not _opens_with_a_header(start, reading):
+        return Table(source, form, ["text"], lambda: _of_lines(lines(), source))
+    # Excel saves tab-separated rows as .txt.
     file = DelimitedFile.open(path, reading.encoding, "," if form == "CSV" else "\t", reading.is_header)
+    if form == "text" and start and not file.is_a_table():
+        raise no_labels(path)
     from_the_top = replace(file, headerless=True)
     file = from_the_top if reading.by_number(from_the_top.start()[1]) else file
-    table = _of_cells(path, form, file.rows, file.start(), reading, [])
+    table = _of_cells(path, "TSV" if form == "text" else form, file.rows, file.start(), reading, [])
     table.delimiter = file.delimiter
     return table
 
@@ -94,26 +97,32 @@ def _of_lines(lines: Iterable[str], source: str) -> Iterator[Row]:
     return (Row(f"{source}, line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1))
 
 
-def _of_fasttext(lines: Iterable[Row]) -> Iterator[Row]:
+def _of_fasttext(lines: Iterable[Row], reading: TableReading) -> Iterator[Row]:
     for row in lines:
-        if (line := row.values["text"]).strip():
+        if (line := row.values["text"]).strip() or reading.keeps_blank_rows:
             labels = FASTTEXT_LABEL.findall(line) or None
             yield Row(row.place, {"text": FASTTEXT_LABEL.sub("", line), "label": labels})
 
 
 def _of_stream(reading: TableReading) -> Table:
-    """Plain lines, or JSON Lines if the first line opens an object. Nothing is read ahead of that line."""
+    """Plain lines, or records if the first line opens one. Nothing is read ahead of the first row."""
     lines = read_lines(None, reading.encoding)
-    first = list(itertools.islice(lines, 1))
-    lines = itertools.chain(first, lines)
-    is_json = bool(first and re.match(r'\s*\{\s*"', first[0]))
-    rows = _of_records(parse_lines(lines, STREAM), STREAM) if is_json else _of_lines(lines, STREAM)
+    first = next(lines, "")
+    lines = itertools.chain([first] if first else [], lines)
+    if re.match(r'\s*\{\s*"', first):
+        form, rows = "JSON Lines", _of_records(parse_lines(lines, STREAM), STREAM)
+    elif WIKI_START.fullmatch(first):
+        form, rows = WIKI, _of_records(wiki_records(lines, STREAM), STREAM)
+    else:
+        form, rows = "text", _of_lines(lines, STREAM)
     sample = list(itertools.islice(rows, 1))
-    form = "JSON Lines" if is_json else "text"
     table = Table(STREAM, form, [], lambda: itertools.chain(sample, rows), sample, is_stream=True)
-    cells = re.split("[,;\t]", first[0], maxsplit=SAMPLE_ROWS)
-    if not is_json and (re.match(r'\s*\[\s*([{"]|$)', first[0]) or (cells[1:] and reading.is_header(cells))):
-        table.note("this looks like a table, but each line is taken as a text; send JSON Lines, or name a file")
+    cells = re.split("[,;\t]", first.rstrip(), maxsplit=SAMPLE_ROWS)
+    is_header = len(cells) > 1 and reading.is_header(cells) and all(len(cell.split()) <= 1 for cell in cells)
+    if form == "text" and (is_header or re.match(r'\s*\[\s*(\{\s*"|$)', first)):
+        raise InputError(
+            f"{STREAM} opens as a table does, and only lines are read there. Send JSON Lines, or name a file."
+        )
     return table
 
 
@@ -142,24 +151,29 @@ def _of_cells(
     header = "certain" if reading.is_header(first) else "none" if reading.by_number(first) else "assumed"
     names = _distinct([""] * len(first) if header == "none" else first)
     unit = "row" if form == "Excel" else "line"
-    if first_line > 1:
+    if first_line > 1 and header != "none":
         notes.append(f"the table starts on {unit} {first_line}")
 
     def rows() -> Iterator[Row]:
-        passed, passed_inside = 0, 0
+        passed, blank_lines = 0, list[int]()
         for number, cells in read():
-            if number < first_line + (header != "none"):
+            is_blank = not any(str(cell).strip() for cell in cells)
+            if number < first_line + (header != "none") and not (header == "none" and is_blank):
                 continue
             # Files joined with `cat` repeat their header.
-            if not cells or (header != "none" and len(first) > 1 and cells == first):
-                passed += 1
-                continue
-            passed_inside = passed
-            beyond = {str(n): cell for n, cell in enumerate(cells, start=1) if n > len(names) and str(cell).strip()}
-            named = dict(itertools.zip_longest(names, cells[: len(names)]))
-            yield Row(f"{path}, {unit} {number}", named | beyond, is_typed=True)
-        note = f"{passed_inside:,} blank row(s) or repeated header(s) are passed over"
-        if passed_inside and note not in notes:
+            if is_blank := is_blank or (header != "none" and len(first) > 1 and cells == first):
+                blank_lines.append(number)
+            if not reading.keeps_blank_rows and not is_blank:
+                passed, blank_lines = passed + len(blank_lines), []
+            elif reading.keeps_blank_rows and cells:  # Empty lines at the end of a file are no rows.
+                yield from (Row(f"{path}, {unit} {n}", dict.fromkeys(names, ""), is_typed=True) for n in blank_lines)
+                blank_lines = []
+            if not is_blank:
+                beyond = {str(n): cell for n, cell in enumerate(cells, start=1) if n > len(names) and str(cell).strip()}
+                named = dict(itertools.zip_longest(names, cells[: len(names)]))
+                yield Row(f"{path}, {unit} {number}", named | beyond, is_typed=True)
+        note = f"{passed:,} blank row(s) or repeated header(s) are passed over"
+        if passed and note not in notes:
             notes.append(note)
 
     return Table(str(path), form, names, rows, header=header, notes=notes)
@@ -176,15 +190,27 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def _of_json(path: Path, form: str, reading: TableReading) -> Table:
-    source = str(path)
-    if is_json_lines(path, reading.encoding, named_so=form == "JSON Lines"):
-        return Table(
-            source, form, [], lambda: _of_records(parse_lines(read_lines(path, reading.encoding), source), source)
-        )
-    document = read_document(path, reading.encoding)
-    records = list(reading.unnest(document) or numbered_items(_objects_of(document, reading.is_header)))
-    return Table(source, form, [], lambda: _of_records(records, source))
+def _of_json(path: Path, split: str | None, form: str, reading: TableReading) -> Table:
+    source = f"{path}@{split}" if split else str(path)
+    items = None
+    if split or not is_json_lines(path, reading.encoding, named_so=form == "JSON Lines"):
+        document = split_of(read_document(path, reading.encoding), split, path)
+        items = list(reading.unnest(document) or numbered_items(_objects_of(document, reading.is_header)))
+
+    def records() -> Iterable[Record]:
+        return parse_lines(read_lines(path, reading.encoding), source) if items is None else items
+
+    first = next(iter(records()), ("", None))[1]
+    if reading.lists_are_rows and isinstance(first, list):
+        return Table(source, form, [], lambda: _of_lists(records(), len(first), source), header="none")
+    return Table(source, form, [], lambda: _of_records(records(), source))
+
+
+def _of_lists(records: Iterable[Record], width: int, source: str) -> Iterator[Row]:
+    for place, cells in records:
+        if not isinstance(cells, list) or len(cells) != width:
+            raise InputError(f"{source}, {place}: is not a list of {width} value(s), as the first row is. Correct it.")
+        yield Row(f"{source}, {place}", {str(number): cell for number, cell in enumerate(cells, start=1)})
 
 
 def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> list[Any]:
@@ -243,6 +269,7 @@ def of_hub(source: HubSource) -> Table:
 
 
 def of_dataset(dataset: "datasets.Dataset", name: str, form: str) -> Table:
+    """The rows as they are stored, in whatever format the data set shows them."""
     dataset = dataset.with_format("arrow")
 
     def rows(*names: str) -> Iterator[Row]:

@@ -33,9 +33,10 @@ TASK_SUFFIXES = (".conll", ".conllu")
 class FileSource:
     path: Path
     found_in_folder: bool
+    part: str | None = None  # A workbook's sheet, or a JSON file's split.
 
     def __str__(self) -> str:
-        return str(self.path)
+        return f"{self.path}@{self.part}" if self.part else str(self.path)
 
     @property
     def format(self) -> str:
@@ -55,6 +56,12 @@ class HubSource:
 
     def __str__(self) -> str:
         return self.name
+
+
+def path_and_part(argument: str) -> tuple[Path, str | None]:
+    """Takes `book.xlsx@SHEET` and `file.json@SPLIT` apart."""
+    path, named = Path(argument).expanduser(), re.fullmatch(r"(?i)(.*\.(?:xls[xm]|json(?:\.\w+)?))@(.+)", argument)
+    return (Path(named[1]).expanduser(), named[2]) if named and not os.path.lexists(path) else (path, None)
 
 
 def check_readable(path: Path) -> None:

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 from matplotlib.figure import Figure
 
 from tokenization.errors import printable
-from tokenization.tables.opening import path_and_sheet
+from tokenization.tables.sources import path_and_part
 
 CARD_FILE, CURVE_FILE = "README.md", "loss_curve.png"
 PLUGIN = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"
@@ -60,8 +60,8 @@ def use_section(example: str) -> str:
 
 def public_name(place: str) -> str:
     """A Hub name, or the name of a file or a folder without its path."""
-    path, sheet = path_and_sheet(place)
-    return "@".join(filter(None, [path.resolve().name, sheet])) if path.exists() else place
+    path, part = path_and_part(place)
+    return "@".join(filter(None, [path.resolve().name, part])) if path.exists() else place
 
 
 def markdown_text(value: object) -> str:

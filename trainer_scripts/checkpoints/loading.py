@@ -8,13 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproConfig, modeling
-from modeling_roberta_repro.configuration import SIZES
-from modeling_roberta_repro.remote_code import AUTO_CLASSES
+from modeling_roberta_repro.configuration import SIZES, UnsupportedModelError
 from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line
 from tokenization.tokenizer_files import check_folder_or_hub_name
 
-# Class names after "RobertaRepro", or after stock's "Roberta", "XLMRoberta" and "Camembert".
-HEADS = tuple(name.removeprefix("RobertaRepro") for name in AUTO_CLASSES.values())
+from .heads import head_of, unreadable_weights
 
 
 def load_config(name: str) -> RobertaReproConfig:
@@ -24,6 +22,8 @@ def load_config(name: str) -> RobertaReproConfig:
         if not fields:
             raise OSError("it has no config.json")
         return RobertaReproConfig.from_dict(fields)
+    except UnsupportedModelError as error:
+        raise InputError(str(error)) from None
     except (OSError, ValueError, TypeError) as error:
         where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
         raise InputError(
@@ -32,9 +32,8 @@ def load_config(name: str) -> RobertaReproConfig:
         ) from None
 
 
-def saved_head(config: RobertaReproConfig) -> str:
-    architecture = (config.architectures or ["Model"])[0]
-    return next((head for head in HEADS if architecture.endswith(head)), "Model")
+def saved_head(name: str) -> str:
+    return head_of(name, load_config(name))
 
 
 def nearest_size(config: RobertaReproConfig) -> str:
@@ -43,14 +42,14 @@ def nearest_size(config: RobertaReproConfig) -> str:
 
 def load_model(name: str, head: str | None = None, **options: Any) -> PreTrainedModel:
     """Load `name` with the given head, or the one it was saved with. No weight is ever left random."""
-    saved = saved_head(load_config(name))
-    model, missing = load_weights(name, head or saved, **options)
+    load_config(name)  # For its short errors.
+    model, missing = load_weights(name, head or saved_head(name), **options)
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
     elif missing and all(key.startswith("lm_head.") for key in missing):
         raise InputError(
-            f"{name} has no language-model head (it was saved as {model.config.architectures or 'an encoder'}), so "
-            "it cannot predict masked tokens. Use the pretrained model that it was fine-tuned from."
+            f"{name} has no language-model head among its weights, so it cannot predict masked tokens. Use the "
+            "pretrained model that it was made from."
         )
     else:
         check_none_missing(name, missing)
@@ -65,9 +64,7 @@ def load_weights(name: str, head: str, **options: Any) -> tuple[PreTrainedModel,
     except Exception as error:  # safetensors, pickle and the Hub's client each have their own types.
         if cause_like(f"{NO_MEMORY}|{NO_ROOM}", error):
             raise
-        raise InputError(
-            f"Cannot load the weights of {name}: {first_line(error)}. Copy or download it again."
-        ) from None
+        raise unreadable_weights(name, first_line(error)) from None
     return model, sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])])
 
 

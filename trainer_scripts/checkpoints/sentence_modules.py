@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
 
 from tokenization.errors import InputError, first_line
+from tokenization.tokenizer_files import find_file
 
 MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
 ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
@@ -63,7 +63,7 @@ def load_modules(name: str) -> SentenceModules:
     pooled = kinds[:2] == ["Transformer", "Pooling"] and not listed[0]["path"]
     if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
         raise _cannot_run(name, f"the modules {', '.join(kinds)}")
-    own, pooling = _settings(name, OWN_SETTINGS), _settings(name, f"{listed[1]['path']}/config.json")
+    own, pooling = _settings(name, OWN_SETTINGS), _module_settings(name, listed[1])
     encoder: dict[str, Any] = next(filter(None, (_settings(name, file) for file in ENCODER_SETTINGS)), {})
     marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
     modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
@@ -93,24 +93,27 @@ def keep_score_activation(name: str, config: PreTrainedConfig) -> None:
 
 def copy_modules(name: str, folder: Path) -> None:
     files = [MODULES, OWN_SETTINGS, *ENCODER_SETTINGS]
-    for path in filter(None, (module["path"] for module in _listed(name))):
+    for module in _listed(name):
+        if not (path := module["path"]):
+            continue
+        _module_settings(name, module)  # A copy without them would not load.
         (folder / path).mkdir(parents=True, exist_ok=True)
         inside = [file.name for file in Path(name, path).glob("*") if file.is_file()] or ["config.json", *WEIGHTS]
         files += [f"{path}/{file}" for file in inside]
     for file in files:
-        if found := _find(name, file):
+        if found := find_file(name, file):
             shutil.copyfile(found, folder / file)
 
 
 def _step(name: str, module: dict[str, str]) -> Step:
-    kind, settings = _kind(module), _settings(name, f"{module['path']}/config.json")
+    kind, settings = _kind(module), _module_settings(name, module)
     if {settings.get(f"module_{side}_name") for side in ("input", "output")} - {None, "sentence_embedding"}:
         raise _cannot_run(name, f"a {kind} module with {settings}")
     if kind == "Normalize":
         return functional.normalize
-    if not (file := next(filter(None, (_find(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
+    if not (file := next(filter(None, (find_file(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
         raise InputError(f"{name} lacks the weights of its module {module['path']}. Copy or download it again.")
-    weights = {key: weight.float() for key, weight in load_state_dict(file).items()}
+    weights = {key: weight.float() for key, weight in load_state_dict(str(file)).items()}
     if kind == "LayerNorm":
         return lambda x: functional.layer_norm(x, x.shape[1:], weights["norm.weight"], weights["norm.bias"])
     activation = _activation(name, settings.get("activation_function", "torch.nn.Tanh"))
@@ -145,18 +148,18 @@ def _listed(name: str) -> list[dict[str, str]]:
     return listed
 
 
+def _module_settings(name: str, module: dict[str, str]) -> Any:
+    settings = _settings(name, file := f"{module['path']}/config.json")
+    if not settings and _kind(module) in ("Pooling", "Dense", "LayerNorm"):
+        raise InputError(f"{name} lacks {file}, which its {MODULES} lists. Copy or download it again.")
+    return settings
+
+
 def _settings(name: str, file: str) -> Any:
     try:
-        return json.loads(Path(found).read_bytes()) if (found := _find(name, file)) else {}
+        return json.loads(found.read_bytes()) if (found := find_file(name, file)) else {}
     except ValueError as error:
         raise InputError(f"{name}: {file} is damaged ({first_line(error)}). Copy or download it again.") from None
-
-
-def _find(name: str, file: str) -> str | None:
-    # Offline, a file that is not in the cache counts as absent.
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    found: str | None = cached_file(name, file, **lenient)
-    return found
 
 
 def _cannot_run(name: str, what: str) -> InputError:

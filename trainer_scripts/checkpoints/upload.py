@@ -27,11 +27,11 @@ def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
     token = fields.get("hub_token") or get_token()
     if not token:
         raise InputError(f"`push_to_hub` {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")
-    api, is_public = HfApi(token=token), False
+    api, is_private = HfApi(token=token), None
     try:
         name = repository if "/" in repository else f"{api.whoami()['name']}/{repository}"
         try:
-            is_public = not api.repo_info(name).private
+            is_private = bool(api.repo_info(name).private)
             api.auth_check(name, write=True)
         except RepositoryNotFoundError:
             _check_can_create(name, api.whoami())
@@ -40,21 +40,31 @@ def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
             f"Cannot write to {repository} on the Hub: {first_line(error)}. Check the name and that your token may "
             "write there, or leave `push_to_hub` out and add it once the run has finished."
         ) from None
-    if is_public and fields.get("hub_private_repo"):
-        raise InputError(f"{name} is public, and a private upload was asked for. Make it private, or name another.")
+    if is_private is not None and fields.get("hub_private_repo") not in (None, is_private):
+        now, wanted = ("private", "public") if is_private else ("public", "private")
+        raise InputError(f"{name} is {now}, and a {wanted} upload was asked for. Make it {wanted}, or name another.")
     return name
 
 
 def _check_can_create(name: str, account: dict[str, Any]) -> None:
-    owners = [owner["name"].casefold() for owner in (account, *account.get("orgs", []))]
-    if name.partition("/")[0].casefold() not in owners:
-        raise PermissionError(f"the token is {account['name']}'s, who is not in {name.partition('/')[0]}")
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+    owner = name.partition("/")[0]
+    roles = {member["name"].casefold(): member.get("roleInOrg") for member in (account, *account.get("orgs", []))}
+    if owner.casefold() not in roles:
+        raise PermissionError(f"the token is {account['name']}'s, who is not in {owner}")
+    if roles[owner.casefold()] in ("read", "no_access"):
+        raise PermissionError(f"{account['name']} may only read in {owner}")
+    token = account.get("auth", {}).get("accessToken", {})
+    if token.get("role") == "read":
         raise PermissionError("the token may only read")
+    if token.get("role") == "fineGrained":
+        scopes = token.get("fineGrained", {}).get("scoped", [])
+        writable = [scope["entity"].get("name", "") for scope in scopes if "repo.write" in scope["permissions"]]
+        if owner.casefold() not in map(str.casefold, writable):
+            raise PermissionError(f"the token's scopes do not let it create repositories under {owner}")
 
 
 def upload(repository: str, folder: Path, files: list[str], fields: dict[str, Any]) -> str:
-    """Send `files` in one commit, and return the repository's address."""
+    """Send `files` in one commit, and return the repository's address. A new one is private by default."""
     api = HfApi(token=fields.get("hub_token"))
     try:
         name = check_can_upload(repository, fields)
@@ -65,7 +75,7 @@ def upload(repository: str, folder: Path, files: list[str], fields: dict[str, An
             card = (folder / CARD_FILE).read_text(encoding="utf-8")
             contents[CARD_FILE] = re.sub(r"(?m)^name = .*$", lambda _: model_line(name), card, count=1).encode()
         operations = [CommitOperationAdd(file, content) for file, content in contents.items()]
-        api.create_repo(name, private=fields.get("hub_private_repo"), exist_ok=True)
+        api.create_repo(name, private=fields.get("hub_private_repo") is not False, exist_ok=True)
         api.create_commit(name, operations, commit_message="Upload the model trained with roberta-repro")
     except Exception as error:
         raise UploadFailed(

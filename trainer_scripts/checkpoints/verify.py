@@ -71,7 +71,7 @@ def verify(model: Place = OFFICIAL_NAMES[0], *, device: str | None = None) -> Ve
 
 def _verified(name: str, device: torch.device) -> Verification:
     ours = load_model(name, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
-    head = saved_head(ours.config)
+    head = saved_head(name)
     tokenizer = load_tokenizer(name)
     stock = _load_stock(name, head, ours).to(device)
     absolute = OFFICIAL_LIMITS if name in OFFICIAL_NAMES else {}

@@ -10,7 +10,7 @@ import trainer_scripts as api
 from tokenization.errors import InputError
 
 from ..checkpoints.card import fill_mask_example
-from ..checkpoints.loading import load_config, saved_head
+from ..checkpoints.loading import saved_head
 from ..checkpoints.upload import UploadFailed
 from ..hardware import choose_device, why_no_compiled_kernels
 from ..isolation import quiet
@@ -91,7 +91,7 @@ def _verify(console: Console, **keywords: Any) -> None:
 def _export(console: Console, **keywords: Any) -> None:
     result, advice = api.export(**keywords), ""
     if result.format == "roberta":
-        auto_class = "AutoModel" + saved_head(load_config(result.out)).removeprefix("Model")
+        auto_class = "AutoModel" + saved_head(result.out).removeprefix("Model")
         advice = f"Stock Transformers loads it with {auto_class}.from_pretrained({result.out!r})."
     console.show(result, advice)
 

@@ -51,6 +51,7 @@ class Console(logging.Handler):
 
     def with_flags(self, message: str) -> str:
         message = message.replace("the same call", "the same command")
+        message = re.sub(r"`(\w+)`=False", lambda word: f"--no-{word[1].replace('_', '-')}", message)
         return re.sub(r"`(\w+)`", lambda word: self._flag(word[1]) or word[0], message)
 
     def show(self, result: Result, advice: str = "") -> None:

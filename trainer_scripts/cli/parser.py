@@ -130,6 +130,7 @@ def build_parser() -> Parser:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     sub.add_argument("--port", type=port, default=8080, help="0 takes a free one (default: %(default)s)")
+    sub.add_argument("--no-key", action="store_true", help="let other machines in without a key")
     _add_windows(sub)
     _add_hardware(sub, "fp32", "bf16", "int8")
 
@@ -203,7 +204,7 @@ def _add_budget(sub: Parser, default_minutes: str) -> None:
 def _add_training(sub: Parser, default_type: str = "roberta-repro") -> None:
     sub.add_argument("--seed", type=seed, metavar="N", help="default: 0")
     sub.add_argument("--save-as", choices=CHOICES["save_as"], help=f"model type (default: {default_type})")
-    sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model")
+    sub.add_argument("--push-to-hub", metavar="REPO", help="upload the finished model; a new repository is private")
     _add_hardware(sub, "fp32", "bf16", default="bf16 where the hardware has it")
 
 
@@ -221,6 +222,8 @@ def _add_finetuning(sub: Parser) -> None:
         metavar="N",
         help="tokens an input (default: the model's limit)",
     )
+    several = "whether a row may have several labels, as in a|b (default: what the file shows)"
+    sub.add_argument("--multi-label", action=argparse.BooleanOptionalAction, help=several)
     sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
     _add_windows(sub)
     sub.add_argument("--calibrate", action="store_true", help="fit the probabilities to the held-out rows")
@@ -264,4 +267,5 @@ def _add_columns(sub: Parser, *flags: str) -> None:
         reading.add_argument("--choices", nargs="+", metavar="COLUMN", help="a column each, or one that holds a list")
     if "--label" in flags:
         reading.add_argument("--label", action="append", metavar="COLUMN", help="repeat it for columns of 1 and 0")
+        reading.add_argument("--labels", nargs="+", metavar="NAME", help="what the labels 0, 1 and so on stand for")
     reading.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)

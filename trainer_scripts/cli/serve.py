@@ -3,7 +3,6 @@
 import errno
 import importlib.util
 import ipaddress
-import logging
 import os
 import signal
 import socket
@@ -18,8 +17,6 @@ from ..results import Result
 from .console import Console
 from .streaming import unloaded
 
-log = logging.getLogger(__name__)
-
 KEY = "ROBERTA_REPRO_API_KEY"
 
 
@@ -30,7 +27,7 @@ class Serving(Result):
     routes: list[str]
 
 
-def serve(console: Console, model: str, host: str, port: int, **options: Any) -> None:
+def serve(console: Console, model: str, host: str, port: int, no_key: bool, **options: Any) -> None:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
         raise InputError(f'serve needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[serve]"')
     import uvicorn
@@ -41,10 +38,10 @@ def serve(console: Console, model: str, host: str, port: int, **options: Any) ->
 
     if not (key := os.environ.get(KEY, "").strip()) and KEY in os.environ:
         raise InputError(f"{KEY} is empty. Give it a key, or unset it to serve without one.")
-    with _listening(host, port) as listener:
+    if key and no_key:
+        raise InputError(f"`no_key` was given, and {KEY} is set. Leave one out.")
+    with _listening(host, port, allows_others=bool(key) or no_key) as listener:
         address, port = listener.getsockname()[:2]
-        if not key and not ipaddress.ip_address(address).is_loopback:
-            log.warning(f"anyone who can reach {address} can use this model. Set {KEY} to require a key.")
         service = unloaded(service_for, model, **options)
         with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
             # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
@@ -57,9 +54,13 @@ def serve(console: Console, model: str, host: str, port: int, **options: Any) ->
             server.run([listener])
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listening(host: str, port: int, allows_others: bool) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not allows_others and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"Anyone who can reach {address[0]} could use this model. Set {KEY} to require a key, or give `no_key`."
+            )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         cause = "the port is taken" if getattr(error, "errno", None) == errno.EADDRINUSE else first_line(error)

@@ -8,7 +8,7 @@ from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
 from ..runs.options import Execution, check_fields
-from ..settings import Place, gathered, place
+from ..settings import Place, gathered, place, setting
 from .data import LabelledRows
 from .model import check_can_use_lora
 from .plan import FinetuneSettings
@@ -36,6 +36,8 @@ def finetune(
     text_pair: str | None = None,
     choices: Sequence[str] | None = None,
     label: str | Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    multi_label: bool | None = None,
     encoding: str | None = None,
     seed: int | None = None,
     save_as: str | None = None,
@@ -62,5 +64,7 @@ def finetune(
         Execution.of(out, device, precision, push_to_hub, arguments),
     )
     scored = None if eval is None else located(eval, "eval")
-    rows = LabelledRows(located(train, "train"), scored, gathered(Columns, given), encoding)
+    rows = LabelledRows(
+        located(train, "train"), scored, gathered(Columns, given), encoding, setting("labels", labels), multi_label
+    )
     return FinetuningRun(place("model", model), rows, settings, execution).carry_out()

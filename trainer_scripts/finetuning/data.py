@@ -17,6 +17,7 @@ from tokenization.tables.rows import Table
 from ..checkpoints.card import public_name
 from ..inference.batching import Batch, as_batch, padded
 from ..runs.order import TrainingRow
+from ..tasks.label_sets import Marks, as_matrix
 from ..tasks.task import Example, Task
 from .digests import digest, examples_digest
 
@@ -44,10 +45,14 @@ class LabelledRows:
     eval: str | Table | None
     columns: Columns
     encoding: str | None
+    labels: Sequence[str] | None
+    multi_label: bool | None
 
 
-def read_data(task: Task, given: LabelledRows, holds_out: bool) -> FinetuningData:
-    task, examples = task.read(given.train, given.columns, given.encoding)
+def read_data(task: Task, given: LabelledRows, earlier: Task | None, holds_out: bool) -> FinetuningData:
+    """`earlier` is the task of a head that is to be trained further."""
+    task = replace(task.told(given.labels, given.multi_label), takes_single_rows=not holds_out)
+    task, examples = task.read(given.train, given.columns, given.encoding, earlier)
     train_digest = examples_digest(task, examples, with_labels=True)
     if given.eval:
         scored = task.read(given.eval, given.columns, given.encoding)[1]
@@ -114,7 +119,10 @@ def collate(rows: Sequence[TrainingRow], pad_token_id: int) -> Batch:
         batch = as_batch(sequences, pad_token_id)
     for name in rows[0].keys() - batch.keys():
         values = [row[name] for row in rows]
-        batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
+        if isinstance(values[0], Marks):
+            batch[name] = torch.from_numpy(as_matrix(values)).float()
+        else:
+            batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
     return batch
 
 

@@ -93,9 +93,14 @@ def start_from_reading(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
 
 
 def train_layers_alone(model: PreTrainedModel) -> None:
-    model.base_model.embeddings.requires_grad_(False)
-    model.classifier.requires_grad_(False)
-    model.classifier.dropout.p = model.config.classifier_dropout = 0.0  # It would drop states before they are centred.
+    """A few-shot head is too steep to be trained."""
+    for name, parameter in model.named_parameters():
+        if ".encoder." not in name:
+            parameter.requires_grad_(False)
+    model.config.classifier_dropout = 0.0  # It would drop states before they are centred.
+    for module in model.classifier.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
 
 
 def _wordings(words: Words) -> Iterator[Words]:

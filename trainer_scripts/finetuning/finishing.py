@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 
 from ..inference.evaluation import run_examples, scores_of
 from ..tasks.confidence import as_choices, fitted_temperature
+from ..tasks.label_sets import Marks, as_matrix
 from ..tasks.metrics import Scores
 from ..tasks.task import Example, Task
 
@@ -19,7 +20,7 @@ def calibrated(model: PreTrainedModel, task: Task, examples: list[Example]) -> t
 
     def pooled(temperature: float) -> tuple[torch.Tensor, list[int]]:
         logits = torch.stack([task.logits([x / temperature for x in rows]) for rows in outputs])
-        return as_choices(logits, targets) if isinstance(targets[0], list) else (logits, targets)
+        return as_choices(logits, as_matrix(targets)) if isinstance(targets[0], Marks) else (logits, targets)
 
     temperature = fitted_temperature(pooled)
     for parameter in layer.parameters():

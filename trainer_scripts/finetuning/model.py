@@ -1,35 +1,109 @@
 """The model that `finetune` starts from, and the one that it ends with."""
 
 import importlib.util
+import logging
+import math
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
+from tokenization.tables.columns import listed
 
-from ..checkpoints.loading import check_none_missing, load_config, load_weights, saved_head, weights_digest
-from ..tasks.task import Task
+from ..checkpoints.heads import stored_shapes, task_weights
+from ..checkpoints.loading import check_none_missing, load_config, load_weights, weights_digest
+from ..inference.batching import Batch, run_sequences
+from ..inference.evaluation import run_examples
+from ..tasks.registry import load_task
+from ..tasks.task import Example, Task
+
+log = logging.getLogger(__name__)
 
 HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
+SAMPLE_ROWS = 32
 
 
-def with_task_head(name: str, task: Task, seed: int) -> tuple[PreTrainedModel, str]:
-    """The model, and a digest of its encoder. A head that was trained for the same labels is kept."""
+def earlier_task(name: str) -> Task | None:
+    """The task of the model's head, if it has one that can be trained here."""
+    try:
+        return load_task(name)
+    except InputError:
+        return None
+
+
+def warn_of_lost_head(name: str) -> None:
+    if task_weights(stored_shapes(name)):
+        log.warning(f"the head of {name} is for another task, or for none of these labels. A new one takes its place.")
+
+
+def with_task_head(name: str, task: Task, examples: list[Example], seed: int) -> tuple[PreTrainedModel, str]:
+    """The model, and a digest of its encoder. Its head is the checkpoint's if the task `keeps_head`."""
     config = load_config(name)
-    keeps_head = saved_head(config) == task.head and task.can_continue(config)
-    keeps_head &= not task.encoder.has_template  # A few-shot head is too steep to be trained.
-    config.update(task.config_fields())
+    if not task.keeps_head:
+        config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-    check_none_missing(name, [key for key in missing if not _is_of_head(key)])
-    for path, module in model.named_modules():
-        if isinstance(module, nn.Linear) and _is_of_head(path) and "pooler" not in path and not keeps_head:
-            nn.init.normal_(module.weight, std=config.initializer_range)
-            nn.init.zeros_(module.bias)
+    check_none_missing(name, [key for key in missing if task.keeps_head or not _is_of_head(key)])
+    if task.keeps_head:
+        _add_label_rows(model, task, examples)
+        model.config.update(task.config_fields())
+        task.adapt_head(model, lambda: _logits(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)]))
+    else:
+        for path, module in model.named_modules():
+            if isinstance(module, nn.Linear) and _is_of_head(path) and "pooler" not in path:
+                nn.init.normal_(module.weight, std=config.initializer_range)
+                nn.init.zeros_(module.bias)
     return model, weights_digest({key: x for key, x in model.state_dict().items() if not _is_of_head(key)})
+
+
+@torch.no_grad()
+def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example]) -> None:
+    """A new label's row starts as the mean of the others, with a little noise to tell it from other new ones."""
+    if not task.has_named_labels or (known := model.config.num_labels) == len(task.labels):
+        return
+    layer, added = getattr(model.classifier, "out_proj", model.classifier), len(task.labels) - known
+    weight = layer.weight.mean(0) + model.config.initializer_range * torch.randn(added, layer.in_features)
+    bias = layer.bias.mean().repeat(added)
+    if task.encoder.has_template and task.has_one_class:
+        weight, bias = _rows_from_examples(model, task, examples, known)
+    layer.weight, layer.bias = (
+        nn.Parameter(torch.cat([layer.weight, weight])),
+        nn.Parameter(torch.cat([layer.bias, bias])),
+    )
+    layer.out_features = model.num_labels = len(task.labels)
+    log.info(f"The head keeps its {known:,} labels, and gains {listed(task.labels[known:])}.")
+
+
+def _rows_from_examples(
+    model: PreTrainedModel, task: Task, examples: list[Example], known: int
+) -> tuple[Tensor, Tensor]:
+    """A few-shot head is never trained. So a new row points to its class's examples, as strongly as the others do."""
+
+    def features(model: PreTrainedModel, batch: Batch) -> Tensor:
+        return model.classifier.dense(model.roberta(**batch, _read="first").last_hidden_state[:, 0]).tanh()
+
+    by_class = defaultdict[int, list[Example]](list)
+    for example in examples:
+        by_class[example.target].append(example)
+    sample = [example for group in by_class.values() for example in group[:SAMPLE_ROWS]]
+    states = torch.stack(run_sequences(model.eval(), [task.encode(x.inputs).sequences[0] for x in sample], features))
+    classes, centred = torch.tensor([example.target for example in sample]), states - states.mean(0)
+    old_logits = model.classifier.out_proj(states)
+    directions = torch.stack([centred[classes == label].mean(0) for label in range(known, len(task.labels))])
+    # On its own examples, a new label starts level with the best of the old ones.
+    lead = torch.stack(
+        [(old_logits.amax(1) - old_logits.mean())[classes == n].mean() for n in range(known, len(task.labels))]
+    )
+    weight = directions * (lead.clamp(min=1) / directions.square().sum(1).clamp(min=1e-12))[:, None]
+    return weight, old_logits.mean() - weight @ states.mean(0)
+
+
+def _logits(model: PreTrainedModel, task: Task, examples: list[Example]) -> Tensor:
+    return torch.stack(list(map(task.logits, run_examples(model.eval(), task, examples)[1])))
 
 
 def check_can_use_lora() -> None:

@@ -10,7 +10,6 @@ from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
 from ..runs.options import binding, given_batch_size, sets_batch_size
-from ..runs.record import SECOND_VERSION
 from ..settings import SHORTEST_TASK_INPUT
 from .data import FinetuningData
 from .recipes import FINETUNING
@@ -125,5 +124,9 @@ def make_plan(
         save_as=settings.save_as or "roberta-repro",
         chosen_by=given.pop("metric_for_best_model", task.chosen_by).removeprefix("eval_"),
         arguments=defaults | given,
-        **{name: getattr(settings, name) for name in SECOND_VERSION},
+        windows=task.remembered.windows,
+        calibrate=settings.calibrate,
+        few_shot=settings.few_shot,
+        template=settings.template,
+        label_words=settings.label_words,
     )

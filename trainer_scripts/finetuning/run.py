@@ -27,7 +27,7 @@ from .data import FinetuningData, LabelledRows, check_row_count, encoded_for, re
 from .digests import first_tokens_digest, tokens_digest
 from .few_shot import Reading, best_reading, given_words, start_from_reading, train_layers_alone
 from .finishing import accuracy_interval, calibrated
-from .model import restored, with_adapters, with_task_head
+from .model import earlier_task, restored, warn_of_lost_head, with_adapters, with_task_head
 from .plan import FinetuneSettings, FinetuningPlan, make_plan, requested_settings
 from .results import Finetuned
 from .template import Template
@@ -51,14 +51,20 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         task = TASKS[settings.task](TextEncoder(tokenizer, config)).with_windows(settings.windows)
         if task.encoder.has_template and task.long_texts != "pooled":
             raise InputError(f"{self.origin} puts a few-shot template around its texts. Start from a pretrained model.")
-        data = read_data(task, self.rows, holds_out=not settings.few_shot)
+        version = self.processes.on_first(self.version)
+        earlier = None if settings.few_shot or version < 3 else earlier_task(self.origin)
+        data = read_data(task, self.rows, earlier, holds_out=not settings.few_shot)
         check_row_count(data, settings.few_shot)
-        model, model_digest = with_task_head(self.origin, data.task, settings.seed or 0)
+        if not (task := data.task).keeps_head and version >= 3:
+            warn_of_lost_head(self.origin)
+        model, model_digest = with_task_head(self.origin, task, data.trained, settings.seed or 0)
         plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         if record.plan.lora_rank:
             model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
+        if task.keeps_head and task.encoder.has_template:
+            train_layers_alone(model)
         if record.plan.few_shot and not record.results:
             tokenizer = self._start_few_shot(record, model, tokenizer, data)
             data = encoded_for(replace(data.task, encoder=TextEncoder(tokenizer, config)), data)

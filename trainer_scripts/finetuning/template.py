@@ -42,9 +42,8 @@ class Template:
         return f"{self.before} {{text}}" + (f"{self.between or ' '}{{text_pair}}" if for_pairs else "") + self.after
 
     def parts(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int], list[int]]:
-        before, between, after = (
-            tokenizer(part, add_special_tokens=False)["input_ids"] for part in (self.before, self.between, self.after)
-        )
+        texts = (part.replace(MASK, tokenizer.mask_token) for part in (self.before, self.between, self.after))
+        before, between, after = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts)
         start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
         return [start, *before], between or [end, end], [*after, end]
 
@@ -65,6 +64,7 @@ class Template:
         if spaced:  # The text now follows a word.
             backend.pre_tokenizer.add_prefix_space = True
         inputs = {"model_max_length": tokenizer.model_max_length, "model_input_names": ["input_ids", "attention_mask"]}
+        inputs["truncation_side"] = tokenizer.truncation_side
         return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **inputs, **spaced)
 
 

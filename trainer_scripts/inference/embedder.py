@@ -67,7 +67,10 @@ class Embedder(Loaded):
         return np.concatenate(parts)[: len(inputs)]
 
     def encode(self, inputs: list[str] | None, windows: bool = False) -> Encoded:
-        text = self.modules.prompt + (inputs[0] if inputs else "")
+        """A row without text has no sequence, and gets a vector of zeros."""
+        if inputs is None:
+            return Encoded([])
+        text = self.modules.prompt + inputs[0]
         text = text.lower() if self.modules.lower_case else text
         return Encoded(*self.encoder.sequences(text, whole=windows or self.windows))
 
@@ -75,7 +78,13 @@ class Embedder(Loaded):
         self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None
     ) -> NDArray[np.float32]:
         modules = _pooling(pooling) or self.modules
-        vectors = over_windows(encoded, run_encoded(self.model, encoded, partial(pooled, modules=modules)), modules)
+        filled = [number for number, item in enumerate(encoded) if item.sequences]
+        items = [encoded[number] for number in filled] or [
+            self.encode([""])
+        ]  # With no text, the width is still needed.
+        found = over_windows(items, run_encoded(self.model, items, partial(pooled, modules=modules)), modules)
+        vectors = torch.zeros(len(encoded), found.shape[1])
+        vectors[filled] = found[: len(filled)]
         is_scaled = self.normalize if normalize is None else normalize
         return (functional.normalize(vectors) if is_scaled else vectors).numpy()
 

@@ -25,6 +25,7 @@ class Evaluation(Result):
     confusion: list[list[int]] | None = field(default=None, repr=False)
     automation: list[dict[str, Any]] | None = field(default=None, repr=False)
     curve: list[list[float]] | None = field(default=None, repr=False, metadata=UNPRINTED)  # Shares, and accuracies.
+    assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
 
     @classmethod
     def of_json(cls, printed: dict[str, Any]) -> Self:

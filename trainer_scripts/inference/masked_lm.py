@@ -23,7 +23,7 @@ from ..checkpoints.loading import load_config
 from ..results import Result
 from ..settings import Place, setting
 from ..tasks.encoding import TextEncoder, windows
-from ..tasks.reader import WholeTexts
+from ..tasks.reader import FromTable, WholeTexts
 from .batching import Batch, batches, checked, in_chunks, run_sequences
 from .loaded import Loaded
 
@@ -84,10 +84,11 @@ class MaskedLM(Loaded):
             return Filled(text, [candidates[:top] for candidates in self.ranked(text, ids, targets)])
         return Filled(text, self.likeliest(ids, self.states_at_masks([ids])[0], top or 5))
 
-    def score(self, rows: Rows, *, text: str | None = None, encoding: str | None = None) -> list[TextScore]:
+    def score(self, rows: Rows, *, text: str | None = None, encoding: str | None = None) -> FromTable[TextScore]:
         """`rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
         inputs = WholeTexts().all_inputs(rows, Columns(setting("text", text)), encoding)
-        return [score for chunk in in_chunks(inputs, SCORED_AT_ONCE, "Scoring") for score in self.score_inputs(chunk)]
+        chunks = in_chunks(inputs, SCORED_AT_ONCE, "Scoring")
+        return FromTable((score for chunk in chunks for score in self.score_inputs(chunk)), inputs.assumed)
 
     def score_inputs(self, inputs: Sequence[list[str] | None]) -> list[TextScore]:
         encoded = [self.encoder.encode(texts[0]).ids if texts else [] for texts in inputs]

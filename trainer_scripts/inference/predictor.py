@@ -1,6 +1,5 @@
 """A fine-tuned model's predictions and scores."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,13 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
-from ..settings import Place, gathered
+from ..settings import Place, gathered, setting
+from ..tasks.reader import FromTable
 from ..tasks.registry import load_task
 from ..tasks.task import Prediction, Task
 from .batching import CHUNK_ROWS, in_chunks, run_encoded
 from .evaluation import Evaluation, score_examples
 from .loaded import Loaded, warn_of_blanks, warn_of_truncation
-
-log = logging.getLogger(__name__)
 
 
 class Predictor(Loaded):
@@ -42,18 +40,15 @@ class Predictor(Loaded):
         encoding: str | None = None,
         probabilities: bool = False,
         windows: bool = False,
-    ) -> list[Any]:
+    ) -> FromTable[Any]:
         """A prediction for each row, or None if it has no text. In a list, a row is a text, a pair or a mapping."""
         task, flags = self.task.with_windows(windows), gathered(Columns, locals())
         check_request(task, flags, probabilities)
         warn_of_blanks(inputs := task.all_inputs(rows, flags, encoding))
-        takes_singles = task.long_texts == "pooled" and not task.is_foreign and not task.needs_pairs()
-        if takes_singles and any(texts and texts[1:] for texts in inputs):
-            log.warning("this model was trained on single texts, and is given pairs. A tuple is read as two texts.")
         chunks = in_chunks(inputs, CHUNK_ROWS, "Predicting")
         found = [prediction for chunk in chunks for prediction in self.predict_inputs(task, chunk, probabilities)]
         warn_of_truncation(sum(x.truncated for x in found if x), len(found), task.encoder, task.could_take_windows)
-        return found
+        return FromTable(found, inputs.assumed)
 
     def evaluate(
         self,
@@ -63,14 +58,16 @@ class Predictor(Loaded):
         text_pair: str | None = None,
         choices: Sequence[str] | None = None,
         label: str | Sequence[str] | None = None,
+        labels: Sequence[str] | None = None,
         encoding: str | None = None,
         windows: bool = False,
     ) -> Evaluation:
-        task = self.task.with_windows(windows)
+        """Score labelled rows. `labels` names the classes that a file's numbers 0, 1 and so on stand for."""
+        task = self.task.with_windows(windows).told(setting("labels", labels))
         _, examples = task.read(located(rows, "rows"), gathered(Columns, locals()), encoding)
         scores = score_examples(self.model, task, examples)
         warn_of_truncation(scores["truncated"], len(examples), task.encoder, task.could_take_windows)
-        return Evaluation.of_json({"task": task.name, **scores})
+        return Evaluation.of_json({"task": task.name, **scores, "assumed": examples.assumed})
 
     def predict_inputs(self, task: Task, inputs: Sequence[Any], probabilities: bool) -> list[Prediction | None]:
         texts = [texts for texts in inputs if texts is not None]

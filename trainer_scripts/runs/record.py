@@ -8,8 +8,7 @@ from tokenization.folders import read_record, write_record
 
 from .folder import RunFolder
 
-FORMAT_VERSION = 2
-SECOND_VERSION = ("windows", "calibrate", "few_shot", "template", "label_words")  # The plan's fields that it added.
+FORMAT_VERSION = 3
 CONTENT_DIFFERS = {
     "corpus": "the corpus has other content",
     "tokenizer": "the tokenizer is another",
@@ -37,6 +36,8 @@ class RunRecord(Generic[P]):
     results: dict[str, Any] | None = None
     files: list[str] | None = None  # What the finished model consists of.
     chosen: dict[str, Any] | None = None  # What a few-shot run found before its first step.
+    # The format version under which the run began. It keeps that one's held-out rows and tokens to its end.
+    version: int = FORMAT_VERSION
 
     def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
         """False if this run has nothing to lose to another. `hint` has a {} for the folder of its latest weights."""
@@ -65,12 +66,7 @@ class RunRecord(Generic[P]):
         ]
 
     def write(self, folder: RunFolder) -> None:
-        """In the first version if that can hold it, so that earlier releases open it."""
-        fields = asdict(self)
-        if is_first := not any(fields["plan"].get(name) for name in SECOND_VERSION):
-            fields["plan"] = {name: value for name, value in fields["plan"].items() if name not in SECOND_VERSION}
-            del fields["chosen"]
-        write_record(folder.record, 1 if is_first else FORMAT_VERSION, fields)
+        write_record(folder.record, FORMAT_VERSION, asdict(self))
 
 
 def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | None:
@@ -78,7 +74,7 @@ def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | No
         return None
     fields = read_record(folder.record, FORMAT_VERSION)
     try:
-        return RunRecord(**{**fields, "plan": plan_class(**fields["plan"])})
+        return RunRecord(**{"version": 2, **fields, "plan": plan_class(**fields["plan"])})
     except (KeyError, TypeError):
         raise InputError(f"{folder.record} is damaged. Restore it, or start in a new folder.") from None
 

@@ -18,7 +18,7 @@ from ..results import Result, list_fields
 from .folder import RunFolder
 from .options import Execution, check_one_device, training_arguments
 from .processes import Processes
-from .record import P, RunRecord, read_run_record
+from .record import FORMAT_VERSION, P, RunRecord, read_run_record
 from .trainer import History
 
 log = logging.getLogger(__name__)
@@ -81,9 +81,15 @@ class Run(ABC, Generic[P, R]):
         if self.processes.sum([not folder.is_dir()])[0]:
             raise InputError(f"Not every machine can see {folder}. Put it on a shared file system.")
 
+    def version(self) -> int:
+        """The format version whose rules this run follows: the latest, unless the folder holds an older run's work."""
+        earlier = read_run_record(self.folder, self.plan_class)
+        return earlier.version if earlier and (earlier.results or self.folder.checkpoints()) else FORMAT_VERSION
+
     def resumed(self, request: RunRecord[P], hint: str = "") -> RunRecord[P] | None:
         earlier = read_run_record(self.folder, self.plan_class)
-        return earlier if earlier and earlier.is_resumed_by(request, self.folder, hint) else None
+        is_resumed = earlier and earlier.is_resumed_by(request, self.folder, hint)
+        return replace(earlier, version=self.version()) if earlier and is_resumed else None
 
     def begin(self, record: RunRecord[P], checkpoint: Path | None, description: dict[str, Any]) -> None:
         self.processes.on_first(lambda: record.write(self.folder))

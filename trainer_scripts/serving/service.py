@@ -14,7 +14,8 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.json_rows import without_half_pairs
 
-from ..checkpoints.loading import load_config, saved_head
+from ..checkpoints.card import public_name
+from ..checkpoints.loading import saved_head
 from ..checkpoints.sentence_modules import has_modules
 from ..inference.batching import run_sequences
 from ..inference.embedder import Embedder, over_windows, pooled
@@ -34,17 +35,17 @@ SQUASHINGS: dict[str, Callable[[Tensor], Tensor]] = {"softmax": lambda x: x.soft
 
 
 def service_for(name: str, device: str | None, precision: str | None, windows: bool = False) -> "Service":
-    head = saved_head(load_config(name := place("model", name)))
+    head = saved_head(name := place("model", name))
     if head not in ("Model", "ForMaskedLM"):
         return Predicting(Predictor(name, device, precision, windows))
     embedder = Embedder(name, device, precision, windows=windows)
-    is_encoder = head == "Model" or has_modules(name)  # sentence-transformers drops the head, but not its name.
+    is_encoder = head == "Model" or has_modules(name)
     return Embedding(embedder, embedder) if is_encoder else Filling(MaskedLM(name, device, precision), embedder)
 
 
 class Service:
     def __init__(self, loaded: Loaded, examples: dict[str, Any]) -> None:
-        self.loaded, self.name, self.encoder = loaded, loaded.name, loaded.encoder
+        self.loaded, self.name, self.encoder = loaded, public_name(loaded.name), loaded.encoder
         self.examples = examples | {"/tokenize": {"inputs": "A fine film."}}  # One for each route that it serves.
 
     def model_type(self) -> dict[str, Any]:

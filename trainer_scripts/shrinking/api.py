@@ -7,7 +7,7 @@ from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows
 
 from ..runs.options import Execution, check_fields
-from ..settings import Place, gathered, place
+from ..settings import Place, gathered, place, setting
 from .plan import ShrinkSettings
 from .reading import GivenRows
 from .results import Shrunk
@@ -29,6 +29,7 @@ def shrink(
     text_pair: str | None = None,
     choices: Sequence[str] | None = None,
     label: str | Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
     encoding: str | None = None,
     seed: int | None = None,
     save_as: str | None = None,
@@ -44,6 +45,7 @@ def shrink(
     """
     given = dict(locals())
     check_fields(arguments, given)
-    settings, rows = gathered(ShrinkSettings, given), GivenRows(texts, eval, gathered(Columns, given), encoding)
+    settings = gathered(ShrinkSettings, given)
+    rows = GivenRows(texts, eval, gathered(Columns, given), encoding, setting("labels", labels))
     execution = Execution.of(out, device, precision, push_to_hub, arguments)
     return ShrinkingRun(place("model", model), rows, settings, execution).carry_out()

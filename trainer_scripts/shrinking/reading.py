@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ from tokenization.corpus.sources import find_corpus, paths_in
 from tokenization.errors import InputError
 from tokenization.tables.columns import Columns, NoSuchColumnError
 from tokenization.tables.in_memory import IN_MEMORY, Rows
-from tokenization.tables.lines import BinaryFileError
-from tokenization.tables.opening import STANDARD_INPUT, path_and_sheet
+from tokenization.tables.lines import BinaryFileError, unpacked_size
+from tokenization.tables.opening import STANDARD_INPUT
 from tokenization.tables.rows import NoRowsError
-from tokenization.tables.sources import FileSource
+from tokenization.tables.sources import FileSource, path_and_part
 
 from ..checkpoints.card import public_name
 from ..tasks.task import Example
@@ -32,15 +33,18 @@ class GivenRows:
     eval: Rows
     columns: Columns
     encoding: str | None
+    labels: list[str] | None
 
     def read(self, subject: Subject) -> tuple[list[Any], list[Example]]:
         """The flags for the text columns are for both `texts` and `eval`, but it is enough if one has those."""
         subject.check_columns(self.columns)
+        if self.eval is None and (self.columns.label or self.labels):
+            raise InputError("`label` and `labels` are for the rows of `eval`. Give that, or leave them out.")
         scored, eval_has_them = list[Example](), self.eval is not None
         try:
-            scored = subject.labelled(self.eval, self.columns, self.encoding) if eval_has_them else []
+            scored = subject.labelled(self.eval, self.columns, self.encoding, self.labels) if eval_has_them else []
         except NoSuchColumnError:
-            scored, eval_has_them = subject.labelled(self.eval, self._unnamed, self.encoding), False
+            scored, eval_has_them = subject.labelled(self.eval, self._unnamed, self.encoding, self.labels), False
             log.info(USUAL_COLUMN, name_of(self.eval))
         return self._read_texts(subject, needs_columns=not eval_has_them), scored
 
@@ -54,29 +58,32 @@ class GivenRows:
         for source in sources:
             is_file = isinstance(source, FileSource)
             try:
-                inputs = self._inputs(subject, source.path if is_file else source, needs_columns)
+                inputs = self._inputs(subject, str(source) if is_file else source, needs_columns)
             except (NoRowsError, BinaryFileError) as error:
                 if not (is_file and source.found_in_folder):
                     raise
                 skipped.append(f"{source}: {'empty' if isinstance(error, NoRowsError) else 'binary'}")
                 continue
-            rows += (found := [row for row in inputs if row is not None])
-            blank += len(inputs) - len(found)
-            if (characters := characters + sum(len(text) for row in found for text in strings_in(row))) > LARGEST:
-                raise self._too_large()
+            for row in inputs:
+                if row is None:
+                    blank += 1
+                    continue
+                rows.append(row)
+                if (characters := characters + sum(map(len, strings_in(row)))) > LARGEST:
+                    raise self._too_large()
         if skipped:
             more = f"; and {len(skipped) - MOST_NAMED:,} more" * (len(skipped) > MOST_NAMED)
             log.warning(f"passed over {'; '.join(skipped[:MOST_NAMED])}{more}.")
         log.info(f"{name}: {len(rows):,} rows with text" + (f", and {blank:,} without." if blank else "."))
         return rows
 
-    def _inputs(self, subject: Subject, source: Rows, needs_columns: bool) -> list[Any]:
+    def _inputs(self, subject: Subject, source: Rows, needs_columns: bool) -> Iterator[Any]:
         try:
-            return subject.reader.all_inputs(source, self.columns, self.encoding, split="train")
+            return subject.reader.each_input(source, self.columns, self.encoding, split="train")[0]
         except NoSuchColumnError:
             if needs_columns:
                 raise
-        inputs = subject.reader.all_inputs(source, self._unnamed, self.encoding, split="train")
+        inputs = subject.reader.each_input(source, self._unnamed, self.encoding, split="train")[0]
         log.info(USUAL_COLUMN, name_of(source))
         return inputs
 
@@ -87,16 +94,16 @@ class GivenRows:
         for name in names:
             if name in STANDARD_INPUT:
                 raise InputError("A run cannot be resumed from standard input. Save the texts to a file.")
-            path = path_and_sheet(name)[0]
+            path = path_and_part(name)[0]
             if path.is_dir() or ("*" in name and not path.exists()):
                 corpus = find_corpus([name])
                 sources, skipped = sources + corpus.sources, skipped + corpus.skipped
-                size += sum(x.path.stat().st_size for x in corpus.sources if isinstance(x, FileSource))
+                size += sum(unpacked_size(x.path, LARGEST) for x in corpus.sources if isinstance(x, FileSource))
             else:
                 sources.append(name)
-                size += path.stat().st_size if path.is_file() else 0
-        if size > LARGEST:
-            raise self._too_large()
+                size += unpacked_size(path, LARGEST) if path.is_file() else 0
+            if size > LARGEST:
+                raise self._too_large()
         return sources or [self.texts], skipped
 
     def _too_large(self) -> InputError:

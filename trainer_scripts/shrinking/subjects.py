@@ -19,7 +19,7 @@ from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
 from ..checkpoints.card import fill_mask_example, usage_example
-from ..checkpoints.loading import load_config, saved_head
+from ..checkpoints.loading import saved_head
 from ..checkpoints.sentence_modules import has_modules
 from ..inference.batching import run_encoded
 from ..inference.embedder import Embedder
@@ -69,7 +69,9 @@ class Subject(ABC):
         return 0.85
 
     @abstractmethod
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None) -> list[Example]: ...
+    def labelled(
+        self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None
+    ) -> list[Example]: ...
 
     @abstractmethod
     def scores(self, examples: list[Example]) -> dict[str, float]:
@@ -110,8 +112,8 @@ class TaskModel(Subject):
         commonest = max(Counter(map(frozenset, map(_claims, wanted))).values()) / len(wanted)
         return max(0.85, (1 + commonest) / 2)
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None) -> list[Example]:
-        return self.task.read(located(rows, "eval"), columns, encoding)[1]
+    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
+        return self.task.told(labels).read(located(rows, "eval"), columns, encoding)[1]
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
         scores = score_examples(self.loaded.model, self.task, examples)
@@ -145,8 +147,8 @@ class VectorModel(Subject):
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.8
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None) -> list[Example]:
-        task, examples = Regress(self.loaded.encoder).read(located(rows, "eval"), columns, encoding)
+    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
+        task, examples = Regress(self.loaded.encoder).told(labels).read(located(rows, "eval"), columns, encoding)
         if not task.needs_pairs():
             raise InputError(
                 f"{examples[0].place}: has one text, and an embedder is scored on pairs with their similarity. Name "
@@ -205,7 +207,7 @@ class LanguageModel(Subject):
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.5  # At most masks, several pieces are nearly equally likely.
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None) -> list[Example]:
+    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
         raise InputError(f"{self.loaded.name} is not fine-tuned, so it has no task to score. Leave out `eval`.")
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
@@ -223,10 +225,9 @@ class LanguageModel(Subject):
 
 
 def subject_of(name: str, device: str, precision: str = "fp32") -> Subject:
-    head = saved_head(load_config(name))
+    head = saved_head(name)
     if head not in ("Model", "ForMaskedLM"):
         return TaskModel(name, device, precision)
-    # Many embedders still name the masked-LM model that they began as.
     return (VectorModel if head == "Model" or has_modules(name) else LanguageModel)(name, device, precision)
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenization.errors import InputError
+from tokenization.tables.columns import cell, is_blank
 from tokenization.tables.json_rows import Record, numbered_items, without_half_pairs
+from tokenization.tables.rows import Row
 
 from .entities import Span
 from .labels import label_key
@@ -41,6 +43,12 @@ def holds_spans(value: object) -> bool:
     if isinstance(value, dict):
         return "entities" in value
     return isinstance(value, Unsettled) or (isinstance(value, list) and any(isinstance(x, list | dict) for x in value))
+
+
+def was_annotated(row: Row) -> bool:
+    return row.values.get("answer") == "accept" or any(
+        not is_blank(cell(row, x)) for x in ("annotation_id", "annotator")
+    )
 
 
 def character_spans(value: Any, text: str, place: str) -> list[Span]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 from tokenization.tables.columns import (
@@ -106,14 +106,14 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         keys = [label_key(label_text(cell(row, column), row, column, table)) for row in rows]
         own_texts = [list(map(label_key, example.inputs[1])) for example in examples]
         naming = self._naming(keys, own_texts, count, columns, table)
-        table.notes.append(f"labels name the choices as {listed(naming) if naming else 'their own texts'}")
+        table.note(f"labels name the choices as {listed(naming) if naming else 'their own texts'}")
         for example, key, texts in zip(examples, keys, own_texts, strict=True):
             names = list(map(label_key, naming)) if naming else texts
             if key not in names:
                 raise InputError(f"{example.place}: the label {key[:60]!r} is none of {listed(names)}. Correct it.")
             example.target = names.index(key)
         if not self.labels and len({example.target for example in examples}) == 1:
-            table.notes.append("the right choice is always in the same place, which the model cannot see")
+            table.note("the right choice is always in the same place, which the model cannot see")
         return replace(self, labels=("choice",)).remembering(choice_labels=naming)
 
     def _naming(
@@ -165,6 +165,3 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
 
     def spell_inputs(self, inputs: tuple[str, list[str]]) -> str:
         return f"({inputs[0]!a}, {list(inputs[1])!a})"
-
-    def can_continue(self, config: PreTrainedConfig) -> bool:
-        return True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import optimize
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +19,7 @@ def confidence_scores(logits: Tensor, true: Sequence[int]) -> Scores:
     """To automate is to accept each prediction whose probability reaches a threshold."""
     probabilities, best = logits.softmax(1).max(1)
     order = probabilities.argsort(descending=True)
-    sure, right = probabilities[order].double().numpy(), (best == torch.tensor(true))[order].double().numpy()
+    sure, right = probabilities[order].double().numpy(), (best == torch.as_tensor(true))[order].double().numpy()
     gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), right - sure)
     ends = np.flatnonzero(np.append(sure[1:] < sure[:-1], True))  # No threshold parts equal probabilities.
     shares, accuracies = (ends + 1) / len(sure), right.cumsum()[ends] / (ends + 1)
@@ -32,9 +33,9 @@ def confidence_scores(logits: Tensor, true: Sequence[int]) -> Scores:
     return {"calibration_error": float(abs(gaps).sum() / len(sure)), "automation": automation, "curve": curve}
 
 
-def as_choices(logits: Tensor, marks: Sequence[Sequence[float]]) -> tuple[Tensor, list[int]]:
+def as_choices(logits: Tensor, marks: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
     """Each label of a multi-label row as a choice between no and yes."""
-    return functional.pad(logits.reshape(-1, 1), (1, 0)), [int(mark) for row in marks for mark in row]
+    return functional.pad(logits.reshape(-1, 1), (1, 0)), torch.from_numpy(marks).flatten().long()
 
 
 def fitted_temperature(under: Callable[[float], tuple[Tensor, list[int]]]) -> float:
@@ -43,6 +44,8 @@ def fitted_temperature(under: Callable[[float], tuple[Tensor, list[int]]]) -> fl
     def loss(logarithm: float) -> float:
         logits, true = under(math.exp(logarithm))
         # One imagined mistake softens the targets, as in Platt's method. Or rows that are all right would ask for zero.
-        return float(functional.cross_entropy(logits.double(), torch.tensor(true), label_smoothing=2 / (len(true) + 2)))
+        return float(
+            functional.cross_entropy(logits.double(), torch.as_tensor(true), label_smoothing=2 / (len(true) + 2))
+        )
 
     return math.exp(optimize.minimize_scalar(loss, bounds=(-3, 5), method="bounded").x)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,14 +12,28 @@ from tokenization.tables.columns import is_blank, listed
 from tokenization.tables.json_rows import without_half_pairs
 from tokenization.tables.rows import Row, Table
 
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt|итого|合计)[:.]?", re.IGNORECASE)
+
+
+def says_total(row: Row) -> bool:
+    return any(TOTAL.fullmatch(value.strip()) for value in row.values.values() if isinstance(value, str))
+
+
+def total_row(row: Row) -> InputError:
+    return InputError(f"{row.place} looks like a total. Remove it or, if it is an example, move it up from the end.")
+
 
 def missing_label(row: Row, column: str) -> InputError:
     return InputError(f"{row.place}: has no label in column {column!r}. Fill it in, or remove the row.")
 
 
 def label_text(value: object, row: Row, column: str, table: Table) -> str:
-    if (names := table.class_names.get(column)) and type(value) is int:
-        value = names[value] if 0 <= value < len(names) else None  # Test splits hide their labels as -1.
+    if (names := table.class_names.get(column)) and re.fullmatch(r"-?\d{1,9}", number := label_key(str(value))):
+        if int(number) >= len(names):
+            raise InputError(
+                f"{row.place}: has the label {number}, and `labels` names 0 to {len(names) - 1}. Add names."
+            )
+        value = names[int(number)] if int(number) >= 0 else None  # Test splits hide their labels as -1.
     if is_blank(value):
         raise missing_label(row, column)
     if isinstance(value, list | dict):
@@ -46,40 +61,65 @@ def collect_labels(labels: Iterable[str], notes: list[str]) -> list[str]:
     ]
 
 
+def head_keys(names: Sequence[str]) -> list[str]:
+    """What a head's labels are matched by. Transformers calls those without a name LABEL_0, LABEL_1 and so on."""
+    numbers = list(map(str, range(len(names))))
+    return numbers if list(names) == [f"LABEL_{number}" for number in numbers] else list(map(label_key, names))
+
+
+def merged_labels(of_head: Sequence[str], of_file: Sequence[str]) -> list[str]:
+    """A head's labels in their order, in the file's spelling where it has them, and then the file's new ones."""
+    left = {label_key(name): name for name in of_file}
+    kept = [
+        left.pop(label_key(name), None) or left.pop(key, name)
+        for name, key in zip(of_head, head_keys(of_head), strict=True)
+    ]
+    return [*kept, *left.values()]
+
+
+def unnamed_numbers(place: str, names: Sequence[str]) -> InputError:
+    return InputError(
+        f"{place}: the labels are numbers, and the model's are {listed(names)}. Say what 0, 1 and so on stand for: if "
+        f"they follow that order, give `labels` {shlex.join(names[:12])}{' ...' if len(names) > 12 else ''}"
+    )
+
+
 class LabelIds:
-    def __init__(self, names: Sequence[str], by_index: bool = False) -> None:
-        """With `by_index`, 0 and 1 also stand for the first and the second label, as in GLUE's files."""
+    def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        by_index = by_index and not any(name.isdecimal() for name in names)  # Of "1" to "5", 1 is the first.
-        self.ids = {str(number): number for number in range(len(names))} if by_index else {}
-        self.ids |= {label_key(name): number for number, name in enumerate(names)}
+        self.ids = {
+            key: number for keys in (head_keys(names), map(label_key, names)) for number, key in enumerate(keys)
+        }
         self.exact = {name: number for number, name in enumerate(names)}
 
     def __call__(self, label: str, place: str) -> int:
-        number = self.exact.get(label, self.ids.get(label_key(label)))
-        if number is None:
-            raise InputError(
-                f"{place}: the label {label[:60]!r} is not among those that the model learns: {listed(self.names)}. "
-                "Correct it, or train on rows that have it."
-            )
-        return number
+        if (number := self.exact.get(label, self.ids.get(label_key(label)))) is not None:
+            return number
+        if label_key(label).isdecimal() and not any(map(str.isdecimal, self.ids)):
+            raise unnamed_numbers(place, self.names)
+        raise InputError(
+            f"{place}: the label {label[:60]!r} is not among those that the model learns: {listed(self.names)}. "
+            "Correct it, or train on rows that have it."
+        )
 
 
-def read_numbers(cells: Sequence[tuple[Row, str]], delimiter: str | None) -> list[float]:
-    """A column's numbers. Whether a comma is the decimal mark is decided once, for all of them."""
+def read_numbers(cells: Sequence[tuple[Row, str]], has_decimal_points: bool) -> list[float]:
+    """A column's numbers. Whether a comma is the decimal mark is decided once, for all of them.
+
+    A file `has_decimal_points` if it stores numbers as numbers, or parts its cells with commas.
+    """
     texts = [re.sub(r"[\s']", "", text).replace("\u2212", "-") for _, text in cells]
     with_comma = [text for text in texts if "," in text]
     decimal_comma = not all(re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) for text in with_comma)
     marked = [text for text in texts if not text.lstrip("-+").isdecimal()]
     for mark, name in [(",", "comma"), (".", "point")]:
-        if marked and all(re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", text) for text in marked):
-            if delimiter == ";" and len(marked) == len(texts):  # A spreadsheet's three fixed decimals.
-                decimal_comma = mark == ","
-            elif mark == "," or delimiter == ";":
-                row, text = cells[texts.index(marked[0])]
-                raise InputError(
-                    f"{row.place}: the {name} in {text!r} may mark decimals or thousands. Write it like 1234.5."
-                )
+        is_ambiguous = marked and all(re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", text) for text in marked)
+        if is_ambiguous and (mark == "," or not has_decimal_points):
+            row, text = cells[texts.index(marked[0])]
+            raise InputError(
+                f"{row.place}: the {name} in {text!r} may mark decimals or thousands. For decimals, write this one as "
+                f"{marked[0]}0. For thousands, remove the {name} from every number."
+            )
     numbers = []
     for (row, typed), text in zip(cells, texts, strict=True):
         if not decimal_comma:

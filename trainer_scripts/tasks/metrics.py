@@ -47,7 +47,7 @@ def label_set_scores(true: Sequence[Sequence[int]], predicted: Sequence[Sequence
     return {
         "accuracy": float(metrics.accuracy_score(wanted, got)),
         "f1": float(metrics.f1_score(wanted, got, average="micro", zero_division=0)),
-        "majority_baseline": majority_share(list(map(tuple, true))),
+        "majority_baseline": majority_share([row.tobytes() for row in wanted]),
         "classes": per_class,
     }
 

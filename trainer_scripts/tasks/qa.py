@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 from tokenization.tables.columns import Columns, as_text, cell, not_found, obvious, text_in
@@ -94,10 +94,10 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         assert columns.label
         corrected = []
         for example, row in zip(examples, rows, strict=True):
-            example.target, moved = read_answers(row, columns.label[0], example.inputs[1])
+            example.target, moved = read_answers(row, columns.label[0], example.inputs[1], for_training=not self.labels)
             corrected += [row.place] * moved
         if corrected:
-            table.notes.append(
+            table.note(
                 f"{len(corrected):,} answer_start value(s) were off, and the nearest match is used; "
                 f"the first is {corrected[0].removeprefix(f'{table.source}, ')}"
             )
@@ -152,9 +152,6 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         ]
         exact, f1 = map(fmean, zip(*scores, strict=True))
         return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
-
-    def can_continue(self, config: PreTrainedConfig) -> bool:
-        return True
 
     def spell_target(self, target: list[Answer]) -> str:
         return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"

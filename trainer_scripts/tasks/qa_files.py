@@ -11,6 +11,8 @@ from tokenization.tables.rows import Row
 
 from .labels import label_key
 
+NOWHERE = -1
+
 
 class Answer(NamedTuple):
     text: str
@@ -44,8 +46,11 @@ def _parts(level: object, key: str) -> list[dict[str, Any]]:
     return [part if isinstance(part, dict) else {} for part in parts] if isinstance(parts, list) else [{}]
 
 
-def read_answers(row: Row, column: str, context: str) -> tuple[list[Answer], bool]:
-    """The answers, none if the question has none, and whether a stated offset had to be corrected."""
+def read_answers(row: Row, column: str, context: str, for_training: bool) -> tuple[list[Answer], bool]:
+    """The answers, none if the question has none, and whether a stated offset had to be corrected.
+
+    Scoring needs only their text. Training needs one that is in the context, which comes first.
+    """
     if label_key(str(cell(row, "is_impossible"))) in ("true", "1", "yes"):
         return [], False
     value = cell(row, column)
@@ -63,10 +68,8 @@ def read_answers(row: Row, column: str, context: str) -> tuple[list[Answer], boo
         text, offset = typed.strip(), label_key(str(fields.get("answer_start")))
         places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text else []
         if not places:
-            raise InputError(
-                f"{row.place}: the answer {text[:60]!r} is not in its context. Copy it from there exactly, or write "
-                "[] if there is none."
-            )
+            answers.append(Answer(text, NOWHERE))
+            continue
         if offset.isdecimal():
             stated = int(offset) + len(typed) - len(typed.lstrip())
             start = min(places, key=lambda place: abs(place - stated))
@@ -75,4 +78,10 @@ def read_answers(row: Row, column: str, context: str) -> tuple[list[Answer], boo
             whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)
             start = whole.start() if whole else places[0]
         answers.append(Answer(text, start))
+    answers.sort(key=lambda answer: answer.start == NOWHERE)
+    if answers and answers[0].start == NOWHERE and (for_training or not answers[0].text):
+        raise InputError(
+            f"{row.place}: the answer {answers[0].text[:60]!r} is not in its context. Copy it from there exactly, or "
+            "write [] if there is none."
+        )
     return answers, corrected

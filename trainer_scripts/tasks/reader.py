@@ -1,10 +1,11 @@
 """Opening a task's file, and settling which columns hold its texts and labels."""
 
+import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from tokenization.errors import InputError
 from tokenization.tables.columns import (
@@ -22,15 +23,26 @@ from tokenization.tables.columns import (
     text_column,
     text_in,
 )
-from tokenization.tables.in_memory import Rows, as_row, is_instance, items_in, located
-from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table, path_and_sheet
+from tokenization.tables.in_memory import Rows, as_row, is_stored_dataset, items_in, located
+from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table
 from tokenization.tables.rows import Row, Table
+from tokenization.tables.sources import path_and_part
 
 log = logging.getLogger(__name__)
 
 SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
 # In characters, for a task that reads a text to its end. "War and Peace" has 3.2 million.
 LONGEST_WHOLE_TEXT = 5_000_000
+
+Item = TypeVar("Item")
+
+
+class FromTable(list[Item]):
+    """A list with an item for each row. `assumed` says which columns were read, and all else that was guessed."""
+
+    def __init__(self, items: Iterable[Item] = (), assumed: Sequence[str] = ()) -> None:
+        super().__init__(items)
+        self.assumed = list(assumed)
 
 
 @dataclass(frozen=True)
@@ -68,39 +80,54 @@ class Reader:
             is_header=lambda cells: self._is_header(cells, known, flags if by_number else None),
             by_number=lambda cells: by_number or (not flags.text and self._is_like_training_rows(cells)),
             splits=SPLITS[split or purpose],
+            keeps_blank_rows=purpose == "predict",
+            lists_are_rows=not self.takes_words,
         )
         table = self.open_table(argument, reading, flags, purpose)
-        columns = self.find_columns(table, self._with_remembered(flags, table), labelled=purpose != "predict")
+        flags = self._with_remembered(flags, table)
+        if purpose != "predict" and table.header == "none" and not flags.names():
+            flags = _text_and_label(table)
+        columns = self.find_columns(table, flags, labelled=purpose != "predict")
         if len(set(columns.names())) < len(columns.names()):
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Name two columns.")
         return table, columns
 
-    def all_inputs(
-        self, rows: Rows, flags: Columns, encoding: str | None = None, split: str | None = None
-    ) -> list[Any]:
-        if isinstance(rows, str | os.PathLike) or (is_instance(rows, "datasets", "Dataset") and len(rows)):
-            if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_sheet(rows)[0]):
+    def all_inputs(self, rows: Rows, flags: Columns, encoding: str | None = None) -> FromTable[Any]:
+        return FromTable(*self.each_input(rows, flags, encoding))
+
+    def each_input(
+        self, rows: Rows, flags: Columns, encoding: str | None, split: str | None = None
+    ) -> tuple[Iterator[Any], list[str]]:
+        """The rows' inputs, which a file gives as it is read, and what was assumed of them."""
+        if isinstance(rows, str | os.PathLike) or (is_stored_dataset(rows) and len(rows)):
+            if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_part(rows)[0]):
                 raise InputError(f"{rows[:60]!r} is no file. If it is a text, put it in a list.")
             table, columns = self.open(located(rows, "rows"), flags, encoding, "predict", split)
-            return [self.inputs(row, columns) for row in table.rows()]
-        items, inputs = items_in(rows, "rows"), []
+            return (self.inputs(row, columns) for row in table.rows()), assumptions(table, columns)
+        items, assumed = items_in(rows, "rows"), []
         if mappings := [item for item in items if isinstance(item, Mapping)]:
-            columns = self.open(located(mappings, "rows"), flags, None, "predict")[1]
-        for position, item in enumerate(items):
+            table, columns = self.open(located(mappings, "rows"), flags, None, "predict")
+            assumed = assumptions(table, columns)
+
+        def inputs_of(position: int, item: Any) -> Any:
             row = as_row(tuple(item) if isinstance(item, list) and not self.takes_words else item, position, "rows")
             used = columns if isinstance(item, Mapping) else None if item is None else self.bare_columns(row)
-            inputs.append(used and self.inputs(row, used))
-        return inputs
+            return used and self.inputs(row, used)
+
+        return itertools.starmap(inputs_of, enumerate(items)), assumed
 
     def bare_columns(self, row: Row) -> Columns:
         """For a text or a pair that comes without names."""
         is_pair = "text_pair" in row.values
-        if not self.pair_names if is_pair else self.needs_pairs():
+        if self.refuses_pairs() if is_pair else self.needs_pairs():
             raise InputError(f"{row.place}: this model takes {'single texts' if is_pair else 'pairs'}. Give it those.")
         return Columns("text", "text_pair" if is_pair else None)
 
     def needs_pairs(self) -> bool:
         return bool(self.remembered.columns.get("text_pair"))
+
+    def refuses_pairs(self) -> bool:
+        return not self.pair_names
 
     def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
         return open_table(argument, reading, labelled=purpose != "predict")
@@ -109,7 +136,8 @@ class Reader:
         label = [given(table, "`label`", name) for name in flags.label or []] if labelled else []
         taken = [*label, *(flags.choices or [])]
         usual_label = None if label else obvious(table, self.label_names, [*taken, *flags.names()])
-        text, pair = self._find_texts(table, flags, [*taken, usual_label])
+        remembered_labels = [named(table, name) for name in flags.label or []]
+        text, pair = self._find_texts(table, flags, [*taken, *remembered_labels, usual_label])
         if labelled and not label:
             found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
             if found is None:
@@ -118,6 +146,9 @@ class Reader:
         return Columns(text, pair, label or None, flags.choices)
 
     def could_be_label(self, text: str) -> bool:
+        return False
+
+    def holds_labels(self, table: Table, column: str) -> bool:
         return False
 
     def inputs(self, row: Row, columns: Columns) -> Any:
@@ -161,7 +192,10 @@ class Reader:
         if not text and not pair and (not trained_on or trained_on["text_pair"]):
             pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
             text, pair = next(filter(all, pairs), (None, None))
-        text = text or text_column(table, None, [*taken, pair], self.text_names)
+        if not text:
+            text = text_column(table, None, [*taken, pair], self.text_names)
+            if not any(plain(text) in names for names in self.text_names) and self.holds_labels(table, text):
+                raise not_found(table, "`text`", f"has no obvious text column, since {text!r} holds the model's labels")
         if pair is None and trained_on.get("text_pair"):
             raise not_found(table, "`text_pair`", "has no obvious second text, and the model takes pairs")
         return text, pair
@@ -182,8 +216,23 @@ def whole(text: str, row: Row) -> str:
     return text
 
 
-def log_how_read(table: Table, columns: Columns, rows: int | None) -> None:
-    count = "" if rows is None else f"{rows:,} rows of {table.form}; "
-    log.info(f"{table.source}: {count}{'; '.join([columns.described(), *table.notes])}")
-    for warning in table.warnings:
+def assumptions(table: Table, columns: Columns) -> list[str]:
+    return list(dict.fromkeys([columns.described(), *table.notes]))
+
+
+def log_how_read(table: Table, columns: Columns, rows: int | None) -> list[str]:
+    """Also returns what was assumed."""
+    count, assumed = "" if rows is None else f"{rows:,} rows of {table.form}; ", assumptions(table, columns)
+    log.info(f"{table.source}: {count}{'; '.join(assumed)}")
+    for warning in dict.fromkeys(table.warnings):
         log.warning(warning)
+    return assumed
+
+
+def _text_and_label(table: Table) -> Columns:
+    """Of two columns without names, the labels are the one that repeats, if the other does not."""
+    rows = [row.values for row in table.rows()]
+    repeating = [name for name in table.columns if 2 * len({str(row[name]) for row in rows}) <= len(rows)]
+    if len(table.columns) != 2 or len(repeating) != 1:
+        return Columns()
+    return Columns(text=next(name for name in table.columns if name not in repeating), label=repeating)

@@ -16,8 +16,8 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in (Classify, Regress, 
 
 
 def load_task(name: str) -> Task:
-    config = load_config(name)
-    kind = next((task for task in TASKS.values() if task.head == saved_head(config)), None)
+    config, head = load_config(name), saved_head(name)
+    kind = next((task for task in TASKS.values() if task.head == head), None)
     if kind is None:
         raise InputError(f"{name} is not fine-tuned for a task. Fine-tune it, or use it to embed, score or fill masks.")
     if kind is Classify and config.num_labels == 1:

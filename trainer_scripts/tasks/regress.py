@@ -1,7 +1,6 @@
 """Predicting a number for a text or a pair."""
 
 import math
-import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,11 +16,11 @@ from tokenization.tables.rows import Row, Table
 
 from ..checkpoints.sentence_modules import score_activation
 from .encoding import TextEncoder
-from .labels import label_text, read_numbers
+from .labels import label_text, read_numbers, says_total, total_row
 from .metrics import Scores, number_scores
 from .task import Encoded, Example, Prediction, Task
 
-TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt|итого|合计)[:.]?", re.IGNORECASE)
+FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,14 @@ class Regress(Task):
         column = columns.label[0]
         table.class_names.pop(column, None)
         cells = [(row, label_text(cell(row, column), row, column, table)) for row in rows]
-        numbers = read_numbers(cells, table.delimiter)
+        is_text = any(isinstance(cell(row, column), str) for row in rows)
+        numbers = read_numbers(cells, has_decimal_points=table.delimiter == "," or not is_text)
         for example, number in zip(examples, numbers, strict=True):
             example.target = number
         is_sum = len(numbers) > 3 and math.isclose(numbers[-1], math.fsum(numbers[:-1]))
         is_sum = is_sum and abs(numbers[-1]) > max(map(abs, numbers[:-1]))
-        if is_sum or any(TOTAL.fullmatch(str(value).strip()) for value in rows[-1].values.values()):
-            table.warnings.append(f"{rows[-1].place} looks like a total, and is taken as an example. Remove it if so.")
+        if is_sum or says_total(rows[-1]):
+            raise total_row(rows[-1])
         if self.labels:
             return self
         if not (spread := statistics.pstdev(numbers)):
@@ -89,8 +89,14 @@ class Regress(Task):
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         return number_scores([example.target for example in examples], list(map(self._number, outputs)))
 
-    def can_continue(self, config: PreTrainedConfig) -> bool:
-        return False  # Its units are not the standardised ones.
+    @torch.no_grad()
+    def adapt_head(self, model: PreTrainedModel, sample_logits: Callable[[], Tensor]) -> None:
+        """Undo `finish` for these targets. A head whose numbers are on quite another scale is brought to theirs."""
+        numbers, mean, spread = sample_logits(), self.mean, self.spread
+        if (numbers - mean).square().mean().sqrt() > FARTHEST_HEAD * spread:
+            mean, spread = float(numbers.mean()), float(numbers.std(correction=0)) or 1.0
+        model.classifier.out_proj.weight.div_(spread)
+        model.classifier.out_proj.bias.sub_(mean).div_(spread)
 
     def config_fields(self) -> dict[str, Any]:
         return {**super().config_fields(), "problem_type": "regression"}

@@ -16,7 +16,7 @@ from tokenization.tables.opening import TableReading
 from tokenization.tables.rows import Row, Table
 
 from ..results import Result
-from .annotations import character_spans, holds_spans, tags_of, word_spans
+from .annotations import character_spans, holds_spans, tags_of, was_annotated, word_spans
 from .encoding import windows
 from .entities import Span, entity_spans, marks_entities, split_words
 from .labels import LabelIds, collect_labels, label_key, label_text, missing_label
@@ -54,7 +54,7 @@ class Entities(Prediction):
 class Tag(Task):
     name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
     usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
-    roles, takes_words, long_texts = (), True, "covered"
+    roles, takes_words, long_texts, has_named_labels = (), True, "covered", True
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [
@@ -102,7 +102,7 @@ class Tag(Task):
         labels = labels or collect_labels(itertools.chain.from_iterable(sentences), table.notes)
         if len(labels) < 2:
             raise InputError(f"{table.source}: every word has the tag {listed(labels)}. Check `label`.")
-        ids = LabelIds(labels, by_index=self.is_foreign)
+        ids = LabelIds(labels)
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
         return replace(self, labels=tuple(labels))
@@ -111,8 +111,12 @@ class Tag(Task):
         self, examples: list[Example], rows: list[Row], table: Table, column: str
     ) -> tuple[Sequence[str], list[list[str]]]:
         found, widened = [], []
-        if bare := [row.line for row in rows if is_blank(cell(row, column))]:  # The tools leave the key out.
-            table.note(f"{len(bare):,} row(s) without {column!r} are taken to have no entity; the first is {bare[0]}")
+        # Label Studio and Prodigy leave the key out of a row that has no entity, but say that it was annotated.
+        if bare := [row for row in rows if is_blank(cell(row, column)) and not was_annotated(row)]:
+            raise InputError(
+                f"{bare[0].place}: has no {column!r}, as {len(bare):,} row(s) do in all, so it may never have been "
+                "annotated. Remove it, or write [] if it has no entity."
+            )
         for example, row in zip(examples, rows, strict=True):
             words, value = example.inputs, as_structure(cell(row, column))
             spans = character_spans([] if is_blank(value) else value, words.text, row.place)

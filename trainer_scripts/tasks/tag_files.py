@@ -23,7 +23,10 @@ def open_tagged(
     argument: str | Table, reading: TableReading, words: str | None, known_tags: Sequence[str] | None
 ) -> Table:
     """With `known_tags` the file need not be tagged, and they tell whether it is."""
-    form, path = table_format(argument), Path(argument if isinstance(argument, str) else "").expanduser()
+    form, path = (
+        table_format(argument, reading.encoding),
+        Path(argument if isinstance(argument, str) else "").expanduser(),
+    )
     if form in ("text", "TSV"):
         lines = [line for line in itertools.islice(read_lines(path, reading.encoding), 50) if line.strip()]
         is_tagged = known_tags is None or 2 * sum(_has_tag(line, known_tags) for line in lines) > len(lines)
@@ -76,7 +79,8 @@ def _by_sentence(table: Table, words: str | None) -> Table:
             latest.update({key: row.values[key] for key in keys if not is_blank(row.values.get(key))})
             return dict(latest)
 
-        for ids, run in itertools.groupby(table.rows(), ids_of):
+        filled = (row for row in table.rows() if not all(map(is_blank, row.values.values())))
+        for ids, run in itertools.groupby(filled, ids_of):
             rows = list(run)
             values = {name: ids.get(name) if name in keys else [cell(x, name) for x in rows] for name in table.columns}
             yield Row(f"{table.source}, sentence at {rows[0].line}", values)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -11,15 +11,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
+from tokenization.tables.columns import Columns, is_blank, listed
 from tokenization.tables.rows import Row, Table
 
 from ..checkpoints.card import usage_example
 from ..results import UNPRINTED, Result
 from .encoding import TextEncoder
-from .labels import label_key
+from .labels import label_key, merged_labels, unnamed_numbers
 from .metrics import Scores
-from .reader import Reader, Remembered, log_how_read
+from .reader import FromTable, Reader, Remembered, log_how_read
 
 # A fine-tuned model's config keeps what `evaluate` and `predict` need under this field.
 CONFIG_FIELD = "finetuning"
@@ -57,12 +57,16 @@ class Task(Reader, ABC):
     # Whether a long text is always "covered" by windows, can be and is then "pooled", or is "cut".
     long_texts: ClassVar[str] = "pooled"
     gives_probabilities: ClassVar[bool] = False  # One for each label.
+    has_named_labels: ClassVar[bool] = False  # Then its head has a row for each.
     rate_factor: ClassVar[float] = 1.0
     weight_decay: ClassVar[float] = 0.1
 
     encoder: TextEncoder
     labels: Sequence[str] = ()
     is_foreign: bool = False
+    number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
+    takes_single_rows: bool = False  # Whether one row for each class is to be expected.
+    keeps_head: bool = False  # Whether training goes on from a head that was trained before.
 
     @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
@@ -90,10 +94,22 @@ class Task(Reader, ABC):
         for role in ("text_pair", "choices"):
             if getattr(flags, role) and role not in self.roles:
                 raise InputError(f"`{role}` has no meaning for the task {self.name}. Leave it out.")
+        if flags.text_pair and self.refuses_pairs():
+            raise InputError("This model was trained on single texts. Leave out `text_pair`.")
         if len(flags.label or []) > 1 and "labels" not in self.roles:
             raise InputError(f"Several `label` columns are for the task classify, and this is {self.name}. Give one.")
 
-    def read(self, source: str | Table, flags: Columns, encoding: str | None) -> tuple[Self, list[Example]]:
+    def told(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
+        """With what the user has said of the labels in the files to come."""
+        if multi_label is not None or (labels and not self.has_named_labels):
+            setting = "labels" if multi_label is None else "multi_label"
+            raise InputError(f"`{setting}` has no meaning for the task {self.name}. Leave it out.")
+        return replace(self, number_names=labels or ())
+
+    def read(
+        self, source: str | Table, flags: Columns, encoding: str | None, earlier: "Task | None" = None
+    ) -> tuple[Self, FromTable[Example]]:
+        """The examples, and the task that knows their labels. It goes on from an `earlier` head where it can."""
         self.check_roles(flags)
         table, columns = self.open(source, flags, encoding, "evaluate" if self.labels else "train")
         rows = list(table.rows())
@@ -104,10 +120,28 @@ class Task(Reader, ABC):
                 f"as {inputs.count(None):,} row(s) do in all. Fill it in, or remove the row."
             )
         examples = [Example(row.place, texts) for row, texts in zip(rows, inputs, strict=True)]
+        if self.number_names:
+            table.class_names |= dict.fromkeys(columns.label or [], list(self.number_names))
         task = self.read_targets(examples, rows, table, columns)
-        log_how_read(table, columns, len(examples))
+        if self.number_names and set(map(label_key, self.number_names)).isdisjoint(map(label_key, task.labels)):
+            raise InputError(f"{table.source}: `labels` names none of its labels, {listed(task.labels)}. Leave it out.")
+        if type(earlier) is type(self) and (continued := task.continuing(earlier, table.source)):
+            task = continued.read_targets(examples, rows, table, columns)
+        found = FromTable(examples, log_how_read(table, columns, len(examples)))
         width = len(table.columns) if table.header == "none" else None
-        return self if self.labels else task.remembering(columns=asdict(columns), numbered_columns=width), examples
+        return self if self.labels else task.remembering(columns=asdict(columns), numbered_columns=width), found
+
+    def continuing(self, earlier: "Task", place: str) -> Self | None:
+        """This task with the labels of an `earlier` one's head first. None if that head has nothing to give."""
+        if not self.has_named_labels:
+            return replace(self, keeps_head=True).with_windows(earlier.remembered.windows)
+        labels = merged_labels(earlier.labels, self.labels)
+        # Any two taggers share the tag O.
+        if set(labels[: len(earlier.labels)]).intersection(self.labels) - {"O"}:
+            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.remembered.windows)
+        if list(self.labels) == list(map(str, range(len(earlier.labels)))):
+            raise unnamed_numbers(place, earlier.labels)
+        return None
 
     def remembering(self, **facts: Any) -> Self:
         return replace(self, remembered=replace(self.remembered, **facts))
@@ -177,9 +211,17 @@ class Task(Reader, ABC):
             label_key(x) in known for x in [text, *re.split("[|;,]", text)]
         )
 
-    def can_continue(self, config: PreTrainedConfig) -> bool:
-        """Whether a head of this kind, trained under `config`, gives what this task's should."""
-        return [config.id2label[number] for number in range(config.num_labels)] == list(self.labels)
+    def holds_labels(self, table: Table, column: str) -> bool:
+        values = {label_key(str(row.values[column])) for row in table.sample if not is_blank(row.values.get(column))}
+        return self.has_named_labels and values <= set(map(label_key, self.labels))
+
+    def refuses_pairs(self) -> bool:
+        """Nothing says what a model from elsewhere was trained on."""
+        learned_single_texts = self.long_texts == "pooled" and bool(self.remembered.columns) and not self.needs_pairs()
+        return learned_single_texts or super().refuses_pairs()
+
+    def adapt_head(self, model: PreTrainedModel, sample_logits: Callable[[], Tensor]) -> None:
+        """First changes to a head that is trained further. `sample_logits` runs it on some training rows."""
 
     def config_fields(self) -> dict[str, Any]:
         stored = {"format_version": FORMAT_VERSION, **asdict(self.remembered)}

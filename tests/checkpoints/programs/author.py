@@ -34,11 +34,12 @@ def pretrain(name, out, *flags):
 
 token = os.environ.pop("HF_TOKEN")
 pretrain("no token", "refused", "--push-to-hub", "me/model")
-pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token)
+pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token, "--hub_private_repo", "false")
 os.environ["HF_TOKEN"] = token
 pretrain("not mine", "refused", "--push-to-hub", "other/model")
 pretrain("public", "refused", "--push-to-hub", "me/model", "--hub_private_repo", "true")
-pretrain("private", "private", "--push-to-hub", "secret", "--hub_private_repo", "true")
+pretrain("private", "private", "--push-to-hub", "secret")
+pretrain("stays private", "refused", "--push-to-hub", "secret", "--hub_private_repo", "false")
 cli("no rows", "finetune", "model", "--task", "tag", "--train=a.csv", "--out=refused", "--push-to-hub=me/unborn")
 cli("one split", "prepare", "other/parts@test", "--tokenizer", "model", "--out", "part", "--json")
 pretrain("failed", "plain", "--push-to-hub", "me/flaky", "--save-as", "roberta")
@@ -54,6 +55,11 @@ Path("plain/1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "cls"
 listed = [{"type": f"sentence_transformers.{x}", "path": y} for x, y in [("Transformer", ""), ("Pooling", "1_Pooling")]]
 Path("plain/modules.json").write_text(json.dumps(listed))
 cli("shrunk", "shrink", "plain", "other/reviews", "--steps", "1", "--out", "student", "--push-to-hub", "me/student")
+Path("lines.txt").write_text("The old miller")
+for file in ("modules.json", "1_Pooling/config.json", "tokenizer_config.json"):
+    cli(
+        f"busy {file}", "embed", f"busy/{file.partition('.')[0].replace('/', '-')}", "lines.txt", "--out", "refused.npy"
+    )
 cli("no model", "fill-mask", "other/nothing", "<mask>")
 Path("outcomes.json").write_text(json.dumps(outcomes))
 

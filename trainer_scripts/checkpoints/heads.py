@@ -1,0 +1,81 @@
+"""Which head a checkpoint holds. Its weights decide, since its config may name any class, or none."""
+
+import json
+import logging
+import re
+
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import load_state_dict
+
+from tokenization.errors import NO_MEMORY, InputError, cause_like, first_line
+from tokenization.tokenizer_files import find_file
+
+log = logging.getLogger(__name__)
+
+# By class name, after "RobertaRepro" or Transformers' "Roberta": the modules that a head has weights in.
+# A fine-tuned checkpoint may still hold its language-model head, so that comes after the tasks' heads.
+HEAD_MODULES = {
+    "ForSequenceClassification": {"classifier.dense", "classifier.out_proj"},
+    "ForQuestionAnswering": {"qa_outputs"},
+    "ForMultipleChoice": {"classifier"},
+    "ForTokenClassification": {"classifier"},
+    "ForMaskedLM": {"lm_head.dense"},
+    "Model": set[str](),
+}
+PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.")
+KNOWN_CLASS = re.compile(rf"(RobertaRepro|Roberta|XLMRoberta|Camembert)({'|'.join(HEAD_MODULES)})")
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def head_of(name: str, config: PreTrainedConfig) -> str:
+    """One of `HEAD_MODULES`. Trained weights that none of them would read are an error, unless Transformers' own
+    class passes them over too."""
+    shapes, named = stored_shapes(name), (config.architectures or [""])[0]
+    modules = {key.rpartition(".")[0] for key in shapes}
+    present = [head for head, needed in HEAD_MODULES.items() if needed <= modules and _fits(head, named, shapes)]
+    head = next((head for head in present if head != "Model" and named.endswith(head)), present[0])
+    if unread := [key for key in task_weights(shapes) if key.rpartition(".")[0] not in HEAD_MODULES[head]]:
+        if not KNOWN_CLASS.fullmatch(named) or not named.endswith(head):
+            raise InputError(
+                f"{name} has a head of its own making, with weights such as {unread[0]}, which cannot be run here. "
+                "Use the code that trained it, or use only its encoder, to embed or to fine-tune."
+            )
+        log.warning(f"{name} has weights that {named} does not read, such as {unread[0]}. They are left out.")
+    return head
+
+
+def task_weights(shapes: Shapes) -> list[str]:
+    """The names of the weights that pretraining does not make."""
+    return sorted(key for key in shapes if not PRETRAINED.match(key))
+
+
+def stored_shapes(name: str) -> Shapes:
+    """The shape of each weight. None is read into memory."""
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        files = [find_file(name, whole)]
+        try:
+            if files == [None] and (index := find_file(name, f"{whole}.index.json")):
+                files = [find_file(name, part) for part in set(json.loads(index.read_bytes())["weight_map"].values())]
+            if None not in files:
+                parts = (load_state_dict(str(file), map_location="meta") for file in files)
+                return {key: tuple(weight.shape) for part in parts for key, weight in part.items()}
+        except Exception as error:  # safetensors and pickle each have their own types.
+            if isinstance(error, InputError) or cause_like(NO_MEMORY, error):
+                raise
+            raise unreadable_weights(name, first_line(error)) from None
+    raise unreadable_weights(name, "it has no model.safetensors")
+
+
+def unreadable_weights(name: str, cause: str) -> InputError:
+    return InputError(f"Cannot load the weights of {name}: {cause}. Copy or download it again.")
+
+
+def _fits(head: str, named: str, shapes: Shapes) -> bool:
+    """A single layer called `classifier` reads every token, or the pooler as for choices, or in a way of its own."""
+    if HEAD_MODULES[head] != {"classifier"} or named.endswith(head):
+        return True
+    if "Sequence" in named:
+        return False
+    has_pooler = any(".pooler." in key for key in shapes)
+    return has_pooler and shapes["classifier.weight"][0] == 1 if head == "ForMultipleChoice" else not has_pooler
