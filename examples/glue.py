@@ -2,7 +2,8 @@
 
     python examples/glue.py FacebookAI/roberta-base mrpc --out glue-runs
 
-The same command resumes. The paper also starts RTE, STS-B and MRPC from an MNLI model, but only for its test results.
+The same command resumes. Each run's last epoch is scored, where the paper lets the dev set stop a run early.
+The paper also starts RTE, STS-B and MRPC from an MNLI model, but only for its test results.
 """
 
 import argparse
@@ -34,7 +35,6 @@ def score(options: argparse.Namespace, rate: float, batch_size: int, seed: int) 
             seed=seed,
             learning_rate=rate,
             max_grad_norm=0.0,
-            metric_for_best_model=metric,
         )
         assert result.evaluation
         kept.write_text(str(result.evaluation.scores[metric]))

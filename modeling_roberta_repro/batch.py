@@ -26,7 +26,7 @@ from .inputs import (
     warn_of_positions_from_zero,
 )
 from .padding import Selection, beside
-from .positions import number_positions, sequence_starts
+from .positions import from_flattened, number_positions, sequence_starts
 
 # Each sequence's first token, the tokens that have a label, or the positions marked in [S, L]. None is every token.
 Read = Literal["first", "labelled"] | Tensor | None
@@ -57,6 +57,8 @@ class Batch:
         self.starts = sequence_starts(padded, mask, positions, options)
         if positions is None:
             positions = number_positions(padded, pad_token_id, self.real, self.starts)
+        elif mask is None and padded.shape[0] == 1 and self.starts is not None:
+            positions = from_flattened(positions, self.starts, labels, options, pad_token_id)
         self.positions = positions
         self.labels = self._token_labels(labels) if token_labels and labels is not None else labels
 
@@ -175,6 +177,7 @@ def _download(tensors: Mapping[str, Tensor | None]) -> dict[str, Integers]:
 def _upload(device: torch.device, *arrays: Integers | None) -> list[Tensor | None]:
     if not (present := [array for array in arrays if array is not None]):
         return [None] * len(arrays)
-    joined = torch.from_numpy(np.concatenate(present)).to(device, non_blocking=True)
+    # Only CUDA has copied the source by the time that such a call returns. MPS may read it after it is freed.
+    joined = torch.from_numpy(np.concatenate(present)).to(device, non_blocking=device.type == "cuda")
     parts = iter(joined.split([len(array) for array in present]) if len(present) > 1 else [joined])
     return [None if array is None else next(parts) for array in arrays]

@@ -76,7 +76,15 @@ def cpu_has_bf16() -> bool:
 
 
 def cpu_has_amx() -> bool:
-    return bool(cpu_features().get("amx_bf16"))
+    """The processor's flag is not enough: the system has to grant the tiles, and oneDNN has to be free to use them."""
+    cap = _onednn_cap()
+    is_allowed = has_onednn() and (cap in ("", "ALL", "DEFAULT") or "AMX" in cap)
+    return bool(cpu_features().get("amx_bf16")) and is_allowed and _system_grants_amx()
+
+
+@functools.cache
+def _system_grants_amx() -> bool:
+    return bool(getattr(torch.cpu, "_init_amx", bool)())
 
 
 def cpu_has_avx512() -> bool:
@@ -98,6 +106,9 @@ def cpu_features() -> dict[str, object]:
 
 
 def _onednn_is_unrestricted() -> bool:
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
-    held_back = limit.upper().startswith(("SSE", "AVX2")) or limit.upper() == "AVX"
-    return has_onednn() and not held_back
+    cap = _onednn_cap()
+    return has_onednn() and not (cap.startswith(("SSE", "AVX2")) or cap == "AVX")
+
+
+def _onednn_cap() -> str:
+    return (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "").upper()

@@ -36,8 +36,8 @@ class RobertaReproConfig(PreTrainedConfig):
     Args:
         sparse_prediction: A masked language model that is in training mode and is given labels scores the target
             positions alone, and returns no logits.
-        padding_free: Submodules work on the real tokens laid end to end, as [tokens, hidden]. If false, each takes
-            and returns stock's shapes, at stock's speed.
+        padding_free: Submodules work on the real tokens laid end to end, as [tokens, hidden], unless a hook or a
+            module of the user's could tell. If false, each always takes and returns stock's shapes, at stock's speed.
     """
 
     model_type = "roberta-repro"

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from .inputs import logger
 from .layout import Kernels, Layout
 from .padding import Selection
 
@@ -66,6 +67,7 @@ def working_operator(device: torch.device, dtype: torch.dtype, width: int, with_
             trial = thread.submit(_agrees_with_reference, operator, device, dtype, width, with_dropout)
             if trial.exception() is None and trial.result():
                 return operator
+    logger.warning(f"No attention operator for uneven lengths works here in {dtype}, so attention alone is padded.")
     return None
 
 

@@ -12,13 +12,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 from transformers.utils import TransformersKwargs
 
+from .attention_functions import chosen_function
 from .batch import Batch
-from .capabilities import is_hooked, is_tracing
+from .capabilities import is_hooked
 from .layers import is_ours
 from .layout import Layout
+from .observers import could_see_shapes
 from .padding import first_states
 from .records import Records
-from .shapes import Shapes, explain_flat_shapes, keeps_stock_shapes, lay_out, stock_mask
+from .shapes import Shapes, lay_out, stock_mask
 
 if TYPE_CHECKING:
     Options = Any
@@ -33,7 +35,10 @@ def option(config: PreTrainedConfig, name: str, options: Mapping[str, Any]) -> A
 
 def shapes_for(model: PreTrainedModel, head: nn.Module | None = None) -> Shapes:
     """A pooler or a classification `head` of the user's may read every position, so the padding is computed for it."""
-    if keeps_stock_shapes(model):
+    base, config = model.base_model, model.config
+    if not getattr(config, "padding_free", True) or chosen_function(config) is not None:
+        return "stock"
+    if could_see_shapes(base.embeddings, base.encoder, getattr(model, "lm_head", None)):
         return "stock"
     readers = (head, getattr(model.base_model, "pooler", None))
     return "flat" if all(reader is None or _reads_first(reader) for reader in readers) else "with padding"
@@ -60,12 +65,7 @@ def encode(
         hidden = _in_stock_shapes(model, batch, layout, records, {**options, "output_attentions": maps})
     else:
         narrows = shapes == "flat" and records is None and not is_watched and _can_narrow(model, batch)
-        try:
-            hidden = _laid_end_to_end(model, batch, layout, records, narrows)
-        except Exception as error:
-            if not is_tracing() and not isinstance(error, torch.OutOfMemoryError):
-                explain_flat_shapes(error, model)
-            raise
+        hidden = _laid_end_to_end(model, batch, layout, records, narrows)
     return BaseModelOutputWithPoolingAndCrossAttentions(
         last_hidden_state=hidden,
         pooler_output=None if model.pooler is None else read_first(model.pooler, hidden, batch, shapes),
@@ -78,8 +78,9 @@ def encode(
 def _in_stock_shapes(
     model: PreTrainedModel, batch: Batch, layout: Layout, records: Records | None, options: dict[str, Any]
 ) -> Tensor:
-    positions = batch.inputs.position_ids if batch.starts is None else batch.positions
-    hidden = _embed_as_stock(model, batch, positions)
+    positions = None if batch.inputs.position_ids is None and batch.starts is None else batch.positions
+    ids, _, types, _, embeds = batch.inputs
+    hidden = model.embeddings(input_ids=ids, position_ids=positions, token_type_ids=types, inputs_embeds=embeds)
     passed = {name: value for name, value in options.items() if name != "return_dict"}
     if records is not None:
         passed["_records"] = records
@@ -91,29 +92,16 @@ def _laid_end_to_end(
     model: PreTrainedModel, batch: Batch, layout: Layout, records: Records | None, narrows: bool
 ) -> Tensor:
     ids, _, types, _, embeds = batch.inputs
-    if is_ours(model.embeddings):
-        hidden = model.embeddings(ids, types, batch.positions, embeds, layout=layout)  # [T, D]
-    else:
-        hidden = layout.tokens.gather(_embed_as_stock(model, batch, batch.positions))
+    hidden = model.embeddings(ids, types, batch.positions, embeds, layout=layout)  # [T, D]
     if narrows:
         return batch.read.scatter(model.encoder(hidden, layout, _rows=batch.rows))
-    encoded = model.encoder(hidden, layout, **({} if records is None else {"_records": records}))
-    return layout.tokens.scatter(encoded if isinstance(encoded, Tensor) else encoded[0])
-
-
-def _embed_as_stock(model: PreTrainedModel, batch: Batch, positions: Tensor | None) -> Tensor:
-    ids, _, types, _, embeds = batch.inputs
-    return model.embeddings(input_ids=ids, position_ids=positions, token_type_ids=types, inputs_embeds=embeds)
+    return layout.tokens.scatter(model.encoder(hidden, layout, **({} if records is None else {"_records": records})))
 
 
 def _can_narrow(model: PreTrainedModel, batch: Batch) -> bool:
     """Whether nobody could tell that the last layer computes only the rows that a head reads."""
-    encoder = model.encoder
-    if batch.rows is None or not is_ours(encoder) or not encoder.layer:
-        return False
-    last = encoder.layer[-1]
-    watchers = [encoder, *last.modules(), *([] if model.pooler is None else [model.pooler])]
-    return is_ours(last) and is_ours(last.attention) and not any(map(is_hooked, watchers))
+    is_pooler_hooked = model.pooler is not None and is_hooked(model.pooler)
+    return batch.rows is not None and len(model.encoder.layer) > 0 and not is_pooler_hooked
 
 
 def _reads_first(reader: nn.Module) -> bool:

@@ -95,7 +95,7 @@ def check_positions(positions: Integers, rows: int | None, pad_token_id: int, gi
 def warn_of_positions_from_zero(pad_token_id: int) -> None:
     logger.warning_once(
         f"position_ids start at 0, but RoBERTa was trained with positions from {pad_token_id + 1}. Leave position_ids "
-        f"out to get those, or give DataCollatorWithFlattening position_ids_start={pad_token_id + 1}."
+        "out to get those."
     )
 
 

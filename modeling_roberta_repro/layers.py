@@ -70,7 +70,9 @@ class Embeddings(nn.Module):
             types = torch.zeros_like(positions)
         else:
             types = tokens.gather(token_type_ids.expand(tokens.shape))
-        summed = tokens.gather(inputs_embeds) + self.token_type_embeddings(types)
+        summed = tokens.gather(inputs_embeds) + (of_types := self.token_type_embeddings(types))
+        if summed.dtype != of_types.dtype:  # Embeddings of the caller's, in fp32 for a model in bf16.
+            summed = summed.to(of_types.dtype)
         return kernels.drop(self.dropout, self.LayerNorm(summed + self.position_embeddings(positions)))
 
     @staticmethod

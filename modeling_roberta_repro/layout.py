@@ -63,7 +63,7 @@ class Layout:
         """Where each sequence that has tokens starts, and where the last one ends, in int32."""
         if self._offsets is None or self._offsets.device != device:
             ends = np.cumsum([0, *filter(None, self.lengths)], dtype=np.int32)
-            self._offsets = torch.from_numpy(ends).to(device, non_blocking=True)
+            self._offsets = torch.from_numpy(ends).to(device, non_blocking=device.type == "cuda")
         return self._offsets
 
 

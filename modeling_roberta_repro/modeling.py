@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from .int8_linear import Int8Linear  # noqa: F401
     from .kernels import choose  # noqa: F401
     from .layout import Layout  # noqa: F401
+    from .observers import could_see_shapes  # noqa: F401
     from .positions import number_positions  # noqa: F401
     from .products import product  # noqa: F401
     from .records import Records  # noqa: F401
@@ -128,6 +129,8 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         input_ids, *others = batch.inputs
         named = dict(zip(Inputs._fields[1:], others, strict=True))
         surveyed = None if is_hooked(self.roberta) else batch  # A hook may write into the inputs.
+        if surveyed is None and named["position_ids"] is not None:
+            named["position_ids"] = batch.positions
         private = {"return_dict": True, "_batch": surveyed, "_shapes": shapes}
         encoded = self.roberta(input_ids, **named, **{**options, **private})
         return encoded, {"hidden_states": encoded.hidden_states, "attentions": encoded.attentions}
@@ -188,7 +191,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch, read = kwargs.pop("_batch", None), kwargs.pop("_read", None)
         if batch is None or not batch.is_of(inputs):
-            batch = self._survey(inputs, kwargs, None, read)
+            batch = self._survey(inputs, kwargs, kwargs.get("labels"), read)
         shapes = kwargs.pop("_shapes", None) or shapes_for(self)
         # A subclass, like a hook, may read more of the result than the head does.
         is_watched = is_hooked(self) or type(self).forward is not RobertaReproModel.forward

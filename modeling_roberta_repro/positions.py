@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .inputs import check_shape
+from .inputs import IGNORED, check_shape
 
 
 def sequence_starts(
@@ -42,6 +42,22 @@ def number_positions(padded: Tensor, pad_token_id: int, real: Tensor | None, sta
     if starts is not None:
         counts = counts - ((counts - counted.long()) * starts).cummax(1).values
     return counts * counted + pad_token_id
+
+
+def from_flattened(
+    positions: Tensor, starts: Tensor, labels: Tensor | None, options: Mapping[str, Any], pad_token_id: int
+) -> Tensor:
+    """`DataCollatorWithFlattening` counts each sequence from 0, and these weights need RoBERTa's count.
+
+    Positions from 0 for a single sequence may be the caller's own wish. They are the collator's if they come with its
+    other outputs: offsets, or a label for each token that opens with the separator.
+    """
+    is_flattened = starts.sum() > 1
+    if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
+        is_flattened = starts.any()
+    elif labels is not None and labels.shape == starts.shape:
+        is_flattened = is_flattened | (labels[0, 0] == IGNORED).to(starts.device)
+    return positions + (is_flattened & ((positions == 0) == starts).all()) * (pad_token_id + 1)
 
 
 def _jumps(numbers: Tensor, step: int) -> Tensor:

@@ -1,40 +1,21 @@
-"""Choosing between tokens laid end to end and stock's shapes, once for each call of a model."""
+"""A batch's layout, for tokens laid end to end or in stock's shapes."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import create_bidirectional_mask
 
 from .attention_functions import chosen_function
 from .batch import Batch
-from .capabilities import is_hooked, is_tracing
 from .kernels import REFERENCE, choose
 from .layout import Layout
 from .padding import Padded, Selection
 
-# Their hooks take the first dimension for the examples, and fail far from here when it is not.
-NEED_STOCK_SHAPES = ("captum", "opacus")
-FLAT_SHAPES = (
-    "Inside this model, hooks and modules of your own get the real tokens as [tokens, hidden]. "
-    "For stock's [batch, length, hidden] and its arguments, set model.config.padding_free = False."
-)
-
-
 # The real tokens laid end to end, the same with the padding among them, or stock's shapes and arguments.
 Shapes = Literal["flat", "with padding", "stock"]
-
-
-def keeps_stock_shapes(model: PreTrainedModel) -> bool:
-    if not getattr(model.config, "padding_free", True) or chosen_function(model.config) is not None:
-        return True
-    if is_tracing() or not any(library in sys.modules for library in NEED_STOCK_SHAPES):
-        return False
-    hooks = (h for m in model.modules() for kind in (m._forward_hooks, m._forward_pre_hooks) for h in kind.values())
-    return any(_library_of(getattr(hook, "func", hook)) in NEED_STOCK_SHAPES for hook in hooks)
 
 
 def lay_out(batch: Batch, explicit: bool, shapes: Shapes = "flat") -> Layout:
@@ -69,18 +50,3 @@ def stock_layout(
         mask = mask[:, None, None, :] != 0
     is_eager = config is not None and config._attn_implementation == "eager"
     return Layout(Padded(hidden), REFERENCE, mask, is_eager or bool(options.get("output_attentions")))
-
-
-def explain_flat_shapes(error: Exception, model: nn.Module) -> None:
-    """Add the remedy to an error that code of the user's may have caused."""
-    known = ("torch", "transformers.activations", __name__.rpartition(".")[0])
-    inner = (module for child in model.children() for module in child.modules())
-    if any(is_hooked(module) or not type(module).__module__.startswith(known) for module in inner):
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (f"{error.args[0]}\n{FLAT_SHAPES}",)
-        else:
-            error.add_note(FLAT_SHAPES)
-
-
-def _library_of(function: object) -> str:
-    return str(getattr(function, "__module__", "")).partition(".")[0]

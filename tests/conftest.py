@@ -15,6 +15,7 @@ from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 from support import task_files
+from support.servers import served  # noqa: F401
 from support.text import QUICK, prose
 from transformers import AutoTokenizer
 

@@ -137,6 +137,16 @@ def discard(folder: Path, scratch: Path) -> None:
             shutil.rmtree(folder.rename(Path(tempfile.mkdtemp(dir=scratch)) / folder.name))
 
 
+def withdraw(folder: Path, listing: Path, marker: str) -> None:
+    """Delete what an earlier `publish` put into `folder`, `marker` first, except the files that have changed since."""
+    checksums = read_record(listing, CONTENTS_VERSION).get("files", {}) if listing.exists() else {}
+    for name in sorted(_files_in(folder) & checksums.keys(), key=lambda name: name != marker):
+        if checksums[name] and checksums[name] == _checksum(folder / name):
+            (folder / name).unlink()
+            with suppress(OSError):
+                (folder / name).parent.rmdir()  # A module's folder, once it is empty.
+
+
 def list_contents(folder: Path, listing: Path, known_as: str) -> None:
     files = {name: _checksum(folder / name) for name in sorted(_files_in(folder))}
     write_record(listing, CONTENTS_VERSION, {"name": known_as, "files": files})
@@ -218,7 +228,7 @@ def _files_in(folder: Path) -> set[str]:
 
 
 def _checksum(file: Path) -> str | None:
-    if file.suffix != ".safetensors":
+    if file.suffix in (".pt", ".arrow"):  # They are large, and are checked in other ways.
         return None
     digest = xxhash.xxh3_128()
     with file.open("rb") as stream:

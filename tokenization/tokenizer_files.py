@@ -14,6 +14,7 @@ from .errors import NO_ROOM, InputError, cause_like, first_line
 
 # `AutoTokenizer` finds nothing in a folder without this file.
 TOKENIZER_MARKER = "tokenizer_config.json"
+CONTROL_ROLES = ("bos", "eos", "cls", "sep", "pad", "unk", "mask")
 
 
 def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
@@ -86,19 +87,24 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges]).encode())
 
 
-def literal_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """The tokenizer's backend, adding nothing, cutting nothing, and reading `<s>` or `<mask>` as text."""
+def literal_encoder(tokenizer: PreTrainedTokenizerBase, keeps_markers: bool = True) -> Tokenizer:
+    """The tokenizer's backend, adding nothing, cutting nothing, and reading `<s>` or `<mask>` as text.
+
+    Other special tokens, such as a marker `<e1>`, keep their one id if it `keeps_markers`.
+    """
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
-    special |= set(tokenizer.all_special_tokens)
+    literal = {token["content"] for token in spec["added_tokens"] if token["special"]}
+    literal |= set(tokenizer.all_special_tokens)
+    if keeps_markers:
+        controls = tuple(filter(None, (getattr(tokenizer, f"{role}_token") for role in CONTROL_ROLES)))
+        literal = {token for token in literal if token.startswith(controls)}  # CamemBERT has <s>NOTUSED too.
     # SentencePiece models also have the special tokens as ordinary pieces. No piece can match a space.
     if spec["model"]["type"] == "Unigram":
-        spec["model"]["vocab"] = [[f" {p}" if p in special else p, score] for p, score in spec["model"]["vocab"]]
+        spec["model"]["vocab"] = [[f" {p}" if p in literal else p, score] for p, score in spec["model"]["vocab"]]
     for token in spec["added_tokens"]:
-        if token["content"] in special:
-            token["special"] = True
-            if spec["model"]["type"] == "Unigram":
-                token["content"] = f" {token['content']}"
+        token["special"] = token["content"] in literal
+        if token["special"] and spec["model"]["type"] == "Unigram":
+            token["content"] = f" {token['content']}"
     encoder = Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None, "post_processor": None}))
     encoder.encode_special_tokens = True
     return encoder

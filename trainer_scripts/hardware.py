@@ -1,5 +1,8 @@
 """Choosing the device, the kernels and the precision."""
 
+import logging
+import sys
+
 import psutil
 import torch
 
@@ -9,6 +12,8 @@ from modeling_roberta_repro.native import instruction_sets
 from tokenization.errors import InputError
 
 from .container import usable_memory
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -30,6 +35,13 @@ def _check_kernel_settings() -> None:
         choose(torch.device("cpu"))
     except (ValueError, instruction_sets.Unavailable) as error:
         raise InputError(str(error)) from None
+
+
+def warn_of_missing_kernels(device: torch.device) -> None:
+    """On a machine that could have run them."""
+    is_wanted = device.type == "cpu" and sys.platform == "linux" and instruction_sets.supported()
+    if is_wanted and (reason := why_no_compiled_kernels()):
+        log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
 
 
 def why_no_compiled_kernels() -> str:

@@ -22,7 +22,7 @@ CHOICES = {
     "save_as": ["roberta-repro", "roberta"],
     "precision": ["fp32", "bf16", "int8"],
     "pooling": ["mean", "first"],
-    "to": ["roberta", "onnx"],
+    "to": ["roberta", "onnx", "onnx-encoder"],
 }
 LOWEST = dict.fromkeys(["steps", "epochs", "batch_size", "vocab_size", "save_every", "top", "layers"], 1)
 LOWEST |= {"seed": 0, "max_length": 6}  # <s>, </s> and the four bytes that one character may need.

@@ -44,8 +44,10 @@ def load() -> ModuleType:
     for name in reversed(names):
         try:
             return load_build(name)
-        except ImportError:  # An older compiler builds only some.
+        except ModuleNotFoundError:  # An older compiler builds only some.
             continue
+        except ImportError as error:
+            raise Unavailable(f"The kernels were compiled, but this system cannot load them: {error}") from None
     raise Unavailable(
         "The kernels were not compiled. On x86-64 Linux, install g++ and Python's headers, then install this package "
         "again with `pip install --no-cache-dir --force-reinstall --no-deps`."

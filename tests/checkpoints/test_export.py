@@ -53,3 +53,10 @@ def test_a_graph_that_fails_its_check_is_not_kept(cli, saved, tmp_path, monkeypa
     monkeypatch.setattr(onnx_graph, "LIMIT", -1)
     cli("export", tmp_path / "model", "--to", "onnx", "--out", tmp_path / "out").refused("nothing was written")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_encoder_is_exported_alone_and_large_weights_go_where_optimum_looks(cli, saved, tmp_path, monkeypatch):
+    saved("ForMaskedLM", num_hidden_layers=1)
+    monkeypatch.setattr(onnx_graph, "LARGEST_SINGLE_FILE", 0)
+    report = cli("export", tmp_path / "model", "--to", "onnx-encoder", "--out", tmp_path / "out", "--json").json
+    assert report["outputs"] == ["last_hidden_state"] and (tmp_path / "out/model.onnx_data").stat().st_size > 50_000

@@ -35,6 +35,8 @@ def test_fill_mask_refuses_what_it_cannot_do(cli, pretrained, tokenizer, tmp_pat
     cli("fill-mask", pretrained[0], "No gap.").refused("has no <mask>")
     cli("fill-mask", pretrained[0], "<mask>" * 600).refused("602 tokens", "512")
     cli("fill-mask", tmp_path, "<mask>").refused("Cannot load", "config.json")
+    transformers.BertConfig().save_pretrained(tmp_path)
+    assert "Hub name" not in (outcome := cli("fill-mask", tmp_path, "<mask>")).err and "'bert' model" in outcome.err
     our_model("ForMaskedLM").save_pretrained(tmp_path)
     cli("fill-mask", tmp_path, "<mask>").refused("tokenizer")
     tokenizer.save_pretrained(tmp_path)
@@ -63,14 +65,14 @@ def test_verify_fails_on_a_slightly_wrong_model(cli, pretrained, monkeypatch):
     assert "Use stock" in outcome.err
 
 
-def test_verify_says_when_it_is_stock_that_rounds(cli, pretrained, monkeypatch):
+def test_verify_passes_where_it_is_stock_that_rounds(cli, pretrained, monkeypatch):
     def rough(self, hidden):
         exact = torch.nn.functional.gelu(self.dense(hidden))
         return exact if exact.dtype == torch.float64 else 1.01 * exact
 
     monkeypatch.setattr(transformers.models.roberta.modeling_roberta.RobertaIntermediate, "forward", rough)
     outcome = cli("verify", pretrained[0])
-    assert outcome.code == 1 and "further from stock in fp64" in outcome.err
+    assert outcome.code == 0 and "from fp64" in outcome.out
 
 
 def test_verify_passes_for_roberta_base(cli, download):

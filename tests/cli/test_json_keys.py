@@ -7,7 +7,7 @@ import pytest
 CORPUS = "corpus hub_datasets assumed skipped documents"
 FIT = f"{CORPUS} vocab_size tokens_per_word characters_per_token warnings"
 LOSSES = "masked_loss unigram_loss steps tokens_per_second loss_curve out"
-CLASSES = "accuracy f1 matthews majority_baseline calibration_error classes confusion automation"
+CLASSES = "accuracy f1 matthews majority_baseline calibration_error accuracy_interval classes confusion automation"
 PLAN = "recipe size from parameters vocab_size max_length steps batch_size processes micro_batch accumulation tokens"
 COMMANDS = {
     "tokenizer CORPUS --vocab-size 300 --out out": f"{FIT} out",
@@ -32,9 +32,12 @@ TASKS = {
     "classify": (CLASSES, "predicted_label probability"),
     "multi_label": ("accuracy f1 majority_baseline calibration_error classes", "label probability"),
     "regress": ("pearson spearman rmse baseline_rmse", "label"),
-    "tag": ("words precision recall f1 accuracy majority_baseline classes", "entities"),
+    "tag": ("words precision recall f1 accuracy majority_baseline lookup_baseline classes", "entities"),
     "qa": ("exact_match f1 majority_baseline", "predicted_answer start end probability"),
-    "choice": ("accuracy majority_baseline calibration_error automation", "predicted_label choice probability"),
+    "choice": (
+        "accuracy majority_baseline calibration_error accuracy_interval automation",
+        "predicted_label choice probability",
+    ),
 }
 
 
@@ -59,7 +62,7 @@ def test_a_tasks_keys(cli, tuned, tmp_path, kind):
     assert list(result) == [*evaluation, "train_examples", "train_truncated", "best_epoch", "epochs", "seed", "out"]
     assert list(cli("evaluate", model, file, "--json").json) == evaluation
     columns = list(json.loads(file.read_text().splitlines()[0]))
-    assert list(first_object(cli("predict", model, file))) == columns + added.split()
+    assert list(first_object(cli("predict", model, file))) == [*columns, *added.split(), "truncated"]
     summary = cli("predict", model, file, "--out", tmp_path / "out.csv", "--json").json
     assert list(summary) == ["task", "examples", "truncated", "out"]
 

@@ -38,7 +38,7 @@ def test_every_format_keeps_the_order_and_the_columns(cli, tuned, tmp_path, suff
     ]
     assert cli(*command, "--json").json["examples"] == 600
     written = READERS[suffix](tmp_path / f"a.{suffix}")
-    assert list(written[0]) == ["id", "text", "label", "predicted_label", "probability"]
+    assert list(written[0]) == ["id", "text", "label", "predicted_label", "probability", "truncated"]
     assert [{name: row[name] for name in rows[0]} for row in written] == rows
     assert sum(row["label"] == row["predicted_label"] for row in written) > 550
     cli(*command).refused("already exists")
@@ -96,7 +96,9 @@ def test_blank_lines_keep_their_place_and_standard_input_is_read(cli, tuned, mon
     outcome = cli("predict", tuned("classify")[0], "-")
     rows = json_lines(outcome)
     assert [row["text"] for row in rows] == ["NA", "", "A young sailor wrote about"] and "line 2" in outcome.err
-    assert rows[1] == {"text": "", "label": None, "probability": None} and rows[2]["label"] == "makes"
+    assert (
+        rows[1] == {"text": "", "label": None, "probability": None, "truncated": None} and rows[2]["label"] == "makes"
+    )
 
 
 def test_a_pipe_is_answered_before_it_closes(tuned):
@@ -155,3 +157,8 @@ def test_a_txt_file_that_holds_a_table_or_tagged_words_is_read_as_in_training(cl
         ["A", "sailor"],
         ["sang"],
     ]
+
+
+def test_a_table_on_standard_input_is_not_taken_for_lines(cli, tuned, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"text,label\nA young sailor,moves\n")))
+    cli("predict", tuned("classify")[0], "-").refused("opens as a table does")

@@ -1,15 +1,17 @@
 import json
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows, json_lines, multi_label_rows, qa_rows, write_rows
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from trainer_scripts import InputError, Predictor, export, finetune
 from trainer_scripts.finetuning import run
-from trainer_scripts.finetuning.few_shot import given_words
+from trainer_scripts.finetuning.few_shot import RIDGE, _mixed, given_words
 from trainer_scripts.finetuning.template import Template, give_first_token_the_position
 
 ROWS, NEW_ROWS = classify_rows(32), classify_rows(40, seed=5)
@@ -34,6 +36,29 @@ def test_it_trains_on_every_row_says_what_it_chose_and_claims_no_score(few_shot)
     assert outcome.json["train_examples"] == 32 and "accuracy" not in outcome.json
     assert repr(outcome.json["template"]) in outcome.err and "no estimate" in outcome.err
     assert Predictor.from_pretrained(model).evaluate(NEW_ROWS).scores["accuracy"] >= 0.9
+
+
+def test_the_head_alone_classifies_before_any_layer_is_trained(base, tmp_path):
+    finetune(base, task="classify", train=ROWS, few_shot=True, out=tmp_path, max_steps=1, learning_rate=0.0)
+    scores = Predictor.from_pretrained(tmp_path).evaluate(NEW_ROWS).scores
+    assert scores["accuracy"] > scores["majority_baseline"] + 0.15
+
+
+@pytest.mark.parametrize("rows", [9, 40])
+def test_the_regression_is_ridges_for_fewer_rows_than_features_and_for_more(rows):
+    states, classes = torch.randn(rows, 16), torch.arange(rows) % 3
+    found = _mixed(Template("<mask>"), [[]] * 3, torch.zeros(3, 16), states, classes).weight
+    ridge = Ridge(RIDGE * float(states.var(0, correction=0).sum())).fit(states, torch.eye(3)[classes])
+    torch.testing.assert_close(found / found.norm(), torch.tensor(ridge.coef_ / np.linalg.norm(ridge.coef_)).float())
+
+
+def test_one_row_a_class_is_enough_and_an_embedder_is_told_what_it_lacks(base, tuned, tmp_path):
+    rows = [{"text": f"Note {n}", "label": f"topic {n}"} for n in range(30)]
+    assert (
+        finetune(base, task="classify", train=rows, few_shot=True, out=tmp_path / "a", max_steps=1).train_examples == 30
+    )
+    with pytest.raises(InputError, match="through a masked-LM head, and .* has none"):
+        finetune(tuned("classify")[0], task="classify", train=rows, few_shot=True, out=tmp_path / "b")
 
 
 def test_pipelines_stock_and_onnx_give_its_predictions_from_raw_text(few_shot, tmp_path):
@@ -76,6 +101,7 @@ def test_a_templates_mask_comes_before_the_text(typed, meant):
 def test_names_become_words_unless_they_mean_nothing():
     labels = ["card_arrival", "TopUp", "0", "LABEL_1", "B", "no"]
     assert given_words(["0=bad", "0=poor"], labels) == [["card arrival"], ["top up"], ["bad", "poor"], [], [], ["no"]]
+    assert given_words(None, ["cat", "cats", "cat_1", "Class B", "types"]) == [["cat"], ["cats"], [], [], ["types"]]
 
 
 def test_pairs_with_numbers_for_labels_get_a_score_and_its_spread(base, tmp_path):
@@ -122,7 +148,7 @@ def test_what_it_cannot_do_is_refused(base, tmp_path, keywords, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_plain_fine_tuning_suggests_it_and_can_go_on_from_it(cli, few_shot, tmp_path):
+def test_plain_fine_tuning_suggests_it(cli, base, few_shot, tmp_path):
     rows = few_shot[0].with_name("rows.csv")
-    outcome = cli("finetune", few_shot[0], "--task", "classify", "--train", rows, "--out", tmp_path, "--epochs", 1)
+    outcome = cli("finetune", base, "--task", "classify", "--train", rows, "--out", tmp_path, "--epochs", 1)
     assert "--few-shot may do much better" in outcome.err and len(json_lines(cli("predict", tmp_path, rows))) == 32

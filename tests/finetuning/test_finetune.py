@@ -43,11 +43,13 @@ def test_each_task_learns_and_its_card_runs(cli, tuned, capsys, kind, score):
     assert not list(model.glob("checkpoint-*")) and (model / "loss_curve.png").exists()
     card = ModelCard.load(model / "README.md")
     assert "frozen river" not in card.content and score in card.text
-    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
-    assert re.search(
-        {"qa": r"\A[\w .?<>/]*\n\Z", "choice": r"tensor\(\[\[0\.", "tag": r"^\["}.get(kind, "'score': "),
-        capsys.readouterr().out,
-    )
+    code = re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1]
+    # The tiny model knows only the sentences that it was trained on.
+    for theirs in ("Your text.", "Ada lives in London."):
+        code = code.replace(theirs, "The old miller wrote about a ruined chapel.")
+    exec(code.replace("Where does Ada live?", "Where?"), {})
+    wanted = {"qa": r"\A a ruined chapel\n", "choice": r"tensor\(\[\[0\.", "tag": "'who'.*'The old miller'"}
+    assert re.search(wanted.get(kind, "'score': "), capsys.readouterr().out.replace("' The", "'The"))
 
 
 def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
@@ -62,7 +64,7 @@ def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
 
 
 @pytest.mark.parametrize("flags", [["--precision", "fp32"], ["--precision", "bf16"], ["--lora"]])
-def test_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
+def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
     real, seen = finetuning.score_examples, []
 
     def second_is_best(model, task, examples):
@@ -72,7 +74,7 @@ def test_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path,
 
     monkeypatch.setattr(finetuning, "score_examples", second_is_best)
     file = write_rows(tmp_path / "dev.csv", classify_rows(30, seed=1))
-    result = tune("out", "--epochs", 4, "--eval", file, *flags).json
+    result = tune("out", "--epochs", 4, "--eval", file, "--metric_for_best_model", "matthews", *flags).json
     assert (result["best_epoch"], len(seen)) == (2, 4)
     assert cli("evaluate", tmp_path / "out", file, "--json").json["confusion"] == result["confusion"]
     (row,) = json_lines(cli("predict", tmp_path / "out", write_rows(tmp_path / "x.csv", [{"text": "The old miller"}])))
@@ -144,9 +146,13 @@ def test_a_plain_model_needs_nothing_of_ours_and_still_evaluates(cli, tune, tmp_
 def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tmp_path):
     rows = [f"src\t{row['label']}\t{row['text']}\n" for row in classify_rows(30)]
     (file := tmp_path / "a.tsv").write_text("".join(rows) + "src\tmoves\t" + "long " * 50)
-    flags = ["--task", "classify", "--train", file, "--eval", file, "--text", 3, "--label", 2, "--epochs", 1]
+    (scored := tmp_path / "b.tsv").write_text(rows[0] + "src\tmoves\t" + "longer " * 50)
+    flags = ["--task", "classify", "--train", file, "--eval", scored, "--text", 3, "--label", 2, "--epochs", 1]
     outcome = cli("finetune", base, *flags, "--out", tmp_path / "out", "--json")
-    assert (outcome.json["train_truncated"], outcome.json["truncated"]) == (1, 1) and "in --train too" in outcome.err
+    assert (outcome.json["train_truncated"], outcome.json["truncated"]) == (
+        1,
+        1,
+    ) and "texts were truncated" in outcome.err
     shown = cli("evaluate", tmp_path / "out", file).out
     assert re.search(r"examples +31\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
     other = write_rows(tmp_path / "b.csv", [{"id": 1, "text": "hello", "author": "Ada"}])

@@ -9,6 +9,7 @@ from support.task_files import classify_rows, json_lines
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from trainer_scripts import Predictor, finetune
+from trainer_scripts.inference.evaluation import Evaluation
 from trainer_scripts.tasks.confidence import confidence_scores, fitted_temperature
 
 
@@ -27,39 +28,45 @@ def test_a_spreadsheet_has_a_column_for_each(cli, tuned, tmp_path):
     flags = ["--probabilities", "--out", tmp_path / "out.csv"]
     assert cli("predict", tuned("classify")[0], tmp_path / "lines.txt", *flags).code == 0
     blank, row = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert list(row)[3:] == ["probability_makes", "probability_moves", "probability_stays"]
+    assert list(row)[4:] == ["probability_makes", "probability_moves", "probability_stays"]
     assert row[f"probability_{row['label']}"] == row["probability"] and not any(blank.values())
     cli("predict", *tuned("regress")[:2], "--probabilities").refused("--probabilities is for")
 
 
-@given(st.integers(0, 1000), st.integers(1, 60))
-def test_a_threshold_gives_the_share_and_the_accuracy_that_it_promises(seed, count):
+@given(st.integers(0, 1000), st.integers(1, 900))
+def test_a_threshold_as_it_is_printed_gives_the_share_that_it_promises(seed, count):
     torch.manual_seed(seed)
-    logits = (4 * torch.randn(count, 3)).round() + torch.tensor([0.0, 0.11, 0.23])  # With ties between rows.
+    logits = (9 * torch.randn(count, 3)).round() + torch.tensor([0.0, 0.11, 0.23])  # With ties between rows.
     true = torch.distributions.Categorical(logits=logits).sample()
-    scores, (sure, best) = confidence_scores(logits, true.tolist()), logits.softmax(1).max(1)
+    scores, (sure, best) = confidence_scores(logits, true.tolist(), range(count)), logits.softmax(1).max(1)
     expected = multiclass_calibration_error(logits.softmax(1).clamp(max=1 - 1e-7), true, 3)
     assert scores["calibration_error"] == pytest.approx(float(expected), abs=1e-5)
-    for level in scores["automation"]:
-        enough = [x for x in sure.tolist() if (best == true)[sure >= x].double().mean() >= level["accuracy"]]
-        assert level["threshold"] == min(enough, default=None)
-        assert level["share"] == pytest.approx(float((sure >= min(enough, default=2)).double().mean()))
+    [table] = Evaluation("", count, 0, {}, automation=scores["automation"]).tables()
+    for level, line in zip(scores["automation"], table.splitlines()[1:], strict=True):
+        accepted = sure.double() >= (2 if "too few" in line else float(line.split()[-1]))
+        assert level["share"] == pytest.approx(float(accepted.double().mean()))
+        assert not (best == true)[accepted].double().mean() < level["accuracy"]
 
 
 def test_the_temperature_undoes_overconfidence():
-    true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample().tolist()
+    true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample()
     assert fitted_temperature(lambda temperature: (3 * logits / temperature, true)) == pytest.approx(3, rel=0.05)
 
 
 def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path):
     chance = random.Random(0)
-    noisy = [row | {"label": "stays"} if chance.random() < 0.3 else row for row in classify_rows(200, seed=3)]
-    settings = {"task": "classify", "train": classify_rows(), "eval": noisy, "epochs": 4, "learning_rate": 2e-3}
-    before, after = (finetune(base, out=tmp_path / str(x), calibrate=x, **settings) for x in (False, True))
-    scores = Predictor.from_pretrained(after.out).evaluate(noisy).scores
-    assert scores == pytest.approx(after.evaluation.scores, abs=1e-5) and after.temperature > 1
-    assert scores["accuracy"] == before.evaluation.scores["accuracy"]
-    assert scores["calibration_error"] < before.evaluation.scores["calibration_error"] / 2
+    rows = [row | {"text": f"{row['text']} {n}"} for n, row in enumerate(classify_rows(600, seed=3))]
+    rows = [row | {"label": "stays"} if chance.random() < 0.3 else row for row in rows]
+    noisy = rows[400:]
+    settings = {"task": "classify", "train": rows[:400], "eval": noisy, "epochs": 20, "learning_rate": 2e-3}
+    result = finetune(base, out=tmp_path / "True", calibrate=True, **settings)
+    predictor = Predictor.from_pretrained(result.out)
+    after = predictor.evaluate(noisy).scores
+    assert after == pytest.approx(result.evaluation.scores, abs=1e-5) and result.temperature > 1
+    for parameter in predictor.model.classifier.out_proj.parameters():
+        parameter *= result.temperature
+    before = predictor.evaluate(noisy).scores
+    assert after["accuracy"] == before["accuracy"] and after["calibration_error"] < before["calibration_error"] / 2
     assert (
         "(automation.png)" in (tmp_path / "True/README.md").read_text() and (tmp_path / "True/automation.png").exists()
     )

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from modeling_roberta_repro import RobertaReproConfig
 from trainer_scripts import Embedder, InputError, Predictor, finetune
+from trainer_scripts.checkpoints.sentence_modules import TextSettings
 from trainer_scripts.finetuning.data import collate
 from trainer_scripts.finetuning.windows import pool_windows
 from trainer_scripts.tasks.encoding import TextEncoder
@@ -48,7 +49,7 @@ def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
 def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
     task, gradients = load_task(windowed), []
     examples = [Example("", [row["text"]], number % 2) for number, row in enumerate(documents(3, 6))]
-    batch = collate([row for x in examples for row in task.training_rows(x, task.encode(x.inputs))], 1)
+    batch = collate([row for x in examples for row in task.training_rows(x, task.encode(x.inputs))], task.encoder)
     for at_once in (2, 1000):
         model = AutoModelForSequenceClassification.from_pretrained(windowed)
         pool_windows(model, task, at_once)
@@ -59,7 +60,7 @@ def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
 
 @given(st.lists(st.integers(1, 80), min_size=1, max_size=2))
 def test_windows_fit_and_hold_every_token_of_the_longer_text(tokenizer, lengths):
-    encoder = TextEncoder(tokenizer, RobertaReproConfig(), 32)
+    encoder = TextEncoder(tokenizer, RobertaReproConfig(), TextSettings(max_length=32))
     texts = ["".join(chr(0x21 + n) for n in range(length)) for length in lengths]
     sequences, is_cut = encoder.covered(*texts)
     parts = [encoder.encode(text).ids for text in texts]
@@ -85,11 +86,11 @@ def test_a_long_texts_vector_depends_on_its_end(base):
 
 @pytest.mark.parametrize("extra", [{}, {"lora": True}, {"precision": "bf16"}])
 def test_numbers_are_learned_on_windows_and_scored_as_evaluate_does(base, tmp_path, extra):
-    rows = [{"text": row["text"], "price": 100 * (n % 2)} for n, row in enumerate(documents(12, 4))]
-    result = finetune(base, task="regress", train=rows, eval=rows, out=tmp_path, windows=True, epochs=1, **extra)
-    assert Predictor.from_pretrained(tmp_path).evaluate(rows).scores == pytest.approx(
-        result.evaluation.scores, abs=1e-3
-    )
+    rows = [{"text": row["text"], "price": 100 * (n % 2)} for n, row in enumerate(documents(130, 3))]
+    settings = {"epochs": 3, "batch_size": 4, "learning_rate": 3e-3 if "lora" in extra else 1e-3, **extra}
+    result = finetune(base, task="regress", train=rows[30:], eval=rows[:30], out=tmp_path, windows=True, **settings)
+    scores = Predictor.from_pretrained(tmp_path).evaluate(rows[:30]).scores
+    assert scores == pytest.approx(result.evaluation.scores, abs=1e-3) and scores["rmse"] < scores["baseline_rmse"] / 2
 
 
 def test_multiple_choice_has_none(tuned):

@@ -84,9 +84,9 @@ def test_a_cross_encoder_gets_its_librarys_score(cli, plain, tmp_path, activatio
     assert [row["score"] for row in results] == pytest.approx(expected, abs=1e-5) and "label" in results[0]
 
 
-def test_a_copy_of_a_model_that_only_its_name_calls_a_cross_encoder_keeps_its_score(cli, plain, tmp_path, monkeypatch):
+def test_a_copy_of_a_model_with_one_logit_keeps_its_score(cli, plain, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    RobertaForSequenceClassification.from_pretrained(plain, num_labels=1).save_pretrained(name := "cross-encoder/old")
+    RobertaForSequenceClassification.from_pretrained(plain, num_labels=1).save_pretrained(name := "old")
     AutoTokenizer.from_pretrained(plain).save_pretrained(name)
     rows = write_rows(tmp_path / "pairs.csv", [{"sentence1": TEXTS[0], "sentence2": text} for text in prose(4, 12)])
     assert cli("export", name, "--to", "roberta", "--out", "exported").code == 0

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from support.kernel_sets import on_reference
@@ -6,7 +7,8 @@ from support.stand_in_gpu import Calls, efficient_attention, stand_in_gpu
 from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening
 
-from modeling_roberta_repro.cuda_kernels import efficient, working_operator
+from modeling_roberta_repro.batch import _upload
+from modeling_roberta_repro.cuda_kernels import efficient, flash, working_operator
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 CPU = torch.device("cpu")
@@ -94,8 +96,26 @@ def test_a_sound_operator_passes_in_any_mode_and_draws_no_number(dtype):
 
 
 def test_the_arguments_fit_torchs_own_operators():
-    from modeling_roberta_repro.cuda_kernels import flash
-
     query, offsets = torch.empty(7, 2, 64, device="meta").half(), torch.empty(3, dtype=torch.int32, device="meta")
     for operator in (flash, efficient):
         assert operator(query, query, query, offsets, 4, 0.1).shape == query.shape
+
+
+@pytest.mark.parametrize(("operator", "name"), [(flash, "_flash"), (efficient, "_efficient")])
+def test_each_argument_reaches_the_parameter_that_torch_declares_for_it(operator, name, monkeypatch):
+    """The stand-in takes them in the order that we assume. torch's schema does not."""
+    real, given = getattr(torch.ops.aten, f"{name}_attention_forward"), {}
+    names = [argument.name for argument in real.default._schema.arguments]
+    monkeypatch.setattr(torch.ops.aten, real.__name__, lambda *x: given.update(zip(names, x, strict=False)) or x)
+    operator(*torch.ones(3, 7, 2, 8, requires_grad=True), offsets := torch.tensor([0, 3, 7]), 4, 0.1)
+    assert [x is offsets for key, x in given.items() if key.startswith(("cu_", "cum_"))] == [True, True]
+    assert [x for key, x in given.items() if key.startswith("max_")] == [4, 4] and given["dropout_p"] == 0.1
+    assert not any(map(given.get, ["is_causal", "custom_mask_type", "bias"])) and given.get("compute_log_sumexp", True)
+
+
+def test_only_cuda_is_sent_indices_without_waiting(monkeypatch):
+    waits, to = [], torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, *_, non_blocking: waits.append(not non_blocking) or to(x, CPU))
+    for kind in ("cuda", "mps"):
+        _upload(torch.device(kind), np.arange(3))
+    assert waits == [False, True]

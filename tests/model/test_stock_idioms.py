@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from support.models import HEADS, gradients, inputs_for, labels_for, our_model, padded_batch, twins
 from torch import nn
 from torch.nn.utils import prune
@@ -65,8 +66,8 @@ def test_embeddings_with_a_masked_token_give_the_logits_of_the_ids():
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("head", HEADS)
-def test_without_padding_free_each_submodule_takes_and_gives_what_stocks_does(head, implementation):
-    models, batch, seen = twins(head, padding_free=False, attn_implementation=implementation), inputs_for(head), []
+def test_each_hooked_submodule_takes_and_gives_what_stocks_does(head, implementation):
+    models, batch, seen = twins(head, attn_implementation=implementation), inputs_for(head), []
     for model in models:
         seen.append(calls := {})
         for name, module in list(model.named_modules())[1:]:
@@ -104,16 +105,56 @@ def test_stocks_attributes_and_arguments_are_all_there(head):
         assert our_names[: len(their_names)] == [x.replace("past_key_values", "cache") for x in their_names], name
 
 
-def test_an_error_from_the_flat_shapes_names_the_field():
+PARTS = [name for name, _ in our_model("ForMaskedLM").named_modules() if name.count(".") and "self.dropout" not in name]
+
+
+@pytest.mark.parametrize("name", [*(name for name in PARTS if not name.endswith(".layer")), "lm_head"])
+def test_one_hook_anywhere_reads_and_changes_what_it_does_in_stock(name):
+    def reading_and_zeroing(_, __, output):
+        states = output if isinstance(output, torch.Tensor) else output[0]
+        read.append(states[:, 0].clone())  # On [tokens, hidden], this would be a feature, and raise nothing.
+        states[:, 0] = 0
+
+    models, batch, read = twins("ForMaskedLM"), padded_batch(), []
+    with torch.no_grad():
+        for model in models:
+            model.get_submodule(name).register_forward_hook(reading_and_zeroing)
+        assert_close(*(model(**batch).logits[batch["attention_mask"] == 1] for model in models), **CLOSE)
+    assert_close(*read, **CLOSE)
+
+
+class Centred(nn.Module):
+    """It raises nothing on any shape."""
+
+    def forward(self, states):
+        return states - states.mean(1, keepdim=True)
+
+
+def test_a_module_of_the_users_gets_stocks_shapes_and_arguments():
     model, stock = twins("ForSequenceClassification")
-    hooked = copy.deepcopy(model)
-    hooked.roberta.encoder.layer[0].register_forward_hook(lambda *call: call[2][:, :, :].clone())
-    model.roberta.encoder.layer[0] = stock.roberta.encoder.layer[0]
-    for changed in (hooked, model):
-        with pytest.raises(Exception, match="padding_free = False"):
-            changed(**padded_batch())
-        changed.config.padding_free = False
-        assert_same_logits([changed, stock])
+    model.roberta.encoder.layer[0] = copy.deepcopy(stock.roberta.encoder.layer[0])
+    assert_same_logits([model, stock])
+    for changed in (models := twins("ForSequenceClassification")):
+        changed.roberta.encoder.layer[0].output.dropout = Centred()
+    assert_same_logits(models)
+
+
+def test_padding_is_skipped_again_once_the_hook_is_gone_and_under_lora():
+    model, batch = our_model("Model"), padded_batch()
+
+    def computes_padding():
+        return bool(model(**batch).last_hidden_state[batch["attention_mask"] == 0].any())
+
+    with model.encoder.layer[0].register_forward_hook(lambda *_: None):
+        assert computes_padding()
+    model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    get_peft_model(model, LoraConfig(target_modules=["query", "value"], lora_dropout=0.1))
+    assert not computes_padding()
+
+
+def test_embeddings_in_fp32_go_into_a_model_that_is_frozen_in_bf16():
+    model, ids = our_model("Model").freeze_for_inference("bf16"), padded_batch((5, 5))["input_ids"]
+    assert_close(model(inputs_embeds=model.get_input_embeddings()(ids).float())[0], model(ids)[0], atol=0.1, rtol=0.05)
 
 
 def test_a_registered_attention_function_is_called_as_in_stock(monkeypatch):

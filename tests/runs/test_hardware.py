@@ -7,6 +7,7 @@ import torch
 from support.models import our_model
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
+from modeling_roberta_repro.configuration import SIZES
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, container
 from trainer_scripts.cli import process
@@ -39,11 +40,24 @@ def test_a_step_is_timed_in_the_precision_that_it_trains_in(cli, prepared, tmp_p
     assert seen == [torch.float16]
 
 
-def test_attention_that_stores_its_scores_halves_the_rows(monkeypatch):
-    monkeypatch.setattr(micro_batches, "total_memory", lambda _: 32e9)
-    with torch.device("meta"):
-        model = RobertaReproForMaskedLM(RobertaReproConfig())
-    assert [micro_batches.rows_that_fit(model, 512, torch.device(name)) for name in ("cuda", "mps")] == [35, 18]
+@pytest.mark.parametrize(("device", "attention"), [("cpu", "sdpa"), ("mps", "eager")])
+def test_the_rows_that_are_said_to_fit_keep_about_the_memory_allowed(monkeypatch, device, attention):
+    """Eager attention stores its scores, as torch does on MPS."""
+    monkeypatch.setattr(micro_batches, "total_memory", lambda _: 2e8)
+    model, kept = (
+        RobertaReproForMaskedLM(RobertaReproConfig(**SIZES["tiny"], vocab_size=4000, attn_implementation=attention)),
+        {},
+    )
+    ids = torch.randint(4, 4000, (micro_batches.rows_that_fit(model, 512, torch.device(device)), 512))
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.train()(ids, labels=ids.masked_fill(torch.rand(ids.shape) > 0.15, -100))
+    allowed = micro_batches.MEMORY_SHARE * 2e8 - micro_batches.BYTES_A_PARAMETER * model.num_parameters()
+    assert 0.4 * allowed < sum(kept.values()) < allowed
 
 
 @pytest.mark.parametrize(

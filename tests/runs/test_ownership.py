@@ -56,12 +56,15 @@ def test_a_run_that_the_first_release_left_while_preparing_starts_again(cli, pre
 
 
 def test_one_module_alone_deletes_or_renames():
-    removing = {"rmtree", "unlink", "rmdir", "rename", "removedirs", "move"}
+    def removes(call):
+        name = getattr(call.func, "attr", None)
+        if name in ("replace", "remove"):  # A string's `replace` takes two arguments, and a path's takes one.
+            return getattr(call.func.value, "id", "") == "os" or (name == "replace" and len(call.args) == 1)
+        return name in ("rmtree", "unlink", "rmdir", "rename", "renames", "removedirs", "move")
+
     files = [file for package in (tokenization, trainer_scripts) for file in Path(package.__path__[0]).rglob("*.py")]
-    calls = {
-        file.name: {getattr(node, "attr", None) for node in ast.walk(ast.parse(file.read_text()))} for file in files
-    }
-    assert [name for name, called in calls.items() if called & removing] == ["folders.py"]
+    calls = {file: [x for x in ast.walk(ast.parse(file.read_text())) if isinstance(x, ast.Call)] for file in files}
+    assert [file.name for file in files if any(map(removes, calls[file]))] == ["folders.py"]
 
 
 def test_a_terminated_command_leaves_no_partial_file(pretrained, tmp_path):

@@ -4,14 +4,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
-from filelock import FileLock
 from safetensors.torch import load_file
+from support.task_files import classify_rows, write_rows
 from support.text import QUICK
 from torch.testing import assert_close
 
+from tokenization import folders
+from trainer_scripts.pretraining import run as pretraining
 from trainer_scripts.pretraining.trainer import PretrainingTrainer
 
 # The paper's recipe has dropout, so these runs also depend on torch's random state.
@@ -146,7 +149,37 @@ def test_the_corpus_may_move_but_not_change(cli, corpus, pretrained, tmp_path):
     cli(*command).refused("corpus has other content")
 
 
-def test_a_folder_in_use_is_refused(run, tmp_path):
-    with FileLock(tmp_path / "_work/lock"):
-        run().refused("in use by another run")
-        assert (tmp_path / "_work").exists()
+def test_a_second_run_in_the_same_folder_is_refused_and_harms_nothing(run, monkeypatch, unbroken, tmp_path):
+    second = []
+    before_micro_batch(monkeypatch, 9, lambda _: second.append(subprocess.run(command, capture_output=True, text=True)))
+    command = [sys.executable, "-m", "trainer_scripts", "pretrain", "any-text", "--out", tmp_path]
+    assert run().code == 0 and second[0].returncode == 1 and "in use by another run" in second[0].stderr
+    assert_close(weights(tmp_path), weights(unbroken[0]), atol=0, rtol=0)
+
+
+def test_a_kill_just_after_the_model_appears_leaves_no_second_copy_of_a_file(cli, base, tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "rows.csv", classify_rows(40))
+    command = ["finetune", base, "--task", "classify", "--train", rows, "--epochs", 1, "--out", tmp_path / "out"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(folders, "publish", lambda *given, publish=folders.publish: publish(*given) or 1 / 0)
+        cli(*command)
+    assert (tmp_path / "out/config.json").exists() and cli(*command).code == 0
+    assert not list(tmp_path.rglob("*.old-*"))
+
+
+def test_ctrl_c_inside_a_library_is_an_interruption(run, monkeypatch):
+    def save_model(*_):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        raise ValueError("could not determine the shape")
+
+    monkeypatch.setattr(pretraining, "save_model", save_model)
+    assert (outcome := run()).code == 130 and outcome.err.endswith("Interrupted.\n")
+
+
+def test_a_disk_that_fills_during_a_copy_is_named_by_the_target(run, monkeypatch, tmp_path):
+    def full(source, target, **_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), source, None, target)
+
+    monkeypatch.setattr(shutil, "copyfile", full)
+    run().refused(f"Could not write to {tmp_path}/", ": No space left on device. ")

@@ -1,14 +1,22 @@
 """Each route gives the API's answers, in the shape that its real client expects."""
 
 import json
+from pathlib import Path
 
+import llama_index.core
 import numpy as np
 import openai
 import pytest
+import torch
 from huggingface_hub import InferenceClient
+from langchain_openai import OpenAIEmbeddings
+from llama_index.core.schema import NodeWithScore, TextNode
+from llama_index.embeddings.openai import OpenAIEmbedding
+from llama_index.embeddings.text_embeddings_inference import TextEmbeddingsInference
+from llama_index.postprocessor.tei_rerank import TextEmbeddingInference
 from prometheus_client.parser import text_string_to_metric_families
 from support.task_files import classify_rows, qa_rows
-from transformers import pipeline
+from transformers import AutoModel, pipeline
 
 from trainer_scripts import Embedder, MaskedLM, Predictor, finetune
 
@@ -52,8 +60,9 @@ def test_rerank_orders_the_predicted_numbers(served, reranker):
     body = {"query": "Who?", "texts": TEXTS, "truncate": True}
     ranks = served(reranker).get("/rerank", body | {"return_text": True})
     order = sorted(range(5), key=lambda number: -wanted[number].label)
+    assert [rank.pop("truncated", False) for rank in ranks] == [wanted[n].truncated for n in order]
     assert ranks == [{"index": n, "text": TEXTS[n], "score": pytest.approx(wanted[n].label)} for n in order]
-    assert list(served(reranker).get("/rerank", body)[0]) == ["index", "score"]
+    assert "text" not in served(reranker).get("/rerank", body)[0]
 
 
 def test_the_hubs_client_classifies_tags_and_answers(served, tuned):
@@ -64,7 +73,7 @@ def test_the_hubs_client_classifies_tags_and_answers(served, tuned):
     )
     [best] = hub_client(served("classify")).text_classification(text, top_k=1)
     assert (best.label, best.score) == (label.label, pytest.approx(label.probability))
-    tagged = hub_client(served("tag")).token_classification(text, aggregation_strategy="simple")
+    tagged = hub_client(served("tag")).token_classification(text, aggregation_strategy="first")
     assert tagged and [(x.entity_group, x.word, x.start, x.end) for x in tagged] == [
         (x.label, x.text, x.start, x.end) for x in entities.entities
     ]
@@ -98,7 +107,55 @@ def test_all_three_clients_get_the_embedders_vectors(served, base):
     [short] = server.get("/embed", {"inputs": TEXTS[0], "dimensions": 8})
     np.testing.assert_allclose(short, wanted[0, :8] / np.linalg.norm(wanted[0, :8]), atol=1e-6)
     with pytest.raises(openai.APIStatusError, match="over 32 tokens"):
-        client.embeddings.create(input=" ".join(TEXTS), model="any")
+        client.embeddings.create(input=" ".join(TEXTS), model="any", extra_body={"truncate": False})
+
+
+def test_a_long_text_is_cut_marked_and_counted(served, base):
+    server, long = served("base"), " ".join(TEXTS)
+    connection = server.send("/v1/embeddings", {"input": ["a", long, long, "b", long]})
+    response = connection.getresponse()
+    assert (response.headers["x-truncated"], response.headers["x-truncated-inputs"]) == ("3", "1-2,4")
+    data = json.load(response)["data"]
+    assert [item.get("truncated", False) for item in data] == [False, True, True, False, True]
+    np.testing.assert_allclose(data[1]["embedding"], Embedder(base).embed([long], normalize=True)[0], atol=1e-6)
+    ends = server.get("/embed", {"inputs": [f"{start} {long}" for start in "ab"], "truncation_direction": "Left"})
+    assert ends[0] == ends[1] != data[1]["embedding"]
+    assert served("classify").get("/predict", {"inputs": long})[0]["truncated"]
+
+
+def test_ids_are_run_as_they_are(served, base, tokenizer):
+    ids = tokenizer("The old miller", "a chapel")["input_ids"]
+    wanted = AutoModel.from_pretrained(base)(torch.tensor([ids])).last_hidden_state[0].mean(0).detach()
+    np.testing.assert_allclose(served("base").get("/embed", {"inputs": [ids], "normalize": False}), [wanted], atol=1e-5)
+
+
+def test_langchain_sends_its_thousand_passages_and_is_told_what_to_do_about_token_ids(served, base, monkeypatch):
+    # LangChain's default encodes with OpenAI's tokenizer, whose file LlamaIndex ships.
+    monkeypatch.setenv(
+        "TIKTOKEN_CACHE_DIR", str(Path(llama_index.core.__file__).with_name("_static") / "tiktoken_cache")
+    )
+    place = {"base_url": f"{served('base').url}/v1", "api_key": "unused"}
+    with pytest.raises(openai.APIStatusError, match="check_embedding_ctx_length=False"):
+        OpenAIEmbeddings(**place).embed_documents(TEXTS)
+    passages = [" ".join([text] * 60) for text in TEXTS] * 210  # Over 2 MB, and each is too long.
+    found = OpenAIEmbeddings(**place, check_embedding_ctx_length=False).embed_documents(passages)
+    np.testing.assert_allclose(found, Embedder(base).embed(passages, normalize=True), atol=1e-6)
+
+
+def test_llamaindex_embeds_and_reranks_long_and_blank_passages(served, base, reranker):
+    passages, url = [" ".join(TEXTS), *TEXTS] * 20, served("base").url
+    wanted = Embedder(base).embed(passages, normalize=True)
+    for client in (
+        TextEmbeddingsInference("any", base_url=url),
+        OpenAIEmbedding(api_base=f"{url}/v1", api_key="unused"),
+    ):
+        np.testing.assert_allclose(client.get_text_embedding_batch(passages), wanted, atol=1e-6)
+    nodes = [NodeWithScore(node=TextNode(text=text)) for text in [*passages, " ", ""]]
+    best = TextEmbeddingInference(base_url=served(reranker).url).postprocess_nodes(list(nodes), query_str="Who?")
+    numbers = [x.label for x in Predictor(reranker).predict([("Who?", text) for text in passages])]
+    assert [node.score for node in nodes[:-2]] == pytest.approx(numbers) and best[0].score == max(
+        x.score for x in nodes
+    )
 
 
 def test_tokens_have_their_places_in_bytes(served, tokenizer):
@@ -128,14 +185,12 @@ def test_info_and_metrics_are_text_embeddings_inferences(served):
     server = served("classify")
     info = server.get("/info")
     assert info["model_type"]["classifier"]["id2label"] == {"0": "makes", "1": "moves", "2": "stays"}
-    assert (info["max_input_length"], info["max_client_batch_size"], info["max_concurrent_requests"]) == (32, 32, 512)
+    assert (info["max_input_length"], info["max_client_batch_size"], info["max_concurrent_requests"]) == (32, 2048, 512)
 
     def counts():
         samples = [x for family in text_string_to_metric_families(server.get("/metrics")) for x in family.samples]
-        return np.array(
-            [sum(x.value for x in samples if x.name == f"te_request_{n}_total") for n in ("success", "failure")]
-        )
+        return np.array([sum(x.value for x in samples if x.name == f"te_request_{n}") for n in ("success", "failure")])
 
     before = counts()
-    assert [server.ask("/predict", {"inputs": text})[0] for text in ("Text.", " ", 7)] == [200, 400, 422]
-    assert (counts() - before).tolist() == [1, 2]
+    assert [server.ask("/predict", {"inputs": text})[0] for text in ("Text.", " ", 7)] == [200, 200, 422]
+    assert (counts() - before).tolist() == [2, 1] and 'te_request_count{method="single"}' in server.get("/metrics")

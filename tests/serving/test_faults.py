@@ -6,16 +6,19 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.client import IncompleteRead
+from types import SimpleNamespace
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.servers import Running
 
-from trainer_scripts.serving import guard
-from trainer_scripts.serving.batcher import Batcher, Work
-from trainer_scripts.tasks.task import Encoded
+from trainer_scripts.serving import batcher as batching
+from trainer_scripts.serving import guard, limits
+from trainer_scripts.serving import server as protocol
+from trainer_scripts.serving.batcher import Batcher
 
 WORDS = [
     "inputs",
@@ -46,7 +49,7 @@ BODIES = st.fixed_dictionaries(
 def held(batcher):
     """The model's thread is busy inside this."""
     began, release = threading.Event(), threading.Event()
-    batcher.submit(lambda: Work(lambda _: began.set() or release.wait(60)))
+    batcher.submit([()], lambda _: [began.set() or release.wait(60)])
     began.wait(60)
     try:
         yield
@@ -62,24 +65,126 @@ def wait_until(condition):
     pytest.fail("It never happened.")
 
 
-def summing(run, *sequences):
-    return lambda: Work(lambda outputs: [int(x) for x in outputs[0]], [Encoded(list(sequences))], run)
+def sums(sequences):
+    if [13] in sequences:
+        raise ValueError
+    return list(map(sum, sequences))
 
 
 def test_waiting_work_shares_batches_takes_turns_and_fails_alone():
-    def run(sequences):
-        if [13] in sequences:
-            raise ValueError
-        return [torch.tensor(sum(ids)) for ids in sequences]
-
     with closing(Batcher(4)) as batcher:
-        batcher.on_batch = (batches := []).append
+        batches = []
+
+        def run(sequences):
+            batches.append(sequences)
+            return sums(sequences)
+
         with held(batcher):
             works = [[[n] for n in range(6)], [[13]], [[7]], [[8]]]
-            long, bad, gone, short = (batcher.submit(summing(run, *sequences)) for sequences in works)
+            long, bad, gone, short = (batcher.submit(sequences, run) for sequences in works)
             gone.cancel()
         assert (long.result(), short.result(), type(bad.exception())) == (list(range(6)), [8], ValueError)
-    assert batches == [[[0], [13], [8], [1]], [[2], [3], [4], [5]]]
+    assert batches == [[[0], [13], [8], [1]], [[0]], [[13]], [[8]], [[1]], [[2], [3], [4], [5]]]
+
+
+@given(st.integers(1, 20), st.integers(0, 60))
+def test_a_short_request_waits_for_one_batch_however_many_long_ones_are_ahead(long_requests, batches_before):
+    with closing(Batcher(256)) as batcher:
+        batches, short = [], []
+
+        def run(sequences):
+            if len(batches) == batches_before:
+                short.append(batcher.submit([[7] * 20], run))
+            batches.append(sequences)
+            return sums(sequences)
+
+        with held(batcher):
+            long = [batcher.submit([[1] * 512] * 64, run) for _ in range(long_requests)]
+        assert long[-1].result() == [512] * 64 and short[0].result() == [140]
+    assert batches[batches_before + 1] == [[7] * 20]
+
+
+def test_a_batch_is_sized_by_the_time_that_the_last_ones_took(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(batching, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def a_hundred_tokens_a_second(sequences):
+        clock[0] += sum(map(len, sequences)) / 100
+        return sums(sequences)
+
+    with closing(Batcher(2048)) as batcher:
+        batcher.on_batch = (batches := []).append
+        batcher.submit([[1] * 10] * 100, a_hundred_tokens_a_second).result()
+    assert max(map(len, batches[1:])) * 10 == pytest.approx(100 * batching.BATCH_SECONDS, abs=10)
+
+
+def test_a_short_request_is_not_tokenized_behind_a_long_one(served, monkeypatch):
+    server, began, release = served("classify"), threading.Event(), threading.Event()
+    backend_encode = server.service.encoder.encode
+
+    def encode(text):
+        if text.startswith("Long"):
+            began.set()
+            release.wait(60)
+        return backend_encode(text)
+
+    monkeypatch.setattr(server.service.encoder, "encode", encode)
+    long = server.send("/predict", {"inputs": "Long. " * 5000})
+    began.wait(60)
+    assert server.ask("/predict", {"inputs": "Short."})[0] == server.ask("/health")[0] == 200
+    release.set()
+    assert server.answer(long)[0] == 200
+
+
+def test_targets_take_their_turns_in_the_batcher(served, monkeypatch):
+    monkeypatch.setattr(served("base").batcher, "on_batch", (batches := []).append)
+    served("base").get("/", {"inputs": "The <mask> wrote.", "parameters": {"targets": ["zebra", "quay"]}})
+    assert sum(map(len, batches)) > 4
+    many = {"inputs": "The <mask> wrote.", "parameters": {"targets": [f"{n}" + "x" * 30 for n in range(30)]}}
+    assert served("base").ask("/", many)[0] == 413
+
+
+def test_a_field_that_no_model_reads_is_not_walked(served):
+    deep = json.loads("[" * 900 + "]" * 900)  # Walking it would pass the limit on recursion.
+    assert served("classify").get("/", {"inputs": [{"text": "a", "x": deep}]}) == served("classify").get(
+        "/", {"inputs": "a"}
+    )
+
+
+def test_health_follows_the_model_and_not_one_bad_input(served, monkeypatch, caplog):
+    server, forward = served("classify"), served("classify").service.loaded.model.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(server.service.loaded.model, "forward", lambda **batch: 1 / 0)
+        assert server.ask("/predict", {"inputs": "Private."})[0] == 424
+        assert [server.ask(path)[0] for path in ("/health", "/ping", "/")] == [503] * 3
+        patch.setattr(
+            server.service.loaded.model, "forward", lambda **x: forward(**x) if x["input_ids"].numel() > 3 else 1 / 0
+        )
+        assert (server.ask("/predict", {"inputs": "a"})[0], server.ask("/health")[0]) == (424, 200)
+    assert "ZeroDivisionError" in caplog.text and "run_sequences" in caplog.text and "Private" not in caplog.text
+
+
+@pytest.mark.parametrize("requests_before", [0, 1])
+def test_a_client_that_never_finishes_its_headers_is_dropped(served, monkeypatch, requests_before):
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.3)
+    with socket.create_connection(("127.0.0.1", served("classify").port), timeout=60) as client:
+        for _ in range(requests_before):
+            client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert b"200 OK" in client.recv(999)
+        client.sendall(b"POST /predict HTTP/1.1\r\nContent-")
+        with suppress(ConnectionResetError):
+            assert client.recv(999) == b""
+
+
+def test_a_client_that_never_takes_its_answer_is_dropped(served, monkeypatch):
+    aborted, server = threading.Event(), served("classify")
+    lost = protocol._Protocol.connection_lost
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 1)
+    monkeypatch.setattr(protocol._Protocol, "connection_lost", lambda *call: aborted.set() or lost(*call))
+    with closing(server.send("/tokenize", {"inputs": "1," * 100_000})) as connection:
+        assert aborted.wait(60)
+        with pytest.raises((ConnectionResetError, IncompleteRead)):
+            server.answer(connection)
 
 
 @pytest.mark.parametrize("kind", ["base", "classify", "tag", "qa", "choice"])
@@ -99,8 +204,8 @@ def test_any_body_gets_an_answer_or_a_reason(served, kind, body):
         (b"[" * 100_000, 400, ""),
         ({"inputs": []}, 400, "no inputs"),
         ({"inputs": ["a", "b", "c"]}, 422, "[[text]"),
-        ({"inputs": [["a"]] * 33}, 413, "takes 32"),
-        ({"inputs": "word " * 40}, 413, "truncate"),
+        ({"inputs": [["a"]] * 2049}, 413, "takes 2,048"),
+        ({"inputs": "word " * 40, "truncate": False}, 413, "truncate"),
         ({"inputs": "a" * 2_000_000}, 413, "2,000,000 bytes"),
         ((b"a" * 500_000,) * 5, 413, "2,000,000 bytes"),  # In chunks, with no declared length.
     ],
@@ -131,7 +236,8 @@ def test_the_key_is_needed_for_all_but_health_and_docs(served):
     for header in ["", "secret", "Bearer secre", "Bearer secrét", "Basic secret"]:
         assert server.ask("/predict", {"inputs": "Text."}, Authorization=header)[0] == 401
     assert server.ask("/predict", {"inputs": "Text."}, Authorization="Bearer secret")[0] == 200
-    assert [server.ask(path)[0] for path in ("/health", "/docs", "/info", "/metrics")] == [200, 200, 401, 401]
+    assert [server.ask(path)[0] for path in ("/health", "/docs", "/info", "/metrics")] == [200, 200, 401, 200]
+    assert (server.ask("/")[0], server.ask("/", {"inputs": "Text."})[0]) == (200, 401)
 
 
 def test_what_cannot_be_served_gets_the_short_error(cli, base, tmp_path, monkeypatch):
@@ -160,18 +266,60 @@ def test_no_route_shows_a_local_path(served, base):
     assert str(base.parent) not in str(answers) and server.get("/info")["model_id"] == base.name
 
 
-def test_sigterm_finishes_what_was_accepted_and_nothing_is_logged(tuned, client_of):
+def test_sigterm_finishes_what_was_accepted_and_nothing_is_logged(tuned):
     command = [sys.executable, "-m", "trainer_scripts", "serve", tuned("tag")[0], "--port", "0", "--json"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {"ROBERTA_REPRO_API_KEY": "secret"}, **options) as process:
         try:
             host, port = json.loads(process.stdout.readline())["url"].split(":")[1:]
-            server, key = client_of(int(port)), {"Authorization": "Bearer secret"}
+            server, key = Running(int(port)), {"Authorization": "Bearer secret"}
             waiting = server.send("/", {"inputs": "The private miller wrote. " * 2000}, **key)
-            wait_until(lambda: "te_request_count_total 1" in server.ask("/metrics", **key)[1])
+            wait_until(lambda: 'te_request_count{method="single"} 1' in server.ask("/metrics", **key)[1])
             process.send_signal(signal.SIGTERM)
             assert (host, server.answer(waiting)[0], process.wait(60)) == ("//127.0.0.1", 200, 0)
         finally:
             process.kill()
         logged = process.stderr.read()
     assert "private" not in logged and "secret" not in logged
+
+
+def test_sigterm_has_a_deadline(tuned):
+    program = "from trainer_scripts.serving import limits; limits.SHUTDOWN_SECONDS = 1; import trainer_scripts.cli as c; c.main()"
+    command = [sys.executable, "-c", program, "serve", tuned("classify")[0], "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Running(int(json.loads(process.stdout.readline())["url"].rpartition(":")[2]))
+            with closing(server.send("/tokenize", {"inputs": "1," * 100_000})):  # It never reads the answer.
+                wait_until(lambda: 'te_request_success{method="single"} 1' in server.get("/metrics"))
+                process.send_signal(signal.SIGTERM)
+                assert process.wait(limits.CLIENT_SECONDS - 5) == 0
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_the_limit_on_inputs_can_be_set(served):
+    server = served("classify", most_inputs=2)
+    assert [server.ask("/predict", {"inputs": [["a"]] * count})[0] for count in (2, 3)] == [200, 413]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "body", "phrase"),
+    [
+        ("tag", "/", {"parameters": {"aggregation_strategy": "max"}}, '"first"'),
+        ("tag", "/", {"parameters": {"top_k": 2}}, "top_k has no meaning"),
+        ("classify", "/", {"parameters": {"targets": ["a"]}}, "targets has no meaning"),
+        ("classify", "/", {"dimensions": 2}, "dimensions has no meaning"),
+        (
+            "base",
+            "/",
+            {"inputs": ["a <mask>", "b <mask>"]},
+            "send one text with <mask>. To embed any texts, send them to /embed",
+        ),
+        ("base", "/embed", {"prompt_name": "query"}, "Put the prompt itself before each text"),
+        ("base", "/tokenize", {"prompt_name": "query"}, "Put the prompt itself before each text"),
+    ],
+)
+def test_an_option_that_would_not_be_applied_is_refused(served, kind, path, body, phrase):
+    status, error = served(kind).ask(path, {"inputs": "Text."} | body)
+    assert status == 422 and phrase in error["error"]

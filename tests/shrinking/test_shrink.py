@@ -1,3 +1,4 @@
+import gzip
 import json
 import signal
 from collections import Counter
@@ -37,8 +38,10 @@ def teachers_inputs(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind):
     model, file, _ = tuned(kind)
+    texts, file = file, tmp_path.with_name(f"{kind}.jsonl")
+    file.write_text("".join(texts.read_text().splitlines(keepends=True)[:24]))
     flags = ["--eval", file, "--steps", 80, "--trim-vocabulary", "--json"]
-    result = cli("shrink", model, file, "--out", tmp_path, *flags).json
+    result = cli("shrink", model, texts, "--out", tmp_path, *flags).json
     large, small = result["teacher"], result["student"]
     assert list(result) == [
         "task",
@@ -78,7 +81,7 @@ def test_an_embedder_keeps_its_modules_and_is_scored_on_pairs(base, tmp_path):
     SentenceTransformer(modules=layout).save(str(tmp_path / "teacher"))
     rows = list(zip(parts(100), parts(100, seed=1), strict=True))
     pairs = [{"sentence1": " ".join(a), "sentence2": " ".join(b), "score": len(set(a) & set(b))} for a, b in rows]
-    result = shrink(tmp_path / "teacher", pairs, out=tmp_path / "student", steps=100, eval=pairs)
+    result = shrink(tmp_path / "teacher", pairs, out=tmp_path / "student", steps=100, eval=pairs[:30])
     assert result.task == "embed" and result.agreement > 0.9
     assert result.student.scores["spearman"] > 0.9 * result.teacher.scores["spearman"] > 0.2
     theirs = SentenceTransformer(result.out).encode(SENTENCES[:5])
@@ -134,6 +137,7 @@ def test_a_finished_run_is_scored_on_other_rows_without_training(cli, tuned, tmp
     again = cli(*command, "--eval", file)
     assert "scores" not in first["student"] and first["steps"] >= 2 and weights(tmp_path / "out") == before
     assert "already finished" in again.err and "\naccuracy " in again.out and " teacher " in again.out
+    assert "scores" not in cli(*command, "--json").json["student"]
     other = write_rows(tmp_path / "other.csv", classify_rows(50, seed=3))
     cli(*command[:2], other, *command[3:]).refused("TEXTS are others")
 
@@ -225,3 +229,23 @@ def test_texts_that_cannot_serve_are_refused(cli, base, corpus, tuned, tmp_path,
     cli("shrink", model, file, "--out", model).refused("already holds files")
     monkeypatch.setattr(reading, "LARGEST", 1000)
     cli("shrink", base, corpus, *out).refused("Give a sample")
+
+
+def test_mistakes_in_naming_the_texts_are_explained(cli, tuned, tmp_path, monkeypatch):
+    model, file, _ = tuned("classify")
+    cli("shrink", file, model, "--out", tmp_path / "out").refused("is a model. Give the MODEL first")
+    (folder := tmp_path / "texts").mkdir()
+    (folder / "a.txt").write_text("\n".join(SENTENCES))
+    command = ["shrink", model, folder / "**/*", "--steps", 1, "--out", folder / "small"]
+    assert cli(*command).code == 0 and "already finished" in cli(*command).err
+    (packed := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"Some words.\n" * 999))
+    monkeypatch.setattr(reading, "LARGEST", 1000)
+    monkeypatch.setattr(reading.GivenRows, "_inputs", None)  # No row is parsed.
+    cli("shrink", model, packed, "--out", tmp_path / "out").refused("Give a sample")
+
+
+def test_texts_that_are_scored_are_not_learned_from(tuned, tmp_path, teachers_inputs):
+    predictor, scored = Predictor(tuned("classify")[0]), classify_rows(20)
+    shrink(predictor.name, [text.lower() for text in SENTENCES], eval=scored, out=tmp_path, steps=12)
+    barred = {tuple(predictor.encoder.fitted(row["text"].lower())[0]) for row in scored}
+    assert teachers_inputs and barred.isdisjoint(teachers_inputs)

@@ -45,7 +45,7 @@ def test_trimming_alone_trains_nothing_and_keeps_the_logits(download, tmp_path, 
     model = our_model("ForMaskedLM", vocab_size=len(whole), tie_word_embeddings=is_tied)
     model.save_pretrained(tmp_path / "teacher")
     whole.save_pretrained(tmp_path / "teacher")
-    result = shrink(tmp_path / "teacher", TEXTS, out=tmp_path / "out", layers=2, trim_vocabulary=True)
+    result = shrink(tmp_path / "teacher", TEXTS, out=tmp_path / "out", trim_vocabulary=True)
     assert result.steps == 0 and result.student.parameters < result.teacher.parameters / 10
     small, student = AutoTokenizer.from_pretrained(result.out), AutoModelForMaskedLM.from_pretrained(result.out)
     kept = whole.convert_tokens_to_ids(small.convert_ids_to_tokens(range(len(small))))

@@ -142,7 +142,7 @@ def test_a_model_that_learned_nothing_is_not_recommended(cli, base, tmp_path):
 
 
 def test_a_good_model_raises_no_doubt(tuned):
-    assert Finetuned.of_json({**tuned("classify")[2], "examples": 100}).doubts() == []
+    assert Finetuned.of_json({**tuned("classify")[2], "examples": 100, "accuracy_interval": [0.9, 1]}).doubts() == []
 
 
 def test_trainers_strategies_are_honoured_or_refused(cli, base, tmp_path):
@@ -151,4 +151,5 @@ def test_trainers_strategies_are_honoured_or_refused(cli, base, tmp_path):
     for strategy, scorings in [("no", 1), ("epoch", 3)]:
         outcome = cli(*command, "--eval_strategy", strategy, "--save_strategy", strategy, "--out", tmp_path / strategy)
         assert outcome.code == 0 and outcome.err.count(": accuracy") == scorings
-    cli(*command, "--save_strategy", "no", "--out", tmp_path / "out").refused("lose the best epoch")
+    choosing = ["--metric_for_best_model", "f1", "--out", tmp_path / "out"]
+    cli(*command, "--save_strategy", "no", *choosing).refused("each epoch scored and saved")

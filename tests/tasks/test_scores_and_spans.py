@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from seqeval.metrics import f1_score
+from sklearn.metrics import matthews_corrcoef
 from torchmetrics.functional.text import squad
 from transformers import AutoConfig, AutoTokenizer
 
-from trainer_scripts.finetuning.data import hold_out
+from trainer_scripts.finetuning.holding_out import hold_out
 from trainer_scripts.tasks.classify import Classify
 from trainer_scripts.tasks.encoding import TextEncoder, windows
 from trainer_scripts.tasks.entities import split_words
@@ -51,6 +52,22 @@ def test_answer_scores_are_torchmetrics(answers, predicted):
 
 def test_only_silence_answers_an_unanswerable_question():
     assert [answer_scores([], ""), answer_scores([], "x"), answer_scores(["x"], "")] == [(1, 1), (0, 0), (0, 0)]
+
+
+def test_a_script_without_spaces_is_scored_by_characters():
+    assert answer_scores(["北方的山谷"], "北方的山") == pytest.approx((0, 8 / 9))
+    assert answer_scores(["北方的山谷"], "北方的山谷。") == answer_scores(["भारत"], "भारत।") == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1))
+def test_matthews_correlation_is_scikit_learns(rows):
+    true, predicted = zip(*rows, strict=True)
+    assert class_scores(true, predicted, "abcde")["matthews"] == pytest.approx(matthews_corrcoef(true, predicted))
+
+
+def test_thousands_of_classes_get_no_confusion_matrix():
+    assert "confusion" not in class_scores([0, 1], [0, 2], list(map(str, range(3000))))
 
 
 def test_class_scores_by_hand():

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import re
+import string
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 PASSAGE_CHARACTERS = 1 << 16
 # Starting worker processes pays off from about this many bytes or characters.
 PARALLEL_FROM = 4_000_000
+NOT_IN_KEYS = (string.whitespace + string.punctuation).encode()
 TEXT_COLUMN = "the text is column"
 HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
@@ -166,10 +168,10 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
                 *finished, rest = passage.split(DOCUMENT_END)
                 keys, ends, end = [], [], 0
                 for document in finished:
-                    keys.append(zlib.crc32(document.encode(), key))
+                    keys.append(zlib.crc32(_folded(document), key))
                     ends.append(end := end + len(document) + len(DOCUMENT_END))
                     key = 0
-                key, empty = zlib.crc32(rest.encode(), key), False
+                key, empty = zlib.crc32(_folded(rest), key), False
                 yield {
                     "text": passage,
                     "size": len(passage),
@@ -188,6 +190,11 @@ def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any
         yield {"text": "", "size": 0, "document_keys": [], "document_ends": [], "notes": json.dumps(asdict(notes))}
         if notes.error:
             return
+
+
+def _folded(text: str) -> bytes:
+    """Equal for copies that differ in letter case, or in ASCII's spaces and punctuation. This is quick on gigabytes."""
+    return text.casefold().encode().translate(None, NOT_IN_KEYS)
 
 
 def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Iterator[str]:

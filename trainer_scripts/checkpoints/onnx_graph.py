@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import onnx_ir
 import onnxruntime
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
@@ -19,8 +20,9 @@ from tokenization.errors import InputError
 log = logging.getLogger(__name__)
 
 
-GRAPH_FILE = "model.onnx"
-INPUT_NAMES = ["input_ids", "attention_mask"]
+# Optimum and transformers.js look for a large model's weights under the second name.
+GRAPH_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx_data"
+INPUT_NAMES = ["input_ids", "attention_mask", "token_type_ids"]
 # As a share of the largest output. Both sides are fp32, and only their kernels differ.
 LIMIT = 1e-4
 # One protobuf file holds 2 GB. A larger model keeps its weights in a second file.
@@ -32,18 +34,22 @@ class _Outputs(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
         options = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
-        return dict(self.model(input_ids=input_ids, attention_mask=attention_mask, **options))
+        return dict(
+            self.model(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, **options)
+        )
 
 
-def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
-    graph = _Outputs(model).eval()
+def export_and_check(model: PreTrainedModel, file: Path, takes_types: bool) -> dict[str, Any]:
+    graph, names = _Outputs(model).eval(), INPUT_NAMES if takes_types else INPUT_NAMES[:2]
     has_choices = isinstance(model, RobertaReproForMultipleChoice)
     axes = dict(enumerate(["batch", "choices", "length"] if has_choices else ["batch", "length"]))
-    traced_with = _padded_batch(model, (2, 3, 5) if has_choices else (2, 5))
+    traced_with = _padded_batch(model, (2, 3, 5) if has_choices else (2, 5))[: len(names)]
     length = min(37, longest_sequence(model.config))
-    checked_with = _padded_batch(model, (3, 2, length) if has_choices else (3, length))
+    checked_with = _padded_batch(model, (3, 2, length) if has_choices else (3, length))[: len(names)]
     with torch.no_grad():
         expected = graph(*checked_with)
 
@@ -55,18 +61,19 @@ def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
         program = torch.onnx.export(
             graph,
             traced_with,
-            input_names=INPUT_NAMES,
+            input_names=names,
             output_names=list(expected),
-            dynamic_shapes=(axes, axes),
+            dynamic_shapes=(axes,) * len(names),
             verbose=False,
         )
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # Each node holds a stack trace, with this machine's paths.
-    program.save(file, external_data=4 * model.num_parameters() > LARGEST_SINGLE_FILE)
+    is_large = 4 * model.num_parameters() > LARGEST_SINGLE_FILE
+    onnx_ir.save(program.model, file, external_data=WEIGHTS_FILE if is_large else None)
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
-    outputs = session.run(list(expected), {name: x.numpy() for name, x in zip(INPUT_NAMES, checked_with, strict=True)})
+    outputs = session.run(list(expected), {name: x.numpy() for name, x in zip(names, checked_with, strict=True)})
     largest = 0.0
     for (name, reference), output in zip(expected.items(), outputs, strict=True):
         difference = (torch.from_numpy(output) - reference).abs().max().item()
@@ -78,16 +85,16 @@ def export_and_check(model: PreTrainedModel, file: Path) -> dict[str, Any]:
             )
         largest = max(largest, difference)
     return {
-        "inputs": INPUT_NAMES,
+        "inputs": names,
         "outputs": list(expected),
         "checked_shape": " x ".join(map(str, checked_with[0].shape)),
         "largest_difference": float(f"{largest:.2e}"),
     }
 
 
-def _padded_batch(model: PreTrainedModel, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _padded_batch(model: PreTrainedModel, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
     pad = model.config.pad_token_id
     ids = torch.randint(pad + 1, model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
     mask[1, ..., shape[-1] // 2 :] = 0
-    return ids.masked_fill(mask == 0, pad), mask
+    return ids.masked_fill(mask == 0, pad), mask, ids % 2

@@ -35,14 +35,21 @@ Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
+class TextSettings:
+    """What sentence-transformers does to a text before its tokenizer has it. The defaults do nothing."""
+
+    max_length: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+
+
+@dataclass(frozen=True)
 class SentenceModules:
     """The defaults are for a model that has none."""
 
     poolings: list[str] = field(default_factory=lambda: ["mean"])
     steps: list[Step] = field(default_factory=list)
-    max_length: int | None = None
-    lower_case: bool = False
-    prompt: str = ""
+    text: TextSettings = TextSettings()
     dimensions: int | None = None
 
     def vectors(self, states: Tensor, mask: Tensor) -> Tensor:
@@ -64,31 +71,37 @@ def load_modules(name: str) -> SentenceModules:
     if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
         raise _cannot_run(name, f"the modules {', '.join(kinds)}")
     own, pooling = _settings(name, OWN_SETTINGS), _module_settings(name, listed[1])
-    encoder: dict[str, Any] = next(filter(None, (_settings(name, file) for file in ENCODER_SETTINGS)), {})
     marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
     modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
     modes = [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else named
-    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
-    if not set(modes) <= set(POOLINGS) or (prompt and not pooling.get("include_prompt", True)):
+    text = text_settings(name)
+    if not set(modes) <= set(POOLINGS) or (text.prompt and not pooling.get("include_prompt", True)):
         raise _cannot_run(name, f"a Pooling module with {pooling}")
     steps = [_step(name, module) for module in listed[2:] if _kind(module) != "Dropout"]
-    lower_case = bool(encoder.get("do_lower_case"))
-    return SentenceModules(modes, steps, encoder.get("max_seq_length"), lower_case, prompt, own.get("truncate_dim"))
+    return SentenceModules(modes, steps, text, own.get("truncate_dim"))
 
 
-def score_activation(name: str, config: PreTrainedConfig) -> Step | None:
-    """What turns a cross-encoder's logit into its library's score. That is a sigmoid unless the model names another."""
+def text_settings(name: str) -> TextSettings:
+    if not has_modules(name):
+        return TextSettings()
+    own = _settings(name, OWN_SETTINGS)
+    encoder: dict[str, Any] = next(filter(None, (_settings(name, file) for file in ENCODER_SETTINGS)), {})
+    saved = encoder.get("processing_kwargs") or {}
+    for_tokenizer = {**saved.get("text", {}), **saved.get("common", {})}
+    max_length = for_tokenizer.pop("max_length", None) or encoder.get("max_seq_length")
+    is_cut_as_usual = for_tokenizer.pop("truncation", True) in (True, "longest_first")
+    if not is_cut_as_usual or for_tokenizer.keys() - {"padding", "pad_to_multiple_of", "return_tensors"}:
+        raise _cannot_run(name, f"the processing_kwargs {saved}")
+    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    return TextSettings(max_length, bool(encoder.get("do_lower_case")), prompt)
+
+
+def score_activation(name: str, config: PreTrainedConfig) -> Step:
+    """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
     own, in_config = _settings(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
     older = getattr(config, "sbert_ce_default_activation_function", None)
-    if path := own.get("activation_fn") or in_config.get("activation_fn") or older:
-        return _activation(name, path)
-    return torch.sigmoid if name.startswith("cross-encoder/") or own.get("model_type") == "CrossEncoder" else None
-
-
-def keep_score_activation(name: str, config: PreTrainedConfig) -> None:
-    """For a copy under another name, where only its own name says that the model is a cross-encoder."""
-    if config.num_labels == 1 and score_activation(name, config) is torch.sigmoid:
-        config.sentence_transformers = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+    path = own.get("activation_fn") or in_config.get("activation_fn") or older
+    return _activation(name, path) if path else torch.sigmoid
 
 
 def copy_modules(name: str, folder: Path) -> None:

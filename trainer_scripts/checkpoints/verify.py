@@ -1,13 +1,16 @@
 """Our outputs, loss and gradients against stock Transformers', in fp32."""
 
+import copy
+import functools
+import itertools
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import ModelOutput
 
 from modeling_roberta_repro.configuration import longest_sequence
 from modeling_roberta_repro.kernels import choose
@@ -32,6 +35,8 @@ RELATIVE_LIMITS = {"hidden": 2e-5, "logits": 2e-5, "loss": 2e-5, "gradients": 1e
 STOCK_PREFIXES = {"xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 WITHOUT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
 
+Measured = dict[tuple[str, str], Tensor]  # By kind and name.
+
 
 @dataclass(frozen=True)
 class Comparison(Result):
@@ -39,6 +44,7 @@ class Comparison(Result):
     quantity: str
     difference: float
     limit: float
+    reference: str | None = None  # "fp64" where stock in fp32 rounds too much to be the reference.
 
     @property
     def passed(self) -> bool:
@@ -57,7 +63,8 @@ class Verification(Result):
     def __str__(self) -> str:
         rows = {"largest difference (limit)": list(dict.fromkeys(c.input for c in self.comparisons))}
         for c in self.comparisons:
-            rows.setdefault(c.quantity, []).append(f"{c.difference:.1e} ({c.limit:.1e}){'' if c.passed else ' FAIL'}")
+            remark = " FAIL" if not c.passed else f" from {c.reference}" if c.reference else ""
+            rows.setdefault(c.quantity, []).append(f"{c.difference:.1e} ({c.limit:.1e}){remark}")
         heading = f"kernels: {self.kernels}" + (f" ({self.instruction_set})" if self.instruction_set else "")
         table = aligned([[name, *cells] for name, cells in rows.items()])
         return "\n".join([heading, table, "passed" if self.passed else "failed"])
@@ -81,36 +88,17 @@ def _verified(name: str, device: torch.device) -> Verification:
     instruction_set = getattr(kernels, "instruction_set", None)
 
     comparisons: list[Comparison] = []
-    only_rounding = True
     for case, batch in _cases(tokenizer, min(512, longest_sequence(ours.config))).items():
         log.info(f"Comparing on {case} input.")
         inputs = {name: tensor.to(device) for name, tensor in _with_labels(batch, head, ours, tokenizer).items()}
-        found = list(_compare(case, ours, frozen, stock, inputs, absolute))
-        if not all(c.passed for c in found):
-            log.info("Comparing again with stock in fp64, to see whose rounding this is.")
-            only_rounding &= device.type != "mps" and _is_stocks_rounding(
-                found, list(_compare(case, ours, frozen, stock.double(), inputs, absolute))
-            )
-            stock.float()
-        comparisons += found
-    failed = [c for c in comparisons if not c.passed]
+        comparisons += _compared(case, ours, frozen, stock, inputs, absolute)
     failure = ""
-    if failed:
+    if failed := [c for c in comparisons if not c.passed]:
         failure = (
             f"{name} differs from stock in {len(failed)} of {len(comparisons)} checks, first in "
-            f"{failed[0].quantity} on {failed[0].input} input. "
-        ) + (
-            "In each, stock in fp32 is further from stock in fp64 than we are: this input magnifies rounding."
-            if only_rounding
-            else "Use stock Transformers for it, and please report this."
+            f"{failed[0].quantity} on {failed[0].input} input. Use stock Transformers for it, and please report this."
         )
     return Verification(name, not failed, kernels.name, instruction_set, comparisons, failure)
-
-
-def _is_stocks_rounding(found: list[Comparison], exact: list[Comparison]) -> bool:
-    """If we are less than half as far from fp64 as from stock, then stock is further from fp64 than we are."""
-    pairs = zip(found, exact, strict=True)
-    return all(c.passed or 2 * again.difference * c.limit < c.difference * again.limit for c, again in pairs)
 
 
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
@@ -156,51 +144,78 @@ def _with_labels(
     return batch
 
 
-def _compare(
+def _compared(
     case: str,
     ours: PreTrainedModel,
     frozen: PreTrainedModel,
     stock: PreTrainedModel,
     inputs: dict[str, Tensor],
     absolute: dict[str, float],
-) -> Iterator[Comparison]:
+) -> list[Comparison]:
+    """What misses its limit still passes if it is no further from stock in fp64 than twice stock's own fp32 is."""
     real = inputs["attention_mask"].bool().flatten(0, -2)
+    expected, mine = _of_stock(stock, inputs, real), _of_ours(ours, frozen, inputs, real)
+    # Some gradients, such as the key bias's, are zero but for rounding. They are judged on the others' scale.
+    floors = {"logits": 1.0, "loss": 1.0, "hidden": 0.0}
+    floors["gradients"] = 0.01 * max(x.abs().max().item() for (kind, _), x in expected.items() if kind == "gradients")
 
-    def compare(kind: str, quantity: str, mine: Tensor, reference: Tensor, floor: float = 0.0) -> Comparison:
-        if mine.shape[:2] == real.shape and kind != "gradients":
-            mine, reference = mine[real], reference[real]
-        limit = absolute.get(kind) or RELATIVE_LIMITS[kind] * max(reference.abs().max().item(), floor)
-        return Comparison(case, quantity, (mine - reference).abs().max().item(), limit)
+    @functools.cache
+    def exact() -> Measured:
+        log.info("Comparing again with stock in fp64, to see whose rounding this is.")
+        return _of_stock(copy.deepcopy(stock).double(), inputs, real)
 
-    expected = _stock_output(stock, inputs, real)
+    def compare(kind: str, name: str) -> Comparison:
+        reference, got = expected[kind, name], mine.get((kind, name), 0.0)
+        limit = absolute.get(kind) or RELATIVE_LIMITS[kind] * max(reference.abs().max().item(), floors[kind])
+        found = Comparison(case, kind if kind == "gradients" else name, (got - reference).abs().max().item(), limit)
+        if found.passed or stock.device.type == "mps":  # That has no fp64.
+            return found
+        difference, of_stock = ((side - exact()[kind, name]).abs().max().item() for side in (got, reference))
+        again = replace(found, difference=difference, limit=2 * of_stock, reference="fp64")
+        return again if again.passed else found
+
+    comparisons = list(itertools.starmap(compare, expected))
+    gradients = [c for c in comparisons if c.quantity == "gradients"]
+    worst = max(gradients, key=lambda c: (not c.passed, c.difference / (c.limit or 1)))
+    return [*(c for c in comparisons if c.quantity != "gradients"), worst]
+
+
+def _of_stock(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tensor) -> Measured:
+    output = _stock_output(stock, inputs, real)
+    return _measured(output, output, output.hidden_states[-1], stock, _loss(output, real), real)
+
+
+def _of_ours(ours: PreTrainedModel, frozen: PreTrainedModel, inputs: dict[str, Tensor], real: Tensor) -> Measured:
     with torch.no_grad():
         output = ours.eval()(**inputs, output_hidden_states=True)
         # With no hidden states asked for, the whole encoder is one call, as it is in `Predictor`.
         frozen_output = frozen(**inputs)
         texts = (inputs[name].flatten(0, -2) for name in ("input_ids", "attention_mask"))
         frozen_states = frozen.base_model(*texts).last_hidden_state
-    for layer, states in enumerate(zip(output.hidden_states, expected.hidden_states, strict=True)):
-        yield compare("hidden", f"layer {layer}" if layer else "embeddings", *states)
-    yield compare("hidden", "frozen, last layer", frozen_states, expected.hidden_states[-1])
-    for name in ("logits", "start_logits", "end_logits"):
-        if name in expected:
-            yield compare("logits", name, output[name], expected[name], floor=1.0)
-            yield compare("logits", f"frozen, {name}", frozen_output[name], expected[name], floor=1.0)
-
     # Training mode with no hidden states asked for takes every shortcut, so the gradients check those.
-    losses = [_loss(result, real) for result in (ours.train()(**inputs), expected)]
-    yield compare("loss", "loss", losses[0], losses[1], floor=1.0)
-    mine, reference = (_gradients(model, loss) for model, loss in zip((ours, stock), losses, strict=True))
-    # Some gradients, such as the key bias's, are zero but for rounding. They are judged on the others' scale.
-    floor = 0.01 * max(gradient.abs().max().item() for gradient in reference.values())
-    each = [
-        compare("gradients", "gradients", mine.get(name, torch.zeros_like(gradient)), gradient, floor)
-        for name, gradient in reference.items()
-    ]
-    yield max(each, key=lambda c: (not c.passed, c.difference / (c.limit or 1)))
+    return _measured(output, frozen_output, frozen_states, ours, _loss(ours.train()(**inputs), real), real)
 
 
-def _stock_output(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tensor) -> transformers.utils.ModelOutput:
+def _measured(
+    output: ModelOutput,
+    frozen_output: ModelOutput,
+    frozen_states: Tensor,
+    model: PreTrainedModel,
+    loss: Tensor,
+    real: Tensor,
+) -> Measured:
+    found = {("hidden", f"layer {n}" if n else "embeddings"): x for n, x in enumerate(output.hidden_states)}
+    found["hidden", "frozen, last layer"] = frozen_states
+    for name in ("logits", "start_logits", "end_logits"):
+        if name in output:
+            found["logits", name], found["logits", f"frozen, {name}"] = output[name], frozen_output[name]
+    found = {key: x[real] if x.shape[:2] == real.shape else x for key, x in found.items()}
+    found["loss", "loss"] = loss
+    found |= {("gradients", name): gradient for name, gradient in _gradients(model, loss).items()}
+    return {key: x.detach() for key, x in found.items()}
+
+
+def _stock_output(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tensor) -> ModelOutput:
     inputs = {name: x.to(stock.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     if not hasattr(stock, "qa_outputs"):
         return stock(**inputs, output_hidden_states=True)
@@ -209,7 +224,7 @@ def _stock_output(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tenso
         return stock(**inputs, output_hidden_states=True)
 
 
-def _loss(output: transformers.utils.ModelOutput, real: Tensor) -> Tensor:
+def _loss(output: ModelOutput, real: Tensor) -> Tensor:
     """A bare encoder has no loss, so any smooth function of its output stands in."""
     return output["loss"] if "loss" in output else output["last_hidden_state"][real].sin().sum(1).mean()
 

@@ -11,7 +11,7 @@ from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, firs
 
 from .console import Console
 from .parser import build_parser
-from .process import use_huge_pages
+from .process import noting_interruptions, use_huge_pages
 
 TRACEBACK = "ROBERTA_REPRO_TRACEBACK"
 
@@ -23,11 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     command, console = keywords.pop("command"), Console(parser, keywords.pop("json"))
     if others and command not in ("pretrain", "finetune", "shrink"):
         parser.error(f"{command} does not take {' '.join(others)}")
+    interruptions: list[int] = []
     try:
         use_huge_pages()
         from . import commands
 
-        with console.listening():
+        with console.listening(), noting_interruptions(interruptions):
             commands.run(command, console, keywords, others)
     except KeyboardInterrupt as stop:
         console.say(str(stop) or "Interrupted.")
@@ -35,6 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # As after `| head`.
         sys.exit(141)
     except Exception as error:
+        if interruptions:  # Compiled libraries may turn a KeyboardInterrupt into an error of their own.
+            console.say("Interrupted.")
+            sys.exit(128 + signal.SIGINT)
         if not (message := _explained(error, keywords.get("out"))):
             raise
         if os.environ.get(TRACEBACK):
@@ -49,11 +53,10 @@ def _explained(error: Exception, out: object) -> str | None:
     """None for a fault of the program's, which keeps its traceback."""
     notes = "".join(getattr(error, "__notes__", []))
     if cause := cause_like(NO_ROOM, error):
-        place = getattr(cause, "filename", None) or out or "the disk"
-        return (
-            f"error: Could not write to {place}: {first_line(cause)}. {notes}Free some disk "
-            "space, then run the same command again."
-        )
+        # A copy names its source first.
+        place = getattr(cause, "filename2", None) or getattr(cause, "filename", None) or out or "the disk"
+        reason = getattr(cause, "strerror", None) or first_line(cause)
+        return f"error: Could not write to {place}: {reason}. {notes}Free some space, then run the same command again."
     if cause := cause_like(NO_MEMORY, error):
         return (
             f"error: Out of memory ({first_line(cause)}). {notes}Free some, or use a smaller model or, in training, "

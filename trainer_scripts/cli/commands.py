@@ -38,6 +38,10 @@ def run(command: str, console: Console, keywords: dict[str, Any], trainer_flags:
             distributed.destroy_process_group()
 
 
+def _lead(result: Any, usual: str) -> str:
+    return "Mind the warnings above. To try it as it is" if result.doubts() else usual
+
+
 def _tokenizer(console: Console, corpus: list[str], **keywords: Any) -> None:
     report = api.train_tokenizer(*corpus, **keywords)
     start = f" --from {shlex.quote(keywords['extend'])}" if keywords["extend"] else ""
@@ -55,12 +59,14 @@ def _pretrain(console: Console, corpus: list[str], **keywords: Any) -> None:
     result, out = api.pretrain(*corpus, **keywords), str(keywords["out"])
     command = f'roberta-repro fill-mask {shlex.quote(out)} "This is a <mask>."'
     code = fill_mask_example(out, keywords["save_as"])
-    console.show(result, "" if keywords["dry_run"] else f"Try it:\n\n{command}\n\nOr in Python:\n\n{code}")
+    console.show(
+        result, "" if keywords["dry_run"] else f"{_lead(result, 'Try it')}:\n\n{command}\n\nOr in Python:\n\n{code}"
+    )
 
 
 def _finetune(console: Console, **keywords: Any) -> None:
     result = api.finetune(**keywords)
-    lead = "Mind the warnings above. To try it as it is" if result.doubts() else "Use it"
+    lead = _lead(result, "Use it")
     command = f"roberta-repro predict {shlex.quote(result.out)} FILE"
     with quiet():
         code = load_task(result.out).example_code(result.out, keywords["save_as"])
@@ -69,7 +75,7 @@ def _finetune(console: Console, **keywords: Any) -> None:
 
 def _shrink(console: Console, **keywords: Any) -> None:
     result = api.shrink(**keywords)
-    lead = "Mind the warnings above. To try it as it is" if result.doubts() else "Serve it"
+    lead = _lead(result, "Serve it")
     console.show(result, f"{lead}:\n\nroberta-repro serve {shlex.quote(result.out)}")
 
 

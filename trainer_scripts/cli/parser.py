@@ -130,6 +130,7 @@ def build_parser() -> Parser:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     sub.add_argument("--port", type=port, default=8080, help="0 takes a free one (default: %(default)s)")
+    sub.add_argument("--max-inputs", type=at_least(1), metavar="N", help="in one request (default: 2048)")
     sub.add_argument("--no-key", action="store_true", help="let other machines in without a key")
     _add_windows(sub)
     _add_hardware(sub, "fp32", "bf16", "int8")
@@ -212,7 +213,7 @@ def _add_finetuning(sub: Parser) -> None:
     sub.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     sub.add_argument("--task", required=True, choices=CHOICES["task"])
     sub.add_argument("--train", required=True, metavar="FILE", help=FILE_HELP)
-    sub.add_argument("--eval", metavar="FILE", help="picks the best epoch (default: a tenth of --train is held out)")
+    sub.add_argument("--eval", metavar="FILE", help="rows to score (default: a tenth of --train is held out)")
     sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the model goes")
     sub.add_argument("--epochs", type=at_least(1), metavar="N", help="default: 2 to 10, by the size of data and model")
     sub.add_argument("--batch-size", type=at_least(1), metavar="N", help="examples a step (default: 16)")
@@ -226,7 +227,7 @@ def _add_finetuning(sub: Parser) -> None:
     sub.add_argument("--multi-label", action=argparse.BooleanOptionalAction, help=several)
     sub.add_argument("--lora", action="store_true", help="train low-rank adapters, and merge them into the result")
     _add_windows(sub)
-    sub.add_argument("--calibrate", action="store_true", help="fit the probabilities to the held-out rows")
+    sub.add_argument("--calibrate", action="store_true", help="fit the probabilities to rows that are set aside")
     few = sub.add_argument_group("classifying from a few dozen rows")
     few.add_argument("--few-shot", action="store_true", help="read the labels through the masked-LM head")
     few.add_argument("--template", metavar="TEXT", help='as in "This is <mask>: {text}" (default: the best of several)')
@@ -243,7 +244,9 @@ def _add_shrinking(sub: Parser) -> None:
         help="a text on each line, a table, a folder or quoted glob of those, or a Hub data set",
     )
     sub.add_argument("--out", type=path, required=True, metavar="DIR", help="where the student goes")
-    sub.add_argument("--layers", type=at_least(1), metavar="N", help="default: half. With all, nothing is trained")
+    sub.add_argument(
+        "--layers", type=at_least(1), metavar="N", help="default: half, or all with --trim-vocabulary alone"
+    )
     sub.add_argument("--trim-vocabulary", action="store_true", help="drop the pieces that the texts never use")
     sub.add_argument("--eval", metavar="FILE", help="labelled rows to score both on; for an embedder, scored pairs")
     _add_budget(sub, "default: up to 30")

@@ -1,9 +1,16 @@
 """Settings that hold for the whole process, so that only a command may make them."""
 
 import ctypes
+import gc
 import os
 import platform
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
@@ -29,6 +36,30 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def noting_interruptions(seen: list[int]) -> Iterator[None]:
+    """Ctrl-C raises KeyboardInterrupt as usual, and is also added to `seen`."""
+
+    def note(number: int, frame: FrameType | None) -> None:
+        seen.append(number)
+        signal.default_int_handler(number, frame)
+
+    is_ours = threading.current_thread() is threading.main_thread()
+    if is_ours := is_ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def let_threads_take_turns() -> None:
+    """For a server. The model's thread needs the interpreter many times a batch, and waits one turn each time."""
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # A full collection stops every thread, and would walk all that the imports made.
 
 
 def fit_threads_to_cores() -> None:

@@ -15,6 +15,7 @@ from tokenization.errors import InputError, first_line
 from ..inference.batching import batch_tokens
 from ..results import Result
 from .console import Console
+from .process import let_threads_take_turns
 from .streaming import unloaded
 
 KEY = "ROBERTA_REPRO_API_KEY"
@@ -27,14 +28,16 @@ class Serving(Result):
     routes: list[str]
 
 
-def serve(console: Console, model: str, host: str, port: int, no_key: bool, **options: Any) -> None:
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)]:
+def serve(
+    console: Console, model: str, host: str, port: int, no_key: bool, max_inputs: int | None, **options: Any
+) -> None:
+    if missing := [
+        name for name in ("fastapi", "uvicorn", "httptools", "prometheus_client") if not importlib.util.find_spec(name)
+    ]:
         raise InputError(f'serve needs {", ".join(missing)}. In the project\'s folder, run: pip install ".[serve]"')
-    import uvicorn
-
-    from ..serving.app import build_app
-    from ..serving.batcher import Batcher, Work
-    from ..serving.service import service_for
+    from ..serving.app import build_app, service_for
+    from ..serving.batcher import Batcher
+    from ..serving.server import build_server
 
     if not (key := os.environ.get(KEY, "").strip()) and KEY in os.environ:
         raise InputError(f"{KEY} is empty. Give it a key, or unset it to serve without one.")
@@ -45,9 +48,9 @@ def serve(console: Console, model: str, host: str, port: int, no_key: bool, **op
         service = unloaded(service_for, model, **options)
         with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
             # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
-            batcher.submit(lambda: Work(lambda _: service.loaded.model)).result()
-            settings: dict[str, Any] = {"access_log": False, "log_level": "error", "ws": "none", "lifespan": "off"}
-            server = uvicorn.Server(uvicorn.Config(build_app(service, batcher, key), **settings))
+            batcher.call(lambda: service.loaded.model)
+            server = build_server(build_app(service, batcher, key, max_inputs))
+            let_threads_take_turns()
             signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it has finished.
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
             console.show(Serving(model, url, list(service.examples)), f"Try it at {url}/docs. Ctrl-C stops it.")

@@ -17,7 +17,7 @@ from tokenization.tables.rows import Row
 from tokenization.tables.writers import Chunk, RowWriter, json_line
 
 from ..inference.embedder import Embedder
-from ..inference.loaded import Loaded, warn_of_truncation
+from ..inference.loaded import Loaded, marked, warn_of_truncation
 from ..inference.masked_lm import SCORED_AT_ONCE, MaskedLM
 from ..inference.predictor import Predictor, check_request
 from ..isolation import quiet
@@ -36,6 +36,7 @@ class Written(Result):
     examples: int
     dimensions: int | None = None
     truncated: int
+    truncated_rows: list[int] | None = None  # From 0, for an output that has no column to mark them in.
     out: str
 
 
@@ -51,15 +52,13 @@ def predict_rows(
 ) -> None:
     writer = RowWriter(out) if out else None
     predictor = unloaded(Predictor, model, *map(flags.pop, ("device", "precision", "windows")))
-    task, truncated = predictor.task, 0
+    task, truncated = predictor.task, list[int]()
     check_request(task, Columns(**flags), probabilities)
     if out:  # With a writer of its own, since one notes the columns that it checks.
         RowWriter(out).check(Row(f"A label of {model}", dict.fromkeys(task.labels)))
     rows = RowStream(task, *task.open(file, Columns(**flags), encoding, "predict"), writer.check if writer else None)
-    blank = dict.fromkeys(
-        part.name for part in fields(task.predicts) if part.name not in ("truncated", "probabilities")
-    )
-    blank |= {"probabilities": None} if probabilities else {}
+    blank = dict.fromkeys(x.name for x in fields(task.predicts) if x.name not in ("truncated", "probabilities"))
+    blank |= dict.fromkeys(["probabilities", "truncated"] if probabilities else ["truncated"])
 
     def spelt(prediction: Result | None) -> dict[str, Any]:
         added = prediction.as_json() if prediction else dict(blank)
@@ -68,11 +67,10 @@ def predict_rows(
         return added
 
     def chunks() -> Iterator[Chunk]:
-        nonlocal truncated
         _load(predictor)
         for read, inputs in rows.chunks():
             found = predictor.predict_inputs(task, inputs, probabilities)
-            truncated += sum(prediction.truncated for prediction in found if prediction)
+            truncated.extend(rows.done - len(read) + n for n in marked(bool(x and x.truncated) for x in found))
             yield [rows.with_added(row, spelt(x)) for row, x in zip(read, found, strict=True)]
         warn_of_truncation(truncated, rows.done, task.encoder, task.could_take_windows)
 
@@ -82,29 +80,39 @@ def predict_rows(
         return
     with _new_output(writer.out) as staging:
         writer.write(chunks(), staging, rows.table.schema)
-    console.show(Written(task=task.name, examples=rows.done, truncated=truncated, out=str(out)))
+    console.show(Written(task=task.name, examples=rows.done, truncated=len(truncated), out=str(out)))
 
 
 def embed_rows(console: Console, model: str, file: str, out: Path, text: str, encoding: str, **options: Any) -> None:
     if out.suffix.lower() != ".npy":
         raise InputError(f"--out {out}: the vectors are written as a NumPy array. End the name in .npy.")
     embedder = unloaded(Embedder, model, **options)
-    reader, truncated, width = WholeTexts() if embedder.windows else SingleTexts(), 0, 0
+    reader, truncated, width = (WholeTexts if embedder.windows else SingleTexts)(embedder.encoder), list[int](), 0
     rows = RowStream(reader, *reader.open(file, Columns(text), encoding, "predict"))
     with _new_output(out) as staging, staging.open("wb") as stream:
         _write_header(stream, 0, width)
         _load(embedder)
         for _, inputs in rows.chunks():
             vectors = embedder.vectors(encoded := list(map(embedder.encode, inputs)))
-            truncated, width = truncated + sum(item.truncated for item in encoded), vectors.shape[1]
+            truncated += [rows.done - len(inputs) + n for n in marked(item.truncated for item in encoded)]
+            width = vectors.shape[1]
             stream.write(vectors.astype("<f4").tobytes())
         _write_header(stream, rows.done, width)
     warn_of_truncation(truncated, rows.done, embedder.encoder, True)
-    console.show(Written(examples=rows.done, dimensions=width, truncated=truncated, out=str(out)))
+    console.show(
+        Written(
+            examples=rows.done,
+            dimensions=width,
+            truncated=len(truncated),
+            truncated_rows=truncated or None,
+            out=str(out),
+        )
+    )
 
 
 def score_rows(console: Console, model: str, file: str, text: str, encoding: str, device: str, precision: str) -> None:
-    scorer, reader = unloaded(MaskedLM, model, device, precision), WholeTexts()
+    scorer = unloaded(MaskedLM, model, device, precision)
+    reader = WholeTexts(scorer.encoder)
     rows = RowStream(reader, *reader.open(file, Columns(text), encoding, "predict"))
     _load(scorer)
     for read, inputs in rows.chunks(SCORED_AT_ONCE):

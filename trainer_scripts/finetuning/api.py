@@ -7,13 +7,13 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
 
-from ..runs.options import Execution, check_fields
+from ..runs.options import Execution, check_fields, check_keeps_last_step, check_scores_in_own_batches
 from ..settings import Place, gathered, place, setting
 from .data import LabelledRows
 from .model import check_can_use_lora
-from .plan import FinetuneSettings
 from .results import Finetuned
 from .run import FinetuningRun
+from .settings import FinetuneSettings
 
 
 def finetune(
@@ -46,15 +46,20 @@ def finetune(
     precision: str | None = None,
     **arguments: Any,
 ) -> Finetuned:
-    """Train `model` for a task, and keep its best epoch in the folder `out`. The same call resumes it.
+    """Train `model` for a task, into the folder `out`. The same call resumes it.
 
     `train` and `eval` are a path, a Hub name, a list of mappings, a `DataFrame` or a `Dataset`. Without `eval`, a tenth
     of `train` is held out. Other keywords go to `TrainingArguments`.
     """
     given = dict(locals())
     check_fields(arguments, given)
-    if arguments.get("save_strategy") == "no" and arguments.get("eval_strategy") != "no":
-        raise InputError("`save_strategy` no would lose the best epoch. Add `eval_strategy` no to keep the last.")
+    if "metric_for_best_model" not in arguments:
+        check_keeps_last_step(arguments)
+    elif few_shot:
+        raise InputError("`few_shot` trains on every row, and has none to choose an epoch on. Leave one out.")
+    elif "no" in (arguments.get("save_strategy"), arguments.get("eval_strategy")):
+        raise InputError("`metric_for_best_model` needs each epoch scored and saved. Leave out the strategy no.")
+    check_scores_in_own_batches(arguments)
     if few_shot and calibrate and eval is None:
         raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
     if lora:

@@ -21,8 +21,9 @@ def write_finetuning_card(
     task, plan, evaluation = training.task, training.plan, result.evaluation
     results = ["No rows were scored, so there is no estimate of how good it is."]
     if evaluation:
-        uses = ["picked the best epoch"] * (not plan.few_shot) + ["set the temperature"] * plan.calibrate
-        results = [f"These rows also {' and '.join(uses)}, so new rows may score a little lower."] if uses else []
+        chose = training.data.choosing is training.data.scored and (training.chooses_epoch or plan.calibrate)
+        results = ["These rows also chose the epoch or the temperature, so new rows may score lower."] if chose else []
+        results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
         results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]
         results += [_draw_automation(staging, evaluation)] if evaluation.curve else []
     results.append(draw_curve(staging, history, [plan.chosen_by] if evaluation else [], are_losses=not evaluation))

@@ -1,9 +1,8 @@
 """The rows that `finetune` trains on, and the examples that it scores."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,28 +14,34 @@ from tokenization.tables.in_memory import IN_MEMORY
 from tokenization.tables.rows import Table
 
 from ..checkpoints.card import public_name
+from ..checkpoints.provenance import FORMAT_VERSION
 from ..inference.batching import Batch, as_batch, padded
 from ..runs.order import TrainingRow
+from ..tasks.encoding import TextEncoder
 from ..tasks.label_sets import Marks, as_matrix
 from ..tasks.task import Example, Task
-from .digests import digest, examples_digest
+from .digests import examples_digest
+from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3
+from .settings import FinetuneSettings
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
+FEWEST_CALIBRATING = 30
 FEW_ROWS_A_CLASS, MOST_FEW_SHOT_ROWS = 50, 5000
 
 
 @dataclass(frozen=True)
 class FinetuningData:
     task: Task
-    rows: list[TrainingRow]  # More than the examples, where long texts become windows.
     trained: list[Example]
+    choosing: list[Example]  # For an epoch or a temperature, if one is chosen.
     scored: list[Example]
     train_digest: str
     eval_digest: str | None
-    tokens: int
     report: dict[str, Any]
+    assumed: list[str]
+    rows: list[TrainingRow] = field(default_factory=list)  # More than the examples, where long texts become windows.
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,24 +54,60 @@ class LabelledRows:
     multi_label: bool | None
 
 
-def read_data(task: Task, given: LabelledRows, earlier: Task | None, holds_out: bool) -> FinetuningData:
+def read_data(
+    task: Task, given: LabelledRows, earlier: Task | None, settings: FinetuneSettings, chooses_epoch: bool
+) -> FinetuningData:
     """`earlier` is the task of a head that is to be trained further."""
-    task = replace(task.told(given.labels, given.multi_label), takes_single_rows=not holds_out)
+    task = replace(task.told(given.labels, given.multi_label), takes_single_rows=settings.few_shot)
     task, examples = task.read(given.train, given.columns, given.encoding, earlier)
-    train_digest = examples_digest(task, examples, with_labels=True)
+    report, is_current = {"train": _public_name(given.train)}, task.encoder.version == FORMAT_VERSION
+    trained, scored, assumed, eval_digest = list(examples), list[Example](), examples.assumed, None
     if given.eval:
-        scored = task.read(given.eval, given.columns, given.encoding)[1]
-        seen = {task.spell_inputs(example.inputs) for example in examples}
-        if shared := sum(task.spell_inputs(example.inputs) in seen for example in scored):
-            log.warning(f"{shared:,} of the {len(scored):,} rows of `eval` are in `train` too, and flatter the scores.")
-    else:
-        examples, scored = hold_out(task, examples) if holds_out else (examples, [])
-        if holds_out and not scored:
+        scored = found = task.read(given.eval, given.columns, given.encoding)[1]
+        eval_digest, report["eval"] = examples_digest(task, scored, with_labels=False), _public_name(given.eval)
+        assumed = [*assumed, *(f"eval: {what}" for what in found.assumed)]
+        trained = _without_copies_of(scored, trained, task) if is_current else trained
+    elif not settings.few_shot:
+        trained, scored = (hold_out if is_current else hold_out_before_version_3)(task, trained)
+        report["eval"] = "held out of the training file"
+        if not scored:
             raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
-    held_out = "held out of the training file" if holds_out else None
-    report = {"train": _public_name(given.train), "eval": _public_name(given.eval) if given.eval else held_out}
-    eval_digest = examples_digest(task, scored, with_labels=False) if given.eval else None
-    return encoded_for(task, FinetuningData(task, [], examples, scored, train_digest, eval_digest, 0, report))
+    choosing = [] if is_current else scored
+    if is_current and settings.few_shot and settings.calibrate:  # Its own few rows are all needed.
+        scored, choosing = _set_aside(task, scored, "`eval`", FEWEST_CALIBRATING, share=0.5)
+    elif is_current and (settings.calibrate or chooses_epoch):
+        trained, choosing = _set_aside(task, trained, "`train`", FEWEST_CALIBRATING if settings.calibrate else 1)
+    task = replace(task, trained_on=trained)
+    train_digest = examples_digest(task, examples, with_labels=True)
+    return encoded_for(
+        task, FinetuningData(task, trained, choosing, scored, train_digest, eval_digest, report, assumed)
+    )
+
+
+def _without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
+    seen = set(map(task.copy_key, scored))
+    kept = [example for example in examples if task.copy_key(example) not in seen]
+    if not kept:
+        raise InputError(
+            "Every row of `train` is in `eval` too. Give other rows, or leave `eval` out to hold some out."
+        )
+    if copies := len(examples) - len(kept):
+        log.warning(f"{copies:,} of the {len(examples):,} rows of `train` are in `eval` too, and are not trained on.")
+    return kept
+
+
+def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, share: float | None = None) -> Parts:
+    """Rows to choose an epoch or a temperature on. They are neither trained on nor scored."""
+    if not share and HELD_OUT_SHARE * len(examples) < 1.2 * fewest:
+        share = min(1.2 * fewest / len(examples), 0.5)  # With a margin for copies, which move together.
+    kept, choosing = hold_out(task, examples, share)
+    if len(choosing) < fewest:
+        setting = "calibrate" if fewest > 1 else "metric_for_best_model"
+        raise InputError(
+            f"`{setting}` needs {fewest} row(s) of its own, and {name} can spare {len(choosing)}. Add rows, or "
+            "leave it out."
+        )
+    return kept, choosing
 
 
 def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:
@@ -85,45 +126,29 @@ def check_row_count(data: FinetuningData, few_shot: bool) -> None:
         raise InputError("`few_shot` gives one label a row, and these rows have several. Leave it out.")
     if few_shot and count > MOST_FEW_SHOT_ROWS:
         raise InputError(f"`few_shot` takes {MOST_FEW_SHOT_ROWS:,} rows, and there are {count:,}. Leave it out.")
-    if not few_shot and task.has_one_class and count < min(FEW_ROWS_A_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS):
+    if (
+        not (few_shot or task.keeps_head)
+        and task.has_one_class
+        and count < min(FEW_ROWS_A_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS)
+    ):
         log.info(f"{count:,} rows are few for {len(task.labels):,} classes. `few_shot` may do much better.")
 
 
-def hold_out(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Chosen by content. Copies stay together, and each class gives up its share but never its last example."""
-    groups = defaultdict[str, list[int]](list)
-    for number, example in enumerate(examples):
-        groups[digest([task.group_of(example)])].append(number)
-    left = Counter(label for example in examples for label in task.classes_of(example))
-    share = min(HELD_OUT_SHARE, MOST_HELD_OUT / len(examples))
-    strata = [tuple(task.classes_of(example)) if task.has_one_class else () for example in examples]
-    room = {stratum: share * count for stratum, count in Counter(strata).items()}
-    held = set[int]()
-    for _, numbers in sorted(groups.items()):
-        taken = Counter(label for number in numbers for label in task.classes_of(examples[number]))
-        leaves_enough = all(count < left[label] for label, count in taken.items())
-        if room[strata[numbers[0]]] > 0 and leaves_enough and len(numbers) <= (len(examples) - len(held)) // 2:
-            held.update(numbers)
-            left -= taken
-            room[strata[numbers[0]]] -= len(numbers)
-    return [x for n, x in enumerate(examples) if n not in held], [x for n, x in enumerate(examples) if n in held]
-
-
-def collate(rows: Sequence[TrainingRow], pad_token_id: int) -> Batch:
+def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> Batch:
     sequences = [row["input_ids"] for row in rows]
     if isinstance(sequences[0][0], list):  # A sequence for each window, or for each choice.
-        batch = as_batch([ids for several in sequences for ids in several], pad_token_id)
+        batch = as_batch([ids for several in sequences for ids in several], encoder.pad)
         if "windows" not in rows[0]:
             batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in batch.items()}
     else:
-        batch = as_batch(sequences, pad_token_id)
+        batch = as_batch(sequences, encoder.pad)
     for name in rows[0].keys() - batch.keys():
         values = [row[name] for row in rows]
         if isinstance(values[0], Marks):
             batch[name] = torch.from_numpy(as_matrix(values)).float()
         else:
             batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
-    return batch
+    return encoder.with_token_types(batch)
 
 
 def _public_name(rows: str | Table) -> str:

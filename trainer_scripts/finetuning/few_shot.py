@@ -4,6 +4,7 @@ Two linear readings are mixed: the masked-LM head's for the labels' words, and a
 Shapes: N = rows, C = classes, D = hidden size.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,9 +30,10 @@ from .template import Template, give_first_token_the_position
 TEMPLATES = ["This is <mask>:", "A <mask> one:", "This is about <mask>:"]
 PAIR_TEMPLATES = ["The same? <mask>.", "True? <mask>.", "This is <mask>:"]
 OPPOSITES = [("no", "yes"), ("bad", "good")]  # What two labels without names often stand for.
-MEANINGLESS = re.compile(r"(label|class|category|cat|type|group|topic)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
+MEANINGLESS = re.compile(r"((label|class|category|cat|type|group|topic)[\W\d_]+)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
 RIDGE = 0.3  # Of a centred state's squared length.
 LINEAR_RANGE = 1 / 16  # Scaled by this, a centred state passes the head's tanh almost unbent.
+SLOPE_ROWS = 512  # Enough to average a word's slope over.
 
 Words = list[list[str]]  # For each class.
 
@@ -132,7 +134,7 @@ def _word_directions(
             [table[ids].mean(0) for ids in tokenizer(spellings, add_special_tokens=False)["input_ids"]]
         )
         vectors = functional.normalize(vectors - (vectors if named[1:] else table).mean(0))
-        rows = states.detach().to(table.device).requires_grad_()
+        rows = states.detach()[:: math.ceil(len(states) / SLOPE_ROWS)].to(table.device).requires_grad_()
         features = model.lm_head.transform(rows).mean(0)
         slopes = [torch.autograd.grad(features, rows, vector, retain_graph=True)[0].sum(0) for vector in vectors]
         directions[named] = torch.stack(slopes).cpu()
@@ -142,19 +144,23 @@ def _word_directions(
 def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor, classes: Tensor) -> Reading:
     centre, marks = states.detach().mean(0), functional.one_hot(classes, len(words)).double()
     centred, targets, prior = (states.detach() - centre).double(), marks - marks.mean(0), marks.mean(0).log()
-    products = centred @ centred.T  # [N, N]
-    inverse = torch.linalg.inv(products + (RIDGE * products.diag().mean() + 1e-9) * torch.eye(len(states)))
-    duals = inverse @ targets
-    weights = torch.stack([directions.double(), duals.T @ centred])  # [2, C, D]
-    scores = torch.stack([centred @ weights[0].T, targets - duals / inverse.diag()[:, None]])  # [2, N, C]
+    # Through the singular values, so that the cost follows the smaller of the rows and the width.
+    left, sizes, right = torch.linalg.svd(centred, full_matrices=False)
+    ridge = RIDGE * centred.square().sum(1).mean() + 1e-9
+    kept, projected = sizes**2 / (sizes**2 + ridge), left.T @ targets
+    weights = torch.stack([directions.double(), projected.T * (sizes / (sizes**2 + ridge)) @ right])  # [2, C, D]
+    left_out = targets - (targets - left * kept @ projected) / (1 - left.square() @ kept)[:, None]
+    scores = torch.stack([centred @ weights[0].T, left_out])  # [2, N, C]
     scales = 1 / scores.std((1, 2)).clamp(min=1e-9)
 
-    def loss(shares: Any) -> float:
-        logits = torch.einsum("k,knc->nc", torch.tensor(shares) * scales, scores) + prior
+    def loss_and_slope(numbers: Any) -> tuple[float, Any]:
+        shares = torch.tensor(numbers, requires_grad=True)
+        logits = torch.einsum("k,knc->nc", shares * scales, scores) + prior
         # So few rows are often parted perfectly, which would ask for endless shares.
-        return float(functional.cross_entropy(logits, classes)) + 0.1 * float(shares @ shares) / len(classes)
+        loss = functional.cross_entropy(logits, classes) + 0.1 * (shares @ shares) / len(classes)
+        return loss.item(), torch.autograd.grad(loss, shares)[0].numpy()
 
-    best = optimize.minimize(loss, [1.0, 1.0], bounds=[(0, None), (0.1, None)])
+    best = optimize.minimize(loss_and_slope, [1.0, 1.0], jac=True, bounds=[(0, None), (0.1, None)])
     weight = torch.einsum("k,kcd->cd", torch.tensor(best.x) * scales, weights).float()
     used = words if best.x[0] > 0 and any(words) else [[] for _ in words]
     return Reading(template, used, weight, centre, prior.float(), float(best.fun))

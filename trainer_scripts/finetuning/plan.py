@@ -10,39 +10,9 @@ from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
 from ..runs.options import binding, given_batch_size, sets_batch_size
-from ..settings import SHORTEST_TASK_INPUT
 from .data import FinetuningData
 from .recipes import FINETUNING
-
-
-@dataclass(frozen=True)
-class FinetuneSettings:
-    """As they were given, with None for those left out. A run's record stores them under these names."""
-
-    task: str
-    epochs: int | None
-    batch_size: int | None
-    max_length: int | None
-    lora: bool
-    seed: int | None
-    save_as: str | None
-    windows: bool
-    calibrate: bool
-    few_shot: bool
-    template: str | None
-    label_words: list[str] | None
-
-    def __post_init__(self) -> None:
-        if self.max_length and self.max_length < SHORTEST_TASK_INPUT:
-            raise InputError(f"`max_length` is {self.max_length}. Give at least {SHORTEST_TASK_INPUT}.")
-        if self.few_shot and (self.task != "classify" or self.lora):
-            raise InputError("`few_shot` is for the task classify, without `lora`. Leave one out.")
-        if (self.template or self.label_words) and not self.few_shot:
-            raise InputError("`template` and `label_words` are for `few_shot`. Add that, or leave them out.")
-        if self.calibrate and self.task not in ("classify", "choice"):
-            raise InputError(
-                f"`calibrate` is for the tasks classify and choice, and this is {self.task}. Leave it out."
-            )
+from .settings import FinetuneSettings
 
 
 @dataclass(frozen=True)
@@ -65,10 +35,12 @@ class FinetuningPlan:
     few_shot: bool = False
     template: str | None = None
     label_words: list[str] | None = None
+    chooses_epoch: bool = True  # From format version 3. Otherwise the last is kept.
 
     def settings(self) -> dict[str, Any]:
         aliases = {"lora": bool(self.lora_rank), "num_train_epochs": self.epochs}
-        return {**asdict(self), **self.arguments, **aliases, "metric_for_best_model": self.chosen_by}
+        metric = self.chosen_by if self.chooses_epoch else None
+        return {**asdict(self), **self.arguments, **aliases, "metric_for_best_model": metric}
 
     def epoch_steps(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
@@ -96,6 +68,10 @@ def make_plan(
     task, recipe, given = data.task, FINETUNING[nearest_size(config)], binding(fields)
     if sum(map(bool, [settings.epochs, given.get("num_train_epochs"), given.get("max_steps")])) > 1:
         raise InputError("Give only one of `epochs`, `num_train_epochs` and `max_steps`.")
+    if given.get("label_smoothing_factor") and not task.can_smooth_labels:
+        raise InputError(
+            "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
+        )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     work = data.tokens + recipe.step_tokens * len(data.rows) / batch_size
     affordable = min(max(int(recipe.token_budget / work), recipe.fewest_epochs), recipe.most_epochs)
@@ -124,6 +100,7 @@ def make_plan(
         save_as=settings.save_as or "roberta-repro",
         chosen_by=given.pop("metric_for_best_model", task.chosen_by).removeprefix("eval_"),
         arguments=defaults | given,
+        chooses_epoch="metric_for_best_model" in fields,
         windows=task.remembered.windows,
         calibrate=settings.calibrate,
         few_shot=settings.few_shot,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from ..inference.evaluation import Evaluation
-from ..results import FLAT, Result, list_fields, rounded
+from ..results import FLAT, UNPRINTED, Result, list_fields, rounded
 
 FEWEST_SCORED = 30
 
@@ -12,7 +12,7 @@ FEWEST_SCORED = 30
 @dataclass(frozen=True, kw_only=True)
 class Finetuned(Result):
     evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Few-shot has none without `eval`.
-    accuracy_interval: list[float] | None = None
+    scores_before: dict[str, float] | None = None  # Of a head that was trained further.
     temperature: float | None = None
     template: str | None = None
     label_words: dict[str, str] | None = field(default=None, repr=False)
@@ -23,6 +23,11 @@ class Finetuned(Result):
     seed: int
     out: str
     hub: str | None = None
+    assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
+
+    @property
+    def accuracy_interval(self) -> list[float] | None:
+        return self.evaluation.accuracy_interval if self.evaluation else None
 
     @classmethod
     def of_json(cls, printed: dict[str, Any]) -> Self:
@@ -37,14 +42,11 @@ class Finetuned(Result):
             found.append(
                 "every row was trained on, so there is no estimate of the score. Give `eval`, or evaluate later."
             )
-        elif not _beats_baseline(self.evaluation.scores):
-            found.append(
-                "the model does no better than always giving the same answer. Add rows, check the labels, or try more "
-                "`epochs` or a larger model."
-            )
+        else:
+            found += self._doubts_of_scores(self.evaluation)
         if 0 < scored < FEWEST_SCORED:
             found.append(f"the scores rest on {scored} row(s), so chance decides them. Give `eval` more rows.")
-        if 2 * self.train_truncated > self.train_examples:
+        if self.train_truncated:
             remedy = "Give `windows` to read them whole" if windows_would_help else "Split the texts"
             found.append(
                 f"{self.train_truncated:,} of {self.train_examples:,} training texts were truncated. {remedy}, or "
@@ -52,14 +54,25 @@ class Finetuned(Result):
             )
         return found
 
+    def _doubts_of_scores(self, evaluation: Evaluation) -> list[str]:
+        found = evaluation.doubts()
+        if not evaluation.beats_baseline():
+            looks_up = "lookup_baseline" in evaluation.scores
+            baseline = "giving each word its commonest tag" if looks_up else "always giving the same answer"
+            found.append(
+                f"the model does no better than {baseline}, or no more than chance explains. Add rows, check the "
+                "labels, or try more `epochs` or a larger model."
+            )
+        for name, before in (self.scores_before or {}).items():
+            if (after := evaluation.scores[name]) < before - 1e-4:
+                found.append(
+                    f"the model ended worse than it began: {name} fell from {before:.4f} to {after:.4f}. Keep the "
+                    "model that it started from, or try a lower `learning_rate`."
+                )
+        return found
+
     def __str__(self) -> str:
-        own = {part.name: rounded(getattr(self, part.name)) for part in fields(self)[1:] if part.repr}
-        own["accuracy_interval"] = " to ".join(map(str, self.accuracy_interval or [])) or None
+        own = {part.name: rounded(getattr(self, part.name)) for part in fields(self)[2:] if part.repr}
+        before = {f"{name}_before": rounded(score) for name, score in (self.scores_before or {}).items()}
         figures, tables = (self.evaluation.figures(), self.evaluation.tables()) if self.evaluation else ({}, [])
-        return "\n\n".join([list_fields(figures | own), *tables])
-
-
-def _beats_baseline(scores: dict[str, float]) -> bool:
-    if "rmse" in scores:
-        return scores["rmse"] < scores["baseline_rmse"]
-    return scores["accuracy" if "accuracy" in scores else "f1"] > scores["majority_baseline"]
+        return "\n\n".join([list_fields(figures | before | own), *tables])

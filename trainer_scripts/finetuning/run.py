@@ -1,4 +1,4 @@
-"""A fine-tuning run, from the rows to the best epoch's model."""
+"""A fine-tuning run, from the rows to the saved model."""
 
 import logging
 from dataclasses import replace
@@ -13,8 +13,10 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import listed
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..checkpoints.heads import stored_shapes
 from ..checkpoints.loading import load_config, load_model
 from ..checkpoints.saving import save_model
+from ..inference.evaluation import score_examples
 from ..runs.folder import step_of
 from ..runs.options import Execution
 from ..runs.record import RunRecord
@@ -22,16 +24,17 @@ from ..runs.run import Run
 from ..runs.trainer import History
 from ..tasks.encoding import TextEncoder
 from ..tasks.registry import TASKS
+from .calibration import calibrate
 from .card import write_finetuning_card
 from .data import FinetuningData, LabelledRows, check_row_count, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
 from .few_shot import Reading, best_reading, given_words, start_from_reading, train_layers_alone
-from .finishing import accuracy_interval, calibrated
 from .model import earlier_task, restored, warn_of_lost_head, with_adapters, with_task_head
-from .plan import FinetuneSettings, FinetuningPlan, make_plan, requested_settings
+from .plan import FinetuningPlan, make_plan, requested_settings
 from .results import Finetuned
+from .settings import FinetuneSettings
 from .template import Template
-from .trainer import Finetuning, best_entry
+from .trainer import Finetuning
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +51,17 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
     def set_up(self) -> Record:
         settings, config = self.settings, load_config(self.origin)
         tokenizer = self._tokenizer(longest_sequence(config))
-        task = TASKS[settings.task](TextEncoder(tokenizer, config)).with_windows(settings.windows)
+        version = self.processes.on_first(self.version)
+        task = TASKS[settings.task](TextEncoder(tokenizer, config, version=version)).with_windows(settings.windows)
+        if settings.few_shot and "lm_head.dense.weight" not in stored_shapes(self.origin):
+            raise InputError(
+                f"`few_shot` reads labels through a masked-LM head, and {self.origin} has none. Leave it out, or start "
+                "from a pretrained model such as FacebookAI/roberta-base."
+            )
         if task.encoder.has_template and task.long_texts != "pooled":
             raise InputError(f"{self.origin} puts a few-shot template around its texts. Start from a pretrained model.")
-        version = self.processes.on_first(self.version)
         earlier = None if settings.few_shot or version < 3 else earlier_task(self.origin)
-        data = read_data(task, self.rows, earlier, holds_out=not settings.few_shot)
+        data = read_data(task, self.rows, earlier, settings, chooses_epoch="metric_for_best_model" in self.fields)
         check_row_count(data, settings.few_shot)
         if not (task := data.task).keeps_head and version >= 3:
             warn_of_lost_head(self.origin)
@@ -61,13 +69,19 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
+        self.scores_before: dict[str, float] | None = None
+        if task.keeps_head and data.scored and not record.results:
+            scores = self.processes.on_first(
+                lambda: score_examples(model.to(self.hardware.device).eval(), task, data.scored)
+            )
+            self.scores_before = {task.chosen_by: scores[task.chosen_by]}
         if record.plan.lora_rank:
             model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
         if task.keeps_head and task.encoder.has_template:
             train_layers_alone(model)
         if record.plan.few_shot and not record.results:
             tokenizer = self._start_few_shot(record, model, tokenizer, data)
-            data = encoded_for(replace(data.task, encoder=TextEncoder(tokenizer, config)), data)
+            data = encoded_for(replace(data.task, encoder=TextEncoder(tokenizer, config, version=version)), data)
         self.training = Finetuning(
             record.plan, data, model, tokenizer, self.fields, self.hardware.device, self.processes
         )
@@ -80,16 +94,17 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
         training, plan, described = self.training, record.plan, self._describe()
-        saved_steps = set(map(step_of, self.folder.checkpoints()))
-        best = best_entry([entry for entry in history if entry["step"] in saved_steps], plan.chosen_by)
-        step, scores = (best["step"], best["scores"]) if best else (max(saved_steps), {})
-        model = restored(training.model, self.folder.path / f"checkpoint-{step}")
-        training.task.finish(model)
+        task, data, saved_steps = training.task, training.data, set(map(step_of, self.folder.checkpoints()))
+        step = training.best_step([entry for entry in history if entry["step"] in saved_steps]) or max(saved_steps)
+        model = restored(training.model, self.folder.path / f"checkpoint-{step}").to(self.hardware.device).eval()
         own = {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
+        own |= {"scores_before": self.scores_before, "assumed": data.assumed}
+        scored_step, scores = training.latest
         if plan.calibrate:
-            own["temperature"], scores = calibrated(model, training.task, training.data.scored)
-        if plan.few_shot and scores:
-            own["accuracy_interval"] = accuracy_interval(scores)
+            own["temperature"] = calibrate(model, task, data.choosing)
+        if data.scored and (plan.calibrate or scored_step != step or training.watched is not data.scored):
+            scores = score_examples(model, task, data.scored)
+        task.finish(model)
         save_model(model, training.tokenizer, staging, plan.save_as)
         record.steps = training.steps
         own["best_epoch"] = None if plan.few_shot else round(step / training.epoch_steps, 2)
@@ -156,7 +171,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             "batch_size": plan.batch_size,
             "learning_rate": plan.arguments["learning_rate"],
             "lora_rank": plan.lora_rank,
-            "best_epoch_by": None if plan.few_shot else plan.chosen_by,
+            "best_epoch_by": plan.chosen_by if training.chooses_epoch else None,
             "precision": self.precision,
             "seed": plan.seed,
         }

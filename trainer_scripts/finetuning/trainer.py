@@ -20,17 +20,10 @@ from ..runs.processes import Processes
 from ..runs.progress import Progress
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
-from ..tasks.metrics import TASK_SCORES
+from ..tasks.metrics import TASK_SCORES, Scores
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
 from .windows import pool_windows
-
-
-def best_entry(history: History, chosen_by: str) -> dict[str, Any] | None:
-    """Of equal scores, the later wins."""
-    name, sign = f"eval_{chosen_by}", -1 if chosen_by == "rmse" else 1
-    scored = [entry for entry in history if name in entry and entry["step"]]
-    return max(scored, key=lambda entry: (sign * entry[name], entry["step"]), default=None)
 
 
 class Finetuning:
@@ -50,27 +43,35 @@ class Finetuning:
         self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
         if task.remembered.windows:
             pool_windows(model, task, rows_that_fit(model, plan.max_length, device))
-        if plan.chosen_by != task.chosen_by and data.scored:
-            known = [name for name in score_examples(model, task, data.scored[:2]) if name in TASK_SCORES]
+        self.chooses_epoch = plan.chooses_epoch and not plan.few_shot
+        self.watched = data.choosing if self.chooses_epoch else data.scored  # They are scored after each epoch.
+        self.latest: tuple[int, Scores] = 0, {}  # The step at which they last were, and their scores.
+        if plan.chosen_by != task.chosen_by and self.watched:
+            known = [name for name in score_examples(model, task, self.watched[:2]) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
+
+    def best_step(self, history: History) -> int | None:
+        """None unless an epoch is chosen. Of equal scores, the later wins."""
+        name, sign = f"eval_{self.plan.chosen_by}", -1 if self.plan.chosen_by == "rmse" else 1
+        scored = [(sign * entry[name], entry["step"]) for entry in history if name in entry and entry["step"]]
+        return max(scored)[1] if scored and self.chooses_epoch else None
 
     def train(self, checkpoint: Path | None, folder: RunFolder) -> History:
         done, history = (step_of(checkpoint), stored_state(checkpoint).log_history) if checkpoint else (0, [])
         if done >= self.steps:
             return history
-        plan, best = self.plan, best_entry(history, self.plan.chosen_by)
-        given = in_steps(self.fields, self.epoch_steps)
+        plan, given = self.plan, in_steps(self.fields, self.epoch_steps)
         # The best step is saved whatever the strategy.
         saves = "no" if given.get("save_strategy") in ("no", "best") else "steps"
         safeguards = Safeguards(folder, self.processes, self.fields.get("save_total_limit", 1), saves == "steps")
-        safeguards.best_step = best["step"] if best else None
-        every = self.steps if plan.few_shot else self.epoch_steps  # Picking an epoch would flatter so few rows.
+        safeguards.best_step = self.best_step(history)
+        every = self.steps if plan.few_shot else self.epoch_steps
         fields: dict[str, Any] = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every}
         fields |= {**given, **plan.arguments, "save_strategy": saves}
         # A signal at the end of an epoch saves without waiting for its scores.
         if checkpoint and fields["eval_strategy"] != "no":
-            is_scored = best_entry([entry for entry in history if entry["step"] == done], plan.chosen_by)
+            is_scored = any(entry["step"] == done and f"eval_{plan.chosen_by}" in entry for entry in history)
             every = fields["eval_steps"]  # Below 1, it is a share of the run.
             fields["eval_on_start"] = (
                 done % math.ceil(every * self.steps if every < 1 else every) == 0 and not is_scored
@@ -84,7 +85,7 @@ class Finetuning:
             model=self.model,
             args=guarded_arguments(fields, folder, self.steps, plan.seed, self.division),
             train_dataset=TrainingSteps(epochs, plan.batch_size, plan.batch_size, self.steps, done),
-            data_collator=partial(collate, pad_token_id=self.tokenizer.pad_token_id),
+            data_collator=partial(collate, encoder=self.task.encoder),
             processing_class=self.tokenizer,
             callbacks=[Progress(not self.fields.get("disable_tqdm"))] if self.processes.is_first else [],
         )
@@ -95,7 +96,7 @@ class Finetuning:
         if device.type == "cpu":  # Padding takes no room there.
             length = math.ceil(self.data.tokens / len(rows))
         else:
-            length = max(collate([row], 0)["input_ids"].numel() for row in rows)
+            length = max(collate([row], self.task.encoder)["input_ids"].numel() for row in rows)
         most_rows = self.fields.get("per_device_train_batch_size") or processes.on_first(
             lambda: rows_that_fit(self.model, length, device)
         )
@@ -105,25 +106,22 @@ class Finetuning:
 
 class _Trainer(GuardedTrainer):
     def __init__(self, run: Finetuning, **options: Any) -> None:
-        super().__init__(eval_dataset=run.data.scored, **options)
+        super().__init__(eval_dataset=run.watched, **options)
         self.run, self.fp32_forward = run, run.model.forward
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         run, step = self.run, self.state.global_step
-        if not run.data.scored:
+        if not run.watched:
             return self.report({})
         # Accelerate wraps `forward` in autocast. Without that, the scores are those that `evaluate` gives later.
         training_forward, run.model.forward = run.model.forward, self.fp32_forward
         try:
-            scores = self.processes.on_first(lambda: score_examples(run.model.eval(), run.task, run.data.scored))
+            scores = self.processes.on_first(lambda: score_examples(run.model.eval(), run.task, run.watched))
         except NotFiniteError:
             raise self.safeguards.diverged(step) from None
         finally:
             run.model.forward = training_forward
         metrics = self.report({f"eval_{name}": scores[name] for name in scores if name in TASK_SCORES})
-        # Kept with the checkpoint, so that the best epoch need not be scored again.
-        self.state.log_history[-1]["scores"] = scores
-        if best := best_entry(self.state.log_history, run.plan.chosen_by):
-            self.safeguards.best_step = best["step"]
-            self.control.should_save |= best["step"] == step
+        run.latest, self.safeguards.best_step = (step, scores), run.best_step(self.state.log_history)
+        self.control.should_save |= self.safeguards.best_step == step
         return metrics

@@ -18,7 +18,7 @@ def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
     plain = model.forward
 
     def logits_of(ids: Tensor, mask: Tensor) -> Tensor:
-        logits: Tensor = plain(input_ids=ids, attention_mask=mask).logits
+        logits: Tensor = plain(**task.encoder.with_token_types({"input_ids": ids, "attention_mask": mask})).logits
         return logits.float()
 
     def forward(windows: Tensor | None = None, **inputs: Any) -> Any:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -34,7 +35,10 @@ def batch_tokens(device: torch.device) -> int:
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
+    matrix = np.full((len(rows), width), filler, dtype=np.int64)
+    for line, row in zip(matrix, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(matrix)
 
 
 def as_batch(sequences: Sequence[Sequence[int]], pad_token_id: int, device: torch.device | None = None) -> Batch:

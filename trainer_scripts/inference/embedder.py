@@ -15,13 +15,14 @@ from tokenization.tables.in_memory import Rows
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_config
+from ..checkpoints.provenance import FINETUNING, trained_under
 from ..checkpoints.sentence_modules import SentenceModules, load_modules
 from ..settings import Place, setting
 from ..tasks.encoding import TextEncoder
 from ..tasks.reader import SingleTexts, WholeTexts
-from ..tasks.task import CONFIG_FIELD, Encoded
+from ..tasks.task import Encoded
 from .batching import CHUNK_ROWS, Batch, in_chunks, run_encoded
-from .loaded import Loaded, warn_of_blanks, warn_of_truncation
+from .loaded import Loaded, marked, warn_of_blanks, warn_of_truncation
 
 
 class Embedder(Loaded):
@@ -40,9 +41,11 @@ class Embedder(Loaded):
     ) -> None:
         super().__init__(model, device, precision, pooling=pooling, normalize=normalize, windows=windows)
         config, self.normalize = load_config(self.name), normalize
-        self.windows = windows or bool(getattr(config, CONFIG_FIELD, {}).get("windows"))
+        self.windows = windows or bool(getattr(config, FINETUNING, {}).get("windows"))
         self.modules = _pooling(pooling) or load_modules(self.name)
-        self.encoder = TextEncoder(load_tokenizer(self.name), config, self.modules.max_length)
+        self.encoder = TextEncoder(
+            load_tokenizer(self.name), config, self.modules.text, trained_under(self.name, config)
+        )
 
     def embed(
         self,
@@ -54,25 +57,28 @@ class Embedder(Loaded):
         normalize: bool | None = None,
         windows: bool = False,
     ) -> NDArray[np.float32]:
-        """Row i belongs to row i of `rows`: a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
+        """Row i belongs to row i of `rows`: a path, a Hub name, a list, a `DataFrame` or a `Dataset`.
+
+        A row without text gets zeros.
+        """
         windows = windows or self.windows
-        inputs = (WholeTexts if windows else SingleTexts)().all_inputs(rows, Columns(setting("text", text)), encoding)
+        inputs = (WholeTexts if windows else SingleTexts)(self.encoder).all_inputs(
+            rows, Columns(setting("text", text)), encoding
+        )
         warn_of_blanks(inputs)
-        parts, truncated = [], 0
+        parts, truncated = [], list[bool]()
         for chunk in in_chunks(inputs or [None], CHUNK_ROWS, "Embedding"):  # With no row, the width is still needed.
             encoded = [self.encode(texts, windows) for texts in chunk]
             parts.append(self.vectors(encoded, pooling, normalize))
-            truncated += sum(item.truncated for item in encoded)
-        warn_of_truncation(truncated, len(inputs), self.encoder, True)
+            truncated += [item.truncated for item in encoded]
+        warn_of_truncation(marked(truncated), len(inputs), self.encoder, True)
         return np.concatenate(parts)[: len(inputs)]
 
     def encode(self, inputs: list[str] | None, windows: bool = False) -> Encoded:
         """A row without text has no sequence, and gets a vector of zeros."""
         if inputs is None:
             return Encoded([])
-        text = self.modules.prompt + inputs[0]
-        text = text.lower() if self.modules.lower_case else text
-        return Encoded(*self.encoder.sequences(text, whole=windows or self.windows))
+        return Encoded(*self.encoder.sequences(inputs[0], whole=windows or self.windows))
 
     def vectors(
         self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None
@@ -82,15 +88,19 @@ class Embedder(Loaded):
         items = [encoded[number] for number in filled] or [
             self.encode([""])
         ]  # With no text, the width is still needed.
-        found = over_windows(items, run_encoded(self.model, items, partial(pooled, modules=modules)), modules)
+        found = over_windows(
+            items, run_encoded(self.model, items, partial(pooled, encoder=self.encoder, modules=modules)), modules
+        )
         vectors = torch.zeros(len(encoded), found.shape[1])
         vectors[filled] = found[: len(filled)]
         is_scaled = self.normalize if normalize is None else normalize
         return (functional.normalize(vectors) if is_scaled else vectors).numpy()
 
 
-def pooled(model: PreTrainedModel, batch: Batch, modules: SentenceModules) -> Tensor:
-    states = model(**batch, _read="first" if modules.poolings == ["cls"] else None).last_hidden_state
+def pooled(model: PreTrainedModel, batch: Batch, encoder: TextEncoder, modules: SentenceModules) -> Tensor:
+    states = model(
+        **encoder.with_token_types(batch), _read="first" if modules.poolings == ["cls"] else None
+    ).last_hidden_state
     return modules.vectors(states.float(), batch["attention_mask"])
 
 

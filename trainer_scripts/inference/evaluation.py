@@ -1,18 +1,23 @@
 """Scoring a task's model on labelled examples."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokenization.tables.columns import listed
+
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
+from ..tasks.confidence import interval
 from ..tasks.metrics import Scores
 from ..tasks.task import Encoded, Example, Task
 from .batching import batch_tokens, in_chunks, run_encoded
 
 Outputs = list[list[Tensor]]
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
+SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Evaluation(Result):
     examples: int
     truncated: int
     scores: dict[str, float] = field(metadata=FLAT)
+    accuracy_interval: list[float] | None = None  # At 95%.
     classes: dict[str, dict[str, float]] | None = field(default=None, repr=False)
     confusion: list[list[int]] | None = field(default=None, repr=False)
     automation: list[dict[str, Any]] | None = field(default=None, repr=False)
@@ -34,7 +40,35 @@ class Evaluation(Result):
         return cls(**{name: value for name, value in printed.items() if name in names}, scores=scores)
 
     def figures(self) -> dict[str, Any]:
-        return {name: rounded(x) for name, x in self.as_json().items() if not isinstance(x, list | dict)}
+        figures = {name: rounded(x) for name, x in self.as_json().items() if not isinstance(x, list | dict)}
+        if self.accuracy_interval:
+            figures["accuracy_interval"] = "{} to {}".format(*self.accuracy_interval)
+        return figures
+
+    def doubts(self) -> list[str]:
+        """What the scores do not show."""
+        if not (unscored := [name for name, scores in (self.classes or {}).items() if not scores["examples"]]):
+            return []
+        return [f"no scored row has {listed(unscored)}, so the scores say nothing of {len(unscored):,} label(s)."]
+
+    def beats_baseline(self) -> bool:
+        """Whether the lead over the best baseline is more than chance would give."""
+        scores, rows = self.scores, self.examples
+        if "rmse" in scores:
+            return (
+                scores["rmse"] < scores["baseline_rmse"] and scores["pearson"] * math.sqrt(rows - 1) > SURE_DEVIATIONS
+            )
+        if "lookup_baseline" in scores:
+            cases = int(sum(counts["examples"] for counts in (self.classes or {}).values()))  # Entities, or words.
+            return (
+                interval(scores["f1" if "recall" in scores else "accuracy"], cases or 1)[0] > scores["lookup_baseline"]
+            )
+        share = scores["accuracy" if "accuracy" in scores else "f1"]
+        if (self.accuracy_interval or interval(share, rows))[0] > scores["majority_baseline"]:
+            return True
+        # Where one class is nearly all, a useful model gains little accuracy.
+        is_skewed = share > scores["majority_baseline"] > 0.8
+        return is_skewed and scores.get("matthews", 0) * math.sqrt(rows) > 2 * SURE_DEVIATIONS
 
     def tables(self) -> list[str]:
         tables: list[list[list[Any]]] = []
@@ -46,12 +80,17 @@ class Evaluation(Result):
             rows = ([name, *counts] for name, counts in zip(classes, self.confusion, strict=True))
             tables.append([["true \\ predicted", *(name[:12] for name in classes)], *rows])
         if self.automation:
-            rows = ([f"{x['accuracy']:.0%}", f"{x['share']:.1%}", x["threshold"] or "none"] for x in self.automation)
-            tables.append([["for an accuracy of", "accept this share of rows", "from this probability"], *rows])
+            header = ["for an accuracy of (95% sure)", "accept this share of rows", "from this probability"]
+            tables.append([header, *map(_level_row, self.automation)])
         return list(map(aligned, tables))
 
     def __str__(self) -> str:
         return "\n\n".join([list_fields(self.figures()), *self.tables()])
+
+
+def _level_row(level: dict[str, Any]) -> list[str]:
+    threshold = "too few right rows" if level["threshold"] is None else str(level["threshold"])
+    return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
 def run_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> tuple[list[Encoded], Outputs]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,12 +12,14 @@ from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import load_model
-from ..hardware import choose_device
+from ..hardware import choose_device, warn_of_missing_kernels
 from ..isolation import quiet
 from ..settings import Place, place, setting
 from ..tasks.encoding import TextEncoder
 
 log = logging.getLogger(__name__)
+
+MOST_NAMED = 10
 
 
 class Loaded:
@@ -49,6 +52,7 @@ class Loaded:
 
     @functools.cached_property
     def model(self) -> PreTrainedModel:
+        warn_of_missing_kernels(self.device)
         with quiet():
             options = {"add_pooling_layer": False} if self.head == "Model" else {}
             model = load_model(self.name, self.head, dtype=DTYPES[self.precision], padding_free=True, **options)
@@ -65,12 +69,21 @@ def _loaded_again(kind: type[Loaded], name: str, options: dict[str, Any], _versi
     return kind.from_pretrained(name, **options)
 
 
+def marked(flags: Iterable[bool]) -> list[int]:
+    """The positions of those that are true."""
+    return [position for position, flag in enumerate(flags) if flag]
+
+
 def warn_of_blanks(inputs: list[Any]) -> None:
-    if blank := [position for position, texts in enumerate(inputs) if texts is None]:
+    if blank := marked(texts is None for texts in inputs):
         log.warning(f"{len(blank):,} row(s) have no text, the first at position {blank[0]}. They keep their place.")
 
 
-def warn_of_truncation(truncated: int, total: int, encoder: TextEncoder, windows_would_help: bool) -> None:
-    if truncated:
+def warn_of_truncation(positions: Sequence[int], total: int, encoder: TextEncoder, windows_would_help: bool) -> None:
+    if positions:
         remedy = " Give `windows` to read them whole." if windows_would_help else ""
-        log.warning(f"{truncated:,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens.{remedy}")
+        which = ", ".join(map(str, positions[:MOST_NAMED])) + (" and more" if len(positions) > MOST_NAMED else "")
+        log.warning(
+            f"{len(positions):,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens, at position(s) "
+            f"{which}.{remedy}"
+        )

@@ -1,5 +1,6 @@
 """A fine-tuned model's predictions and scores."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,10 @@ from ..tasks.reader import FromTable
 from ..tasks.registry import load_task
 from ..tasks.task import Prediction, Task
 from .batching import CHUNK_ROWS, in_chunks, run_encoded
-from .evaluation import Evaluation, score_examples
-from .loaded import Loaded, warn_of_blanks, warn_of_truncation
+from .evaluation import Evaluation, run_examples, scores_of
+from .loaded import Loaded, marked, warn_of_blanks, warn_of_truncation
+
+log = logging.getLogger(__name__)
 
 
 class Predictor(Loaded):
@@ -47,7 +50,9 @@ class Predictor(Loaded):
         warn_of_blanks(inputs := task.all_inputs(rows, flags, encoding))
         chunks = in_chunks(inputs, CHUNK_ROWS, "Predicting")
         found = [prediction for chunk in chunks for prediction in self.predict_inputs(task, chunk, probabilities)]
-        warn_of_truncation(sum(x.truncated for x in found if x), len(found), task.encoder, task.could_take_windows)
+        warn_of_truncation(
+            marked(bool(x and x.truncated) for x in found), len(found), task.encoder, task.could_take_windows
+        )
         return FromTable(found, inputs.assumed)
 
     def evaluate(
@@ -65,9 +70,13 @@ class Predictor(Loaded):
         """Score labelled rows. `labels` names the classes that a file's numbers 0, 1 and so on stand for."""
         task = self.task.with_windows(windows).told(setting("labels", labels))
         _, examples = task.read(located(rows, "rows"), gathered(Columns, locals()), encoding)
-        scores = score_examples(self.model, task, examples)
-        warn_of_truncation(scores["truncated"], len(examples), task.encoder, task.could_take_windows)
-        return Evaluation.of_json({"task": task.name, **scores, "assumed": examples.assumed})
+        encoded, outputs = run_examples(self.model, task, examples)
+        warn_of_truncation(marked(x.truncated for x in encoded), len(examples), task.encoder, task.could_take_windows)
+        scores = scores_of(task, examples, encoded, outputs)
+        evaluation = Evaluation.of_json({"task": task.name, **scores, "assumed": examples.assumed})
+        for doubt in evaluation.doubts():
+            log.warning(doubt)
+        return evaluation
 
     def predict_inputs(self, task: Task, inputs: Sequence[Any], probabilities: bool) -> list[Prediction | None]:
         texts = [texts for texts in inputs if texts is not None]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenization.corpus.sources import corpus_arguments
+from tokenization.errors import InputError
 from tokenization.tables.in_memory import Rows
 
 from ..runs.options import Execution, check_fields
@@ -44,7 +45,9 @@ def pretrain(
     """
     given = dict(locals())
     check_fields(arguments, given)
+    if save_every is not None and "save_steps" in arguments:
+        raise InputError("Give only one of `save_every` and `save_steps`.")
     arguments |= {"save_steps": setting("save_every", save_every)} if save_every is not None else {}
-    execution = Execution.of(out, device, precision, None if dry_run else push_to_hub, arguments)
+    execution = Execution.of(out, device, precision, push_to_hub, arguments)
     run = PretrainingRun(corpus_arguments(corpus), gathered(PretrainSettings, given), execution)
     return run.estimate() if dry_run else run.carry_out()

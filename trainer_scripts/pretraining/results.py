@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..results import FLAT, Result
+from ..results import FLAT, UNPRINTED, Result
+from .progress import STALL_GAP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,24 @@ class Pretrained(Result):
     loss_curve: str
     out: str
     hub: str | None = None
+    # How the corpus was read. The command says this while it prepares the text.
+    assumed: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
+    skipped: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
+
+    def doubts(self) -> list[str]:
+        """Why the model should not be relied on."""
+        found, before = [], self.masked_loss_before
+        if self.masked_loss > self.unigram_loss - STALL_GAP:
+            found.append(
+                f"the model has learned little or nothing from context: masked_loss is {self.masked_loss:.2f}, and "
+                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more `minutes` or more text."
+            )
+        if before is not None and self.masked_loss >= before:
+            found.append(
+                f"the model is no better than it began: masked_loss went from {before:.3f} to {self.masked_loss:.3f}. "
+                "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
+            )
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)

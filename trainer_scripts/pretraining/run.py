@@ -15,9 +15,10 @@ from tokenization.folders import move_into_place, new_staging, vacate
 from tokenization.tables.rows import Table
 
 from ..checkpoints.card import CURVE_FILE
+from ..checkpoints.provenance import mark_as_pretrained
 from ..checkpoints.saving import save_model
 from ..results import list_fields
-from ..runs.options import Execution
+from ..runs.options import Execution, check_keeps_last_step
 from ..runs.record import RunRecord, read_run_record
 from ..runs.run import Run
 from ..runs.trainer import History
@@ -38,6 +39,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def __init__(self, corpus: list[str | Table], settings: PretrainSettings, execution: Execution) -> None:
         super().__init__(execution)
+        check_keeps_last_step(self.fields)
         self.corpus, self.settings = corpus, settings
         first = corpus[0] if len(corpus) == 1 else None
         self.is_prepared = isinstance(first, str) and is_prepared(Path(first))
@@ -79,14 +81,18 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "tokens_per_second": round(last["tokens_per_second"]),
         }
         described = {**self._describe(last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
+        mark_as_pretrained(training.model.config, record.version)
         save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
         write_pretraining_card(
             staging, self.folder.path, record.plan, described, training.data.report, results, history
         )
-        return results
+        return results | {name: training.data.report[name] for name in ("assumed", "skipped")}
 
     def result(self, record: Record, results: dict[str, Any]) -> Pretrained:
-        return Pretrained(**results, loss_curve=str(self.folder.path / CURVE_FILE), out=str(self.folder.path))
+        result = Pretrained(**results, loss_curve=str(self.folder.path / CURVE_FILE), out=str(self.folder.path))
+        for doubt in result.doubts():
+            log.warning(doubt)
+        return result
 
     def _plan_and_prepare(self) -> Record:
         settings, folder = self.settings, self.folder

@@ -42,6 +42,7 @@ class RunFolder:
     def new_model(self) -> Iterator[Path]:
         """Yield a staging folder whose files become the finished model."""
         yield (staging := folders.new_staging(self.scratch))
+        folders.withdraw(self.path, self.model_listing, MODEL_MARKER)
         folders.list_contents(staging, self.model_listing, "model")
         folders.publish(staging, self.path, MODEL_MARKER)
 

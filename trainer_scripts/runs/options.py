@@ -21,6 +21,7 @@ from ..settings import Place, place
 _FIXED_ORDER = "the order of the data follows from `seed` alone"
 _RESUMING = "it would break resuming"
 _OWN_UPLOAD = "use `push_to_hub` REPO"
+_OWN_SCORING = "every run trains, and then scores its held-out rows in its own way"
 _SHARDING = "checkpoints are written whole by one process; use plain data parallelism"
 REFUSED = {
     "output_dir": "use `out`",
@@ -30,11 +31,19 @@ REFUSED = {
     **dict.fromkeys(["push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], _OWN_UPLOAD),
     **dict.fromkeys(["fsdp", "deepspeed", "parallelism_config"], _SHARDING),
     "auto_find_batch_size": "the micro-batch is worked out, and `per_device_train_batch_size` lowers it",
-    "load_best_model_at_end": "finetune always keeps the best epoch, and the others the last step",
+    "load_best_model_at_end": "the last step is kept, unless finetune is given `metric_for_best_model`",
     "greater_is_better": "which way a score is better is known",
     "remove_unused_columns": "the data has no unused columns",
+    **dict.fromkeys(["bf16_full_eval", "fp16_full_eval", "prediction_loss_only", "include_for_metrics"], _OWN_SCORING),
+    **dict.fromkeys(["eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"], _OWN_SCORING),
+    **dict.fromkeys(["batch_eval_metrics", "label_names", "do_train", "do_eval", "do_predict"], _OWN_SCORING),
+    **dict.fromkeys(["length_column_name", "dataloader_drop_last"], _FIXED_ORDER),
+    "logging_nan_inf_filter": "a run stops at the first NaN",
+    "fsdp_config": _SHARDING,
+    "use_liger_kernel": "this model has its own kernels",
     "average_tokens_across_devices": "the loss is always the mean over the whole step",
 }
+LAUNCHER_PRECISION = "ACCELERATE_MIXED_PRECISION"
 MEANT = {"lr": "learning_rate", "train_dataset": "train", "eval_dataset": "eval"}
 
 # These change how a run is carried out or watched, but not what it computes. They may differ on resuming.
@@ -63,11 +72,42 @@ class Execution:
             )
         if precision not in (None, "fp32", "bf16"):
             raise InputError(f"`precision` is {precision!r}. Training takes fp32 or bf16.")
-        bf16 = precision == "bf16" if precision else has_bf16(chosen) and not given.get("fp16")
+        if not push_to_hub and (unused := [name for name in given if name.startswith("hub_")]):
+            raise InputError(f"`{unused[0]}` is for `push_to_hub`. Add that, or leave it out.")
+        if given.get("use_cpu") and device not in (None, "cpu"):
+            raise InputError(f"`use_cpu` contradicts `device` {device}. Give only one.")
+        given = given | _precision_fields(precision, given)
+        bf16 = has_bf16(chosen) and not given.get("fp16")
         hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu", "bf16": bf16}
         if chosen.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             hardware["ddp_backend"] = "gloo"
         return cls(Path(place("out", out)), device, push_to_hub, hardware | given)
+
+
+def _precision_fields(precision: str | None, given: dict[str, Any]) -> dict[str, bool]:
+    """It can be set in three ways, which have to agree. Accelerate's variable would win over the others unseen."""
+    launched = os.environ.get(LAUNCHER_PRECISION, "no")
+    ways = {f"`precision` {precision}": precision, f"{LAUNCHER_PRECISION}={launched}": launched != "no" and launched}
+    ways |= {f"`{name}`": name for name in ("bf16", "fp16") if given.get(name)}
+    if given.get("bf16") is False and not given.get("fp16"):
+        ways["`bf16` false"] = "fp32"
+    asked = {way: name for way, name in ways.items() if name}
+    if len(names := set(asked.values())) > 1:
+        raise InputError(f"{' and '.join(asked)} ask for different precisions. Keep one of them.")
+    return {"bf16": "bf16" in names, "fp16": "fp16" in names} if names else {}
+
+
+def check_scores_in_own_batches(given: dict[str, Any]) -> None:
+    if "per_device_eval_batch_size" in given:
+        raise InputError(
+            "`per_device_eval_batch_size` has no meaning here, as scoring fills batches by tokens. Leave it out."
+        )
+
+
+def check_keeps_last_step(given: dict[str, Any]) -> None:
+    if "metric_for_best_model" in given or given.get("save_strategy") == "best":
+        setting = "`metric_for_best_model`" if "metric_for_best_model" in given else "`save_strategy` best"
+        raise InputError(f"{setting} has no meaning here, as the last step is kept. Leave it out.")
 
 
 def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
@@ -79,6 +119,8 @@ def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
             similar = difflib.get_close_matches(MEANT.get(name, name), [*known, *own_names], 1, 0.8)
             guess = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
             raise InputError(f"`{name}` is neither a setting of ours nor a field of TrainingArguments. {guess}")
+        if name == "lr_scheduler_type" and getattr(value, "value", value) in ("reduce_lr_on_plateau", "greedy"):
+            raise InputError(f"`{name}` {value} would let the held-out scores steer the run. Choose another schedule.")
         is_number = isinstance(value, int | float)
         is_count = name.startswith(("per_device_", "gradient_accumulation", "max_steps", "num_train_epochs"))
         if is_count and not (is_number and value > 0):

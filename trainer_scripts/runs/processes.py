@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, first_line
 
 T = TypeVar("T")
 
@@ -22,7 +22,13 @@ class Processes:
         joined = distributed.is_available() and distributed.is_initialized()
         self.rank, self.count = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
         # A group of its own on the CPU, so that agreeing on a flag never makes a GPU wait.
-        self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
+        try:
+            self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
+        except RuntimeError as error:
+            raise InputError(
+                f"The processes cannot reach each other ({first_line(error)}). Set GLOO_SOCKET_IFNAME to the network "
+                "interface that the machines share."
+            ) from None
 
     @property
     def is_first(self) -> bool:

@@ -6,9 +6,9 @@ from typing import Any, Generic, Protocol, TypeVar
 from tokenization.errors import InputError
 from tokenization.folders import read_record, write_record
 
+from ..checkpoints.provenance import FORMAT_VERSION
 from .folder import RunFolder
 
-FORMAT_VERSION = 3
 CONTENT_DIFFERS = {
     "corpus": "the corpus has other content",
     "tokenizer": "the tokenizer is another",

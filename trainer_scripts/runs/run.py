@@ -12,13 +12,15 @@ import torch
 
 from tokenization.errors import InputError
 
+from ..checkpoints.provenance import FORMAT_VERSION
 from ..checkpoints.upload import UploadFailed, check_can_upload, upload
+from ..hardware import warn_of_missing_kernels
 from ..isolation import own_random_numbers, quiet
 from ..results import Result, list_fields
 from .folder import RunFolder
 from .options import Execution, check_one_device, training_arguments
 from .processes import Processes
-from .record import FORMAT_VERSION, P, RunRecord, read_run_record
+from .record import P, RunRecord, read_run_record
 from .trainer import History
 
 log = logging.getLogger(__name__)
@@ -92,6 +94,7 @@ class Run(ABC, Generic[P, R]):
         return replace(earlier, version=self.version()) if earlier and is_resumed else None
 
     def begin(self, record: RunRecord[P], checkpoint: Path | None, description: dict[str, Any]) -> None:
+        warn_of_missing_kernels(self.hardware.device)
         self.processes.on_first(lambda: record.write(self.folder))
         log.info(f"Resuming from {checkpoint}." if checkpoint else list_fields(description))
 

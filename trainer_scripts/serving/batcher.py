@@ -1,110 +1,121 @@
 """One thread does all the model's work, and runs whatever is waiting as one batch."""
 
+import heapq
+import itertools
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
-from torch import Tensor
+# From sequences of tokens to an output for each. Requests with equal runners share a batch.
+Runner = Callable[[list[Any]], Sequence[Any]]
 
-from ..tasks.task import Encoded
-
-Runner = Callable[[list[list[int]]], list[Tensor]]
-
-
-@dataclass(frozen=True)
-class Work:
-    answer: Callable[[list[list[Tensor]]], Any]  # From the outputs for each encoded input.
-    encoded: Sequence[Encoded] = ()
-    run: Runner | None = None  # Works with equal runners share a batch.
+# A request that arrives waits for the running batch, so a batch is sized to take about this long.
+BATCH_SECONDS = 0.4
+FIRST_BUDGET = 256
 
 
 @dataclass
 class _Job:
-    plan: Callable[[], Work]
-    future: Future[Any] = field(default_factory=Future)
-    work: Work | None = None
-    waiting: list[list[int]] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    expected: int = 0
+    sequences: Sequence[Sized]
+    run: Runner
+    future: Future[list[Any]] = field(default_factory=Future)
+    taken: int = 0
+    outputs: list[Any] = field(default_factory=list)
 
-    def attempt(self, step: Callable[["_Job"], None]) -> None:
-        """Whatever goes wrong, it is this job's alone."""
-        with suppress(InvalidStateError):  # Its client has gone.
-            try:
-                if not self.future.done():
-                    step(self)
-            except Exception as error:
-                self.future.set_exception(error)
+    def receive(self, output: Any) -> None:
+        """An output, or the error that took its place."""
+        self.outputs.append(output)
+        with suppress(InvalidStateError):  # Its client has gone, or it has failed already.
+            if isinstance(output, Exception):
+                self.future.set_exception(output)
+            elif len(self.outputs) == len(self.sequences):
+                self.future.set_result(self.outputs)
 
-    def begin(self) -> None:
-        self.work = self.plan()
-        self.waiting = [ids for item in self.work.encoded for ids in item.sequences][::-1]
-        self.expected = len(self.waiting)
-        self.end_if_whole()
 
-    def end_if_whole(self) -> None:
-        if self.work and len(self.outputs) == self.expected:
-            rows = iter(self.outputs)
-            self.future.set_result(self.work.answer([[next(rows) for _ in x.sequences] for x in self.work.encoded]))
+Batches = dict[Runner, list[tuple[_Job, Sized]]]
 
 
 class Batcher:
-    """Requests take turns, a sequence each, so that a long one holds up no other for more than a batch."""
+    """Requests share the model's tokens equally (fair queueing), so a short one passes all long ones that wait."""
 
-    def __init__(self, budget: int) -> None:
-        self.budget, self._jobs = budget, SimpleQueue[_Job | None]()
-        self.on_batch: Callable[[list[list[int]]], None] = lambda sequences: None
+    def __init__(self, most_tokens: int) -> None:
+        self.most_tokens, self.budget = most_tokens, min(FIRST_BUDGET, most_tokens)
+        self.is_failing = False  # Whether nothing in the last batch could be run.
+        self.on_batch: Callable[[list[Sized]], None] = lambda sequences: None
+        # Each job waits under the share of tokens at which its next sequence would be done.
+        self._waiting: list[tuple[float, int, _Job]] = []
+        self._share, self._order = 0.0, itertools.count()
+        self._recent_tokens, self._recent_seconds = 0.0, 0.0
+        self._changed, self._is_closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._work, name="model", daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:
-        return self._jobs.qsize()
+        return len(self._waiting)
 
-    def submit(self, plan: Callable[[], Work]) -> Future[Any]:
+    def submit(self, sequences: Sequence[Sized], run: Runner) -> Future[list[Any]]:
         """Cancelling the future drops what has not run yet."""
-        self._jobs.put(job := _Job(plan))
+        with self._changed:
+            self._queue(job := _Job(sequences, run), self._share)
+            self._changed.notify()
         return job.future
 
+    def call(self, function: Callable[[], object]) -> None:
+        """Run something on the model's thread, and wait for it."""
+        self.submit([()], lambda _: [function()]).result()
+
     def close(self) -> None:
-        self._jobs.put(None)
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
         self._thread.join()
 
+    def _queue(self, job: _Job, share: float) -> None:
+        heapq.heappush(self._waiting, (share + len(job.sequences[job.taken]), next(self._order), job))
+
     def _work(self) -> None:
-        while (batches := self._drain()) is not None:
+        while (batches := self._next_batches()) is not None:
             for run, taken in batches.items():
-                self._run(run, taken)
+                outputs = self._outputs(run, [sequence for _, sequence in taken])
+                self.is_failing = all(isinstance(output, Exception) for output in outputs)
+                for (job, _), output in zip(taken, outputs, strict=True):
+                    job.receive(output)
 
-    def _drain(self) -> dict[Runner, list[tuple[_Job, list[int]]]] | None:
-        """It waits only while it has nothing to run."""
-        batches, tokens = defaultdict[Runner, list[tuple[_Job, list[int]]]](list), 0
-        while tokens < self.budget and not (batches and self._jobs.empty()):
-            if (job := self._jobs.get()) is None:
-                return None
-            if job.work is None:
-                job.attempt(_Job.begin)
-            if job.work and job.work.run and not job.future.done():
-                batches[job.work.run].append((job, ids := job.waiting.pop()))
-                tokens += len(ids)
-                if job.waiting:
-                    self._jobs.put(job)
-        return batches
+    def _next_batches(self) -> Batches | None:
+        """It waits only while it has nothing to run. None once it is closed."""
+        batches: Batches = defaultdict(list)
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            room = self.budget
+            while self._waiting and not self._is_closed:
+                share, _, job = self._waiting[0]
+                if job.future.done():
+                    heapq.heappop(self._waiting)
+                    continue
+                if len(sequence := job.sequences[job.taken]) > room and batches:
+                    break
+                room, self._share = room - len(sequence), self._share + len(sequence) / len(self._waiting)
+                heapq.heappop(self._waiting)
+                batches[job.run].append((job, sequence))
+                job.taken += 1
+                if job.taken < len(job.sequences):
+                    self._queue(job, share)
+            return None if self._is_closed else batches
 
-    def _run(self, run: Runner, taken: list[tuple[_Job, list[int]]]) -> None:
-        self.on_batch(sequences := [ids for _, ids in taken])
+    def _outputs(self, run: Runner, sequences: list[Sized]) -> Sequence[Any]:
+        started = time.perf_counter()
         try:
-            outputs: Sequence[Tensor | None] = run(sequences)
-        except Exception:  # Each runs again by itself, to find whose fault it is.
-            outputs = [None] * len(taken)
-        for (job, ids), output in zip(taken, outputs, strict=True):
-            job.attempt(partial(_receive, run=run, ids=ids, output=output))
-
-
-def _receive(job: _Job, run: Runner, ids: list[int], output: Tensor | None) -> None:
-    job.outputs.append(run([ids])[0] if output is None else output)
-    job.end_if_whole()
+            outputs = run(sequences)
+        except Exception as error:  # Each runs again by itself, to find whose fault it is.
+            return [error] if len(sequences) == 1 else [self._outputs(run, [alone])[0] for alone in sequences]
+        if tokens := sum(map(len, sequences)):
+            self.on_batch(sequences)
+            self._recent_tokens = self._recent_tokens / 2 + tokens
+            self._recent_seconds = self._recent_seconds / 2 + time.perf_counter() - started
+            self.budget = min(int(BATCH_SECONDS * self._recent_tokens / self._recent_seconds), self.most_tokens)
+        return outputs

@@ -10,18 +10,21 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .limits import BODY_SECONDS, LARGEST_BODY, MOST_IN_FLIGHT, Refusal
+from .limits import CLIENT_SECONDS, LARGEST_BODY, LARGEST_OPENAI_BODY, MOST_IN_FLIGHT, Refusal
 
-OPEN_ROUTES = ("/health", "/docs", "/openapi.json")
+OPEN_ROUTES = ("/", "/health", "/ping", "/metrics", "/docs", "/openapi.json")  # For GET.
+OPENAI_ROUTES = ("/v1/", "/embeddings")
 
 
 def as_json(content: Any, status: int = 200) -> Response:
-    return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
+    # Each array is spelt by a call of its own, so other threads get to run between them.
+    text = json.dumps(content, separators=(",", ":"), default=lambda array: array.tolist())
+    return Response(text, status, media_type="application/json")
 
 
 def refused(refusal: Refusal, path: str) -> Response:
     error: dict[str, Any] = {"error": str(refusal), "error_type": refusal.kind}
-    if path.startswith("/v1/"):  # OpenAI's client looks for these under "error", and other clients beside it.
+    if path.startswith(OPENAI_ROUTES):  # OpenAI's client looks for these under "error", and other clients beside it.
         details = {"message": str(refusal), "code": refusal.status, "type": refusal.kind}
         error |= {"error": details, **details}
     return as_json(error, refusal.status)
@@ -33,7 +36,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["type"] == "http" and scope["path"] not in OPEN_ROUTES:
+            if scope["type"] == "http" and (scope["method"] == "POST" or scope["path"] not in OPEN_ROUTES):
                 self._check_key(Headers(scope=scope))
             await (self._admit if scope.get("method") == "POST" else self.app)(scope, receive, send)
         except Refusal as refusal:
@@ -71,15 +74,16 @@ class Guard:
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
     """None if the client has gone."""
     body, declared, has_more = bytearray(), int(Headers(scope=scope).get("content-length", 0)), True
+    largest = LARGEST_OPENAI_BODY if scope["path"].startswith(OPENAI_ROUTES) else LARGEST_BODY
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while has_more and max(declared, len(body)) <= LARGEST_BODY:
+        async with asyncio.timeout(CLIENT_SECONDS):
+            while has_more and max(declared, len(body)) <= largest:
                 if (message := await receive())["type"] == "http.disconnect":
                     return None
                 body += message.get("body", b"")
                 has_more = message.get("more_body", False)
     except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds. Send it again.") from None
-    if max(declared, len(body)) > LARGEST_BODY:
-        raise Refusal(413, f"The body has over {LARGEST_BODY:,} bytes, the limit. Send less at a time.")
+        raise Refusal(408, f"The body did not arrive within {CLIENT_SECONDS} seconds. Send it again.") from None
+    if max(declared, len(body)) > largest:
+        raise Refusal(413, f"The body has over {largest:,} bytes, the limit. Send less at a time.")
     return bytes(body)

@@ -1,9 +1,12 @@
 """What a request may ask, and how it is refused."""
 
-LARGEST_BODY, MOST_INPUTS, MOST_IN_FLIGHT = 2_000_000, 32, 512
+LARGEST_BODY, LARGEST_OPENAI_BODY = 2_000_000, 8_000_000  # LangChain sends a thousand passages at once.
+MOST_INPUTS, MOST_IN_FLIGHT = 2048, 512  # OpenAI's, and Text Embeddings Inference's.
 MOST_WHOLE_CHARACTERS = 200_000  # In a request whose texts are read to their end.
-MOST_CANDIDATES, LONGEST_TARGET = 100, 64
-BODY_SECONDS = 30
+MOST_CANDIDATES, LONGEST_TARGET, MOST_MASKED_PIECES = 100, 64, 256
+# For a client to send its headers, to send its body, and to take its answer.
+CLIENT_SECONDS = 30
+SHUTDOWN_SECONDS = 15
 
 # Text Embeddings Inference's, where it has one. Any other is a failed validation.
 ERROR_TYPES = {400: "Empty", 401: "Unauthorized", 424: "Backend", 429: "Overloaded"}
@@ -15,11 +18,11 @@ class Refusal(Exception):
         self.status, self.kind = status, kind or ERROR_TYPES.get(status, "Validation")
 
 
-def check_count(count: int, what: str = "inputs") -> None:
+def check_count(count: int, most: int, what: str = "inputs") -> None:
     if not count:
         raise Refusal(400, f"There are no {what}. Send at least one.")
-    if count > MOST_INPUTS:
-        raise Refusal(413, f"There are {count:,} {what}, and a request takes {MOST_INPUTS}. Send several requests.")
+    if count > most:
+        raise Refusal(413, f"There are {count:,} {what}, and a request takes {most:,}. Send several requests.")
 
 
 def check_characters(count: int) -> None:

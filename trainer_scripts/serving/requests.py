@@ -1,18 +1,53 @@
 """The bodies that Text Embeddings Inference's, the Hub's and OpenAI's clients send."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from tokenization.tables.json_rows import without_half_pairs
 
-from .limits import LONGEST_TARGET
+from .limits import LONGEST_TARGET, Refusal
 
 Text = Annotated[str, AfterValidator(without_half_pairs)]
 # One fault is enough: a body could hold a million.
 Texts = Annotated[list[Text], Field(fail_fast=True)]
 Ids = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
 Sequence = Annotated[Texts, Field(min_length=1, max_length=2)]
+
+
+def _refuse_prompt(name: str | None) -> None:
+    if name is not None:
+        raise Refusal(422, "prompt_name is not applied here. Put the prompt itself before each text.")
+
+
+def _refuse_ids(inputs: Any) -> Any:
+    if isinstance(inputs, list) and inputs and isinstance(inputs[0], int | list):
+        raise Refusal(
+            422,
+            "input holds token ids, which would be those of OpenAI's tokenizer. Send texts: in LangChain, give "
+            "OpenAIEmbeddings check_embedding_ctx_length=False.",
+        )
+    return inputs
+
+
+NoPrompt = Annotated[str | None, AfterValidator(_refuse_prompt)]
+
+
+def parsed(kind: type["Body"], content: bytes, path: str) -> "Body":
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise Refusal(400, "The body is no JSON object. Send one.", "Validation")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
+        field = ".".join(map(str, fault["loc"][: 2 if fault["loc"][0] == "parameters" else 1]))
+        shapes = " A pair is [text, text], and a batch [[text], [text, text]]." if path == "/predict" else ""
+        raise Refusal(422, f"{field[:80]}: {fault['msg']}.{shapes} See /docs.") from None
 
 
 def listed(inputs: Any) -> list[Any]:
@@ -26,8 +61,12 @@ class Body(BaseModel):
 
 
 class Truncating(Body):
-    truncate: bool | None = None
-    truncation_direction: Literal["Right", "right"] = "Right"
+    truncate: bool | None = Field(default=None, description="If false, a text that is too long is refused.")
+    truncation_direction: Literal["Right", "right", "Left", "left"] | None = None
+
+    @property
+    def may_truncate(self) -> bool:
+        return self.truncate is not False
 
 
 class Predict(Truncating):
@@ -59,7 +98,7 @@ class Rerank(Truncating):
 class Embedding(Truncating):
     normalize: bool = True
     dimensions: int | None = Field(default=None, ge=1)
-    prompt_name: None = None
+    prompt_name: NoPrompt = None
 
 
 class Embed(Embedding):
@@ -71,7 +110,7 @@ class Embed(Embedding):
 
 
 class OpenAIEmbed(Embedding):
-    input: Text | Texts = Field(description="Texts. Token ids would be those of OpenAI's tokenizer.")
+    input: Annotated[Text | Texts, BeforeValidator(_refuse_ids)]
     encoding_format: Literal["float", "base64"] | None = None
 
     @property
@@ -82,6 +121,7 @@ class OpenAIEmbed(Embedding):
 class Tokenize(Body):
     inputs: Text | Texts
     add_special_tokens: bool = True
+    prompt_name: NoPrompt = None
 
 
 class Parameters(BaseModel):
@@ -89,7 +129,7 @@ class Parameters(BaseModel):
 
     top_k: int | None = Field(default=None, ge=1)
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
-    aggregation_strategy: Literal["simple", "first", "average", "max"] | None = None
+    aggregation_strategy: str | None = None
     ignore_labels: Texts = []
     handle_impossible_answer: bool | None = None
     targets: Annotated[list[Annotated[Text, Field(max_length=LONGEST_TARGET)]], Field(fail_fast=True)] = []
@@ -100,3 +140,16 @@ class Infer(Embedding):
     inputs: Text | dict[str, Any] | list[Any]
     parameters: Parameters | None = None
     encoding_format: Literal["float"] = "float"
+
+    @property
+    def may_truncate(self) -> bool:
+        return super().may_truncate and not (self.parameters and self.parameters.truncation is False)
+
+    def asked(self) -> set[str]:
+        """The names of the options that were sent with a value."""
+        own = self.model_dump(include={"normalize", "dimensions"}, exclude_unset=True, exclude_none=True)
+        return {*own, *(self.parameters or Parameters()).model_dump(exclude_defaults=True)} - {"truncation"}
+
+    def check_asks_only(self, *applied: str) -> None:
+        if others := sorted(self.asked() - set(applied)):
+            raise Refusal(422, f"{others[0]} has no meaning for this model and input. Leave it out.")

@@ -38,7 +38,7 @@ class Loss:
         """Over the lessons, so that a step is the same however it is divided."""
         wanted, (real, asked) = self.teacher.states(lessons), self._masks(lessons)
         batch = as_batch([lesson.ids for lesson in lessons], self.model.config.pad_token_id, self.model.device)
-        got = encoder(**batch).last_hidden_state[real].float()  # [T, D]
+        got = encoder(**self.teacher.encoder.with_token_types(batch)).last_hidden_state[real].float()  # [T, D]
         of_states = ((got - wanted).square() * self.feature_weights).mean(1).sum() / self.tokens
         true, given = (self._outputs(states, real, asked) for states in (wanted, got))
         return of_states + self._of_outputs(true, given) / self.outputs

@@ -9,7 +9,13 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
-from ..runs.options import binding, given_batch_size, sets_batch_size
+from ..runs.options import (
+    binding,
+    check_keeps_last_step,
+    check_scores_in_own_batches,
+    given_batch_size,
+    sets_batch_size,
+)
 from .texts import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
@@ -35,12 +41,15 @@ class ShrinkSettings:
 
     def depth(self, teacher: str, teacher_layers: int, fields: dict[str, Any]) -> int:
         """The student's, once the request has been found to make sense."""
-        layers = self.layers or max(1, teacher_layers // 2)
         budgets = [self.steps, self.minutes, fields.get("max_steps"), fields.get("num_train_epochs")]
+        only_trims = self.trim_vocabulary and not any(budgets)
+        layers = self.layers or (teacher_layers if only_trims else max(1, teacher_layers // 2))
         if sum(map(bool, budgets)) > 1:
             raise InputError("Give only one of `steps`, `minutes`, `max_steps` and `num_train_epochs`.")
-        if "metric_for_best_model" in fields:
-            raise InputError("`metric_for_best_model` has no meaning here, as the last step is kept. Leave it out.")
+        check_keeps_last_step(fields)
+        check_scores_in_own_batches(fields)
+        if fields.get("label_smoothing_factor"):
+            raise InputError("`label_smoothing_factor` has no meaning here, as there are no labels. Leave it out.")
         if layers > teacher_layers:
             raise InputError(f"`layers` is {layers}, and {teacher} has only {teacher_layers}. Give fewer.")
         if layers == teacher_layers and not self.trim_vocabulary:
@@ -48,8 +57,11 @@ class ShrinkSettings:
                 f"{teacher} has {layers} layer(s) already, so nothing would change. Give fewer `layers`, or "
                 "`trim_vocabulary`."
             )
-        if layers == teacher_layers and any(budgets):
-            raise InputError(f"With all {layers} `layers` kept, nothing is trained. Leave out `steps` and `minutes`.")
+        if layers == teacher_layers and (any(budgets) or self.batch_size or binding(fields).keys() - {"fp16"}):
+            raise InputError(
+                f"With all {layers} layers kept, nothing is trained. Leave out the settings for training, or give "
+                "fewer `layers`."
+            )
         return layers
 
 

@@ -9,13 +9,15 @@ import torch
 import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tokenization.errors import InputError
 from tokenization.folders import scratch_beside
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
 
 from ..checkpoints.loading import load_config, weights_digest
-from ..checkpoints.saving import save_model
-from ..checkpoints.sentence_modules import copy_modules, keep_score_activation
+from ..checkpoints.provenance import keep_provenance
+from ..checkpoints.saving import MODEL_MARKER, save_model
+from ..checkpoints.sentence_modules import copy_modules
 from ..results import rounded
 from ..runs.folder import step_of
 from ..runs.options import Execution
@@ -47,11 +49,14 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         self.texts_name = name_of(rows.texts)
 
     def set_up(self) -> Record:
+        if isinstance(self.rows.texts, str | Path) and Path(self.rows.texts, MODEL_MARKER).is_file():
+            raise InputError(f"{self.rows.texts} is a model. Give the `model` first, and then the `texts`.")
         settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
+        self.is_older_run = self.processes.on_first(self.version) < 3
         layers = settings.depth(self.origin, self.config.num_hidden_layers, self.fields)
         self.teacher = teacher = self._subject(self.origin)
         unlabelled, self.scored = rows.read(teacher)
-        self.texts = divided(teacher, unlabelled, self.texts_name)
+        self.texts = divided(teacher, unlabelled, self.texts_name, None if self.is_older_run else self.scored)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
             check_can_trim(self.texts, self.texts_name)
@@ -63,12 +68,10 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         return self.processes.on_first(lambda: self.resumed(request) or request)
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
-        plan, depth = record.plan, self.config.num_hidden_layers
+        plan = record.plan
         self.begin(record, checkpoint, self._describe(plan))
         if plan.steps == 0:
             return []
-        if plan.trim_vocabulary and not self.settings.layers:
-            log.info(f"To trim the vocabulary alone, which needs no training, give `layers` {depth}.")
         self.ready_memory()
         student = ready_to_learn(with_layers(whole_model(self.teacher), plan.kept_layers)).to(self.hardware.device)
         teacher = self._subject(self.origin, "bf16" if self.hardware.bf16 else "fp32")
@@ -112,7 +115,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
     def result(self, record: Record, results: dict[str, Any]) -> Shrunk:
         stored, out = dict(results), str(self.folder.path)
         is_scored, result = stored.pop("eval") == self._eval_digest(), Shrunk.of_stored(stored, out)
-        if self.scored and not is_scored:  # They change no weight, so a finished run may be given others.
+        if not is_scored:  # They change no weight, so a finished run may be given other rows, or none.
             teacher = replace(result.teacher, scores=self._scores(self.teacher))
             student = replace(result.student, scores=self._scores(self._subject(out)))
             result = replace(result, teacher=teacher, student=student)
@@ -122,7 +125,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
 
     def _write(self, model: PreTrainedModel, plan: ShrinkingPlan, staging: Path) -> None:
         tokenizer = load_tokenizer(self.origin)
-        keep_score_activation(self.origin, model.config)
+        keep_provenance(self.origin, model.config)
         with scratch_beside(staging) as scratch:
             if plan.trim_vocabulary:
                 kept = needed_ids(tokenizer, used_ids(self.teacher, tokenizer, self.texts))
@@ -132,7 +135,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         copy_modules(self.origin, staging)
 
     def _subject(self, name: str, precision: str = "fp32") -> Subject:
-        return subject_of(name, self.hardware.device.type, precision)
+        return subject_of(name, self.hardware.device.type, precision, as_of=2 if self.is_older_run else None)
 
     @property
     def _stored_dtype(self) -> torch.dtype:

@@ -17,6 +17,7 @@ def whole_model(subject: Subject) -> PreTrainedModel:
 
 def layers_to_keep(subject: Subject, depth: int, layers: int) -> list[int]:
     """One run of layers is cut out. The last stays, since only its output is in the terms that the head reads.
+    A student of one layer has the first, which alone can read the embeddings.
 
     In trials, a fine-tuned model missed its lower layers most, and an embedder its upper ones.
     """

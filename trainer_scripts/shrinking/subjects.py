@@ -17,9 +17,10 @@ from torch.nn import functional
 from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import Rows, located
+from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.card import fill_mask_example, usage_example
-from ..checkpoints.loading import saved_head
+from ..checkpoints.loading import load_config, saved_head
 from ..checkpoints.sentence_modules import has_modules
 from ..inference.batching import run_encoded
 from ..inference.embedder import Embedder
@@ -27,8 +28,10 @@ from ..inference.evaluation import score_examples
 from ..inference.loaded import Loaded
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
+from ..tasks.encoding import TextEncoder
 from ..tasks.metrics import TASK_SCORES, number_scores, overlap_scores
 from ..tasks.reader import Reader, WholeTexts
+from ..tasks.registry import load_task
 from ..tasks.regress import Regress
 from ..tasks.tag import Words
 from ..tasks.task import Encoded, Example, Prediction
@@ -84,9 +87,9 @@ class Subject(ABC):
 class TaskModel(Subject):
     loaded: Predictor
 
-    def __init__(self, name: str, device: str, precision: str) -> None:
+    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
         self.loaded = Predictor(name, device, precision)
-        self.reader = self.task = self.loaded.task
+        self.reader = self.task = load_task(name, as_of) if as_of else self.loaded.task
         self.kind, self.pipeline_tag = self.task.name, self.task.pipeline_tag
 
     def check_columns(self, columns: Columns) -> None:
@@ -124,11 +127,14 @@ class TaskModel(Subject):
 
 
 class VectorModel(Subject):
-    kind, pipeline_tag, reader = "embed", "feature-extraction", Reader()
+    kind, pipeline_tag = "embed", "feature-extraction"
     loaded: Embedder
 
-    def __init__(self, name: str, device: str, precision: str) -> None:
+    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
         self.loaded = Embedder(name, device, precision)
+        if as_of:
+            self.loaded.encoder = TextEncoder(load_tokenizer(name), load_config(name), self.loaded.modules.text, as_of)
+        self.reader = Reader(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
         return [text for row in rows for text in row]
@@ -167,11 +173,14 @@ class VectorModel(Subject):
 
 
 class LanguageModel(Subject):
-    kind, pipeline_tag, item_name, reader = "fill-mask", "fill-mask", "passages", WholeTexts()
+    kind, pipeline_tag, item_name = "fill-mask", "fill-mask", "passages"
     loaded: MaskedLM
 
-    def __init__(self, name: str, device: str, precision: str) -> None:
+    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
         self.loaded = MaskedLM(name, device, precision)
+        if as_of:
+            self.loaded.encoder = TextEncoder(self.loaded.tokenizer, load_config(name), version=as_of)
+        self.reader = WholeTexts(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
         """Lines are joined into passages, from a sentence to a full window long, so that all lengths are learned."""
@@ -224,11 +233,12 @@ class LanguageModel(Subject):
         return replace(encoded, sequences=sequences)
 
 
-def subject_of(name: str, device: str, precision: str = "fp32") -> Subject:
+def subject_of(name: str, device: str, precision: str, as_of: int | None) -> Subject:
+    """`as_of` is an earlier format version, for a stored run that has to read its texts as it did then."""
     head = saved_head(name)
     if head not in ("Model", "ForMaskedLM"):
-        return TaskModel(name, device, precision)
-    return (VectorModel if head == "Model" or has_modules(name) else LanguageModel)(name, device, precision)
+        return TaskModel(name, device, precision, as_of)
+    return (VectorModel if head == "Model" or has_modules(name) else LanguageModel)(name, device, precision, as_of)
 
 
 def strings_in(inputs: Any) -> Iterator[str]:

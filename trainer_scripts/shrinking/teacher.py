@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..hardware import total_memory
 from ..inference.batching import as_batch, checked
+from ..tasks.encoding import TextEncoder
 from .data import Lesson
 
 MEMORY_SHARE = 0.25
@@ -17,8 +18,8 @@ MEMORY_SHARE = 0.25
 class Teacher:
     """States are kept for the next pass while they fit. All are rounded alike, so that keeping them changes nothing."""
 
-    def __init__(self, frozen: PreTrainedModel, keeps_states: bool) -> None:
-        self.model, self.kept = frozen, dict[int, Tensor]()
+    def __init__(self, frozen: PreTrainedModel, encoder: TextEncoder, keeps_states: bool) -> None:
+        self.model, self.encoder, self.kept = frozen, encoder, dict[int, Tensor]()
         memory = total_memory(torch.device("cpu")) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.room = MEMORY_SHARE * memory * keeps_states
 
@@ -35,5 +36,6 @@ class Teacher:
     @torch.no_grad()
     def _run(self, sequences: list[list[int]]) -> list[Tensor]:
         batch = as_batch(sequences, self.model.config.pad_token_id, self.model.device)
-        states = checked(self.model(**batch).last_hidden_state[batch["attention_mask"] == 1], self.model)
+        states = self.model(**self.encoder.with_token_types(batch)).last_hidden_state
+        states = checked(states[batch["attention_mask"] == 1], self.model)
         return [part.half() for part in states.split(list(map(len, sequences)))]

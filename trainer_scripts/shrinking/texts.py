@@ -1,5 +1,6 @@
 """The unlabelled texts: those that the student learns from, and those that it is compared on."""
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 from tokenization.errors import InputError
 
 from ..inference.batching import CHUNK_ROWS, in_chunks
-from .subjects import Subject
+from ..tasks.task import Example, folded
+from .subjects import Subject, strings_in
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT, MOST_HELD_OUT_TOKENS = 0.05, 500, 16_000
 FEWEST = 10
@@ -32,14 +36,24 @@ class Texts:
         return sum(map(len, self.sequences)) / len(self.sequences)
 
 
-def divided(subject: Subject, rows: list[Any], name: str) -> Texts:
-    """Copies are held out together, and which are depends on the content alone."""
+def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] | None) -> Texts:
+    """Copies are held out together, and which are depends on the content alone. None of the `scored` is learned.
+
+    `scored` is None for a run that began before format version 3, which kept only exact copies together.
+    """
     items, groups = subject.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
     encoded = [[np.array(ids, dtype=np.int32) for ids in subject.encode(item).sequences] for item in each]
-    keys = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
+    digests = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
+    keys = digests if scored is None else list(map(_copy_key, items))
+    barred = set(map(_copy_key, subject.items([example.inputs for example in scored or []])))
     for number, key in enumerate(keys):
-        groups[key].append(number)
+        if key not in barred:
+            groups[key].append(number)
+    if copies := sum(key in barred for key in keys):
+        log.warning(
+            f"{copies:,} of the {len(items):,} {subject.item_name} are in `eval` too, and are not learned from."
+        )
     if len(groups) < FEWEST:
         raise InputError(
             f"{name} gives {len(groups)} different {subject.item_name}, and at least {FEWEST} are needed. "
@@ -50,12 +64,16 @@ def divided(subject: Subject, rows: list[Any], name: str) -> Texts:
         if room > 0:
             held[key] = groups[key][0]
             room -= sum(map(len, encoded[held[key]]))
-    trained = [number for number, key in enumerate(keys) if key not in held]
+    trained = [number for number, key in enumerate(keys) if key in groups and key not in held]
     return Texts(
         rows=rows,
         trained=[items[number] for number in trained],
         held_out=[items[number] for number in held.values()],
         sequences=[ids for number in trained for ids in encoded[number]],
         held_out_sequences=[ids for number in held.values() for ids in encoded[number]],
-        digest=xxhash.xxh3_128_hexdigest(b"".join(keys)),
+        digest=xxhash.xxh3_128_hexdigest(b"".join(digests)),
     )
+
+
+def _copy_key(item: Any) -> bytes:
+    return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, strings_in(item)))).encode())

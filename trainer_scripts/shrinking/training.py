@@ -40,7 +40,7 @@ class Distilling:
         masker = Masker(subject.loaded.tokenizer) if isinstance(subject, LanguageModel) else None
         self.lessons = Lessons(texts.sequences, plan.batch_size, plan.seed, masker)
         repeats = not masker and (plan.steps or MOST_STEPS) > self.lessons.pass_steps
-        teacher = Teacher(subject.loaded.model.base_model, keeps_states=repeats)
+        teacher = Teacher(subject.loaded.model.base_model, subject.reader.encoder, keeps_states=repeats)
         self.loss = Loss(subject, student, teacher, self._sample())
         held_out = _first(texts.held_out_sequences)
         self.held_out = [self.lessons.lesson(ids, -1 - number) for number, ids in enumerate(held_out)]

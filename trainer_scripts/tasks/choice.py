@@ -50,6 +50,7 @@ class Chosen(Prediction):
 class Choice(Task):
     name, head, chosen_by, pipeline_tag, predicts = "choice", "ForMultipleChoice", "accuracy", "multiple-choice", Chosen
     roles, long_texts, gives_probabilities = ("text_pair", "choices"), "cut", True
+    can_smooth_labels = True
     usage = (
         "AutoModelForMultipleChoice, AutoTokenizer",
         """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
@@ -85,8 +86,8 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
             if not isinstance(values, list) or len(values) < 2:
                 raise InputError(f"{row.place}: has no list of two or more choices. Give `choices` their columns.")
         texts = super().inputs(row, columns)
-        choices = [as_text(value, row, columns.choices[0]).strip() for value in values]
-        if not texts or not all(choices):
+        choices = [self.trimmed(as_text(value, row, columns.choices[0])) for value in values]
+        if not texts or not (all(choices) or self.answers_blanks):
             return None
         asked = Asked(" ".join(texts))
         # Of two texts, the shorter is the question.
@@ -161,7 +162,11 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         true, logits = [example.target for example in examples], torch.stack(list(map(self.logits, outputs)))
         accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
-        return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence_scores(logits, true)}
+        confidence = confidence_scores(logits, true, self.first_copies(examples))
+        return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence}
+
+    def texts_of(self, inputs: tuple[str, list[str]]) -> list[str]:
+        return [inputs[0], *inputs[1]]
 
     def spell_inputs(self, inputs: tuple[str, list[str]]) -> str:
         return f"({inputs[0]!a}, {list(inputs[1])!a})"

@@ -15,7 +15,7 @@ from tokenization.errors import InputError
 from tokenization.tables.columns import Columns, listed
 from tokenization.tables.rows import Row, Table
 
-from .confidence import as_choices, confidence_scores
+from .confidence import as_choices, calibration_error, confidence_scores
 from .encoding import TextEncoder
 from .label_sets import Marks, as_matrix, read_label_sets
 from .labels import LabelIds, collect_labels, label_key, says_total, total_row
@@ -137,9 +137,10 @@ class Classify(Task):
         if self.multi_label:
             true = as_matrix([example.target for example in examples])
             scores = label_set_scores(true, (logits > 0).numpy(), self.labels)
-            return scores | {"calibration_error": confidence_scores(*as_choices(logits, true))["calibration_error"]}
+            return scores | {"calibration_error": calibration_error(*as_choices(logits, true))}
         classes = [example.target for example in examples]
-        return class_scores(classes, logits.argmax(1).tolist(), self.labels) | confidence_scores(logits, classes)
+        confidence = confidence_scores(logits, classes, self.first_copies(examples))
+        return class_scores(classes, logits.argmax(1).tolist(), self.labels) | confidence
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return example.target.marked if self.multi_label else [example.target]

@@ -23,6 +23,10 @@ def split_words(text: str) -> list[tuple[int, int]]:
     return [match.span() for match in WORD.finditer(text)]
 
 
+def is_unspaced(word: str) -> bool:
+    return bool(regex.match(UNSPACED, word))
+
+
 def marks_entities(tag_set: Sequence[str]) -> bool:
     """False for tags such as parts of speech, which every word has one of."""
     return any(tag.upper() == "O" for tag in tag_set) or all(map(PREFIXED.fullmatch, tag_set))

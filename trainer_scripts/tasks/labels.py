@@ -71,7 +71,7 @@ def merged_labels(of_head: Sequence[str], of_file: Sequence[str]) -> list[str]:
     """A head's labels in their order, in the file's spelling where it has them, and then the file's new ones."""
     left = {label_key(name): name for name in of_file}
     kept = [
-        left.pop(label_key(name), None) or left.pop(key, name)
+        left.pop(label_key(name) if label_key(name) in left else key, name)
         for name, key in zip(of_head, head_keys(of_head), strict=True)
     ]
     return [*kept, *left.values()]

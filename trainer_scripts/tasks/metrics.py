@@ -1,4 +1,4 @@
-"""Scores, as fractions. All but SQuAD's come from scikit-learn and SciPy."""
+"""Scores, as fractions. Their cost follows the rows, and not the square of the classes."""
 
 import re
 import string
@@ -8,11 +8,17 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import regex
+from numpy.typing import NDArray
+from scipy import sparse, stats
 from sklearn import metrics
+
+from .entities import UNSPACED
 
 Scores = dict[str, Any]
 TASK_SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
+MOST_CONFUSED_CLASSES = 200
+NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]", regex.V1)
 
 
 def majority_share(labels: Sequence[Hashable]) -> float:
@@ -22,23 +28,32 @@ def majority_share(labels: Sequence[Hashable]) -> float:
 
 def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[str]) -> Scores:
     """`f1` is the second class's if there are two, as in GLUE, and otherwise the mean over classes."""
-    classes = list(range(len(names)))
     with warnings.catch_warnings(action="ignore"):  # About a class that does not occur.
         per_class = _per_class(true, predicted, names)
         macro = float(metrics.f1_score(true, predicted, average="macro", zero_division=0))
-        return {
+        scores = {
             "accuracy": float(metrics.accuracy_score(true, predicted)),
             "f1": per_class[names[1]]["f1"] if len(names) == 2 else macro,
-            "matthews": float(metrics.matthews_corrcoef(true, predicted)),
+            "matthews": _matthews(true, predicted, len(names)),
             "majority_baseline": majority_share(true),
             "classes": per_class,
-            "confusion": metrics.confusion_matrix(true, predicted, labels=classes).tolist(),
         }
+        if len(names) <= MOST_CONFUSED_CLASSES:
+            scores["confusion"] = metrics.confusion_matrix(true, predicted, labels=list(range(len(names)))).tolist()
+    return scores
 
 
-def label_set_scores(true: Sequence[Sequence[int]], predicted: Sequence[Sequence[int]], names: Sequence[str]) -> Scores:
-    """For rows of 0 and 1. `accuracy` asks for a row's whole set, and `f1` counts all labels together."""
-    wanted, got = np.array(true), np.array(predicted)
+def _matthews(true: Sequence[int], predicted: Sequence[int], classes: int) -> float:
+    """From the classes' counts (Gorodkin, 2004), since scikit-learn would form the whole confusion matrix."""
+    wanted, given = (np.bincount(side, minlength=classes).astype(float) for side in (true, predicted))
+    rows, right = len(true), np.equal(true, predicted).sum()
+    spread = (rows**2 - wanted @ wanted) * (rows**2 - given @ given)
+    return float((right * rows - wanted @ given) / np.sqrt(spread)) if spread else 0.0
+
+
+def label_set_scores(true: NDArray[np.bool_], predicted: NDArray[np.bool_], names: Sequence[str]) -> Scores:
+    """For [rows, labels]. `accuracy` asks for a row's whole set, and `f1` counts all labels together."""
+    wanted, got = sparse.csr_matrix(true), sparse.csr_matrix(predicted)
     per_class = _per_class(wanted, got, names)
     for name, ((_, wrongly), (missed, found)) in zip(
         names, metrics.multilabel_confusion_matrix(wanted, got).tolist(), strict=True
@@ -47,7 +62,7 @@ def label_set_scores(true: Sequence[Sequence[int]], predicted: Sequence[Sequence
     return {
         "accuracy": float(metrics.accuracy_score(wanted, got)),
         "f1": float(metrics.f1_score(wanted, got, average="micro", zero_division=0)),
-        "majority_baseline": majority_share([row.tobytes() for row in wanted]),
+        "majority_baseline": majority_share([row.tobytes() for row in true]),
         "classes": per_class,
     }
 
@@ -92,4 +107,6 @@ def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]
 
 def _answer_words(answer: str) -> list[str]:
     bare = answer.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
+    if NOT_LATIN.search(bare):  # SQuAD's rule knows only ASCII's punctuation, and words between spaces.
+        bare = regex.sub(rf"{UNSPACED}\p{{M}}*", r" \g<0> ", regex.sub(r"\p{P}", "", bare))
     return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()

@@ -20,7 +20,7 @@ from .encoding import windows
 from .metrics import Scores, answer_scores
 from .qa_files import Answer, read_answers, unnest_squad
 from .reader import whole
-from .task import Encoded, Example, Prediction, Task
+from .task import Encoded, Example, Prediction, Task, folded
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
@@ -86,9 +86,12 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     def inputs(self, row: Row, columns: Columns) -> list[str] | None:
         assert columns.text and columns.text_pair
         # Offsets count from the start of the context as it was given.
-        question, context = text_in(row, columns.text).strip(), Context(whole(text_in(row, columns.text_pair), row))
+        question, context = (
+            self.trimmed(text_in(row, columns.text)),
+            Context(whole(text_in(row, columns.text_pair), row)),
+        )
         context.typed = as_text(cell(row, columns.text_pair), row, columns.text_pair)
-        return [question, context] if question and context else None
+        return [question, context] if (question and context) or self.answers_blanks else None
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label
@@ -109,12 +112,15 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
 
     def encode(self, inputs: list[str]) -> Encoded:
         question, context = self.encoder.opening(inputs[0]), self.encoder.encode(inputs[1])
-        asked, ids = question[: min(LONGEST_QUESTION, (self.encoder.max_length - 4) // 2)], context.ids
-        parts = [seen for seen, _ in windows(len(ids), self.encoder.max_length - 4 - len(asked))]
+        room, (before, between, _) = self.encoder.room(is_pair=True), self.encoder.around_two
+        asked, ids = question[: min(LONGEST_QUESTION, room // 2)], context.ids
+        parts = [seen for seen, _ in windows(len(ids), room - len(asked))]
         return Encoded(
             [self.encoder.joined(asked, ids[seen.start : seen.stop]) for seen in parts],
             truncated=len(asked) < len(question),
-            layout=Windows(len(asked) + 3, [seen.start for seen in parts], np.array(context.offsets).reshape(-1, 2)),
+            layout=Windows(
+                len(before + asked + between), [seen.start for seen in parts], np.array(context.offsets).reshape(-1, 2)
+            ),
         )
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
@@ -132,7 +138,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         return rows
 
     def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
-        output = model(**batch)
+        output = model(**self.encoder.with_token_types(batch))
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
     def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> Extract:
@@ -157,6 +163,9 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"
 
     def group_of(self, example: Example) -> str:
+        return folded(example.inputs[1])
+
+    def exact_group_of(self, example: Example) -> str:
         return ascii(example.inputs[1])
 
 

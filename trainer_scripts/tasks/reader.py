@@ -28,6 +28,8 @@ from tokenization.tables.opening import STANDARD_INPUT, TableReading, open_table
 from tokenization.tables.rows import Row, Table
 from tokenization.tables.sources import path_and_part
 
+from .encoding import TextEncoder
+
 log = logging.getLogger(__name__)
 
 SPLITS = {"train": ["train"], "evaluate": ["validation", "dev", "test"], "predict": ["test", "validation", "dev"]}
@@ -54,16 +56,22 @@ class Remembered:
     choice_labels: list[str] | None = None
     always_answers: bool = False
     windows: bool = False  # From format version 2.
+    tags_characters: bool = False  # Whether its words are characters of a script without spaces. From version 3.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Reader:
     text_names: ClassVar[Names] = TEXT_NAMES
     pair_names: ClassVar[Sequence[tuple[str, str]]] = PAIR_NAMES
     label_names: ClassVar[Names] = LABEL_NAMES
     takes_words: ClassVar[bool] = False  # Then a list is one text, and otherwise a pair.
 
-    remembered: Remembered = field(default_factory=Remembered)
+    encoder: TextEncoder
+    remembered: Remembered = field(default_factory=Remembered, kw_only=True)
+    answers_blanks: bool = field(default=False, kw_only=True)  # Or else a row with a blank text is left without one.
+
+    def trimmed(self, text: str) -> str:
+        return text.strip() if self.encoder.strips else text
 
     def open(
         self, argument: str | Table, flags: Columns, encoding: str | None, purpose: str, split: str | None = None
@@ -153,10 +161,10 @@ class Reader:
 
     def inputs(self, row: Row, columns: Columns) -> Any:
         """None if the row lacks a text."""
-        texts = [text_in(row, name).strip() for name in (columns.text, columns.text_pair) if name]
+        texts = [self.trimmed(text_in(row, name)) for name in (columns.text, columns.text_pair) if name]
         if self.remembered.windows:
             texts = [whole(text, row) for text in texts]
-        return texts if all(texts) else None
+        return texts if all(texts) or self.answers_blanks else None
 
     def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:
         if numbers and cells[1:] and cells == list(map(str, range(len(cells)))):  # As pandas heads unnamed columns.

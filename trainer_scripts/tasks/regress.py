@@ -43,12 +43,16 @@ class Regress(Task):
 
     mean: float = 0.0
     spread: float = 1.0
-    activation: Callable[[Tensor], Tensor] | None = None  # A cross-encoder's.
+    activation: Callable[[Tensor], Tensor] | None = None  # `CrossEncoder`'s, for a model made elsewhere.
+    pipeline_function: str = "none"  # What Transformers' pipeline applies to the logit.
 
     @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
         task = super().of_model(encoder, config, name)
-        return replace(task, activation=score_activation(name, config)) if task.is_foreign else task
+        if not task.is_foreign:
+            return task
+        function = "none" if config.problem_type == "regression" else "sigmoid"
+        return replace(task, activation=score_activation(name, config), pipeline_function=function)
 
     @property
     def predicts(self) -> type[Prediction]:

@@ -1,7 +1,8 @@
 """Tagging words. A word's first token carries its tag, and a long text is covered by windows."""
 
 import itertools
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -15,12 +16,13 @@ from tokenization.tables.columns import TEXT_NAMES, Columns, as_structure, as_te
 from tokenization.tables.opening import TableReading
 from tokenization.tables.rows import Row, Table
 
+from ..checkpoints.card import usage_example
 from ..results import Result
 from .annotations import character_spans, holds_spans, tags_of, was_annotated, word_spans
 from .encoding import windows
-from .entities import Span, entity_spans, marks_entities, split_words
+from .entities import Span, entity_spans, is_unspaced, marks_entities, split_words
 from .labels import LabelIds, collect_labels, label_key, label_text, missing_label
-from .metrics import Scores, class_scores, majority_share, overlap_scores
+from .metrics import Scores, class_scores, overlap_scores
 from .reader import whole
 from .tag_files import WORD_NAMES, open_tagged
 from .task import Encoded, Example, Prediction, Task
@@ -30,6 +32,10 @@ from .task import Encoded, Example, Prediction, Task
 class Words:
     text: str
     spans: list[tuple[int, int]]
+    is_raw: bool = False  # False if the text was given as a list of words.
+
+    def words(self) -> list[str]:
+        return [self.text[start:end] for start, end in self.spans]
 
     @classmethod
     def joined(cls, words: list[str]) -> "Words":
@@ -64,6 +70,7 @@ class Tag(Task):
         ["upos"],
         ["postags", "pos"],
     ]
+    can_smooth_labels = True
     rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
 
     @property
@@ -88,8 +95,8 @@ class Tag(Task):
         if isinstance(listed_words := _as_words(value, row, columns.text), list):
             words = Words.joined([as_text(word, row, columns.text) for word in listed_words])
         else:
-            words = Words(text := whole(as_text(value, row, columns.text), row), split_words(text))
-        return words if words.spans else None
+            words = Words(text := whole(as_text(value, row, columns.text), row), split_words(text), is_raw=True)
+        return words if words.spans or self.answers_blanks else None
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.text and columns.label
@@ -105,7 +112,11 @@ class Tag(Task):
         ids = LabelIds(labels)
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
-        return replace(self, labels=tuple(labels))
+        if self.labels:
+            return self
+        words = [word for example in examples for word in example.inputs.words()]
+        by_character = 2 * sum(map(is_unspaced, words)) > len(words)
+        return replace(self, labels=tuple(labels)).remembering(tags_characters=by_character)
 
     def _tags_of_spans(
         self, examples: list[Example], rows: list[Row], table: Table, column: str
@@ -134,21 +145,31 @@ class Tag(Task):
 
     def encode(self, inputs: Words) -> Encoded:
         """The layout lists, for each window, where the words that it answers for begin."""
-        # With its space, a word gets the tokens that it has in running text.
-        words, encode = (
-            [f" {inputs.text[start:end]}" for start, end in inputs.spans],
-            self.encoder.backend.encode_batch_fast,
-        )
-        pieces = (piece for start in range(0, len(words), 4096) for piece in encode(words[start : start + 4096]))
-        ids, firsts = list[int](), set[int]()
-        for piece in pieces:
-            firsts.add(len(ids))
-            ids += piece.ids or [self.encoder.unknown]
-        parts = list(windows(len(ids), self.encoder.max_length - 2))
+        ids, firsts = self._as_typed(inputs) if self.is_foreign and inputs.is_raw else self._word_by_word(inputs)
+        parts, lead = list(windows(len(ids), self.encoder.room(is_pair=False))), len(self.encoder.around_one[0])
+        owned_words = (firsts[bisect_left(firsts, owned.start) : bisect_left(firsts, owned.stop)] for _, owned in parts)
         return Encoded(
             [self.encoder.joined(ids[seen.start : seen.stop]) for seen, _ in parts],
-            layout=[[1 + token - seen.start for token in owned if token in firsts] for seen, owned in parts],
+            layout=[
+                [lead + token - seen.start for token in own] for (seen, _), own in zip(parts, owned_words, strict=True)
+            ],
         )
+
+    def _word_by_word(self, inputs: Words) -> tuple[list[int], list[int]]:
+        """The ids, and each word's first token. With its space, a word gets the tokens that it has in running text."""
+        words, ids, firsts = [f" {word}" for word in inputs.words()], list[int](), list[int]()
+        for start in range(0, len(words), 4096):
+            for piece in self.encoder.backend.encode_batch_fast(words[start : start + 4096]):
+                firsts.append(len(ids))
+                ids += piece.ids or [self.encoder.unknown]
+        return ids, firsts
+
+    def _as_typed(self, inputs: Words) -> tuple[list[int], list[int]]:
+        """The ids that a pipeline gives the text, and the token in which each word begins."""
+        encoding = self.encoder.encode(inputs.text)
+        ends = [end for _, end in encoding.offsets]
+        firsts = [min(bisect_right(ends, start), len(ends) - 1) for start, _ in inputs.spans]
+        return (encoding.ids, firsts) if ends else self._word_by_word(inputs)
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         tags, rows = iter(example.target), []
@@ -161,20 +182,27 @@ class Tag(Task):
 
     def decode(self, inputs: Words, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
         probabilities, best = _word_logits(encoded, outputs).softmax(1).max(1)
-        tags = [self.labels[number] for number in best.tolist()]
+        # Words that begin in one token have one tag, and count as one word.
+        tokens = [(window, token) for window, firsts in enumerate(encoded.layout) for token in firsts]
+        words = [n for n in range(len(tokens)) if n == 0 or tokens[n] != tokens[n - 1]]
+        ends = [inputs.spans[following - 1][1] for following in [*words[1:], len(tokens)]] if words else []
+        tags, probabilities = [self.labels[number] for number in best[words].tolist()], probabilities[words]
         spans = entity_spans(tags) if marks_entities(self.labels) else [Span(t, n, n + 1) for n, t in enumerate(tags)]
         entities = []
         for kind, first, past in spans:
-            start, end = inputs.spans[first][0], inputs.spans[past - 1][1]
+            start, end = inputs.spans[words[first]][0], ends[past - 1]
             probability = float(probabilities[first:past].mean())
             entities.append(Entity(kind, inputs.text[start:end], start, end, probability))
         return Entities(entities, truncated=False)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
         sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]
+        scores = self._scores(examples, sentences)
+        return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.chosen_by]}
+
+    def _scores(self, examples: list[Example], sentences: list[list[int]]) -> Scores:
         true = [tag for example in examples for tag in example.target]
-        predicted = [tag for sentence in sentences for tag in sentence]
-        by_word = class_scores(true, predicted, self.labels)
+        by_word = class_scores(true, [tag for sentence in sentences for tag in sentence], self.labels)
         if not marks_entities(self.labels):
             return {"words": len(true), **by_word}
         wanted, got = (
@@ -186,12 +214,36 @@ class Tag(Task):
             "words": len(true),
             **overlap_scores(right.total(), given.total(), present.total()),
             "accuracy": by_word["accuracy"],
-            "majority_baseline": majority_share(true),
+            "majority_baseline": by_word["majority_baseline"],
             "classes": {
                 kind: {**overlap_scores(right[kind], given[kind], present[kind]), "examples": present[kind]}
-                for kind in sorted(given | present)
+                for kind in sorted({span.kind for label in self.labels for span in entity_spans([label])})
             },
         }
+
+    def _looked_up(self, examples: list[Example]) -> list[list[int]]:
+        """Each word's commonest tag in the training rows or, where those are not at hand, in the other sentences."""
+        known = _tag_counts(self.trained_on or examples)
+        usual = Counter(tag for example in self.trained_on or examples for tag in example.target).most_common(1)[0][0]
+
+        def commonest(counts: Counter[int]) -> int:
+            return counts.most_common(1)[0][0] if counts else usual
+
+        owns = (_tag_counts([] if self.trained_on else [example]) for example in examples)
+        return [
+            [commonest(known[word] - own[word]) for word in x.inputs.words()]
+            for x, own in zip(examples, owns, strict=True)
+        ]
+
+    def example_code(self, name: str, model_type: str) -> str:
+        if not self.remembered.tags_characters:
+            return super().example_code(name, model_type)
+        code = "# This model tags each character by itself, which Transformers' pipeline cannot do.\n"
+        code += 'print(Predictor.from_pretrained(name).predict(["Your text."]))'
+        return usage_example(name, "roberta", "Predictor", code, library="trainer_scripts")
+
+    def texts_of(self, inputs: Words) -> list[str]:
+        return [inputs.text]
 
     def spell_inputs(self, inputs: Words) -> str:
         return f"Words(text={inputs.text!a}, spans={[(start, end) for start, end in inputs.spans]})"
@@ -218,6 +270,14 @@ def _tags_in(row: Row, words_column: str, column: str, words: int, table: Table)
     if len(tags) != words:
         raise InputError(f"{row.place}: has {words} words but {len(tags)} tags. Give each word one tag.")
     return [label_text(tag, row, column, table) for tag in tags]
+
+
+def _tag_counts(examples: Sequence[Example]) -> defaultdict[str, Counter[int]]:
+    counts = defaultdict[str, Counter[int]](Counter)
+    for example in examples:
+        for word, tag in zip(example.inputs.words(), example.target, strict=True):
+            counts[word][tag] += 1
+    return counts
 
 
 def _word_logits(encoded: Encoded, outputs: list[Tensor]) -> Tensor:

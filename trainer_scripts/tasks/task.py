@@ -1,11 +1,13 @@
 """What a task is: reading, encoding, decoding and metrics, around one head."""
 
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import regex
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -15,15 +17,19 @@ from tokenization.tables.columns import Columns, is_blank, listed
 from tokenization.tables.rows import Row, Table
 
 from ..checkpoints.card import usage_example
-from ..results import UNPRINTED, Result
+from ..checkpoints.provenance import FINETUNING
+from ..results import Result
 from .encoding import TextEncoder
 from .labels import label_key, merged_labels, unnamed_numbers
 from .metrics import Scores
 from .reader import FromTable, Reader, Remembered, log_how_read
 
-# A fine-tuned model's config keeps what `evaluate` and `predict` need under this field.
-CONFIG_FIELD = "finetuning"
-FORMAT_VERSION = 2
+NOT_IN_KEYS = regex.compile(r"[\p{P}\p{Z}\p{Cc}\p{Cf}]+")
+
+
+def folded(text: str) -> str:
+    """Without letter case, spaces and punctuation."""
+    return NOT_IN_KEYS.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 @dataclass
@@ -35,14 +41,19 @@ class Example:
 
 @dataclass
 class Encoded:
-    sequences: list[list[int]]  # One, or a long text's windows, or one for each choice.
+    sequences: list[Any]  # Of ids: one, or a long text's windows, or one for each choice.
     truncated: bool = False
     layout: Any = None  # What the task needs to get from tokens back to the text.
 
 
 @dataclass(frozen=True)
 class Prediction(Result):
-    truncated: bool = field(kw_only=True, repr=False, metadata=UNPRINTED)
+    truncated: bool = field(kw_only=True, repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        """The answer comes first."""
+        printed = super().as_json()
+        return printed | {"truncated": printed.pop("truncated")}
 
 
 @dataclass(frozen=True)
@@ -61,18 +72,17 @@ class Task(Reader, ABC):
     rate_factor: ClassVar[float] = 1.0
     weight_decay: ClassVar[float] = 0.1
 
-    encoder: TextEncoder
     labels: Sequence[str] = ()
     is_foreign: bool = False
     number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
     takes_single_rows: bool = False  # Whether one row for each class is to be expected.
+    trained_on: Sequence[Example] = field(default=(), repr=False)  # While training, for a baseline to learn from.
     keeps_head: bool = False  # Whether training goes on from a head that was trained before.
 
     @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
-        stored = dict(getattr(config, CONFIG_FIELD, None) or {})
-        if stored.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise InputError(f"{name} was fine-tuned by a later release. Upgrade roberta-repro.")
+        stored = dict(getattr(config, FINETUNING, None) or {})
+        stored.pop("format_version", None)
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
         return cls(encoder, labels, is_foreign=not stored, remembered=Remembered(**stored))
 
@@ -162,6 +172,11 @@ class Task(Reader, ABC):
     def could_take_windows(self) -> bool:
         return self.long_texts == "pooled" and not self.remembered.windows
 
+    @property
+    def can_smooth_labels(self) -> bool:
+        """Whether `Trainer`'s label smoothing fits the loss: one class for each row of logits."""
+        return self.has_one_class and not self.remembered.windows
+
     def pooled(self, logits: Tensor) -> Tensor:
         """From a text's windows, [W, labels], to [labels]."""
         return logits.mean(0)
@@ -180,7 +195,7 @@ class Task(Reader, ABC):
 
     def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
         """The logits, with a row for each sequence."""
-        logits: Tensor = model(**batch).logits
+        logits: Tensor = model(**self.encoder.with_token_types(batch)).logits
         return logits
 
     @abstractmethod
@@ -194,14 +209,32 @@ class Task(Reader, ABC):
         return ()
 
     def spell_inputs(self, inputs: Any) -> str:
-        """Stored digests are of these spellings, and choose the held-out rows. They must never change."""
+        """Stored digests are of these spellings. They must never change."""
         return ascii(list(inputs))
 
     def spell_target(self, target: Any) -> str:
         return ascii(target)  # A number, or a list of them.
 
+    def texts_of(self, inputs: Any) -> list[str]:
+        return list(inputs)
+
+    def copy_key(self, example: Example) -> str:
+        """Equal for examples whose texts differ only in order, letter case, spaces or punctuation."""
+        return "\n".join(sorted(map(folded, self.texts_of(example.inputs))))
+
+    def first_copies(self, examples: Sequence[Example]) -> list[int]:
+        """The positions of the examples that copy no earlier one. Only those add to the evidence for a score."""
+        firsts: dict[str, int] = {}
+        for position, example in enumerate(examples):
+            firsts.setdefault(self.copy_key(example), position)
+        return list(firsts.values())
+
     def group_of(self, example: Example) -> str:
         """Examples of one group are held out together."""
+        return self.copy_key(example)
+
+    def exact_group_of(self, example: Example) -> str:
+        """The group in a run that began before format version 3."""
         return self.spell_inputs(example.inputs)
 
     def could_be_label(self, text: str) -> bool:
@@ -224,14 +257,12 @@ class Task(Reader, ABC):
         """First changes to a head that is trained further. `sample_logits` runs it on some training rows."""
 
     def config_fields(self) -> dict[str, Any]:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self.remembered)}
-        if not self.remembered.windows:  # So that earlier releases open it.
-            stored = {name: value for name, value in stored.items() if name != "windows"} | {"format_version": 1}
+        stored = {"format_version": self.encoder.version, **asdict(self.remembered)}
         return {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {name: number for number, name in enumerate(self.labels)},
             "problem_type": None,
-            CONFIG_FIELD: stored,
+            FINETUNING: stored,
         }
 
     def example_code(self, name: str, model_type: str) -> str:

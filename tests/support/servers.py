@@ -1,3 +1,5 @@
+"""Servers on the loopback interface, and a plain client for them."""
+
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -6,17 +8,17 @@ from http.client import HTTPConnection
 from json import dumps, loads
 
 import pytest
-import uvicorn
 
-from trainer_scripts.serving.app import build_app
+from trainer_scripts.serving.app import build_app, service_for
 from trainer_scripts.serving.batcher import Batcher
-from trainer_scripts.serving.service import service_for
+from trainer_scripts.serving.server import build_server
 
 
 @dataclass
 class Running:
     port: int
     batcher: Batcher | None = None
+    service: object = None
 
     @property
     def url(self):
@@ -47,26 +49,21 @@ class Running:
 
 
 @pytest.fixture(scope="session")
-def client_of():
-    return Running
-
-
-@pytest.fixture(scope="session")
 def served(base, tuned):
     """A server on the loopback interface, for a kind of data or a model's folder."""
     running = {}
 
-    def start(kind, key=None):
-        if (kind, key) not in running:
+    def start(kind, key=None, most_inputs=None):
+        if (kind, key, most_inputs) not in running:
             model = base if kind == "base" else tuned(kind)[0] if isinstance(kind, str) else kind
             batcher, listener = stack.enter_context(closing(Batcher(256))), socket.create_server(("127.0.0.1", 0))
-            app = build_app(service_for(str(model), "cpu", None), batcher, key)
-            server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
-            running[kind, key] = Running(listener.getsockname()[1], batcher)
+            app = build_app(service := service_for(str(model), "cpu", None), batcher, key, most_inputs)
+            server = build_server(app)
+            running[kind, key, most_inputs] = Running(listener.getsockname()[1], batcher, service)
             (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
             stack.callback(thread.join, 10)
             stack.callback(setattr, server, "should_exit", True)
-        return running[kind, key]
+        return running[kind, key, most_inputs]
 
     with ExitStack() as stack:
         yield start

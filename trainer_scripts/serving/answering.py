@@ -1,0 +1,86 @@
+"""A request's way from its bytes to its response."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+
+from ..inference.loaded import marked
+from . import requests
+from .batcher import Batcher
+from .guard import as_json
+from .limits import check_count
+from .metrics import Metrics
+from .service import Service, Work
+
+T = TypeVar("T")
+
+ROUTES: dict[str, tuple[str, type[requests.Body]]] = {
+    "/": ("infer", requests.Infer),
+    "/predict": ("predict", requests.Predict),
+    "/rerank": ("rerank", requests.Rerank),
+    "/embed": ("embed", requests.Embed),
+    "/v1/embeddings": ("embed_as_openai", requests.OpenAIEmbed),
+    "/tokenize": ("tokenize", requests.Tokenize),
+}
+# A request within both costs milliseconds to parse, tokenize and spell.
+SHORT_BYTES, SHORT_INPUTS = 16_384, 32
+MOST_LONG_AT_ONCE = 32  # The others wait as bytes, which take far less memory than tokens.
+LONGEST_HEADER = 2000
+
+
+class Answering:
+    """Parsing, tokenizing and spelling the answer have one thread for short requests and another for long ones."""
+
+    def __init__(self, service: Service, batcher: Batcher, most_inputs: int) -> None:
+        self.service, self.batcher, self.most_inputs, self.metrics = service, batcher, most_inputs, Metrics(batcher)
+        self.short, self.long = ThreadPoolExecutor(1, "short"), ThreadPoolExecutor(1, "long")
+        self.long_turns = asyncio.Semaphore(MOST_LONG_AT_ONCE)
+
+    async def answer(self, path: str, content: bytes) -> Response:
+        (method, kind), is_long, started = ROUTES[path], len(content) > SHORT_BYTES, time.perf_counter()
+        async with self.long_turns if is_long else nullcontext():
+            body = await self._on_thread(is_long, lambda: requests.parsed(kind, content, path))
+            check_count(count := len(body.batch), self.most_inputs)
+            is_long, size = is_long or count > SHORT_INPUTS, "batch" if count > 1 else "single"
+            self.metrics.requests.labels(size).inc()
+            work = await self._on_thread(is_long, lambda: getattr(self.service, method)(body))
+            outputs = await self.outputs(work)
+            response = await self._on_thread(is_long, lambda: as_json(work.answer(outputs)))
+        if truncated := marked(item.truncated for item in work.encoded):
+            response.headers.update({"x-truncated": str(len(truncated)), "x-truncated-inputs": _ranges(truncated)})
+            self.metrics.truncated.inc(len(truncated))
+        self.metrics.successes.labels(size).inc()
+        self.metrics.seconds.observe(time.perf_counter() - started)
+        return response
+
+    async def outputs(self, work: Work) -> list[list[Any]]:
+        if not work.run:
+            return []
+        sequences = [sequence for item in work.encoded for sequence in item.sequences]
+        rows = iter(await asyncio.wrap_future(self.batcher.submit(sequences, work.run)))
+        return [list(itertools.islice(rows, len(item.sequences))) for item in work.encoded]
+
+    async def is_healthy(self) -> bool:
+        """After a batch has failed, a text of our own shows whether the model or the input was at fault."""
+        if self.batcher.is_failing:
+            probe = requests.Infer(**self.service.examples["/"])
+            await asyncio.gather(self.outputs(self.service.infer(probe)), return_exceptions=True)
+        return not self.batcher.is_failing
+
+    async def _on_thread(self, is_long: bool, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future((self.long if is_long else self.short).submit(function))
+
+
+def _ranges(positions: list[int]) -> str:
+    """As in 0-3,7. Proxies refuse a long header, so it may end in an ellipsis."""
+    runs = (
+        [position for _, position in run] for _, run in itertools.groupby(enumerate(positions), lambda x: x[1] - x[0])
+    )
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return text if len(text) <= LONGEST_HEADER else f"{text[:LONGEST_HEADER].rpartition(',')[0]},..."

@@ -1,0 +1,137 @@
+"""Serving vectors, and the masks that a pretrained model fills."""
+
+import base64
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from tokenization.tables.json_rows import without_half_pairs
+
+from ..inference.batching import run_sequences
+from ..inference.embedder import Embedder, over_windows, pooled
+from ..inference.loaded import Loaded
+from ..inference.masked_lm import Candidate, MaskedLM
+from ..tasks.encoding import TextEncoder
+from ..tasks.task import Encoded
+from . import requests
+from .limits import MOST_CANDIDATES, MOST_MASKED_PIECES, Refusal, check_characters, check_count
+from .service import Service, Work, mark_of
+
+Spelling = Callable[[list[Tensor], list[Encoded]], Any]
+
+
+class Embedding(Service):
+    def __init__(self, loaded: Loaded, embedder: Embedder) -> None:
+        texts = ["A fine film.", "Dull."]
+        examples = {"/": {"inputs": texts}, "/embed": {"inputs": texts}, "/v1/embeddings": {"input": texts}}
+        super().__init__(loaded, examples)
+        self.embedder, self.encoder = embedder, embedder.encoder
+
+    def model_type(self) -> dict[str, Any]:
+        return {"embedding": {"pooling": "+".join(self.embedder.modules.poolings)}}
+
+    def infer(self, request: requests.Infer) -> Work:
+        if not all(isinstance(text, str) for text in request.batch):
+            raise Refusal(422, "This model embeds texts. Send a text, or a list of them.")
+        request.check_asks_only("normalize", "dimensions")
+        return self._vectors(list(map(without_half_pairs, request.batch)), request, lambda vectors, _: vectors)
+
+    def embed(self, request: requests.Embed) -> Work:
+        return self._vectors(request.batch, request, lambda vectors, _: vectors)
+
+    def embed_as_openai(self, request: requests.OpenAIEmbed) -> Work:
+        def spelt(vector: Tensor) -> Tensor | str:
+            is_packed = request.encoding_format == "base64"
+            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if is_packed else vector
+
+        def answer(vectors: list[Tensor], encoded: list[Encoded]) -> dict[str, Any]:
+            data = [
+                {"object": "embedding", "embedding": spelt(vector), "index": number, **mark_of(encoded[number])}
+                for number, vector in enumerate(vectors)
+            ]
+            tokens = sum(len(ids) for item in encoded for ids in item.sequences)
+            usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+            return {"object": "list", "data": data, "model": self.name, "usage": usage}
+
+        return self._vectors(request.batch, request, answer)
+
+    def _vectors(self, inputs: Sequence[str | list[int]], request: requests.Embedding, spell: Spelling) -> Work:
+        def vector(item: Encoded, outputs: list[Tensor]) -> Tensor:
+            whole = over_windows([item], [outputs], self.embedder.modules)[0]
+            if (request.dimensions or 0) > len(whole):
+                raise Refusal(422, f"The vectors have {len(whole)} dimensions. Ask for no more.")
+            part = whole[: request.dimensions]
+            return functional.normalize(part, dim=0) if request.normalize else part
+
+        check_characters(sum(map(len, inputs)) if self.embedder.windows else 0)
+        encoded = list(map(partial(self._encoded, self.encoder_for(request)), inputs))
+        self.check_fit(encoded, request)
+        return Work(lambda outputs: spell(list(map(vector, encoded, outputs)), encoded), encoded, self._pool)
+
+    def _encoded(self, encoder: TextEncoder, given: str | list[int]) -> Encoded:
+        if isinstance(given, str):
+            return Encoded(*encoder.sequences(given.strip() if encoder.strips else given, whole=self.embedder.windows))
+        if not given or max(given) >= encoder.backend.get_vocab_size():
+            raise Refusal(
+                422, "Token ids are those of /tokenize, and an input needs one. Send those, or the text.", "Tokenizer"
+            )
+        if (excess := len(given) - encoder.max_length) <= 0:
+            return Encoded([given])
+        kept = [given[0], *given[1 + excess :]] if encoder.cuts_start else [*given[: -1 - excess], given[-1]]
+        return Encoded([kept], truncated=True)
+
+    def _pool(self, sequences: list[list[int]]) -> list[Tensor]:
+        forward = partial(pooled, encoder=self.encoder, modules=self.embedder.modules)
+        return run_sequences(self.loaded.model.base_model, sequences, forward)
+
+
+class Filling(Embedding):
+    """A pretrained model fills masks, and its encoder embeds."""
+
+    loaded: MaskedLM
+
+    def __init__(self, loaded: MaskedLM, embedder: Embedder) -> None:
+        super().__init__(loaded, embedder)
+        self.mask = loaded.tokenizer.mask_token
+        self.examples["/"] = {"inputs": f"She opened the {self.mask}."}
+
+    def infer(self, request: requests.Infer) -> Work:
+        has_mask, asked = any(isinstance(text, str) and self.mask in text for text in request.batch), request.asked()
+        if asked & {"normalize", "dimensions"} or not (has_mask or asked):
+            return super().infer(request)
+        if not has_mask or not isinstance(request.inputs, str):
+            raise Refusal(
+                422, f"To fill masks, send one text with {self.mask}. To embed any texts, send them to /embed."
+            )
+        request.check_asks_only("top_k", "targets")
+        return self._fill(request.inputs, request.parameters or requests.Parameters())
+
+    def _fill(self, text: str, asked: requests.Parameters) -> Work:
+        def spelt(number: int, candidate: Candidate) -> dict[str, Any]:
+            parts, token = text.split(self.mask), candidate.ids[0] if candidate.ids else candidate.id
+            filled = (
+                self.mask.join(parts[: number + 1]).rstrip() + candidate.token + self.mask.join(parts[number + 1 :])
+            )
+            return {"score": candidate.probability, "token": token, "token_str": candidate.token, "sequence": filled}
+
+        def answer(outputs: list[list[Any]]) -> Any:
+            masks = model.ranked(targets, outputs[0]) if targets else model.candidates(outputs[0][0], top)
+            found = [[spelt(number, x) for x in candidates[:top]] for number, candidates in enumerate(masks)]
+            return found if len(found) > 1 else found[0]
+
+        model, top = self.loaded, asked.top_k or len(asked.targets) or 5
+        if (asked.top_k or 0) > MOST_CANDIDATES:
+            raise Refusal(413, f"A mask gets {MOST_CANDIDATES} candidates at most. Lower top_k.")
+        check_characters(len(text))
+        ids = model.ids_of(text)
+        check_count(text.count(self.mask) * (len(asked.targets) or 1), MOST_MASKED_PIECES, "masks, times their targets")
+        if not (targets := model.targets_of(text, ids, asked.targets) if asked.targets else []):
+            return Work(answer, [Encoded([ids])], self._likeliest)
+        check_count(sum(len(x.pieces) for of_mask in targets for x in of_mask), MOST_MASKED_PIECES, "pieces to score")
+        return Work(answer, [Encoded(list(model.queries_for(ids, targets)))], model.answers)
+
+    def _likeliest(self, sequences: list[list[int]]) -> list[Any]:
+        return self.loaded.likeliest(sequences, MOST_CANDIDATES)
