@@ -22,8 +22,8 @@ def test_the_notebook_runs_and_shows_its_results(tmp_path):
 
 def test_glue_reports_the_best_median_and_resumes(base, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(glue, "RATES", (1e-3,))
-    rows = write_rows(tmp_path / "rows.tsv", classify_rows(32))
-    flags = [base, "sst2", "--train", rows, "--eval", rows, "--epochs", 1, "--seeds", 2, "--out", tmp_path / "runs"]
+    train, dev = (write_rows(tmp_path / f"{seed}.tsv", classify_rows(32, seed)) for seed in (0, 1))
+    flags = [base, "sst2", "--train", train, "--eval", dev, "--epochs", 1, "--seeds", 2, "--out", tmp_path / "runs"]
     glue.main(list(map(str, flags)))
     printed = capsys.readouterr().out
     scores = [[float(file.read_text()) for file in tmp_path.glob(f"runs/*batch-{size}-*")] for size in (16, 32)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import xxhash
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -59,16 +59,17 @@ def find_file(name: str, file: str) -> Path | None:
         return Path(name, file) if Path(name, file).is_file() else None
     try:
         return Path(hf_hub_download(name, file))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # HTTP, network and naming errors share no base class.
         if cause_like(NO_ROOM, error):
             raise
+        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
+            return None
         is_unreachable = isinstance(error, LocalEntryNotFoundError)
         if is_unreachable and (is_offline_mode() or try_to_load_from_cache(name, file) is _CACHED_NO_EXIST):
             return None
         raise InputError(
-            f"Cannot get {file} of {name} from the Hub: {first_line(error.__cause__ or error)}. Check the name and "
+            f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and "
             "try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
         ) from None
 

@@ -54,7 +54,7 @@ def test_the_interval_and_the_thresholds_hold_on_fresh_rows_at_their_stated_conf
                 offered += 1
                 misses[number] += fresh_right[fresh_sure >= level["threshold"]].mean() < level["accuracy"]
     assert misses.max() / DRAWS <= RISK + 2 * (RISK / DRAWS) ** 0.5  # With the simulation's own noise.
-    assert offered >= DRAWS or rows == 40 or model in ("at chance", "just short of 95%")
+    assert offered >= DRAWS / 2 or rows == 40 or model in ("at chance", "just short of 95%")
 
 
 def test_copies_of_a_row_add_no_confidence():

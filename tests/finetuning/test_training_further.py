@@ -114,6 +114,6 @@ def test_a_few_shot_model_keeps_its_answers_and_learns_a_new_label(base, tmp_pat
     first = finetune(base, task="classify", train=two_classes[:24], few_shot=True, out=tmp_path / "first").out
     same = finetune(first, task="classify", train=two_classes, out=tmp_path / "same", lora=lora, max_steps=1).out
     assert [x.label for x in Predictor(same).predict(TEXTS)] == [x.label for x in Predictor(first).predict(TEXTS)]
-    more = finetune(first, task="classify", train=rows, out=tmp_path / "more", lora=lora).out
+    more = finetune(first, task="classify", train=rows, out=tmp_path / "more", lora=lora, epochs=20).out
     assert rows_by_label(first).items() < rows_by_label(more).items()
     assert Predictor(more).evaluate(classify_rows(60, seed=5)).scores["accuracy"] > 0.9

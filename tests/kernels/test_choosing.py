@@ -21,7 +21,7 @@ ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16"]
 def pretend(monkeypatch, features, cap="", built=instruction_sets.FEATURES):
     def load_build(name):
         if name not in built:
-            raise ImportError(name)
+            raise ModuleNotFoundError(name)
         return name
 
     monkeypatch.setattr(instruction_sets, "cpu_features", lambda: dict.fromkeys(features, True))

@@ -150,7 +150,7 @@ def test_a_hook_on_the_last_layer_sees_every_token():
     plain = model(**batch).logits
     model.roberta.encoder.layer[-1].register_forward_hook(lambda _, __, output: shapes.append(output.shape))
     assert_close(model(**batch).logits, plain, **CLOSE)
-    assert shapes == [(21, 32)]
+    assert shapes == [(4, 9, 32)]
 
 
 def test_a_replaced_head_sees_every_token():

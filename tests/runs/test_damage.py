@@ -80,7 +80,7 @@ def test_a_finished_model_that_is_damaged_is_not_called_finished(cli, prepared, 
 @pytest.mark.parametrize(
     ("error", "said", "not_said"),
     [
-        (OSError(errno.ENOSPC, "No space left on device"), "Free some disk space", "memory"),
+        (OSError(errno.ENOSPC, "No space left on device"), "Free some space", "memory"),
         (ConnectionError("the logger's server is down"), "logger's server", "disk"),
         (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "Out of memory", "disk"),
     ],
@@ -101,7 +101,7 @@ def test_no_memory_for_loading_is_not_blamed_on_the_download(cli, finished, monk
 def test_a_full_disk_behind_a_librarys_own_error_is_found(cli, corpus, tmp_path, monkeypatch):
     (wrapped := RuntimeError("An error occurred")).__cause__ = Exception("No space left on device (os error 28)")
     monkeypatch.setattr(bpe, "train_tokenizer", raising(wrapped))
-    cli("tokenizer", corpus, "--out", tmp_path / "out").refused("Could not write", "out", "Free some disk space")
+    cli("tokenizer", corpus, "--out", tmp_path / "out").refused("Could not write", "out", "Free some space")
     assert not list(tmp_path.iterdir())
 
 

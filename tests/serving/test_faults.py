@@ -284,7 +284,7 @@ def test_sigterm_finishes_what_was_accepted_and_nothing_is_logged(tuned):
 
 
 def test_sigterm_has_a_deadline(tuned):
-    program = "from trainer_scripts.serving import limits; limits.SHUTDOWN_SECONDS = 1; import trainer_scripts.cli as c; c.main()"
+    program = "import trainer_scripts.serving.limits as x, trainer_scripts.cli as c; x.SHUTDOWN_SECONDS = 1; c.main()"
     command = [sys.executable, "-c", program, "serve", tuned("classify")[0], "--port", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:

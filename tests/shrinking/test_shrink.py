@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from support import task_files
 from support.task_files import classify_rows, parts, write_rows
 
 from trainer_scripts import Embedder, InputError, Predictor, export, shrink
@@ -22,6 +23,7 @@ from trainer_scripts.shrinking.data import Lessons
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
 SENTENCES = [" ".join(row) for row in parts(300)]
+FRESH_ROWS = [row for row in classify_rows(200, seed=9) if row not in classify_rows()]
 
 
 def weights(folder):
@@ -37,9 +39,9 @@ def teachers_inputs(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind):
-    model, file, _ = tuned(kind)
-    texts, file = file, tmp_path.with_name(f"{kind}.jsonl")
-    file.write_text("".join(texts.read_text().splitlines(keepends=True)[:24]))
+    model = tuned(kind)[0]
+    rows = getattr(task_files, f"{kind}_rows")(500)
+    texts, file = (write_rows(tmp_path.with_name(f"{kind}-{len(x)}.jsonl"), x) for x in (rows, rows[:24]))
     flags = ["--eval", file, "--steps", 80, "--trim-vocabulary", "--json"]
     result = cli("shrink", model, texts, "--out", tmp_path, *flags).json
     large, small = result["teacher"], result["student"]
@@ -134,7 +136,10 @@ def test_a_finished_run_is_scored_on_other_rows_without_training(cli, tuned, tmp
     model, file, _ = tuned("classify")
     command = ["shrink", model, file, "--minutes", 0.005, "--out", tmp_path / "out"]
     first, before = cli(*command, "--json").json, weights(tmp_path / "out")
-    again = cli(*command, "--eval", file)
+    cli(*command, "--eval", file).refused("All of train.jsonl is in --eval too")
+    learned = write_rows(tmp_path / "learned.csv", classify_rows(20))
+    cli(*command, "--eval", learned).refused("--eval shares others with them")
+    again = cli(*command, "--eval", write_rows(tmp_path / "fresh.csv", FRESH_ROWS))
     assert "scores" not in first["student"] and first["steps"] >= 2 and weights(tmp_path / "out") == before
     assert "already finished" in again.err and "\naccuracy " in again.out and " teacher " in again.out
     assert "scores" not in cli(*command, "--json").json["student"]
@@ -186,7 +191,8 @@ def test_an_agreement_on_one_label_is_doubted(tuned, tmp_path):
 
 def test_a_poor_student_gets_a_plain_warning(cli, tuned, tmp_path):
     model, file, _ = tuned("classify")
-    outcome = cli("shrink", model, file, "--eval", file, "--steps", 4, "--learning_rate", 1, "--out", tmp_path)
+    fresh = write_rows(tmp_path.with_name("fresh.csv"), FRESH_ROWS)
+    outcome = cli("shrink", model, file, "--eval", fresh, "--steps", 4, "--learning_rate", 1, "--out", tmp_path)
     assert "much worse than its teacher" in outcome.err and "matthews falls from" in outcome.err
     assert "Mind the warnings" in outcome.err + outcome.out and "much worse" in (tmp_path / "README.md").read_text()
 

@@ -94,7 +94,7 @@ def _precision_fields(precision: str | None, given: dict[str, Any]) -> dict[str,
     asked = {way: name for way, name in ways.items() if name}
     if len(names := set(asked.values())) > 1:
         raise InputError(f"{' and '.join(asked)} ask for different precisions. Keep one of them.")
-    return {"bf16": "bf16" in names, "fp16": "fp16" in names} if names else {}
+    return {"bf16": False} | dict.fromkeys(names - {"fp32"}, True) if names else {}
 
 
 def check_scores_in_own_batches(given: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ CONTENT_DIFFERS = {
     "model": "`model` has other weights",
     "train": "`train` gives other rows",
     "eval": "`eval` gives other rows",
-    "texts": "`texts` are others, or the tokenizer is",
+    "texts": "`texts` are others, or `eval` shares others with them, or the tokenizer is another",
 }
 
 

@@ -50,6 +50,8 @@ def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] 
     for number, key in enumerate(keys):
         if key not in barred:
             groups[key].append(number)
+    if items and not groups:
+        raise InputError(f"All of {name} is in `eval` too. Give `eval` other rows, or leave it out.")
     if copies := sum(key in barred for key in keys):
         log.warning(
             f"{copies:,} of the {len(items):,} {subject.item_name} are in `eval` too, and are not learned from."
@@ -71,7 +73,7 @@ def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] 
         held_out=[items[number] for number in held.values()],
         sequences=[ids for number in trained for ids in encoded[number]],
         held_out_sequences=[ids for number in held.values() for ids in encoded[number]],
-        digest=xxhash.xxh3_128_hexdigest(b"".join(digests)),
+        digest=xxhash.xxh3_128_hexdigest(b"".join(x for x, key in zip(digests, keys, strict=True) if key in groups)),
     )
 
 
