@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.responses import Response
@@ -45,7 +46,8 @@ class Answering:
     async def answer(self, path: str, content: bytes) -> Response:
         (method, kind), is_long, started = ROUTES[path], len(content) > SHORT_BYTES, time.perf_counter()
         async with self.long_turns if is_long else nullcontext():
-            body = await self._on_thread(is_long, lambda: requests.parsed(kind, content, path))
+            parse = partial(requests.parsed, kind, content, path)
+            body = await self._on_thread(is_long, partial(_then_rest, parse) if is_long else parse)
             check_count(count := len(body.batch), self.most_inputs)
             is_long, size = is_long or count > SHORT_INPUTS, "batch" if count > 1 else "single"
             self.metrics.requests.labels(size).inc()
@@ -75,6 +77,15 @@ class Answering:
 
     async def _on_thread(self, is_long: bool, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future((self.long if is_long else self.short).submit(function))
+
+
+def _then_rest(function: Callable[[], T]) -> T:
+    """Parsing holds the interpreter throughout. An equal rest after it lets short requests run between two bodies."""
+    started = time.perf_counter()
+    try:
+        return function()
+    finally:
+        time.sleep(time.perf_counter() - started)
 
 
 def _ranges(positions: list[int]) -> str:
