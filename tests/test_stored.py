@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from trainer_scripts import Predictor
@@ -81,3 +82,24 @@ def test_a_stored_shrinking_run_resumes_to_the_same_student(cli, stored):
     assert "checkpoint-2" in outcome.err and outcome.json["student"]["vocab_size"] == expected["vocab_size"]
     [found] = Predictor.from_pretrained("shrinking/student").predict([expected["text"]])
     assert found.probability == pytest.approx(expected["probability"], abs=1e-4)
+
+
+@pytest.mark.parametrize("sample", ["first-choice", "second-rules", "version-3"])
+def test_an_unfinished_fine_tuning_run_ends_as_its_own_release_would_have_ended_it(cli, stored, sample):
+    """Version 1 cut the long questions of `choice` otherwise. Version 2 held out other rows, and read <e1> as text."""
+    for name in {sample, "second-rules"}:
+        shutil.copytree(STORED / name, name)
+    expected = json.loads(Path(sample, "expected.json").read_text())
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err and outcome.json["examples"] == expected["examples"]
+    if sample != "first-choice":  # Its remaining steps read today's tokens.
+        head = load_file(f"{sample}/run/model.safetensors")["classifier.out_proj.weight"]
+        assert head[0].tolist() == pytest.approx(expected["head"], abs=1e-4)
+
+
+@pytest.mark.parametrize("sample", ["second-rules", "version-3"])
+def test_a_stored_classifier_keeps_its_answers_for_a_marker_and_a_long_text(sample):
+    """Its tokenizer has the marker <e1> and cuts on the left. Only from version 3 does a model follow those."""
+    expected = json.loads((STORED / sample / "expected.json").read_text())
+    found = Predictor.from_pretrained(STORED / sample / "model").predict(expected["texts"])
+    assert [prediction.probability for prediction in found] == pytest.approx(expected["probabilities"], abs=1e-6)
