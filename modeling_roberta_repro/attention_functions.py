@@ -14,9 +14,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-def chosen_function(config: PreTrainedConfig | None) -> AttentionFunction | None:
+def chosen_function(config: PreTrainedConfig) -> AttentionFunction | None:
     """None for `eager` and `sdpa`, which our kernels stand for."""
-    name = None if config is None else config._attn_implementation
+    name = config._attn_implementation
     function = None if name is None else ALL_ATTENTION_FUNCTIONS.get_interface(name, sdpa_attention_forward)
     return None if function is sdpa_attention_forward else function
 

@@ -27,8 +27,6 @@ class DataCollatorForDynamicMasking:
         mlm: As in stock's collator. If false, nothing is masked, and every real token is its own label.
     """
 
-    mlm = True  # For collators that were pickled without it.
-
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,

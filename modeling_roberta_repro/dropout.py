@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 LEVELS = 1 << 16
-
-Dropout = nn.Dropout  # Models that were pickled whole look their dropout layers up under this name.
 
 
 def draw_kept(shape: Sequence[int], probability: float) -> tuple[Tensor, float]:

@@ -52,7 +52,7 @@ class Embeddings(nn.Module):
         inputs_embeds: Tensor | None = None,
         cache_length: int = 0,
         *,
-        past_key_values_length: int = 0,  # The same, in older releases of Transformers.
+        past_key_values_length: int = 0,  # Its name in Transformers 5.17.
         layout: Layout | None = None,
     ) -> Tensor:
         if position_ids is None and input_ids is not None:
@@ -86,10 +86,7 @@ class Embeddings(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    # Models that were pickled whole before these existed find them here.
-    config: PreTrainedConfig | None = None
-    scaling: float | None = None
-    is_causal = is_decoder = False
+    is_decoder = False
 
     def __init__(self, config: PreTrainedConfig, is_causal: bool = False, layer_idx: int | None = None) -> None:
         super().__init__()
@@ -130,7 +127,7 @@ class SelfAttention(nn.Module):
     def extra_scaling(self) -> float | None:
         """The kernels scale as usual. This makes up for a `scaling` that a user has changed."""
         usual: float = self.attention_head_size**-0.5
-        return None if self.scaling is None or self.scaling == usual else self.scaling / usual
+        return None if self.scaling == usual else self.scaling / usual
 
 
 class AddAndNorm(nn.Module):

@@ -9,8 +9,7 @@ from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from .capabilities import has_values, is_on_host, is_plain, is_plain_linear
-from .inputs import IGNORED as IGNORED
-from .inputs import Integers, check_labels
+from .inputs import IGNORED, Integers, check_labels
 from .kernels import choose
 from .layers import LanguageModelHead
 from .layout import widened

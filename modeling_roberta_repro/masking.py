@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
-from .losses import IGNORED
+from .inputs import IGNORED
 
 Masking = Literal["token", "word", "span"]
 Ids = NDArray[np.int64]

@@ -40,13 +40,11 @@ def stock_mask(model: PreTrainedModel, batch: Batch, layout: Layout, hidden: Ten
     return None if mask is None else mask.expand(-1, -1, hidden.shape[1], -1)
 
 
-def stock_layout(
-    hidden: Tensor, mask: Tensor | None, config: PreTrainedConfig | None, options: Mapping[str, Any]
-) -> Layout:
+def stock_layout(hidden: Tensor, mask: Tensor | None, config: PreTrainedConfig, options: Mapping[str, Any]) -> Layout:
     """For attention that is called with stock's arguments."""
     if hidden.ndim != 3:
         raise ValueError(f"Attention got states of shape {tuple(hidden.shape)} without their layout.")
     if mask is not None and mask.ndim == 2 and mask.dtype in (torch.int32, torch.int64):  # A tokenizer's.
         mask = mask[:, None, None, :] != 0
-    is_eager = config is not None and config._attn_implementation == "eager"
+    is_eager = config._attn_implementation == "eager"
     return Layout(Padded(hidden), REFERENCE, mask, is_eager or bool(options.get("output_attentions")))

@@ -23,7 +23,8 @@ import trainer_scripts
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masking
 from tokenization.corpus.packing import Packing
-from trainer_scripts import Embedder, InputError, MaskedLM, Predictor, finetune, prepare, pretrain, train_tokenizer
+from tokenization.errors import InputError
+from trainer_scripts import Embedder, MaskedLM, Predictor, finetune, prepare, pretrain, train_tokenizer
 from trainer_scripts.cli.parser import build_parser
 from trainer_scripts.settings import CHOICES
 from trainer_scripts.tasks.registry import TASKS

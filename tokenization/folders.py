@@ -4,6 +4,7 @@ A scratch folder is ours if it holds `MARK`, and any other folder if its own lis
 """
 
 import filecmp
+import hashlib
 import itertools
 import json
 import logging
@@ -14,7 +15,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -230,8 +231,5 @@ def _files_in(folder: Path) -> set[str]:
 def _checksum(file: Path) -> str | None:
     if file.suffix in (".pt", ".arrow"):  # They are large, and are checked in other ways.
         return None
-    digest = xxhash.xxh3_128()
     with file.open("rb") as stream:
-        while chunk := stream.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()

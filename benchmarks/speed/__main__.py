@@ -45,8 +45,6 @@ class Benchmark:
         self.peers = str(Path(options.peers).absolute()) if options.peers else None
         self.threads = torch.get_num_threads()
         self.trainers = {name: x for name, x in STEPS.items() if not (x.get("compiled") and options.no_compiled)}
-        if options.earlier:
-            self.trainers["ours, earlier"] = {"ours": True, "checkout": str(options.earlier.absolute())}
 
     def inference(self, precision: str) -> Iterator[tuple[str, Race]]:
         if not (names := [name for name in INFERENCE if name in self.options.only]):
@@ -141,8 +139,7 @@ class Benchmark:
 
     def _stepper(self, environment: dict[str, str], precision: str, **settings: Any) -> Worker:
         common = {"precision": precision, "threads": self.threads, "device": self.options.device}
-        python = self.peers if self.peers and "checkout" in settings else sys.executable
-        return Worker(python, environment, "torch_models.Step", **common, **settings)
+        return Worker(sys.executable, environment, "torch_models.Step", **common, **settings)
 
 
 say = partial(print, file=sys.stderr, flush=True)

@@ -33,7 +33,6 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--allocator", choices=["tuned", "system"], default="tuned", help="for every contender")
     parser.add_argument("--avx2", action="store_true", help="cap every contender at AVX2, without ONNX Runtime")
     parser.add_argument("--threads", type=int, choices=range(1, 1025), metavar="N", help="default: torch's")
-    parser.add_argument("--earlier", type=Path, metavar="DIR", help="a checkout of another commit, to train against")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
     parser.add_argument("--rounds", type=int, choices=range(1, 33), default=4, metavar="N", help="default: 4")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a race replaces its last result here")
@@ -46,8 +45,6 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options.only = [name for name in WORKS if name != "mrpc" or options.mrpc]
     if "mrpc" in options.only and not options.mrpc:
         parser.error("--only mrpc needs --mrpc, with MRPC's train.tsv")
-    if options.earlier and not (options.peers and (options.earlier / "modeling_roberta_repro").is_dir()):
-        parser.error("--earlier needs a checkout of this project, and --peers, in whose environment it runs")
 
     device = choose_device(options.device)
     offered = ["fp32"] + ["bf16"] * (has_bf16(device) and not options.avx2) + ["int8"] * (device.type == "cpu")

@@ -1,7 +1,6 @@
 """Our model and stock's as contenders. Ours is imported only when asked for: the peers' environment lacks it."""
 
 import importlib
-import sys
 
 import torch
 import transformers
@@ -40,10 +39,7 @@ class Step:
         size: str,
         ours: bool = False,
         compiled: bool = False,
-        checkout: str | None = None,
     ) -> None:
-        if checkout:
-            sys.path.insert(0, checkout)
         torch.set_num_threads(threads)
         self.device, self.bf16 = torch.device(device), precision == "bf16"
         self.model = _starting_model(head, size, ours).to(device)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modeling_roberta_repro import RobertaReproForMaskedLM
-from modeling_roberta_repro.losses import IGNORED, target_loss
+from modeling_roberta_repro.inputs import IGNORED
+from modeling_roberta_repro.losses import target_loss
 
 
 class WithNextSentence(nn.Module):

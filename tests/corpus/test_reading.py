@@ -68,7 +68,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16", "\r")]
 )
 def test_encoding_line_ends_and_file_name_change_nothing(read, name, encoding, newline):
     content = FILES[name].replace("\n", newline).encode(encoding)
@@ -123,10 +123,10 @@ def test_the_text_column_is_named_or_numbered(read):
     assert read("a.csv", text="2") == "story\n\nTwo\n\n"
 
 
-def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read, tmp_path):
+def test_a_legacy_encoding_is_refused_until_named(read, tmp_path):
     with pytest.raises(InputError, match=r"b.txt, line 3001: cannot be decoded \(byte 0xE7.*`encoding`"):
         read("b.txt", ("One.\n" * 3000 + "Ação boa.").encode("cp1252"))
-    (tmp_path / "c.txt").write_text("Coração.", encoding="utf-8")
+    (tmp_path / "c.txt").write_text("Coração.", encoding="utf-8-sig")  # Its mark wins over the named encoding.
     assert read("?.txt", encoding="cp1252").endswith("One.\nAção boa.\n\nCoração.\n\n")
     assert read("e.txt", "“Olá” – sim.".encode("cp1252"), encoding="latin-1") == "“Olá” – sim.\n\n"
     for encoding, text in {
@@ -135,9 +135,6 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
     }.items():
         assert read("f.txt", text.encode(encoding), encoding=encoding) == f"{text}\n\n"
     assert read("g.txt", "女".encode("gbk"), encoding="gbk") == "女\n\n"  # Those bytes are valid UTF-8 too.
-    (tmp_path / "h1.txt").write_text("Plain English.")
-    (tmp_path / "h2.txt").write_text("Wide text.", encoding="utf-16-le")
-    assert read("h?.txt", encoding="utf-16-le") == "Plain English.\n\nWide text.\n\n"
     assert read("d.txt", "Ação.".encode("utf-16-le"), encoding="utf-16-le") == "Ação.\n\n"
 
 
@@ -146,7 +143,8 @@ def test_a_legacy_encoding_is_refused_until_named_and_garbles_no_neighbour(read,
     [
         ("a.txt", b"", "a.txt: empty"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a.txt is a binary file"),
-        ("a.pdf", b"%PDF-1.4\n1 0 obj", "a.pdf is a binary file"),
+        ("a.pdf", b"%PDF-1.4\n%\xe2\xe3\nstream\nx\x9c\0", "a.pdf is a binary file"),
+        ("a.txt", "Words.".encode("utf-32"), "a.txt is a binary file.*save it as UTF-8"),
         ("a.txt", "Olá".encode()[:-1], "a.txt, line 1.*truncated"),
         ("a.txt", "Words.\n" * 20000 + "\0", "line 20001: holds NUL"),
         ("a.jsonl", '{"text": "One."}\n{"text": "Tw', "a.jsonl, line 2: not valid JSON"),

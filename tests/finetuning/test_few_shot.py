@@ -9,7 +9,8 @@ from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows, json_lines, multi_label_rows, qa_rows, write_rows
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-from trainer_scripts import InputError, Predictor, export, finetune
+from tokenization.errors import InputError
+from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.finetuning import run
 from trainer_scripts.finetuning.few_shot import RIDGE, _mixed, given_words
 from trainer_scripts.finetuning.template import Template, give_first_token_the_position

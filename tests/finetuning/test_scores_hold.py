@@ -8,7 +8,8 @@ import pytest
 import torch
 from support.task_files import classify_rows, tag_rows, write_rows
 
-from trainer_scripts import InputError, Predictor, finetune, pretrain
+from tokenization.errors import InputError
+from trainer_scripts import Predictor, finetune, pretrain
 from trainer_scripts.finetuning import trainer as finetuning
 from trainer_scripts.finetuning.holding_out import hold_out
 from trainer_scripts.inference.evaluation import Evaluation

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from support.models import HEADS, SMALL
 from support.task_files import classify_rows, regress_rows, tag_rows, write_rows
 
-from trainer_scripts import InputError, Predictor, export, finetune
+from tokenization.errors import InputError
+from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.checkpoints.loading import saved_head
 
 UNMOVED = {"max_steps": 1, "learning_rate": 0.0}

@@ -10,7 +10,8 @@ from support.text import sentence
 from transformers import AutoModelForSequenceClassification
 
 from modeling_roberta_repro import RobertaReproConfig
-from trainer_scripts import Embedder, InputError, Predictor, finetune
+from tokenization.errors import InputError
+from trainer_scripts import Embedder, Predictor, finetune
 from trainer_scripts.checkpoints.sentence_modules import TextSettings
 from trainer_scripts.finetuning.data import collate
 from trainer_scripts.finetuning.windows import pool_windows

@@ -17,7 +17,8 @@ from support.text import prose
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, pipeline
 
-from trainer_scripts import Embedder, InputError, Predictor, export, finetune, prepare, shrink
+from tokenization.errors import InputError
+from trainer_scripts import Embedder, Predictor, export, finetune, prepare, shrink
 
 WORDS = " ".join(prose(0, 9)).split()
 SPACES = ["", "", " ", "\n", "    ", "\t", " \n\n"]

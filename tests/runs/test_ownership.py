@@ -49,12 +49,6 @@ def test_what_a_user_adds_to_a_run_survives_pruning_and_publishing(cli, prepared
     assert (tmp_path / "README.md.old-1").read_text() == "my own card"
 
 
-def test_a_run_that_the_first_release_left_while_preparing_starts_again(cli, prepared, tmp_path):
-    (tmp_path / "_work/saving/data").mkdir(parents=True)
-    (tmp_path / "_work/lock").touch()
-    assert cli("pretrain", prepared, "--out", tmp_path, "--size", "tiny", "--steps", 1).code == 0
-
-
 def test_one_module_alone_deletes_or_renames():
     def removes(call):
         name = getattr(call.func, "attr", None)

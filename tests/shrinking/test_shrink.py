@@ -17,7 +17,8 @@ from sentence_transformers.sentence_transformer import modules
 from support import task_files
 from support.task_files import classify_rows, parts, write_rows
 
-from trainer_scripts import Embedder, InputError, Predictor, export, shrink
+from tokenization.errors import InputError
+from trainer_scripts import Embedder, Predictor, export, shrink
 from trainer_scripts.shrinking import reading, teacher, training
 from trainer_scripts.shrinking.data import Lessons
 

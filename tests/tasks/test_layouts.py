@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from support.task_files import classify_rows, json_lines, write_rows
 from support.text import prose
 
-from trainer_scripts import Embedder, InputError, Predictor, finetune, prepare
+from tokenization.errors import InputError
+from trainer_scripts import Embedder, Predictor, finetune, prepare
 
 ROWS = [
     (f"Sales at mill {n} , the oldest , {verb} .", label)

@@ -20,7 +20,7 @@ from ..tables.sources import FileSource, HubSource, check_readable, load_from_hu
 PREPARED_RECORD = "prepared.json"
 # A folder that holds one of these is a model, a tokenizer or prepared data.
 OUTPUT_MARKS: tuple[str, ...] = (PREPARED_RECORD, "tokenizer_config.json", "_work/run.json", "_work/finetune.json")
-OUTPUT_MARKS += ("_work/shrink.json", f"_work/scratch/{MARK}", f"{PARTIAL}/{MARK}", "_work/lock", f"{PARTIAL}/lock")
+OUTPUT_MARKS += ("_work/shrink.json", f"_work/scratch/{MARK}", f"{PARTIAL}/{MARK}")
 IS_AN_OUTPUT = "a model, a tokenizer or prepared data"
 
 Source = FileSource | HubSource

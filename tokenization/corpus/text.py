@@ -20,7 +20,7 @@ from ..progress import dataset_bars
 from ..tables.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, text_column
 from ..tables.json_rows import without_half_pairs
 from ..tables.layouts import format_of
-from ..tables.lines import LONGEST_RECORD, BinaryFileError, encoding_named, is_utf8, read_lines, too_long
+from ..tables.lines import LONGEST_RECORD, BinaryFileError, encoding_named, read_lines, too_long
 from ..tables.opening import TableReading, of_hub, open_table
 from ..tables.rows import NoRowsError, Table
 from ..tables.sources import FileSource, HubSource
@@ -201,10 +201,7 @@ def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Itera
     paragraphs, form, encoding = Paragraphs(reading.document or "file"), source.format, reading.encoding
     said_encoding = ""
     if isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
-        if encoding:
-            # So one `encoding` can serve a folder of mixed files without garbling those that are UTF-8.
-            encoding = None if source.found_in_folder and is_utf8(source.path) else encoding
-            said_encoding = f" in {encoding or 'UTF-8'}"
+        said_encoding = f" in {encoding}" if encoding else ""
         form = format_of(source.path, encoding)
     if isinstance(source, FileSource) and form == "text":
         yield from paragraphs.of_lines(read_lines(source.path, encoding))

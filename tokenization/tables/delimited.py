@@ -76,7 +76,7 @@ class DelimitedFile:
 
     def _all_rows(self) -> Iterator[NumberedRow]:
         """An empty line has no cells."""
-        lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, as_they_end=True)))
+        lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, keep_line_ends=True)))
         reader, number = self._reader(lines, skips_spaces=True), 1
         typed = [""]
         try:

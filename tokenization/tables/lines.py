@@ -24,16 +24,10 @@ LONGEST_RECORD = 128_000_000
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 READ_SIZE = 1 << 16
 STREAM = "standard input"
-# Every control character that text has no use for. Tab, line ends, form feed and escape are not among them.
-CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
 
 
-class NotTextError(InputError):
-    """The bytes are not text in the encoding that was tried."""
-
-
-class BinaryFileError(NotTextError):
-    """Nor would they be in another."""
+class BinaryFileError(InputError):
+    """The file holds no text. One that was found in a folder is skipped."""
 
 
 def encoding_named(name: str | None) -> webencodings.Encoding:
@@ -69,21 +63,26 @@ def open_bytes(path: Path | None) -> Iterator[Any]:
         raise InputError(f"{name} is truncated or damaged ({first_line(error)}). Copy or download it again.") from None
 
 
-def read_lines(path: Path | None, encoding: str | None, as_they_end: bool = False) -> Iterator[str]:
-    """A byte order mark decides, else `encoding`, else UTF-8. Lines end in "\\n", unless `as_they_end`."""
+def read_lines(path: Path | None, encoding: str | None, keep_line_ends: bool = False) -> Iterator[str]:
+    """The lines of a file, or of standard input for None. A byte order mark decides, else `encoding`, else UTF-8.
+
+    Each line ends in "\\n", unless `keep_line_ends`.
+    """
     source, number, held, size = str(path or STREAM), 1, list[str](), 0
-    newlines = io.IncrementalNewlineDecoder(None, translate=not as_they_end)
+    newlines = io.IncrementalNewlineDecoder(None, translate=not keep_line_ends)
     with open_bytes(path) as stream:
         try:
-            for count, text in enumerate(itertools.chain(_decoded(stream, encoding), [""])):
-                if not count and _is_binary(text):
+            chunks = iter(lambda: stream.read1(READ_SIZE), b"")
+            texts, _ = webencodings.iter_decode(chunks, encoding_named(encoding), "strict")
+            for count, text in enumerate(itertools.chain(texts, [""])):
+                if count == 0 and "\0" in text:
                     raise _binary(source)
                 for piece in io.StringIO(newlines.decode(text, final=not text), newline=""):
                     held.append(piece)
                     if (size := size + len(piece)) > LONGEST_RECORD:
                         raise too_long(f"{source}, line {number}", "Break it into lines.")
                     if "\0" in piece:
-                        raise NotTextError(f"{source}, line {number}: holds NUL bytes, so it is damaged. Remove them.")
+                        raise InputError(f"{source}, line {number}: holds NUL bytes, so it is damaged. Remove them.")
                     if piece[-1] in "\r\n":
                         yield "".join(held).removeprefix("\ufeff")  # Files joined with `cat` keep their marks.
                         number, held, size = number + 1, [], 0
@@ -102,44 +101,25 @@ def unpacked_size(path: Path, limit: int) -> int:
     return size
 
 
-def is_utf8(path: Path) -> bool:
-    try:
-        return all(line is not None for line in read_lines(path, None))
-    except NotTextError:
-        return False
-
-
 def too_long(place: str, remedy: str) -> InputError:
     return InputError(f"{place}: longer than {LONGEST_RECORD:,} characters, the limit for one record. {remedy}")
 
 
-def _decoded(stream: Any, encoding: str | None) -> Iterator[str]:
-    chunks = iter(lambda: stream.read1(READ_SIZE), b"")
-    if stream.peek(4).startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # The web has no UTF-32.
-        return codecs.iterdecode(chunks, "utf-32")
-    text: Iterator[str] = webencodings.iter_decode(chunks, encoding_named(encoding), "strict")[0]
-    return text
-
-
-def _is_binary(start: str) -> bool:
-    return start.startswith("%PDF-") or len(CONTROL.findall(start)) > 0.05 * len(start)
-
-
 def _binary(source: str) -> BinaryFileError:
     return BinaryFileError(
-        f"{source} is a binary file, not text. Leave it out or, if it is UTF-16 without a byte order mark, "
-        "pass `encoding` utf-16-le."
+        f"{source} is a binary file, with NUL bytes. Leave it out, or save it as UTF-8. For UTF-16 without a byte "
+        "order mark, pass `encoding` utf-16-le."
     )
 
 
 def _undecodable(source: str, line: int, error: UnicodeError) -> InputError:
     place, cause = source, first_line(error)
     if isinstance(error, UnicodeDecodeError):
-        if line == 1 and not error.encoding.startswith("utf-16") and _is_binary(error.object.decode("latin-1")):
+        if line == 1 and b"\0" in error.object and not error.encoding.startswith("utf-16"):
             return _binary(source)
         line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
         place, cause = f"{source}, line {line}", f"byte 0x{error.object[error.start]:02X}: {error.reason}"
-    return NotTextError(
+    return InputError(
         f"{place}: cannot be decoded ({cause}). Name the file's encoding with `encoding`, for example cp1252, cp1251 "
         "or shift_jis. If it is UTF-8, it is damaged or truncated there."
     )

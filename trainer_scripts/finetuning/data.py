@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from modeling_roberta_repro.losses import IGNORED
+from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 from tokenization.tables.columns import Columns
 from tokenization.tables.in_memory import IN_MEMORY

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.collator import pad_masked_rows
-from modeling_roberta_repro.losses import IGNORED
+from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
 from tokenization.corpus.prepared import REMEDY, is_block
 from tokenization.errors import InputError

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from modeling_roberta_repro.losses import IGNORED
+from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
 from tokenization.corpus.prepared import Prepared
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenization import folders
@@ -27,15 +27,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        first_lock = self.work / "lock"  # The first release's, which also left `saving` when it was killed.
         if not self.record.exists():
             folders.check_unused(self.path, allowed={self.work.name})
-            folders.check_unused(self.work, {self.scratch.name, *(["lock", "saving"] if first_lock.exists() else [])})
-        is_lock = first_lock.is_file() and not first_lock.stat().st_size
-        with (
-            folders.locked(first_lock, self.path) if is_lock else nullcontext(),
-            folders.scratch_folder(self.scratch, self.path),
-        ):
+            folders.check_unused(self.work, allowed={self.scratch.name})
+        with folders.scratch_folder(self.scratch, self.path):
             yield
 
     @contextmanager

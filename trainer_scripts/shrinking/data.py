@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling_roberta_repro.losses import IGNORED
+from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
 
 from ..inference.batching import as_batch

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from modeling_roberta_repro.losses import IGNORED
+from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 from tokenization.tables.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
 from tokenization.tables.opening import TableReading
