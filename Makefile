@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNELS := CMakeLists.txt $(wildcard modeling_roberta_repro/native/src/*)
+KERNELS := CMakeLists.txt $(wildcard roberta_kernels/src/*)
 CLASSES ?= OursTest
 EMULATION := tests/support/emulation
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
 WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODULE_NAME=linted \
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
-	modeling_roberta_repro/native/src/module.cpp
+	roberta_kernels/src/module.cpp
 
 .PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest test-ray lint bench bench-serving check-gpu
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import datasets
 
-from tokenization.corpus.prepared import load_prepared
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import tokenizer_digest
 from trainer_scripts.checkpoints.loading import load_model
-from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.corpus.prepared import load_prepared
+from trainer_scripts.pretraining.data import HeldOut
 from trainer_scripts.runs.processes import Processes
 
 

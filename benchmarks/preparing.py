@@ -22,8 +22,8 @@ from pathlib import Path
 
 import psutil
 
-from tokenization.corpus.paragraphs import Paragraphs
-from tokenization.tables.lines import read_lines
+from tokenization.paragraphs import Paragraphs
+from trainer_scripts.files.lines import read_lines
 
 REFERENCE_CHARACTERS = 100_000_000
 

@@ -1,9 +1,9 @@
 """RoBERTa as a Transformers plugin. Importing it registers the model type `roberta-repro`."""
 
-from .collator import DataCollatorForDynamicMasking
+from . import auto, cpu, kernels, native
+from .auto import use_for_roberta
 from .configuration import RobertaReproConfig
-from .hub import register as _register
-from .hub import use_for_roberta
+from .masking import DataCollatorForDynamicMasking
 from .modeling import (
     RobertaReproForMaskedLM,
     RobertaReproForMultipleChoice,
@@ -12,7 +12,6 @@ from .modeling import (
     RobertaReproForTokenClassification,
     RobertaReproModel,
 )
-from .native import register as _register_native
 
 __all__ = [
     "DataCollatorForDynamicMasking",
@@ -26,5 +25,6 @@ __all__ = [
     "use_for_roberta",
 ]
 
-_register()
-_register_native()
+auto.register()
+kernels.register(cpu.CpuKernels())
+native.register()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .inputs import logger
-from .layout import Kernels, Layout
-from .padding import Selection
+from .kernels import Kernels, Layout, register
+from .unpadding import Selection
 
 # Query, key and value [T, H, d], the sequences' offsets, the longest length and the dropout give the context.
 Operator = Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
@@ -99,3 +99,6 @@ def _agrees_with_reference(
     is_dropped = (context - expected[0]).norm() > 0.1 * expected[0].norm()
     is_consistent = (forward - backward).abs().max() <= tolerance * (context * drawn[3]).norm()
     return bool(is_dropped and is_consistent and all(x.isfinite().all() for x in gradients))
+
+
+register(CudaKernels())

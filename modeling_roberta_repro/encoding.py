@@ -12,15 +12,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 from transformers.utils import TransformersKwargs
 
-from .attention_functions import chosen_function
-from .batch import Batch
-from .capabilities import is_hooked
+from .inspection import is_hooked
+from .kernels import Layout
 from .layers import is_ours
-from .layout import Layout
 from .observers import could_see_shapes
-from .padding import first_states
-from .records import Records
-from .shapes import Shapes, lay_out, stock_mask
+from .stock_shapes import Records, Shapes, chosen_function, lay_out, stock_mask
+from .unpadding import Batch, first_states
 
 if TYPE_CHECKING:
     Options = Any

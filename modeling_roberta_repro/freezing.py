@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .batch import Batch, Inputs
-from .capabilities import is_exact_gelu, is_plain_linear
 from .configuration import longest_sequence
 from .frozen_linear import Evening, FrozenLinear, refuse_frozen
+from .inspection import is_exact_gelu, is_plain_linear
 from .kernels import choose
-from .shapes import lay_out
+from .stock_shapes import lay_out
+from .unpadding import Batch, Inputs
 
 # The type of the hidden states.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}

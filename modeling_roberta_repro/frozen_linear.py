@@ -3,15 +3,13 @@
 Shapes: T = rows, I = input width, O = output width.
 """
 
-import functools
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .capabilities import cpu_has_avx512, cpu_has_bf16, has_onednn, is_tracing
-from .products import onednn_linear
+from .inspection import is_tracing
 
 
 def refuse_frozen(action: str) -> NoReturn:
@@ -67,41 +65,13 @@ class FrozenLinear(nn.Module):
         refuse_frozen("be saved")
 
 
-class PackedLinear(FrozenLinear):
-    """Weights laid out once in the order that oneDNN reads them, where there is oneDNN."""
+class PlainFrozenLinear(FrozenLinear):
+    """The `reference` set's frozen layer, in plain torch."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, gelu: bool = False) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, gelu: bool) -> None:
         super().__init__(gelu)
-        self.dtype = weight.dtype
-        if weight.is_cpu and not cpu_has_bf16():  # As in `product`: fp32 gives bf16's numbers, far faster.
-            weight, bias = weight.float(), bias.float()
-        self.packed = weight.is_cpu and has_onednn() and _packing_works(weight.dtype)
-        self.matrix, self.offset = _pack(weight) if self.packed else weight, bias
-        # With AVX2's 16 registers, a fused GELU slows the product by a fifth.
-        self.fused = gelu and self.packed and cpu_has_avx512()
+        self.matrix, self.offset = weight, bias
 
     def apply_to(self, rows: Tensor) -> Tensor:
-        rows = rows.to(self.offset.dtype)
-        if self.packed:
-            output = onednn_linear(rows, self.matrix, self.offset, self.fused)
-        else:
-            output = functional.linear(rows, self.matrix, self.offset)
-        return (torch.ops.aten.gelu_(output) if self.gelu and not self.fused else output).to(self.dtype)
-
-
-def _pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
-
-
-@functools.cache
-def _packing_works(dtype: torch.dtype) -> bool:
-    """Try the private operators once: checkpoints carry this file to torch releases it has never met."""
-    square = torch.arange(64 * 64, device="cpu").remainder(7).sub(3).view(64, 64).div(4).to(dtype)
-    expected = functional.linear(square.double(), square.double(), square[0].double())
-    try:
-        return all(
-            torch.allclose(onednn_linear(square, _pack(square), square[0], gelu).double(), wanted, 0.01, 0.01)
-            for gelu, wanted in [(False, expected), (True, functional.gelu(expected))]
-        )
-    except Exception:
-        return False
+        output = functional.linear(rows.to(self.offset.dtype), self.matrix, self.offset)
+        return torch.ops.aten.gelu_(output) if self.gelu else output

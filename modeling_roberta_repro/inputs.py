@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from .capabilities import is_tracing
+from .inspection import is_tracing
 
 logger = logging.get_logger("transformers.roberta_repro")
 

@@ -18,14 +18,10 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from .attention_functions import attend_with, chosen_function
 from .inputs import refuse_decoding
-from .kernels import REFERENCE, choose
-from .layout import Kernels, Layout
-from .padding import Padded
-from .positions import number_positions
-from .records import Records
-from .shapes import stock_layout
+from .kernels import REFERENCE, Kernels, Layout, choose
+from .stock_shapes import Records, attend_with, chosen_function, stock_layout
+from .unpadding import Padded, number_positions
 
 Mask = Layout | Tensor | None
 

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from .capabilities import has_values, is_on_host, is_plain, is_plain_linear
 from .inputs import IGNORED, Integers, check_labels
-from .kernels import choose
+from .inspection import has_values, is_on_host, is_plain, is_plain_linear
+from .kernels import choose, widened
 from .layers import LanguageModelHead
-from .layout import widened
-from .padding import beside
+from .unpadding import beside
 
 # `Trainer` counts the labels of a whole optimizer step, over micro-batches and processes.
 ItemCount = Tensor | int | None

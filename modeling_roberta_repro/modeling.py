@@ -23,35 +23,22 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils import ModelOutput
 
-from .batch import Batch, Inputs, Read
-from .capabilities import is_hooked
 from .configuration import RobertaReproConfig, check_config
+from .cuda_kernels import CudaKernels  # noqa: F401
 from .encoding import Options, encode, option, read_first, shapes_for
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import logger, refuse_decoding
+from .inspection import is_hooked
 from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
 from .losses import choice_loss, class_loss, sequence_loss, span_loss, target_loss
-from .padding import Padded, beside
 from .remote_code import is_our_code, prepare_to_save
-from .shapes import Shapes
+from .stock_shapes import Shapes
+from .unpadding import Batch, Inputs, Padded, Read, beside
 
-# Transformers 5.8 and older fetch only the files that this one names.
 if TYPE_CHECKING:
-    from .attention import attend_on_cpu  # noqa: F401
-    from .attention_functions import attend_with  # noqa: F401
-    from .block_attention import BlockAttention  # noqa: F401
-    from .cpu_kernels import CpuKernels  # noqa: F401
-    from .cuda_kernels import CudaKernels  # noqa: F401
-    from .dropout import draw_kept  # noqa: F401
-    from .int8_linear import Int8Linear  # noqa: F401
     from .kernels import choose  # noqa: F401
-    from .layout import Layout  # noqa: F401
     from .observers import could_see_shapes  # noqa: F401
-    from .positions import number_positions  # noqa: F401
-    from .products import product  # noqa: F401
-    from .records import Records  # noqa: F401
-    from .vocabulary_loss import VocabularyLoss  # noqa: F401
 
 
 class RobertaReproPreTrainedModel(PreTrainedModel):

@@ -22,12 +22,12 @@ from support.text import prose
 import trainer_scripts
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masking
-from tokenization.corpus.packing import Packing
 from tokenization.errors import InputError
+from tokenization.packing import Packing
 from trainer_scripts import Embedder, MaskedLM, Predictor, finetune, prepare, pretrain, train_tokenizer
 from trainer_scripts.cli.parser import build_parser
 from trainer_scripts.settings import CHOICES
-from trainer_scripts.tasks.registry import TASKS
+from trainer_scripts.tasks.shared.registry import TASKS
 
 TINY = {"size": "tiny", "vocab_size": 360, "max_length": 32, "batch_size": 8, "steps": 3}
 HOLDERS = [list, pd.DataFrame, datasets.Dataset.from_list]

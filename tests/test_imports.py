@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers.dynamic_module_utils import get_relative_import_files, get_relative_imports
 
 ROOT = Path(__file__).parents[1]
-OURS = {"modeling_roberta_repro", "tokenization", "trainer_scripts"}
+OURS = {"roberta_kernels", "modeling_roberta_repro", "tokenization", "trainer_scripts"}
 EXTRAS = {"onnx_graph.py": "onnx", "model.py": "lora", "serve.py": "serve", "serving": "serve"}
 
 

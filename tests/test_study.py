@@ -14,10 +14,10 @@ from benchmarks.study.examples import Examples, Steps
 from benchmarks.study.report import verdict
 from benchmarks.study.runs import Runs
 from benchmarks.study.starts import first_weights
-from tokenization.corpus.prepared import load_prepared
 from tokenization.errors import InputError
 from trainer_scripts.checkpoints.loading import load_model
-from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.corpus.prepared import load_prepared
+from trainer_scripts.pretraining.data import HeldOut
 from trainer_scripts.runs.processes import Processes
 
 

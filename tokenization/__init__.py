@@ -1,3 +1,3 @@
-"""Text in, blocks of token ids out. The command line is this package's only public interface."""
+"""Strings in, token ids out. This package opens no file of a user's text, and has no public names."""
 
 __all__: list[str] = []

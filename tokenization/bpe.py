@@ -5,13 +5,12 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import regex
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, RobertaTokenizer
 
-from .corpus.text import CorpusText
 from .errors import InputError
 from .tokenizer_files import literal_encoder
 
@@ -31,6 +30,14 @@ _OVERLONG = re.compile(rf"\S{{{LONGEST_WORD}}}| {{{LONGEST_WORD}}}")
 FIRST_STAND_IN = 0x10000
 
 
+class Passages(Protocol):
+    """A corpus to learn from. Its length is in characters."""
+
+    def __len__(self) -> int: ...
+
+    def shuffled_passages(self) -> Iterator[str]: ...
+
+
 def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = None) -> None:
     if base is None and vocab_size < SMALLEST_VOCAB_SIZE:
         raise InputError(
@@ -48,7 +55,7 @@ def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = Non
         )
 
 
-def train_tokenizer(text: CorpusText, vocab_size: int) -> RobertaTokenizer:
+def train_tokenizer(text: Passages, vocab_size: int) -> RobertaTokenizer:
     """The special ids are the official ones: `<s>`, `<pad>`, `</s>` and `<unk>` first, `<mask>` last."""
     learned = _learn(
         _sample(text),
@@ -61,7 +68,7 @@ def train_tokenizer(text: CorpusText, vocab_size: int) -> RobertaTokenizer:
     return _as_roberta_tokenizer(vocab, learned["merges"], model_max_length=512)
 
 
-def extend_tokenizer(base: RobertaTokenizer, text: CorpusText, vocab_size: int) -> RobertaTokenizer:
+def extend_tokenizer(base: RobertaTokenizer, text: Passages, vocab_size: int) -> RobertaTokenizer:
     """Carry on merging from where `base` stopped. Every old token keeps its id.
 
     The library can only start from single characters, so each old token is shown to it as one.
@@ -99,7 +106,7 @@ def extend_tokenizer(base: RobertaTokenizer, text: CorpusText, vocab_size: int) 
     return extended
 
 
-def describe_fit(tokenizer: PreTrainedTokenizerBase, text: CorpusText) -> dict[str, Any]:
+def describe_fit(tokenizer: PreTrainedTokenizerBase, text: Passages) -> dict[str, Any]:
     """Tokens per word on a sample of about a million characters, and what to beware of."""
     sample, size = list[str](), 0
     for passage in text.shuffled_passages():
@@ -129,7 +136,7 @@ def describe_fit(tokenizer: PreTrainedTokenizerBase, text: CorpusText) -> dict[s
     }
 
 
-def _sample(text: CorpusText) -> Iterator[list[str]]:
+def _sample(text: Passages) -> Iterator[list[str]]:
     """The paragraphs of passages from all over the corpus: all of them, unless a bound is reached."""
     seen, distinct_bytes, characters = set[str](), 0, 0
     for passage in text.shuffled_passages():

@@ -8,22 +8,22 @@ from tokenization.errors import InputError
 if TYPE_CHECKING:
     from .checkpoints.export import export
     from .checkpoints.verify import verify
-    from .finetuning.api import finetune
+    from .finetuning.run import finetune
     from .inference.embedder import Embedder
     from .inference.masked_lm import MaskedLM
     from .inference.predictor import Predictor
-    from .pretraining.api import pretrain
     from .pretraining.prepare import prepare, train_tokenizer
-    from .shrinking.api import shrink
+    from .pretraining.run import pretrain
+    from .shrinking.run import shrink
 
 __all__ = ["train_tokenizer", "prepare", "pretrain", "finetune", "shrink", "export", "verify"]
 __all__ += ["Predictor", "Embedder", "MaskedLM", "InputError"]
 _HOMES = {
     "train_tokenizer": "pretraining.prepare",
     "prepare": "pretraining.prepare",
-    "pretrain": "pretraining.api",
-    "finetune": "finetuning.api",
-    "shrink": "shrinking.api",
+    "pretrain": "pretraining.run",
+    "finetune": "finetuning.run",
+    "shrink": "shrinking.run",
     "export": "checkpoints.export",
     "verify": "checkpoints.verify",
     "Predictor": "inference.predictor",

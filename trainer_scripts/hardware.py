@@ -2,18 +2,20 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch
 
-from modeling_roberta_repro.capabilities import cpu_has_bf16
+import roberta_kernels
+from modeling_roberta_repro.cpu.features import cpu_features, cpu_has_bf16
 from modeling_roberta_repro.kernels import choose
-from modeling_roberta_repro.native import instruction_sets
 from tokenization.errors import InputError
 
-from .container import usable_memory
-
 log = logging.getLogger(__name__)
+
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,15 +33,15 @@ def choose_device(name: str | None) -> torch.device:
 
 def _check_kernel_settings() -> None:
     try:
-        instruction_sets.allowed()
+        roberta_kernels.allowed()
         choose(torch.device("cpu"))
-    except (ValueError, instruction_sets.Unavailable) as error:
+    except (ValueError, roberta_kernels.Unavailable) as error:
         raise InputError(str(error)) from None
 
 
 def warn_of_missing_kernels(device: torch.device) -> None:
     """On a machine that could have run them."""
-    is_wanted = device.type == "cpu" and sys.platform == "linux" and instruction_sets.supported()
+    is_wanted = device.type == "cpu" and sys.platform == "linux" and roberta_kernels.supported(cpu_features())
     if is_wanted and (reason := why_no_compiled_kernels()):
         log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
 
@@ -47,8 +49,8 @@ def warn_of_missing_kernels(device: torch.device) -> None:
 def why_no_compiled_kernels() -> str:
     """With the remedy. Empty if they are there."""
     try:
-        instruction_sets.load()
-    except instruction_sets.Unavailable as reason:
+        roberta_kernels.load(cpu_features())
+    except roberta_kernels.Unavailable as reason:
         return str(reason)
     return ""
 
@@ -77,3 +79,25 @@ def wait_for(device: torch.device) -> None:
     """Accelerators run behind the program, so timing has to wait for them."""
     if device.type != "cpu":
         torch.accelerator.synchronize()
+
+
+def usable_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *_memory_limits()])
+
+
+def _memory_limits() -> Iterator[int]:
+    """Those of this process's control group and of the groups above it, in either version of the interface."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            file = GROUPS / controllers / folder.relative_to("/") / name
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
+
+
+def available_cores() -> int:
+    """Within a container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())

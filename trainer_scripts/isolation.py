@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from tokenization.progress import is_watched
+from .files.progress import is_watched
 
 _CALLS, _UNDO, _LOCK = list[None](), ExitStack(), threading.Lock()
 

@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from modeling_roberta_repro.frozen_linear import PackedLinear
-from modeling_roberta_repro.int8_linear import Int8Linear
+from modeling_roberta_repro.cpu.frozen import Int8Linear, PackedLinear
 from trainer_scripts.hardware import wait_for
 
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from modeling_roberta_repro import DataCollatorForDynamicMasking
 from modeling_roberta_repro.configuration import SIZES
 from tokenization.errors import InputError
-from trainer_scripts.cli.python_docs import python_documents
+from trainer_scripts.cli.quickstart import python_documents
 
 from .worker import OFFICIAL, Batch
 

@@ -12,16 +12,15 @@ from transformers import RobertaConfig, RobertaForMaskedLM, logging, set_seed
 
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
-from tokenization.corpus.prepared import Prepared, load_prepared
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import save_tokenizer
 from trainer_scripts import cli
 from trainer_scripts.cli.process import keep_freed_memory
-from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
+from trainer_scripts.corpus.prepared import Prepared, load_prepared
+from trainer_scripts.pretraining.data import HeldOut, MaskedBlocks, RowPadder
 from trainer_scripts.pretraining.recipes import FAST_SMALL, PAPER_MASK_SHARE
-from trainer_scripts.pretraining.validation import HeldOut
+from trainer_scripts.runs.batches import TrainingSteps
 from trainer_scripts.runs.clock import Clock
-from trainer_scripts.runs.order import TrainingSteps
 from trainer_scripts.runs.processes import Processes
 
 from .training import Scorer, train

@@ -5,7 +5,7 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.masking import Masker
-from trainer_scripts.runs.order import TrainingRow, shuffled
+from trainer_scripts.runs.batches import TrainingRow, shuffled
 
 from .arms import Arm
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenization.bpe import train_tokenizer
-from tokenization.corpus.packing import Packing
-from tokenization.corpus.prepared import Prepared, is_prepared, load_prepared, write_prepared
-from tokenization.corpus.sources import PREPARED_RECORD, find_corpus
-from tokenization.corpus.text import Reading, read_corpus
 from tokenization.errors import InputError
-from tokenization.folders import new_folder, read_record, scratch_beside, write_record
+from tokenization.packing import Packing
+from trainer_scripts.corpus.prepared import Prepared, is_prepared, load_prepared, write_prepared
+from trainer_scripts.corpus.sources import PREPARED_RECORD, find_corpus
+from trainer_scripts.corpus.text import Reading, read_corpus
+from trainer_scripts.files.folders import new_folder, read_record, scratch_beside, write_record
 
 FORMAT_VERSION = 1
 

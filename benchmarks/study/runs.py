@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenization.corpus.prepared import Prepared
-from tokenization.folders import new_folder
 from trainer_scripts.checkpoints.saving import MODEL_MARKER, save_model
-from trainer_scripts.pretraining.data import RowPadder
+from trainer_scripts.corpus.prepared import Prepared
+from trainer_scripts.files.folders import new_folder
+from trainer_scripts.pretraining.data import HeldOut, RowPadder
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH, held_rate
-from trainer_scripts.pretraining.validation import HeldOut
-from trainer_scripts.runs.order import TrainingRow
+from trainer_scripts.runs.batches import TrainingRow
 
 from .arms import Arm
 from .examples import Examples, Steps

@@ -10,9 +10,9 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from trainer_scripts.hardware import choose_device, has_bf16, wait_for
+from trainer_scripts.pretraining.data import HeldOut
 from trainer_scripts.pretraining.plan import OPTIMIZER_FIELDS
 from trainer_scripts.pretraining.recipes import Recipe
-from trainer_scripts.pretraining.validation import HeldOut
 from trainer_scripts.runs.processes import Processes
 
 Curve = list[tuple[int, float, float]]  # Tokens seen, seconds spent and `masked_loss`.

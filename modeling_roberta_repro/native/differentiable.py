@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional
 
-from ..capabilities import is_tracing
+from ..inspection import is_tracing
 from . import training_operators as compiled
 from .training_operators import Mask
 

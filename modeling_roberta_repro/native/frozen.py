@@ -3,14 +3,21 @@
 Shapes: I = input width, O = output width.
 """
 
+import ctypes
+import mmap
+from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..frozen_linear import Evening, FrozenLinear
 from .operators import Weights, project
+
+FROM_A_FILE = 1 << 61  # In /proc/self/pagemap. A page that was written to no longer has it.
 
 
 class NativeLinear(FrozenLinear):
@@ -45,3 +52,17 @@ def _int8_scales(weight: Tensor, has_vnni: bool) -> Tensor:
         for sign in (1, -1)
     ]
     return torch.stack(sums).amax(0).clamp_(min=1e-20) / 126
+
+
+def let_go_of_mapped_pages(weight: Tensor) -> None:
+    """Free the memory of a weight that `from_pretrained` mapped from its file, and that is now packed elsewhere.
+
+    This happens only if no page of it was written to, so whoever still holds `weight` reads the same values.
+    """
+    first, end = -(-weight.data_ptr() // mmap.PAGESIZE), (weight.data_ptr() + weight.nbytes) // mmap.PAGESIZE
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pages:
+        pages.seek(8 * first)
+        flags = np.frombuffer(pages.read(8 * max(0, end - first)), np.uint64)
+        if (flags & FROM_A_FILE).all():
+            start, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

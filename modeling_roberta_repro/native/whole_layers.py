@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capabilities import is_exact_gelu, is_hooked, is_plain
+from ..inspection import is_exact_gelu, is_hooked, is_plain
 from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention, is_ours
 from .frozen import NativeLinear
 from .operators import STORED_AS, Layer, Norm, Unfit, Weights

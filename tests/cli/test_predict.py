@@ -13,8 +13,8 @@ import transformers
 from support.models import SMALL
 from support.task_files import classify_rows, json_lines, write_rows
 
-from tokenization.tables.rows import Row
-from tokenization.tables.writers import RowWriter
+from trainer_scripts.files.table import Row
+from trainer_scripts.files.writers import RowWriter
 
 READERS = {
     "jsonl": lambda path: [json.loads(line) for line in path.read_text().splitlines()],

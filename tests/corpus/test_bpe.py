@@ -5,7 +5,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer, RobertaTokenizer
 
 from tokenization import bpe
-from tokenization.corpus import text as corpus
+from trainer_scripts.corpus import text as corpus
 
 PORTUGUESE = "Não quero dizer nada sobre aquela manhã, quando todos saíram depressa.\n" * 40
 

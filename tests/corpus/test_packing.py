@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 from support.text import prose
 from transformers import AutoTokenizer
 
-from tokenization.corpus import split as holdout
-from tokenization.corpus import text as corpus_module
-from tokenization.corpus.packing import Packer
-from tokenization.corpus.prepared import write_prepared
-from tokenization.corpus.sources import find_corpus
-from tokenization.corpus.text import Reading, read_corpus
-from tokenization.corpus.word_cache import ParagraphEncoder
+from tokenization.packing import Packer, ParagraphEncoder
 from tokenization.tokenizer_files import literal_encoder
+from trainer_scripts.corpus import split as holdout
+from trainer_scripts.corpus import text as corpus_module
+from trainer_scripts.corpus.prepared import write_prepared
+from trainer_scripts.corpus.sources import find_corpus
+from trainer_scripts.corpus.text import Reading, read_corpus
 
 PARAGRAPH = st.text(st.sampled_from('ab A.!?"é天。🦜<s>'), min_size=1, max_size=60).map(str.strip).filter(bool)
 

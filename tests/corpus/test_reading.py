@@ -12,13 +12,13 @@ import pyarrow.parquet
 import pytest
 from support.text import prose
 
-from tokenization.corpus import text as corpus
-from tokenization.corpus.sources import find_corpus
-from tokenization.corpus.text import Reading, read_corpus
 from tokenization.errors import InputError
-from tokenization.tables import json_rows as json_files
-from tokenization.tables import lines as files
-from tokenization.tables import parquet as parquet_files
+from trainer_scripts.corpus import text as corpus
+from trainer_scripts.corpus.sources import find_corpus
+from trainer_scripts.corpus.text import Reading, read_corpus
+from trainer_scripts.files import json_rows as json_files
+from trainer_scripts.files import lines as files
+from trainer_scripts.files import parquet as parquet_files
 
 TEXTS = ["Olá, said one; then left.", 'A "quoted" word,\tand a tab.', "Two lines.\nThe second.", "NA", "007"]
 LAID_OUT = "".join(f"{text}\n\n" for text in TEXTS)

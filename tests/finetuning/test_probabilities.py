@@ -10,7 +10,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 from trainer_scripts import Predictor, finetune
 from trainer_scripts.inference.evaluation import Evaluation
-from trainer_scripts.tasks.confidence import confidence_scores, fitted_temperature
+from trainer_scripts.tasks.shared.confidence import confidence_scores, fitted_temperature
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi_label", "choice"])

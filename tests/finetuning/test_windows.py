@@ -14,10 +14,10 @@ from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, finetune
 from trainer_scripts.checkpoints.sentence_modules import TextSettings
 from trainer_scripts.finetuning.data import collate
-from trainer_scripts.finetuning.windows import pool_windows
-from trainer_scripts.tasks.encoding import TextEncoder
-from trainer_scripts.tasks.registry import load_task
-from trainer_scripts.tasks.task import Example
+from trainer_scripts.finetuning.trainer import pool_windows
+from trainer_scripts.tasks.shared.encoding import TextEncoder
+from trainer_scripts.tasks.shared.registry import load_task
+from trainer_scripts.tasks.shared.task import Example
 
 NEEDLES = {"paid": "PAID IN FULL.", "owing": "Due: 1,250,000."}
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import roberta_kernels
 from modeling_roberta_repro import kernels
-from modeling_roberta_repro.native import instruction_sets
-from modeling_roberta_repro.native.kernel_set import NativeKernels
+from modeling_roberta_repro.cpu.features import cpu_features
+from modeling_roberta_repro.native import NativeKernels
 
 FOLDER = os.environ.get("KERNEL_BUILDS")
-BUILDS = list(instruction_sets.FEATURES) if FOLDER else instruction_sets.supported()
+BUILDS = list(roberta_kernels.FEATURES) if FOLDER else roberta_kernels.supported(cpu_features())
 
 
 @functools.cache
@@ -23,7 +24,7 @@ def load_build(name):
         spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
         return build
     try:
-        return instruction_sets.load_build(name)
+        return roberta_kernels.load_build(name)
     except ImportError:
         if os.environ.get("CI"):
             raise

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from support.models import our_model
 from support.processes import run_python
 
+import roberta_kernels
 from modeling_roberta_repro import kernels, native
-from modeling_roberta_repro.native import instruction_sets
-from modeling_roberta_repro.native.mapped_pages import let_go_of_mapped_pages
+from modeling_roberta_repro.native.frozen import let_go_of_mapped_pages
+from trainer_scripts import hardware
 
 CPU = torch.device("cpu")
 HASWELL = ["avx2", "fma3"]
@@ -18,15 +19,16 @@ SKYLAKE = [*HASWELL, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"]
 ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16"]
 
 
-def pretend(monkeypatch, features, cap="", built=instruction_sets.FEATURES):
+def pretend(monkeypatch, features, cap="", built=roberta_kernels.FEATURES):
     def load_build(name):
         if name not in built:
             raise ModuleNotFoundError(name)
         return name
 
-    monkeypatch.setattr(instruction_sets, "cpu_features", lambda: dict.fromkeys(features, True))
-    monkeypatch.setattr(instruction_sets, "load_build", load_build)
-    monkeypatch.setenv(instruction_sets.CAP, cap)
+    for module in (native, hardware):
+        monkeypatch.setattr(module, "cpu_features", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(roberta_kernels, "load_build", load_build)
+    monkeypatch.setenv(roberta_kernels.CAP, cap)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +45,12 @@ def pretend(monkeypatch, features, cap="", built=instruction_sets.FEATURES):
 )
 def test_the_widest_build_that_is_allowed_runs(monkeypatch, features, cap, expected):
     pretend(monkeypatch, features, cap)
-    assert instruction_sets.load() == expected
+    assert roberta_kernels.load(native.cpu_features()) == expected
 
 
 def test_a_build_that_an_old_compiler_left_out_is_passed_over(monkeypatch):
     pretend(monkeypatch, ZEN_5, built=["avx2", "avx512"])
-    assert instruction_sets.load() == "avx512"
+    assert roberta_kernels.load(native.cpu_features()) == "avx512"
 
 
 @pytest.mark.parametrize(("features", "remedy"), [(HASWELL, "install g++"), (["neon"], "need an x86 processor")])
@@ -67,7 +69,7 @@ def test_a_set_can_be_forced_and_other_devices_get_reference(monkeypatch):
         assert kernels.choose(torch.device("cuda") if name == "cuda" else CPU).name == name
 
 
-@pytest.mark.parametrize(("variable", "choice"), [(kernels.FORCED_SET, "reference"), (instruction_sets.CAP, "avx2")])
+@pytest.mark.parametrize(("variable", "choice"), [(kernels.FORCED_SET, "reference"), (roberta_kernels.CAP, "avx2")])
 def test_a_misspelt_setting_is_refused(cli, pretrained, monkeypatch, variable, choice):
     monkeypatch.setenv(variable, "fastest")
     cli("fill-mask", pretrained[0], "<mask>").refused(variable, "'fastest'", choice)

@@ -7,8 +7,8 @@ from support.stand_in_gpu import Calls, efficient_attention, stand_in_gpu
 from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening
 
-from modeling_roberta_repro.batch import _upload
 from modeling_roberta_repro.cuda_kernels import efficient, flash, working_operator
+from modeling_roberta_repro.unpadding import _upload
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 from support.models import HEADS, gradients, inputs_for, labels_for, our_model
 from torch.testing import assert_close
 
-from modeling_roberta_repro import int8_linear
+from modeling_roberta_repro.cpu import frozen as int8_linear
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 

@@ -14,7 +14,11 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from modeling_roberta_repro import attention, block_attention, capabilities, cpu_kernels, kernels, products
+from modeling_roberta_repro import cpu as cpu_kernels
+from modeling_roberta_repro import inspection as capabilities
+from modeling_roberta_repro import kernels
+from modeling_roberta_repro.cpu import attention, products
+from modeling_roberta_repro.cpu import attention as block_attention
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
-from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear, int8_linear
+from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear
+from modeling_roberta_repro.cpu import frozen as int8_linear
 from modeling_roberta_repro.kernels import FORCED_SET
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}

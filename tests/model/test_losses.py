@@ -4,7 +4,8 @@ from support.models import HEADS, gradients, inputs_for, labels_for, our_model, 
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
-from modeling_roberta_repro import losses, vocabulary_loss
+from modeling_roberta_repro import losses
+from modeling_roberta_repro.cpu import vocabulary_loss
 
 CASES = [(head, 2) for head in HEADS[1:]] + [("ForSequenceClassification", 1), ("ForSequenceClassification", 3)]
 

@@ -8,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer_scripts.pretraining import training
-from trainer_scripts.pretraining.timing import Timing
-from trainer_scripts.pretraining.trainer import PretrainingTrainer
+from trainer_scripts.pretraining import trainer as training
+from trainer_scripts.pretraining.trainer import PretrainingTrainer, Timing
 from trainer_scripts.runs import clock
 
 FLAGS = ["--size", "tiny", "--batch-size", 2, "--minutes", 1, "--logging_steps", 1, "--json"]

@@ -12,16 +12,14 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
-from tokenization.corpus.prepared import load_prepared
-from trainer_scripts.cli.python_docs import python_documents
-from trainer_scripts.pretraining.data import MaskedBlocks
+from trainer_scripts.cli.quickstart import python_documents
+from trainer_scripts.corpus.prepared import load_prepared
+from trainer_scripts.pretraining.data import HeldOut, MaskedBlocks
 from trainer_scripts.pretraining.head_start import ACTIVE_LAYERS, OFFSETS, start_with_neighbours
-from trainer_scripts.pretraining.new_tokens import add_new_tokens
-from trainer_scripts.pretraining.progress import has_stalled
+from trainer_scripts.pretraining.model import add_new_tokens
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
-from trainer_scripts.pretraining.validation import HeldOut
-from trainer_scripts.runs.division import divide
-from trainer_scripts.runs.order import shuffled
+from trainer_scripts.pretraining.report import has_stalled
+from trainer_scripts.runs.batches import divide, shuffled
 from trainer_scripts.runs.processes import Processes
 
 

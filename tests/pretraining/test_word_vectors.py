@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
-from tokenization.corpus.prepared import load_prepared
-from trainer_scripts.pretraining import word_vectors as vectors
+from trainer_scripts.corpus.prepared import load_prepared
+from trainer_scripts.pretraining import head_start as vectors
 from trainer_scripts.pretraining.head_start import start_with_neighbours
 
 

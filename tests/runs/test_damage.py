@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, Trainer
 
 from tokenization import bpe
-from tokenization.corpus import prepared as prepared_module
-from tokenization.folders import read_record, write_record
 from trainer_scripts.cli import TRACEBACK, main
+from trainer_scripts.corpus import prepared as prepared_module
+from trainer_scripts.files.folders import read_record, write_record
 
 FLAGS = ["--size", "tiny", "--steps", 4, "--save-every", 2, "--batch-size", 4]
 

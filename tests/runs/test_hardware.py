@@ -9,10 +9,11 @@ from support.models import our_model
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from tokenization.errors import InputError
-from trainer_scripts import Embedder, container
+from trainer_scripts import Embedder
+from trainer_scripts import hardware as container
 from trainer_scripts.cli import process
-from trainer_scripts.pretraining import training
-from trainer_scripts.runs import division as micro_batches
+from trainer_scripts.pretraining import trainer as training
+from trainer_scripts.runs import batches as micro_batches
 from trainer_scripts.runs.options import check_one_device
 
 

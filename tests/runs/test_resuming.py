@@ -13,7 +13,7 @@ from support.task_files import classify_rows, write_rows
 from support.text import QUICK
 from torch.testing import assert_close
 
-from tokenization import folders
+from trainer_scripts.files import folders
 from trainer_scripts.pretraining import run as pretraining
 from trainer_scripts.pretraining.trainer import PretrainingTrainer
 

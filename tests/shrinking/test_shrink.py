@@ -19,7 +19,9 @@ from support.task_files import classify_rows, parts, write_rows
 
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, export, shrink
-from trainer_scripts.shrinking import reading, teacher, training
+from trainer_scripts.shrinking import loss as teacher
+from trainer_scripts.shrinking import reading
+from trainer_scripts.shrinking import trainer as training
 from trainer_scripts.shrinking.data import Lessons
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]

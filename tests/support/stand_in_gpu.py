@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from modeling_roberta_repro import batch, cuda_kernels, kernels, losses
+from modeling_roberta_repro import cuda_kernels, kernels, losses
+from modeling_roberta_repro import unpadding as batch
 
 WAITING = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal"}
 WAITING |= {"__bool__", "__int__", "__float__", "__index__"}

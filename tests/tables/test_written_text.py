@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.task_files import write_rows
 
-from tokenization.tables.opening import TableReading, open_table
-from tokenization.tables.writers import FORMULA, RowWriter
 from trainer_scripts.cli import main
+from trainer_scripts.files.opening import TableReading, open_table
+from trainer_scripts.files.writers import FORMULA, RowWriter
 
 LETTERS = st.characters(exclude_categories=["Cs", "Cc", "Cn"], exclude_characters="\ufeff")
 PIECES = st.one_of(st.text(LETTERS, max_size=4), st.sampled_from([*',;|\t"\n ', "_x000D_", "#N/A", "007"]))

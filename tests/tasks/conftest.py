@@ -2,12 +2,12 @@ import pytest
 from transformers import AutoConfig
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
 from trainer_scripts.cli.console import Console
 from trainer_scripts.cli.parser import build_parser
+from trainer_scripts.files.columns import Columns
 from trainer_scripts.settings import gathered
-from trainer_scripts.tasks.encoding import TextEncoder
-from trainer_scripts.tasks.registry import TASKS
+from trainer_scripts.tasks.shared.encoding import TextEncoder
+from trainer_scripts.tasks.shared.registry import TASKS
 
 
 @pytest.fixture(scope="session")

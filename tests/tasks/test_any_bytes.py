@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
-from trainer_scripts.tasks.registry import TASKS
+from trainer_scripts.files.columns import Columns
+from trainer_scripts.tasks.shared.registry import TASKS
 
 NAMES = ["text", "label", "tokens", "tags", "question", "context", "answers", "choices", "data", "annotations"]
 NAMES += ["start", "end", "result", "value", "sentence_id", "word", "entities", "paragraphs", "qas", "answer"]

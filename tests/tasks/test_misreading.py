@@ -11,8 +11,8 @@ import pytest
 from support.task_files import classify_rows, json_lines, qa_rows, write_rows
 
 from tokenization.errors import InputError
-from trainer_scripts.finetuning.results import Finetuned
-from trainer_scripts.tasks.reader import LONGEST_WHOLE_TEXT
+from trainer_scripts.finetuning.report import Finetuned
+from trainer_scripts.tasks.shared.reader import LONGEST_WHOLE_TEXT
 
 
 def lines(*rows):

@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from trainer_scripts.finetuning.holding_out import hold_out
 from trainer_scripts.tasks.classify import Classify
-from trainer_scripts.tasks.encoding import TextEncoder, windows
-from trainer_scripts.tasks.entities import split_words
-from trainer_scripts.tasks.metrics import answer_scores, class_scores
 from trainer_scripts.tasks.qa import QuestionAnswering
-from trainer_scripts.tasks.qa_files import Answer
+from trainer_scripts.tasks.shared.encoding import TextEncoder, windows
+from trainer_scripts.tasks.shared.entities import split_words
+from trainer_scripts.tasks.shared.metrics import answer_scores, class_scores
+from trainer_scripts.tasks.shared.qa_files import Answer
+from trainer_scripts.tasks.shared.task import Example
 from trainer_scripts.tasks.tag import Tag, Words
-from trainer_scripts.tasks.task import Example
 
 TAGS = ["O", "B-a", "I-a", "E-a", "S-a", "B-b", "I-b"]
 WORDS = st.sampled_from(["the", "miller", "Évora", "天", "🦜", "<s>", "don't", "A", "x,y", "."])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support.task_files import json_lines, tag_rows, write_rows
 
 from tokenization.errors import InputError
-from trainer_scripts.tasks.annotations import tags_of
-from trainer_scripts.tasks.entities import Span, entity_spans
-from trainer_scripts.tasks.labels import label_key
+from trainer_scripts.tasks.shared.entities import Span, entity_spans
+from trainer_scripts.tasks.shared.labels import label_key
+from trainer_scripts.tasks.shared.tag_files import tags_of
 
 TEXTS = ["Ada King left Oslo .", "It rained .", "Bo sang ."]
 TAGS = [["B-PER", "I-PER", "O", "B-LOC", "O"], ["O", "O", "O"], ["B-PER", "O", "O"]]

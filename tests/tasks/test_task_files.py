@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 from tokenization.errors import InputError
-from trainer_scripts.tasks.labels import LabelIds
+from trainer_scripts.tasks.shared.labels import LabelIds
 
 TEXTS, LABELS = ["NA", 'She said "no, thanks"', "null", "Évora; at last"], ["007", "Good", "Good", "7"]
 FRAME = pandas.DataFrame({"text": TEXTS, "label": LABELS})

@@ -8,7 +8,8 @@ from huggingface_hub import ModelCardData
 from matplotlib.figure import Figure
 
 from tokenization.errors import printable
-from tokenization.tables.sources import path_and_part
+
+from ..files.sources import path_and_part
 
 CARD_FILE, CURVE_FILE = "README.md", "loss_curve.png"
 PLUGIN = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"

@@ -8,9 +8,9 @@ import torch
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.folders import new_folder
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
+from ..files.folders import new_folder
 from ..isolation import quiet
 from ..results import Result
 from ..settings import Place, place, setting

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, RobertaConfig
 
-from modeling_roberta_repro import plain_roberta
+from modeling_roberta_repro import auto
 from tokenization.tokenizer_files import save_tokenizer
 
 # `from_pretrained` finds nothing in a folder without this file.
@@ -19,7 +19,7 @@ def plain_config(config: PreTrainedConfig) -> RobertaConfig:
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path, model_type: str) -> None:
     if model_type == "roberta":
-        plain_class = getattr(plain_roberta, type(model).__name__.replace("Repro", ""))
+        plain_class = getattr(auto, type(model).__name__.replace("Repro", ""))
         with torch.device("meta"):
             plain = plain_class(plain_config(model.config)).to(model.dtype)
         plain.save_pretrained(folder, state_dict=model.state_dict())

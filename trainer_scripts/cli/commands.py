@@ -15,7 +15,7 @@ from ..checkpoints.upload import UploadFailed
 from ..hardware import choose_device, why_no_compiled_kernels
 from ..isolation import quiet
 from ..runs.run import BEFORE_TRAINING
-from ..tasks.registry import load_task
+from ..tasks.shared.registry import load_task
 from .console import Console
 from .process import fit_threads_to_cores, keep_freed_memory
 from .quickstart import quickstart

@@ -66,7 +66,7 @@ def fit_threads_to_cores() -> None:
     """Threads beyond the quota would be stopped in turn, while the others wait for them."""
     import torch
 
-    from tokenization.corpus.text import available_cores
+    from ..hardware import available_cores
 
     if "OMP_NUM_THREADS" not in os.environ and available_cores() < torch.get_num_threads():
         torch.set_num_threads(available_cores())

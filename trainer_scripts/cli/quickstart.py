@@ -1,18 +1,22 @@
 """The `quickstart` command: the whole recipe in a few minutes, with nothing to download."""
 
+import ast
 import logging
+import re
 import shlex
+import sysconfig
 import tempfile
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..inference.masked_lm import Filled, MaskedLM
-from ..pretraining.api import pretrain
-from ..pretraining.results import Pretrained
+from ..pretraining.report import Pretrained
+from ..pretraining.run import pretrain
 from ..results import FLAT, Result
 from .console import Console
-from .python_docs import python_documents
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,9 @@ EXAMPLES = [
     "Return a list <mask> all the names in the module.",
     "If the key is not found, an exception is <mask>.",
 ]
+
+NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
@@ -53,3 +60,38 @@ def quickstart(console: Console, out: Path) -> None:
         "  roberta-repro verify"
     )
     console.show(Quickstarted(trained, [model.fill(text, top=3) for text in EXAMPLES]), advice)
+
+
+def python_documents() -> Iterator[str]:
+    """One text for each topic and module, a paragraph a line.
+
+    No paragraph comes twice, so that held-out text is really unseen.
+    """
+    seen = set()
+    for raw in _raw_documents():
+        paragraphs = []
+        for block in re.split(r"\n\s*\n", raw):
+            paragraph = " ".join(re.sub(r"([-=*~+#])\1{3,}", " ", block).split())
+            key = re.sub(r"[\W\d]+", "", paragraph.lower())
+            if key and key not in seen and paragraph.isprintable():
+                seen.add(key)
+                paragraphs.append(paragraph)
+        if paragraphs:
+            yield "\n".join(paragraphs)
+
+
+def _raw_documents() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    yield from topics.values()
+    library = Path(sysconfig.get_path("stdlib"))
+    tops = sorted(path for path in library.iterdir() if path.name not in NOT_LIBRARY)
+    for file in (file for top in tops for file in (sorted(top.rglob("*.py")) if top.is_dir() else [top])):
+        if file.suffix != ".py" or NOT_LIBRARY & set(file.relative_to(library).parts):
+            continue
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(file.read_bytes())  # Parsed, not imported: some modules act on import.
+        except (SyntaxError, ValueError):
+            continue
+        yield "\n\n".join(ast.get_docstring(node) or "" for node in ast.walk(tree) if isinstance(node, DOCUMENTED))

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tokenization.progress import progress_bar
-from tokenization.tables.columns import Columns
-from tokenization.tables.rows import Row, Table
-
+from ..files.columns import Columns
+from ..files.progress import progress_bar
+from ..files.table import Row, Table
 from ..inference.batching import CHUNK_ROWS
-from ..tasks.reader import Reader, log_how_read
+from ..tasks.shared.reader import Reader, log_how_read
 
 log = logging.getLogger(__name__)
 

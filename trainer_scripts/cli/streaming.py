@@ -11,18 +11,18 @@ from typing import IO, Any, TypeVar
 from numpy.lib import format as npy
 
 from tokenization.errors import InputError, printable
-from tokenization.folders import new_file
-from tokenization.tables.columns import Columns
-from tokenization.tables.rows import Row
-from tokenization.tables.writers import Chunk, RowWriter, json_line
 
+from ..files.columns import Columns
+from ..files.folders import new_file
+from ..files.table import Row
+from ..files.writers import Chunk, RowWriter, json_line
 from ..inference.embedder import Embedder
 from ..inference.loaded import Loaded, marked, warn_of_truncation
 from ..inference.masked_lm import SCORED_AT_ONCE, MaskedLM
 from ..inference.predictor import Predictor, check_request
 from ..isolation import quiet
 from ..results import Result
-from ..tasks.reader import SingleTexts, WholeTexts
+from ..tasks.shared.reader import SingleTexts, WholeTexts
 from .console import Console
 from .process import forget_old_kernels, keep_freed_memory
 from .rows import RowStream

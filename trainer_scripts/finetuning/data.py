@@ -9,17 +9,17 @@ import torch
 
 from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
-from tokenization.tables.in_memory import IN_MEMORY
-from tokenization.tables.rows import Table
 
 from ..checkpoints.card import public_name
 from ..checkpoints.provenance import FORMAT_VERSION
+from ..files.columns import Columns
+from ..files.in_memory import IN_MEMORY
+from ..files.table import Table
 from ..inference.batching import Batch, as_batch, padded
-from ..runs.order import TrainingRow
-from ..tasks.encoding import TextEncoder
-from ..tasks.label_sets import Marks, as_matrix
-from ..tasks.task import Example, Task
+from ..runs.batches import TrainingRow
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.labels import Marks, as_matrix
+from ..tasks.shared.task import Example, Task
 from .digests import examples_digest
 from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3
 from .settings import FinetuneSettings

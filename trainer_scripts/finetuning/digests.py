@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from ..tasks.task import Example, Task
+from ..tasks.shared.task import Example, Task
 
 ROW_KEYS = ("input_ids", "labels", "start_positions", "end_positions")
 

@@ -17,13 +17,13 @@ from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
-from tokenization.progress import progress_bar
-from tokenization.tables.columns import listed
 
+from ..files.columns import listed
+from ..files.progress import progress_bar
 from ..inference.batching import Batch, run_sequences
-from ..tasks.encoding import TextEncoder
-from ..tasks.labels import label_key
-from ..tasks.task import Example
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.labels import label_key
+from ..tasks.shared.task import Example
 from .template import Template, give_first_token_the_position
 
 # For labels that are a quality, a kind and a subject.

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
-from ..tasks.task import Example, Task
+from ..tasks.shared.task import Example, Task
 from .digests import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000

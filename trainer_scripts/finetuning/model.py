@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import listed
 
 from ..checkpoints.heads import stored_shapes, task_weights
 from ..checkpoints.loading import check_none_missing, load_config, load_weights, weights_digest
+from ..files.columns import listed
 from ..inference.batching import Batch, run_sequences
 from ..inference.evaluation import run_examples
-from ..tasks.registry import load_task
-from ..tasks.task import Example, Task
+from ..tasks.shared.confidence import as_choices, fitted_temperature
+from ..tasks.shared.labels import Marks, as_matrix
+from ..tasks.shared.registry import load_task
+from ..tasks.shared.task import Example, Task
 
 log = logging.getLogger(__name__)
 
@@ -134,3 +136,19 @@ def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
 
 def _is_of_head(key: str) -> bool:
     return not set(HEAD_MODULES).isdisjoint(key.split("."))
+
+
+@torch.no_grad()
+def calibrate(model: PreTrainedModel, task: Task, examples: list[Example]) -> float:
+    """Fit a temperature to the examples, fold it into the last layer, and return it."""
+    outputs, targets = run_examples(model, task, examples)[1], [example.target for example in examples]
+    marks = as_matrix(targets) if isinstance(targets[0], Marks) else None
+
+    def pooled(temperature: float) -> tuple[Tensor, Tensor]:
+        logits = torch.stack([task.logits([x / temperature for x in rows]) for rows in outputs])
+        return (logits, torch.tensor(targets)) if marks is None else as_choices(logits, marks)
+
+    temperature = fitted_temperature(pooled)
+    for parameter in getattr(model.classifier, "out_proj", model.classifier).parameters():
+        parameter /= temperature
+    return temperature

@@ -1,6 +1,7 @@
-"""A fine-tuning run, from the rows to the saved model."""
+"""The `finetune` function: from labelled rows to the saved model."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,28 +11,36 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.tables.columns import listed
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.heads import stored_shapes
 from ..checkpoints.loading import load_config, load_model
 from ..checkpoints.saving import save_model
+from ..files.columns import Columns, listed
+from ..files.in_memory import Rows, located
 from ..inference.evaluation import score_examples
 from ..runs.folder import step_of
-from ..runs.options import Execution
+from ..runs.options import Execution, check_fields, check_keeps_last_step, check_scores_in_own_batches
 from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
-from ..tasks.encoding import TextEncoder
-from ..tasks.registry import TASKS
-from .calibration import calibrate
-from .card import write_finetuning_card
+from ..settings import Place, gathered, place, setting
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.registry import TASKS
 from .data import FinetuningData, LabelledRows, check_row_count, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
 from .few_shot import Reading, best_reading, given_words, start_from_reading, train_layers_alone
-from .model import earlier_task, restored, warn_of_lost_head, with_adapters, with_task_head
+from .model import (
+    calibrate,
+    check_can_use_lora,
+    earlier_task,
+    restored,
+    warn_of_lost_head,
+    with_adapters,
+    with_task_head,
+)
 from .plan import FinetuningPlan, make_plan, requested_settings
-from .results import Finetuned
+from .report import Finetuned, write_finetuning_card
 from .settings import FinetuneSettings
 from .template import Template
 from .trainer import Finetuning
@@ -39,6 +48,65 @@ from .trainer import Finetuning
 log = logging.getLogger(__name__)
 
 Record = RunRecord[FinetuningPlan]
+
+
+def finetune(
+    model: Place,
+    *,
+    task: str,
+    train: Rows,
+    out: Place,
+    eval: Rows = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    lora: bool = False,
+    windows: bool = False,
+    calibrate: bool = False,
+    few_shot: bool = False,
+    template: str | None = None,
+    label_words: Mapping[str, str] | Sequence[str] | None = None,
+    text: str | None = None,
+    text_pair: str | None = None,
+    choices: Sequence[str] | None = None,
+    label: str | Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    multi_label: bool | None = None,
+    encoding: str | None = None,
+    seed: int | None = None,
+    save_as: str | None = None,
+    push_to_hub: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    **arguments: Any,
+) -> Finetuned:
+    """Train `model` for a task, into the folder `out`. The same call resumes it.
+
+    `train` and `eval` are a path, a Hub name, a list of mappings, a `DataFrame` or a `Dataset`. Without `eval`, a tenth
+    of `train` is held out. Other keywords go to `TrainingArguments`.
+    """
+    given = dict(locals())
+    check_fields(arguments, given)
+    if "metric_for_best_model" not in arguments:
+        check_keeps_last_step(arguments)
+    elif few_shot:
+        raise InputError("`few_shot` trains on every row, and has none to choose an epoch on. Leave one out.")
+    elif "no" in (arguments.get("save_strategy"), arguments.get("eval_strategy")):
+        raise InputError("`metric_for_best_model` needs each epoch scored and saved. Leave out the strategy no.")
+    check_scores_in_own_batches(arguments)
+    if few_shot and calibrate and eval is None:
+        raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
+    if lora:
+        check_can_use_lora()
+    settings, execution = (
+        gathered(FinetuneSettings, given),
+        Execution.of(out, device, precision, push_to_hub, arguments),
+    )
+    scored = None if eval is None else located(eval, "eval")
+    rows = LabelledRows(
+        located(train, "train"), scored, gathered(Columns, given), encoding, setting("labels", labels), multi_label
+    )
+    return FinetuningRun(place("model", model), rows, settings, execution).carry_out()
 
 
 class FinetuningRun(Run[FinetuningPlan, Finetuned]):

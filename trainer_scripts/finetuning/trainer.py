@@ -6,24 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_outputs import SequenceClassifierOutput
 
+from modeling_roberta_repro.losses import sequence_loss
 from tokenization.errors import InputError
 
 from ..inference.batching import NotFiniteError
 from ..inference.evaluation import score_examples
-from ..runs.division import Division, divide_evenly, rows_that_fit
+from ..runs.batches import Division, Epochs, TrainingSteps, divide_evenly, rows_that_fit
 from ..runs.folder import RunFolder, step_of
 from ..runs.options import in_steps
-from ..runs.order import Epochs, TrainingSteps
 from ..runs.processes import Processes
 from ..runs.progress import Progress
 from ..runs.safeguards import Safeguards
 from ..runs.trainer import GuardedTrainer, History, guarded_arguments, stored_state
-from ..tasks.metrics import TASK_SCORES, Scores
+from ..tasks.shared.metrics import TASK_SCORES, Scores
+from ..tasks.shared.task import Task
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
-from .windows import pool_windows
 
 
 class Finetuning:
@@ -125,3 +128,23 @@ class _Trainer(GuardedTrainer):
         run.latest, self.safeguards.best_step = (step, scores), run.best_step(self.state.log_history)
         self.control.should_save |= self.safeguards.best_step == step
         return metrics
+
+
+def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
+    """Let `forward` take `windows`, a count for each text. It keeps the activations of `at_once` windows at most."""
+    plain = model.forward
+
+    def logits_of(ids: Tensor, mask: Tensor) -> Tensor:
+        logits: Tensor = plain(**task.encoder.with_token_types({"input_ids": ids, "attention_mask": mask})).logits
+        return logits.float()
+
+    def forward(windows: Tensor | None = None, **inputs: Any) -> Any:
+        if windows is None:
+            return plain(**inputs)
+        *earlier, last = zip(inputs["input_ids"].split(at_once), inputs["attention_mask"].split(at_once), strict=True)
+        parts = [*(checkpoint(logits_of, *part, use_reentrant=False) for part in earlier), logits_of(*last)]
+        logits = torch.stack(list(map(task.pooled, torch.cat(parts).split(windows.tolist()))))
+        loss = sequence_loss(logits, inputs["labels"], model.config, inputs.get("num_items_in_batch"), None)
+        return SequenceClassifierOutput(loss=loss, logits=logits)
+
+    model.forward = forward

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.progress import progress_bar
 
-from ..tasks.task import Encoded
+from ..files.progress import progress_bar
+from ..tasks.shared.task import Encoded
 
 # On a CPU, larger batches only fall out of the cache.
 BATCH_TOKENS = {"cpu": 2048}

@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from tokenization.tables.columns import Columns
-from tokenization.tables.in_memory import Rows
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_config
 from ..checkpoints.provenance import FINETUNING, trained_under
 from ..checkpoints.sentence_modules import SentenceModules, load_modules
+from ..files.columns import Columns
+from ..files.in_memory import Rows
 from ..settings import Place, setting
-from ..tasks.encoding import TextEncoder
-from ..tasks.reader import SingleTexts, WholeTexts
-from ..tasks.task import Encoded
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.reader import SingleTexts, WholeTexts
+from ..tasks.shared.task import Encoded
 from .batching import CHUNK_ROWS, Batch, in_chunks, run_encoded
 from .loaded import Loaded, marked, warn_of_blanks, warn_of_truncation
 

@@ -7,12 +7,11 @@ from typing import Any, Self
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokenization.tables.columns import listed
-
+from ..files.columns import listed
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
-from ..tasks.confidence import interval
-from ..tasks.metrics import Scores
-from ..tasks.task import Encoded, Example, Task
+from ..tasks.shared.confidence import interval
+from ..tasks.shared.metrics import Scores
+from ..tasks.shared.task import Encoded, Example, Task
 from .batching import batch_tokens, in_chunks, run_encoded
 
 Outputs = list[list[Tensor]]

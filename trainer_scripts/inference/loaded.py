@@ -15,7 +15,7 @@ from ..checkpoints.loading import load_model
 from ..hardware import choose_device, warn_of_missing_kernels
 from ..isolation import quiet
 from ..settings import Place, place, setting
-from ..tasks.encoding import TextEncoder
+from ..tasks.shared.encoding import TextEncoder
 
 log = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ from transformers import PreTrainedModel
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
-from tokenization.tables.in_memory import Rows
-from tokenization.tables.json_rows import without_half_pairs
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_config
 from ..checkpoints.provenance import trained_under
+from ..files.columns import Columns
+from ..files.in_memory import Rows
+from ..files.json_rows import without_half_pairs
 from ..results import Result
 from ..settings import Place, setting
-from ..tasks.encoding import TextEncoder, windows
-from ..tasks.reader import FromTable, WholeTexts
+from ..tasks.shared.encoding import TextEncoder, windows
+from ..tasks.shared.reader import FromTable, WholeTexts
 from .batching import Batch, batches, checked, in_chunks, run_sequences
 from .loaded import Loaded
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
-from tokenization.tables.in_memory import Rows, located
 
+from ..files.columns import Columns
+from ..files.in_memory import Rows, located
 from ..settings import Place, gathered, setting
-from ..tasks.reader import FromTable
-from ..tasks.registry import load_task
-from ..tasks.task import Prediction, Task
+from ..tasks.shared.reader import FromTable
+from ..tasks.shared.registry import load_task
+from ..tasks.shared.task import Prediction, Task
 from .batching import CHUNK_ROWS, in_chunks, run_encoded
 from .evaluation import Evaluation, run_examples, scores_of
 from .loaded import Loaded, marked, warn_of_blanks, warn_of_truncation

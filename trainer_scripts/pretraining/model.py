@@ -4,16 +4,15 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
-from tokenization.corpus.prepared import Prepared
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_model
+from ..corpus.prepared import Prepared
 from .head_start import start_with_neighbours
-from .new_tokens import add_new_tokens
 from .plan import Plan
 
 
@@ -67,3 +66,23 @@ def _loaded(name: str) -> PreTrainedModel:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model
+
+
+@torch.no_grad()
+def add_new_tokens(model: PreTrainedModel, old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> None:
+    """Each new token starts as the mean of the pieces that used to spell it."""
+    if len(new) > model.config.vocab_size:
+        model.resize_token_embeddings(len(new), mean_resizing=False)
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    known, added = old.get_vocab(), new.get_added_vocab()
+    for token, token_id in new.get_vocab().items():
+        if token in known:
+            continue
+        if token in added:  # From `add_tokens`: written as plain text, not in the model's byte alphabet.
+            pieces = old.encode(token, add_special_tokens=False)
+        else:
+            pieces = [piece.id for piece in old.backend_tokenizer.model.tokenize(token)]
+        for table in (inputs.weight, outputs.weight):
+            table[token_id] = table[pieces].mean(0)
+        # A token is no more frequent than its rarest piece.
+        outputs.bias[token_id] = outputs.bias[pieces].min()

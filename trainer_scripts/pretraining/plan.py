@@ -11,15 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from modeling_roberta_repro.configuration import longest_sequence
 from modeling_roberta_repro.masking import Masking
 from tokenization.bpe import check_vocab_size
-from tokenization.corpus.packing import Packing
-from tokenization.corpus.paragraphs import DocumentRule
-from tokenization.corpus.prepared import Prepared
 from tokenization.errors import InputError
+from tokenization.packing import Packing
+from tokenization.paragraphs import DocumentRule
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.loading import load_config, load_model, nearest_size, weights_digest
+from ..corpus.prepared import Prepared
 from ..runs.options import binding, given_batch_size, sets_batch_size
-from .new_tokens import check_keeps_ids
 from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
@@ -195,3 +194,13 @@ def _check_agrees_with_prepared(settings: PretrainSettings, prepared: Prepared) 
         if getattr(settings, name) not in (None, stored.get(name)):
             was = f" with `{name}` {stored[name]}" if name in stored else ""
             raise InputError(f"The corpus is already prepared{was}. Leave `{name}` out, or prepare it anew.")
+
+
+def check_keeps_ids(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase, model_name: str) -> None:
+    vocabulary = new.get_vocab()
+    if moved := sorted((i, token) for token, i in old.get_vocab().items() if vocabulary.get(token) != i):
+        raise InputError(
+            f"{new.name_or_path} does not keep the ids of {model_name}'s tokenizer ({moved[0][1]!r} is no longer "
+            f"{moved[0][0]}), so the weights would mean other tokens. Use that model's tokenizer, or train one with "
+            f"`extend` {model_name}."
+        )

@@ -10,14 +10,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization import bpe
-from tokenization.corpus.prepared import write_prepared
-from tokenization.corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
-from tokenization.corpus.text import CorpusText, Reading, read_corpus
-from tokenization.folders import new_folder, scratch_beside
-from tokenization.progress import dataset_bars, shows_bars
-from tokenization.tables.in_memory import Rows
 from tokenization.tokenizer_files import TOKENIZER_MARKER, load_tokenizer, save_tokenizer
 
+from ..corpus.prepared import write_prepared
+from ..corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
+from ..corpus.text import CorpusText, Reading, read_corpus
+from ..files.folders import new_folder, scratch_beside
+from ..files.in_memory import Rows
+from ..files.progress import dataset_bars, shows_bars
 from ..isolation import quiet
 from ..results import Result
 from ..settings import Place, gathered, place, setting

@@ -1,4 +1,4 @@
-"""A pretraining run, from the corpus to the saved model."""
+"""The `pretrain` function: from the corpus to the saved model."""
 
 import logging
 from dataclasses import replace
@@ -7,31 +7,72 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from tokenization.corpus.prepared import is_prepared, load_prepared, write_prepared
-from tokenization.corpus.sources import Corpus, find_corpus
-from tokenization.corpus.text import Reading
 from tokenization.errors import InputError
-from tokenization.folders import move_into_place, new_staging, vacate
-from tokenization.tables.rows import Table
 
 from ..checkpoints.card import CURVE_FILE
 from ..checkpoints.provenance import mark_as_pretrained
 from ..checkpoints.saving import save_model
+from ..corpus.prepared import is_prepared, load_prepared, write_prepared
+from ..corpus.sources import Corpus, corpus_arguments, find_corpus
+from ..corpus.text import Reading
+from ..files.folders import move_into_place, new_staging, vacate
+from ..files.in_memory import Rows
+from ..files.table import Table
 from ..results import list_fields
-from ..runs.options import Execution, check_keeps_last_step
+from ..runs.options import Execution, check_fields, check_keeps_last_step
 from ..runs.record import RunRecord, read_run_record
 from ..runs.run import Run
 from ..runs.trainer import History
-from .card import write_pretraining_card
+from ..settings import Place, gathered, setting
 from .plan import DATA_SETTINGS, Plan, PretrainSettings, given_tokenizer, make_plan, requested_settings
 from .prepare import learn_tokenizer, opened
-from .progress import evaluations
-from .results import Estimate, Pretrained, duration
-from .training import Training
+from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
+from .trainer import Training
 
 log = logging.getLogger(__name__)
 
 Record = RunRecord[Plan]
+
+
+def pretrain(
+    *corpus: Rows,
+    out: Place,
+    size: str | None = None,
+    start_from: Place | None = None,
+    recipe: str | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    tokenizer: Place | None = None,
+    vocab_size: int | None = None,
+    packing: str | None = None,
+    max_length: int | None = None,
+    masking: str | None = None,
+    text: str | None = None,
+    encoding: str | None = None,
+    document: str | None = None,
+    seed: int | None = None,
+    save_as: str | None = None,
+    save_every: int | None = None,
+    push_to_hub: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    dry_run: bool = False,
+    **arguments: Any,
+) -> Any:
+    """Train a masked language model into the folder `out`. The same call resumes it.
+
+    A corpus is a file, a folder, a glob, a Hub name, prepared data, a list of texts, a `DataFrame` or a `Dataset`.
+    Other keywords go to `TrainingArguments`. Returns `Pretrained` or, for a `dry_run`, an `Estimate`.
+    """
+    given = dict(locals())
+    check_fields(arguments, given)
+    if save_every is not None and "save_steps" in arguments:
+        raise InputError("Give only one of `save_every` and `save_steps`.")
+    arguments |= {"save_steps": setting("save_every", save_every)} if save_every is not None else {}
+    execution = Execution.of(out, device, precision, push_to_hub, arguments)
+    run = PretrainingRun(corpus_arguments(corpus), gathered(PretrainSettings, given), execution)
+    return run.estimate() if dry_run else run.carry_out()
 
 
 class PretrainingRun(Run[Plan, Pretrained]):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenization import folders
 from tokenization.errors import InputError
 
 from ..checkpoints.saving import MODEL_MARKER
+from ..files import folders
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from tokenization.progress import progress_bar
+from ..files.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenization.errors import InputError
-from tokenization.folders import read_record, write_record
 
 from ..checkpoints.provenance import FORMAT_VERSION
+from ..files.folders import read_record, write_record
 from .folder import RunFolder
 
 CONTENT_DIFFERS = {

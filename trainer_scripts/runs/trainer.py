@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
-from .division import Division
+from .batches import Division
 from .folder import RunFolder
 from .options import training_arguments
 from .progress import Progress

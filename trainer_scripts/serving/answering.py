@@ -1,14 +1,15 @@
-"""A request's way from its bytes to its response."""
+"""A request's way from its bytes to its response, and the metrics of that."""
 
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
+from prometheus_client import CollectorRegistry, Gauge, Histogram
 from starlette.responses import Response
 
 from ..inference.loaded import marked
@@ -16,7 +17,6 @@ from . import requests
 from .batcher import Batcher
 from .guard import as_json
 from .limits import check_count
-from .metrics import Metrics
 from .service import Service, Work
 
 T = TypeVar("T")
@@ -95,3 +95,23 @@ def _ranges(positions: list[int]) -> str:
     )
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return text if len(text) <= LONGEST_HEADER else f"{text[:LONGEST_HEADER].rpartition(',')[0]},..."
+
+
+class Metrics:
+    def __init__(self, batcher: Batcher) -> None:
+        self.registry = registry = CollectorRegistry()
+        counter = partial(Gauge, registry=registry)  # A `Counter` would add _total to its name.
+        self.requests = counter("te_request_count", "Requests for the model", ["method"])
+        self.successes = counter("te_request_success", "Requests that were answered", ["method"])
+        self.failures = counter("te_request_failure", "Requests that were refused", ["err"])
+        self.truncated = counter("te_request_truncated", "Inputs that were cut to fit the model")
+        self.seconds = Histogram("te_request_duration", "Seconds from request to answer", registry=registry)
+        counts = partial(Histogram, buckets=[2**n for n in range(13)], registry=registry)
+        self.sizes = counts("te_batch_next_size", "Sequences in a batch")
+        self.tokens = counts("te_batch_next_tokens", "Tokens in a batch")
+        Gauge("te_queue_size", "Requests that wait for the model", registry=registry).set_function(batcher.__len__)
+        batcher.on_batch = self.count_batch
+
+    def count_batch(self, sequences: list[Sized]) -> None:
+        self.sizes.observe(len(sequences))
+        self.tokens.observe(sum(map(len, sequences)))

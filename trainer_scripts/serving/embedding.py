@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from tokenization.tables.json_rows import without_half_pairs
-
+from ..files.json_rows import without_half_pairs
 from ..inference.batching import run_sequences
 from ..inference.embedder import Embedder, over_windows, pooled
 from ..inference.loaded import Loaded
 from ..inference.masked_lm import Candidate, MaskedLM
-from ..tasks.encoding import TextEncoder
-from ..tasks.task import Encoded
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.task import Encoded
 from . import requests
 from .limits import MOST_CANDIDATES, MOST_MASKED_PIECES, Refusal, check_characters, check_count
 from .service import Service, Work, mark_of

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns
 
+from ..files.columns import Columns
 from ..inference.batching import run_sequences
 from ..inference.evaluation import Outputs
 from ..inference.predictor import Predictor
 from ..tasks.classify import Classify
 from ..tasks.regress import Regress
-from ..tasks.task import Encoded
+from ..tasks.shared.task import Encoded
 from . import requests
 from .limits import MOST_INPUTS, Refusal, check_characters, check_count
 from .service import Service, Work, mark_of

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
-from tokenization.tables.json_rows import without_half_pairs
-
+from ..files.json_rows import without_half_pairs
 from .limits import LONGEST_TARGET, Refusal
 
 Text = Annotated[str, AfterValidator(without_half_pairs)]

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..checkpoints.card import public_name
 from ..inference.loaded import Loaded, marked
-from ..tasks.encoding import TextEncoder
-from ..tasks.task import Encoded
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.task import Encoded
 from . import requests
 from .batcher import Runner
 from .limits import Refusal, check_characters

@@ -1,17 +1,89 @@
-"""The order of the sequences, and their masks."""
+"""The texts that the student learns from or is compared on, their order and their masks."""
 
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
+from tokenization.errors import InputError
 
-from ..inference.batching import as_batch
-from ..runs.order import TrainingRow, shuffled
-from .texts import Ids
+from ..inference.batching import CHUNK_ROWS, as_batch, in_chunks
+from ..runs.batches import TrainingRow, shuffled
+from ..tasks.shared.task import Example, folded
+from .adapters import Subject, strings_in
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SHARE, MOST_HELD_OUT, MOST_HELD_OUT_TOKENS = 0.05, 500, 16_000
+FEWEST = 10
+Ids = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Texts:
+    rows: list[Any]  # As they were read. An item is what the model takes at once: a row, a part of one, or several.
+    trained: list[Any]
+    held_out: list[Any]
+    sequences: list[Ids]  # Of the trained items.
+    held_out_sequences: list[Ids]
+    digest: str
+
+    @property
+    def mean_length(self) -> float:
+        return sum(map(len, self.sequences)) / len(self.sequences)
+
+
+def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] | None) -> Texts:
+    """Copies are held out together, and which are depends on the content alone. None of the `scored` is learned.
+
+    `scored` is None for a run that began before format version 3, which kept only exact copies together.
+    """
+    items, groups = subject.items(rows), defaultdict[bytes, list[int]](list)
+    each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
+    encoded = [[np.array(ids, dtype=np.int32) for ids in subject.encode(item).sequences] for item in each]
+    digests = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
+    keys = digests if scored is None else list(map(_copy_key, items))
+    barred = set(map(_copy_key, subject.items([example.inputs for example in scored or []])))
+    for number, key in enumerate(keys):
+        if key not in barred:
+            groups[key].append(number)
+    if items and not groups:
+        raise InputError(f"All of {name} is in `eval` too. Give `eval` other rows, or leave it out.")
+    if copies := sum(key in barred for key in keys):
+        log.warning(
+            f"{copies:,} of the {len(items):,} {subject.item_name} are in `eval` too, and are not learned from."
+        )
+    if len(groups) < FEWEST:
+        raise InputError(
+            f"{name} gives {len(groups)} different {subject.item_name}, and at least {FEWEST} are needed. "
+            "Add texts: a few thousand make a good student."
+        )
+    held, room = dict[bytes, int](), MOST_HELD_OUT_TOKENS
+    for key in sorted(groups)[: min(max(round(HELD_OUT_SHARE * len(groups)), 1), MOST_HELD_OUT)]:
+        if room > 0:
+            held[key] = groups[key][0]
+            room -= sum(map(len, encoded[held[key]]))
+    trained = [number for number, key in enumerate(keys) if key in groups and key not in held]
+    return Texts(
+        rows=rows,
+        trained=[items[number] for number in trained],
+        held_out=[items[number] for number in held.values()],
+        sequences=[ids for number in trained for ids in encoded[number]],
+        held_out_sequences=[ids for number in held.values() for ids in encoded[number]],
+        digest=xxhash.xxh3_128_hexdigest(b"".join(x for x, key in zip(digests, keys, strict=True) if key in groups)),
+    )
+
+
+def _copy_key(item: Any) -> bytes:
+    return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, strings_in(item)))).encode())
 
 
 class Lesson(NamedTuple):

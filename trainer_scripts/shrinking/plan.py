@@ -16,7 +16,7 @@ from ..runs.options import (
     given_batch_size,
     sets_batch_size,
 )
-from .texts import Texts
+from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
 LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "base": 3e-4, "large": 1e-4}

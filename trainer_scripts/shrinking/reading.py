@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenization.corpus.sources import find_corpus, paths_in
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns, NoSuchColumnError
-from tokenization.tables.in_memory import IN_MEMORY, Rows
-from tokenization.tables.lines import BinaryFileError, unpacked_size
-from tokenization.tables.opening import STANDARD_INPUT
-from tokenization.tables.rows import NoRowsError
-from tokenization.tables.sources import FileSource, path_and_part
 
 from ..checkpoints.card import public_name
-from ..tasks.task import Example
-from .subjects import Subject, strings_in
+from ..corpus.sources import find_corpus, paths_in
+from ..files.columns import Columns, NoSuchColumnError
+from ..files.in_memory import IN_MEMORY, Rows
+from ..files.lines import BinaryFileError, unpacked_size
+from ..files.opening import STANDARD_INPUT
+from ..files.sources import FileSource, path_and_part
+from ..files.table import NoRowsError
+from ..tasks.shared.task import Example
+from .adapters import Subject, strings_in
 
 log = logging.getLogger(__name__)
 

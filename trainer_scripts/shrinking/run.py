@@ -1,6 +1,7 @@
-"""A shrinking run, from the texts to the table of teacher and student."""
+"""The `shrink` function: from unlabelled texts to a student, and a table that compares it with its teacher."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.folders import scratch_beside
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
 
@@ -18,26 +18,74 @@ from ..checkpoints.loading import load_config, weights_digest
 from ..checkpoints.provenance import keep_provenance
 from ..checkpoints.saving import MODEL_MARKER, save_model
 from ..checkpoints.sentence_modules import copy_modules
+from ..files.columns import Columns
+from ..files.folders import scratch_beside
+from ..files.in_memory import Rows
 from ..results import rounded
 from ..runs.folder import step_of
-from ..runs.options import Execution
+from ..runs.options import Execution, check_fields
 from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
-from .card import write_shrinking_card
-from .comparison import compare
+from ..settings import Place, gathered, place, setting
+from .adapters import Subject, subject_of
+from .data import divided
+from .model import (
+    check_can_trim,
+    layers_to_keep,
+    ready_to_learn,
+    restore,
+    trim_model,
+    unseen_share,
+    used_ids,
+    whole_model,
+    with_layers,
+)
 from .plan import ShrinkingPlan, ShrinkSettings, make_plan, requested_settings
 from .reading import GivenRows, name_of
-from .results import Measured, Shrunk
-from .student import layers_to_keep, ready_to_learn, restore, whole_model, with_layers
-from .subjects import Subject, subject_of
-from .texts import divided
-from .training import Distilling
-from .vocabulary import check_can_trim, trim_model, unseen_share, used_ids
+from .report import Measured, Shrunk, compare, write_shrinking_card
+from .trainer import Distilling
 
 log = logging.getLogger(__name__)
 
 Record = RunRecord[ShrinkingPlan]
+
+
+def shrink(
+    model: Place,
+    texts: Rows,
+    *,
+    out: Place,
+    layers: int | None = None,
+    trim_vocabulary: bool = False,
+    eval: Rows = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    text: str | None = None,
+    text_pair: str | None = None,
+    choices: Sequence[str] | None = None,
+    label: str | Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    encoding: str | None = None,
+    seed: int | None = None,
+    save_as: str | None = None,
+    push_to_hub: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    **arguments: Any,
+) -> Shrunk:
+    """Distil `model` into fewer `layers` (half, by default), in the folder `out`. The same call resumes it.
+
+    `texts` need no labels, and are a file, a folder, a Hub name, a list, a `DataFrame` or a `Dataset`. Both models are
+    scored on the labelled rows of `eval`. Other keywords go to `TrainingArguments`.
+    """
+    given = dict(locals())
+    check_fields(arguments, given)
+    settings = gathered(ShrinkSettings, given)
+    rows = GivenRows(texts, eval, gathered(Columns, given), encoding, setting("labels", labels))
+    execution = Execution.of(out, device, precision, push_to_hub, arguments)
+    return ShrinkingRun(place("model", model), rows, settings, execution).carry_out()
 
 
 class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):

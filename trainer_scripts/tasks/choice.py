@@ -11,24 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import (
-    TEXT_NAMES,
-    Columns,
-    as_structure,
-    as_text,
-    cell,
-    given,
-    listed,
-    not_found,
-    obvious,
-    plain,
-)
-from tokenization.tables.rows import Row, Table
 
-from .confidence import confidence_scores
-from .labels import label_key, label_text
-from .metrics import Scores, majority_share
-from .task import Encoded, Example, Prediction, Task
+from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, given, listed, not_found, obvious, plain
+from ..files.table import Row, Table
+from .shared.confidence import confidence_scores
+from .shared.labels import label_key, label_text
+from .shared.metrics import Scores, majority_share
+from .shared.task import Encoded, Example, Prediction, Task
 
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
 

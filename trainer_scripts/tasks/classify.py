@@ -12,15 +12,14 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns, listed
-from tokenization.tables.rows import Row, Table
 
-from .confidence import as_choices, calibration_error, confidence_scores
-from .encoding import TextEncoder
-from .label_sets import Marks, as_matrix, read_label_sets
-from .labels import LabelIds, collect_labels, label_key, says_total, total_row
-from .metrics import Scores, class_scores, label_set_scores
-from .task import Encoded, Example, Prediction, Task
+from ..files.columns import Columns, listed
+from ..files.table import Row, Table
+from .shared.confidence import as_choices, calibration_error, confidence_scores
+from .shared.encoding import TextEncoder
+from .shared.labels import LabelIds, Marks, as_matrix, collect_labels, label_key, read_label_sets, says_total, total_row
+from .shared.metrics import Scores, class_scores, label_set_scores
+from .shared.task import Encoded, Example, Prediction, Task
 
 MULTI_LABEL = "multi_label_classification"
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import Columns, as_text, cell, not_found, obvious, text_in
-from tokenization.tables.opening import TableReading
-from tokenization.tables.rows import Row, Table
 
-from .encoding import windows
-from .metrics import Scores, answer_scores
-from .qa_files import Answer, read_answers, unnest_squad
-from .reader import whole
-from .task import Encoded, Example, Prediction, Task, folded
+from ..files.columns import Columns, as_text, cell, not_found, obvious, text_in
+from ..files.opening import TableReading
+from ..files.table import Row, Table
+from .shared.encoding import windows
+from .shared.metrics import Scores, answer_scores
+from .shared.qa_files import Answer, read_answers, unnest_squad
+from .shared.reader import whole
+from .shared.task import Encoded, Example, Prediction, Task, folded
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.

@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenization.errors import InputError
-from tokenization.tables.columns import LABEL_NAMES, Columns, cell
-from tokenization.tables.rows import Row, Table
 
 from ..checkpoints.sentence_modules import score_activation
-from .encoding import TextEncoder
-from .labels import label_text, read_numbers, says_total, total_row
-from .metrics import Scores, number_scores
-from .task import Encoded, Example, Prediction, Task
+from ..files.columns import LABEL_NAMES, Columns, cell
+from ..files.table import Row, Table
+from .shared.encoding import TextEncoder
+from .shared.labels import label_text, read_numbers, says_total, total_row
+from .shared.metrics import Scores, number_scores
+from .shared.task import Encoded, Example, Prediction, Task
 
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 

@@ -12,20 +12,19 @@ from torch import Tensor
 
 from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
-from tokenization.tables.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
-from tokenization.tables.opening import TableReading
-from tokenization.tables.rows import Row, Table
 
 from ..checkpoints.card import usage_example
+from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
+from ..files.opening import TableReading
+from ..files.table import Row, Table
 from ..results import Result
-from .annotations import character_spans, holds_spans, tags_of, was_annotated, word_spans
-from .encoding import windows
-from .entities import Span, entity_spans, is_unspaced, marks_entities, split_words
-from .labels import LabelIds, collect_labels, label_key, label_text, missing_label
-from .metrics import Scores, class_scores, overlap_scores
-from .reader import whole
-from .tag_files import WORD_NAMES, open_tagged
-from .task import Encoded, Example, Prediction, Task
+from .shared.encoding import windows
+from .shared.entities import Span, entity_spans, is_unspaced, marks_entities, split_words
+from .shared.labels import LabelIds, collect_labels, label_key, label_text, missing_label
+from .shared.metrics import Scores, class_scores, overlap_scores
+from .shared.reader import whole
+from .shared.tag_files import WORD_NAMES, character_spans, holds_spans, open_tagged, tags_of, was_annotated, word_spans
+from .shared.task import Encoded, Example, Prediction, Task
 
 
 @dataclass

@@ -1,0 +1,101 @@
+"""A batch's layout, for tokens laid end to end or in stock's shapes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import create_bidirectional_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .kernels import REFERENCE, Layout, choose
+from .unpadding import Batch, Padded, Selection
+
+# The real tokens laid end to end, the same with the padding among them, or stock's shapes and arguments.
+Shapes = Literal["flat", "with padding", "stock"]
+
+AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
+
+# All states or none, or the indices of some.
+Wanted = bool | int | Iterable[int] | None
+
+
+def lay_out(batch: Batch, explicit: bool, shapes: Shapes = "flat") -> Layout:
+    mask = batch.inputs.attention_mask
+    is_custom = mask is not None and mask.ndim == 4
+    visible = mask if is_custom else None if batch.real is None else batch.real[:, None, None, :]
+    if shapes == "stock":
+        return Layout(Padded(batch.padded), REFERENCE, visible, explicit, batch.starts)
+    if shapes == "with padding" and batch.real is not None:
+        return Layout(Selection(batch.padded), REFERENCE, visible, explicit, batch.starts)
+    lengths = batch.lengths or ()
+    kernels = choose(batch.padded.device) if any(lengths) and not (explicit or is_custom) else REFERENCE
+    return Layout(batch.tokens, kernels, visible, explicit, batch.starts, lengths)
+
+
+def stock_mask(model: PreTrainedModel, batch: Batch, layout: Layout, hidden: Tensor) -> Any:
+    """What stock's layers are given as `attention_mask`."""
+    if chosen_function(model.config) is not None:
+        packing = {} if batch.starts is None else {"position_ids": batch.positions}
+        return create_bidirectional_mask(model.config, hidden, batch.inputs.attention_mask, **packing)
+    mask = layout.score_bias(hidden) if model.config._attn_implementation == "eager" else layout.mask()
+    return None if mask is None else mask.expand(-1, -1, hidden.shape[1], -1)
+
+
+def stock_layout(hidden: Tensor, mask: Tensor | None, config: PreTrainedConfig, options: Mapping[str, Any]) -> Layout:
+    """For attention that is called with stock's arguments."""
+    if hidden.ndim != 3:
+        raise ValueError(f"Attention got states of shape {tuple(hidden.shape)} without their layout.")
+    if mask is not None and mask.ndim == 2 and mask.dtype in (torch.int32, torch.int64):  # A tokenizer's.
+        mask = mask[:, None, None, :] != 0
+    is_eager = config._attn_implementation == "eager"
+    return Layout(Padded(hidden), REFERENCE, mask, is_eager or bool(options.get("output_attentions")))
+
+
+def chosen_function(config: PreTrainedConfig) -> AttentionFunction | None:
+    """None for `eager` and `sdpa`, which our kernels stand for."""
+    name = config._attn_implementation
+    function = None if name is None else ALL_ATTENTION_FUNCTIONS.get_interface(name, sdpa_attention_forward)
+    return None if function is sdpa_attention_forward else function
+
+
+def attend_with(
+    function: AttentionFunction,
+    module: nn.Module,
+    projected: list[Tensor],
+    mask: Any,
+    dropout: float,
+    options: Mapping[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """Call it as stock does, on the query, the key and the value [S, L, H, d]."""
+    query, key, value = (x.transpose(1, 2) for x in projected)
+    return function(module, query, key, value, mask, dropout=dropout, scaling=module.scaling, **options)
+
+
+class Records:
+    """It is no list or dataclass, because Accelerate and FSDP would hand each layer a copy of those."""
+
+    def __init__(self, tokens: Selection, layers: int, states: Wanted, maps: bool) -> None:
+        self.tokens = tokens
+        self.states: list[Tensor | None] | None = [] if states else None
+        self.maps: list[Tensor] | None = [] if maps else None
+        self._depths: list[int] | None = None
+        if states and not isinstance(states, bool):
+            indices = [states] if isinstance(states, int) else states
+            self._depths = [index + layers + 1 if index < 0 else index for index in indices]
+
+    def keep_state(self, hidden: Tensor) -> Tensor:
+        """Returns what the next layer has to read, so that the state that was kept gets its gradient."""
+        if self.states is None:
+            return hidden
+        state = self.tokens.scatter(hidden) if self._wants_next() else None
+        self.states.append(state)
+        return self.tokens.gather(state) if state is not None and state.requires_grad else hidden
+
+    def all_states(self, last: Tensor) -> tuple[Tensor | None, ...] | None:
+        return None if self.states is None else (*self.states, last if self._wants_next() else None)
+
+    def _wants_next(self) -> bool:
+        return self._depths is None or len(self.states or ()) in self._depths

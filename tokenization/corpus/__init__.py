@@ -1,1 +1,0 @@
-"""From documents to blocks: reading, the held-out split and packing."""

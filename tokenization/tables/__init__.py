@@ -1,1 +1,0 @@
-"""One reader and one writer for each format of rows."""

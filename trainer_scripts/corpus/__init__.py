@@ -1,0 +1,1 @@
+"""From files to blocks: finding the documents, reading them, the held-out split and prepared data."""

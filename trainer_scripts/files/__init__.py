@@ -1,0 +1,1 @@
+"""Tables in and out, and output that is either whole or absent."""

@@ -1,0 +1,123 @@
+"""What `finetune` reports: its result, the reasons to doubt it, and the model's card."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from ..checkpoints.card import draw_curve, fenced, markdown_table, markdown_text, public_name, use_section, write_card
+from ..inference.evaluation import Evaluation
+from ..results import FLAT, UNPRINTED, Result, list_fields, rounded
+from ..runs.trainer import History
+from .trainer import Finetuning
+
+FEWEST_SCORED = 30
+
+AUTOMATION_FILE = "automation.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetuned(Result):
+    evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Few-shot has none without `eval`.
+    scores_before: dict[str, float] | None = None  # Of a head that was trained further.
+    temperature: float | None = None
+    template: str | None = None
+    label_words: dict[str, str] | None = field(default=None, repr=False)
+    train_examples: int
+    train_truncated: int
+    best_epoch: float | None = None
+    epochs: float
+    seed: int
+    out: str
+    hub: str | None = None
+    assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
+
+    @property
+    def accuracy_interval(self) -> list[float] | None:
+        return self.evaluation.accuracy_interval if self.evaluation else None
+
+    @classmethod
+    def of_json(cls, printed: dict[str, Any]) -> Self:
+        own = {part.name: printed[part.name] for part in fields(cls) if part.name in printed}
+        scores = {key: printed[key] for key in printed if key not in own}
+        return cls(evaluation=Evaluation.of_json(scores) if "examples" in scores else None, **own)
+
+    def doubts(self, windows_would_help: bool = False) -> list[str]:
+        """Why the model, or its scores, should not be relied on."""
+        found, scored = [], self.evaluation.examples if self.evaluation else 0
+        if not self.evaluation:
+            found.append(
+                "every row was trained on, so there is no estimate of the score. Give `eval`, or evaluate later."
+            )
+        else:
+            found += self._doubts_of_scores(self.evaluation)
+        if 0 < scored < FEWEST_SCORED:
+            found.append(f"the scores rest on {scored} row(s), so chance decides them. Give `eval` more rows.")
+        if self.train_truncated:
+            remedy = "Give `windows` to read them whole" if windows_would_help else "Split the texts"
+            found.append(
+                f"{self.train_truncated:,} of {self.train_examples:,} training texts were truncated. {remedy}, or "
+                "raise `max_length` if the model allows it."
+            )
+        return found
+
+    def _doubts_of_scores(self, evaluation: Evaluation) -> list[str]:
+        found = evaluation.doubts()
+        if not evaluation.beats_baseline():
+            looks_up = "lookup_baseline" in evaluation.scores
+            baseline = "giving each word its commonest tag" if looks_up else "always giving the same answer"
+            found.append(
+                f"the model does no better than {baseline}, or no more than chance explains. Add rows, check the "
+                "labels, or try more `epochs` or a larger model."
+            )
+        for name, before in (self.scores_before or {}).items():
+            if (after := evaluation.scores[name]) < before - 1e-4:
+                found.append(
+                    f"the model ended worse than it began: {name} fell from {before:.4f} to {after:.4f}. Keep the "
+                    "model that it started from, or try a lower `learning_rate`."
+                )
+        return found
+
+    def __str__(self) -> str:
+        own = {part.name: rounded(getattr(self, part.name)) for part in fields(self)[2:] if part.repr}
+        before = {f"{name}_before": rounded(score) for name, score in (self.scores_before or {}).items()}
+        figures, tables = (self.evaluation.figures(), self.evaluation.tables()) if self.evaluation else ({}, [])
+        return "\n\n".join([list_fields(figures | before | own), *tables])
+
+
+def write_finetuning_card(
+    staging: Path, origin: str, training: Finetuning, recipe: dict[str, Any], result: Finetuned, history: History
+) -> None:
+    task, plan, evaluation = training.task, training.plan, result.evaluation
+    results = ["No rows were scored, so there is no estimate of how good it is."]
+    if evaluation:
+        chose = training.data.choosing is training.data.scored and (training.chooses_epoch or plan.calibrate)
+        results = ["These rows also chose the epoch or the temperature, so new rows may score lower."] if chose else []
+        results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
+        results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]
+        results += [_draw_automation(staging, evaluation)] if evaluation.curve else []
+    results.append(draw_curve(staging, history, [plan.chosen_by] if evaluation else [], are_losses=not evaluation))
+    caveat = " It reads a long text in windows, where a pipeline reads only its start." if plan.windows else ""
+    sections = {
+        "": f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {task.name}.{caveat}",
+        "Use": use_section(task.example_code(result.out, plan.save_as)),
+        "Results": "\n\n".join(results),
+        "Data": markdown_table(training.data.report),
+        "Recipe": markdown_table(recipe | plan.arguments | {"temperature": result.temperature}),
+    }
+    write_card(staging, Path(result.out), origin, sections, pipeline_tag=task.pipeline_tag)
+
+
+def _draw_automation(folder: Path, evaluation: Evaluation) -> str:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*evaluation.curve or [])
+    for level in evaluation.automation or []:
+        axes.axhline(level["accuracy"], color="0.7", linestyle=":")
+    axes.set(xlabel="share of rows accepted, the surest first", ylabel="their accuracy", xlim=(0, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(folder / AUTOMATION_FILE, dpi=120)
+    return f"![Accuracy against the share of rows accepted]({AUTOMATION_FILE})"

@@ -1,0 +1,152 @@
+"""What `pretrain` reports: its progress, its result and the model's card."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from ..checkpoints.card import (
+    draw_curve,
+    fill_mask_example,
+    markdown_table,
+    markdown_text,
+    public_name,
+    use_section,
+    write_card,
+)
+from ..results import FLAT, UNPRINTED, Result
+from ..runs.progress import Progress
+from ..runs.trainer import History
+from .plan import Plan
+
+log = logging.getLogger(__name__)
+
+# Knowing frequencies and noticing a rare word's repeats is worth about this much without real use of context.
+STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
+STALL_ADVICE = (
+    "masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
+    "not using context yet. Try {other_recipe}a lower `learning_rate`, a longer `warmup_steps` or a larger "
+    "`batch_size`, and check that the corpus is running text."
+)
+
+MEASURES = """`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
+token frequencies alone score there, so the gap between them is what the model gains from context."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(Result):
+    masked_loss_before: float | None = None
+    masked_loss: float
+    unigram_loss: float
+    steps: int
+    tokens_per_second: int
+    loss_curve: str
+    out: str
+    hub: str | None = None
+    # How the corpus was read. The command says this while it prepares the text.
+    assumed: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
+    skipped: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
+
+    def doubts(self) -> list[str]:
+        """Why the model should not be relied on."""
+        found, before = [], self.masked_loss_before
+        if self.masked_loss > self.unigram_loss - STALL_GAP:
+            found.append(
+                f"the model has learned little or nothing from context: masked_loss is {self.masked_loss:.2f}, and "
+                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more `minutes` or more text."
+            )
+        if before is not None and self.masked_loss >= before:
+            found.append(
+                f"the model is no better than it began: masked_loss went from {before:.3f} to {self.masked_loss:.3f}. "
+                "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
+            )
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Result):
+    recipe: str
+    size: str | None
+    start_from: str | None = field(metadata={"key": "from"})
+    parameters: int
+    vocab_size: int
+    max_length: int
+    steps: int
+    batch_size: int
+    processes: int
+    micro_batch: int
+    accumulation: int
+    tokens: int
+    passes: float
+    device: str
+    precision: str
+    arguments: dict[str, Any] = field(metadata=FLAT)
+    dropout: float
+    mask_share: float
+    memory_gb: float
+    seconds_per_step: float
+    expected_seconds: int
+    expected_duration: str
+
+
+def duration(seconds: float) -> str:
+    units = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "seconds")
+    return f"{seconds / units.get(unit, 1):,.1f} {unit}"
+
+
+def evaluations(history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [entry for entry in history if "eval_masked_loss" in entry]
+
+
+def has_stalled(history: Sequence[dict[str, Any]]) -> bool:
+    scored = evaluations(history)
+    earlier = [entry for entry in scored if entry["step"] <= scored[-1]["step"] - STALL_STEPS]
+    if not earlier:
+        return False
+    now = scored[-1]["eval_masked_loss"]
+    return bool(
+        now > scored[-1]["eval_unigram_loss"] - STALL_GAP and earlier[-1]["eval_masked_loss"] - now < STALL_GAIN
+    )
+
+
+class PretrainingProgress(Progress):
+    def __init__(self, show_bar: bool, recipe: str) -> None:
+        super().__init__(show_bar)
+        self.warned, self.other_recipe = False, "" if recipe == "fast" else "`recipe` fast, "
+
+    def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
+        masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
+        log.info(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}")
+        if not self.warned and has_stalled(state.log_history):
+            self.warned = True
+            log.warning(STALL_ADVICE.format(masked=masked, unigram=unigram, other_recipe=self.other_recipe))
+
+
+def write_pretraining_card(
+    staging: Path,
+    out: Path,
+    plan: Plan,
+    run: dict[str, Any],
+    data: dict[str, Any],
+    results: dict[str, Any],
+    history: History,
+) -> None:
+    origin = plan.start_from
+    start = f"further pretrained from {markdown_text(public_name(origin))}" if origin else "trained from scratch"
+    corpus = {"corpus": ", ".join(data["corpus"][:5]) + (" and more" if data["corpus"][5:] else "")}
+    corpus |= {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
+    choices = {key: getattr(plan, key) for key in ("masking", "mask_share", "decay_share", "dropout", "seed")}
+    curve = draw_curve(staging, history, ["masked_loss", "unigram_loss"], are_losses=True)
+    sections = {
+        "": f"A RoBERTa masked language model with {run['parameters']:,} parameters, {start} with roberta-repro.\n"
+        "It can repeat what is in its training text, biases included.",
+        "Use": use_section(fill_mask_example(str(out), plan.save_as)),
+        "Results": "\n\n".join([markdown_table(results), MEASURES, curve]),
+        "Data": markdown_table(corpus),
+        "Recipe": markdown_table({**plan.arguments, **run, "start_from": None, **choices}),
+    }
+    write_card(staging, out, origin, sections, pipeline_tag="fill-mask", datasets=data["hub_datasets"] or None)

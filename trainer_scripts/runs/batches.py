@@ -1,0 +1,129 @@
+"""Which items a step trains on, and how they are split among processes and micro-batches.
+
+The order depends on the seed alone, so a resumed run starts at its step without reading the earlier ones.
+"""
+
+import hashlib
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from transformers import PreTrainedModel
+
+from tokenization.errors import InputError
+
+from ..hardware import total_memory
+
+TrainingRow = dict[str, Any]
+
+# A CPU gains nothing from more tokens at once.
+MOST_TOKENS = {"cpu": 4096}
+MOST_ACCELERATOR_TOKENS = 65_536
+MEMORY_SHARE = 0.6
+# Weights, gradients, Adam's two moments and a working copy, all in fp32.
+BYTES_A_PARAMETER = 20
+# For each attention score. Without a fused kernel for training, as on MPS, torch keeps the softmax, the dropout's
+# mask and their product.
+SCORE_BYTES = {"cpu": 1, "cuda": 1}
+STORED_SCORE_BYTES = 12
+
+
+class Items(Protocol):
+    def __getitem__(self, item: int) -> TrainingRow: ...
+
+
+class Epochs:
+    """`rows` again and again, each time in a new order. An epoch is filled up to `length` from its own start."""
+
+    def __init__(self, rows: list[TrainingRow], length: int, seed: int) -> None:
+        self.rows, self.length, self.seed = rows, length, seed
+
+    def __getitem__(self, item: int) -> TrainingRow:
+        epoch, place = divmod(item, self.length)
+        return self.rows[shuffled(place % len(self.rows), len(self.rows), f"{self.seed} {epoch}")]
+
+
+class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
+    """Endless `items` as `Trainer` reads them: `slots` items a step, in order, from `first_step` on.
+
+    A batch need not divide among processes and micro-batches. The slots left over are empty.
+    """
+
+    def __init__(self, items: Items, batch_size: int, slots: int, steps: int, first_step: int) -> None:
+        self.items, self.batch_size, self.slots, self.steps, self.first_step = (
+            items,
+            batch_size,
+            slots,
+            steps,
+            first_step,
+        )
+
+    def __len__(self) -> int:
+        return self.steps * self.slots
+
+    def __getitem__(self, index: int) -> TrainingRow | None:
+        step, slot = divmod(index, self.slots)
+        return self.items[(self.first_step + step) * self.batch_size + slot] if slot < self.batch_size else None
+
+
+def shuffled(place: int, count: int, key: str) -> int:
+    """Element `place` of a permutation of range(count).
+
+    A Feistel network needs no table, which at 160 GB of text would cost every process 640 MB.
+    """
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(place, 1 << half)
+        for turn in range(6):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(noise) % (1 << half)
+        place = left << half | right
+        if place < count:
+            return place
+
+
+@dataclass(frozen=True)
+class Division:
+    processes: int
+    accumulation: int
+    micro_batch: int
+
+    @property
+    def slots(self) -> int:
+        return self.processes * self.accumulation * self.micro_batch
+
+
+def divide(batch_size: int, processes: int, most_rows: int, accumulation: int | None = None) -> Division:
+    """The fewest, most even micro-batches of at most `most_rows`, unless their number is given."""
+    share = math.ceil(batch_size / processes)
+    accumulation = accumulation or math.ceil(share / most_rows)
+    return Division(processes, accumulation, math.ceil(share / accumulation))
+
+
+def divide_evenly(batch_size: int, processes: int, most_rows: int, accumulation: int | None) -> Division:
+    """Equal micro-batches, without which the question-answering loss would not be the batch's mean."""
+    if batch_size % (processes * (accumulation or 1)):
+        raise InputError(
+            f"`batch_size` {batch_size} cannot be split evenly over {processes} process(es) and {accumulation or 1} "
+            f"accumulation step(s). Make it a multiple of {processes * (accumulation or 1)}."
+        )
+    share = batch_size // processes
+    accumulation = accumulation or next(n for n in range(math.ceil(share / most_rows), share + 1) if share % n == 0)
+    return Division(processes, accumulation, share // accumulation)
+
+
+def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device) -> int:
+    """From total memory, not free memory, so that the same machine always divides a batch the same way."""
+    config = model.config
+    memory = MEMORY_SHARE * total_memory(device)
+    if device.type == "cpu":
+        memory /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    scores = config.num_attention_heads * max_length * SCORE_BYTES.get(device.type, STORED_SCORE_BYTES)
+    layer_bytes = 4 * (12 * config.hidden_size + 2 * config.intermediate_size) + scores
+    logit_bytes = 0.15 * 4 * 4 * config.vocab_size
+    tokens = (memory - BYTES_A_PARAMETER * model.num_parameters()) / (
+        config.num_hidden_layers * layer_bytes + logit_bytes
+    )
+    return max(1, int(min(tokens, MOST_TOKENS.get(device.type, MOST_ACCELERATOR_TOKENS)) // max_length))

@@ -1,0 +1,156 @@
+"""Texts to token ids, laid out as the model's own tokenizer does it. A literal `<s>` or `<mask>` stays text."""
+
+import itertools
+from collections.abc import Iterator
+
+from tokenizers import Encoding, normalizers
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from modeling_roberta_repro.configuration import longest_sequence
+from tokenization.errors import InputError
+from tokenization.tokenizer_files import literal_encoder
+
+from ...checkpoints.provenance import FORMAT_VERSION
+from ...checkpoints.sentence_modules import TextSettings
+
+CHARACTERS_A_TOKEN = 6  # A first guess, on the high side.
+COMPARED_CHARACTERS = 1 << 16
+# From this many characters, encoding lets other threads run.
+LONG_TEXT = 1 << 13
+
+
+class TextEncoder:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: PreTrainedConfig,
+        settings: TextSettings | None = None,
+        version: int | None = FORMAT_VERSION,
+    ) -> None:
+        """`version` is the one that we trained the model under, or None. provenance.py says what it changes."""
+        if len(tokenizer) > config.vocab_size:
+            raise InputError(
+                f"The tokenizer of {tokenizer.name_or_path} has more tokens than its model. Save them together."
+            )
+        settings, follows_tokenizer = settings or TextSettings(), version is None or version >= 3
+        self.version, self.strips, self.prompt = version, version is not None, settings.prompt
+        self.backend = literal_encoder(tokenizer, keeps_markers=follows_tokenizer)
+        if settings.lower_case:
+            steps = [normalizers.Lowercase(), self.backend.normalizer]
+            self.backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        self.max_length = int(min(settings.max_length or tokenizer.model_max_length, longest_sequence(config)))
+        self.cuts_start = follows_tokenizer and tokenizer.truncation_side == "left"
+        self.mask, self.unknown = tokenizer.mask_token_id, tokenizer.unk_token_id
+        self.end, self.pad = tokenizer.sep_token_id, tokenizer.pad_token_id
+        # A few-shot model's tokenizer puts its template around each text.
+        self.has_template = tokenizer("a")["input_ids"][0] == self.mask
+        self.around_one, self.around_two = _added(tokenizer, "a"), _added(tokenizer, "a", "b")
+        if not follows_tokenizer and not self.has_template:
+            start, end = tokenizer.cls_token_id, self.end
+            self.around_one, self.around_two = [[start], [end]], [[start], [end, end], [end]]
+        has_types = follows_tokenizer and config.type_vocab_size > 1
+        self.ends_of_first = _ends_of_first_text(tokenizer) if has_types else None
+
+    def encode(self, text: str) -> Encoding:
+        return self.backend.encode(text) if len(text) < LONG_TEXT else self.backend.encode_batch([text])[0]
+
+    def with_token_types(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """If the model tells a pair's texts apart by type. No text holds a separator, so the ids show the types."""
+        if self.ends_of_first is None:
+            return batch
+        is_end = (batch["input_ids"] == self.end).long()
+        return batch | {"token_type_ids": (is_end.cumsum(-1) - is_end >= self.ends_of_first).long()}
+
+    def joined(self, first: list[int], second: list[int] | None = None) -> list[int]:
+        if second is None:
+            return [*self.around_one[0], *first, *self.around_one[1]]
+        before, between, after = self.around_two
+        return [*before, *first, *between, *second, *after]
+
+    def room(self, is_pair: bool) -> int:
+        return self.max_length - sum(map(len, self.around_two if is_pair else self.around_one))
+
+    def fitted(self, text: str, pair: str | None = None, ending: str = "") -> tuple[list[int], bool]:
+        """The ids, and whether they were cut. The longer of a pair is cut first, but `text` keeps its `ending`."""
+        first, second = self._kept_side(text), [] if pair is None else self._kept_side(pair)
+        room, is_longer = self.room(pair is not None), len(first) > len(second)
+        if pair and room % 2 and min(len(first), len(second)) > room:  # The odd token goes to the longer.
+            is_longer = len(self.encode(text[:COMPARED_CHARACTERS])) > len(self.encode(pair[:COMPARED_CHARACTERS]))
+        kept = min(len(first), max(room - len(second), (room + is_longer) // 2))
+        last = self.opening(ending)[:kept] if kept < len(first) and not self.cuts_start else []
+        ids = self.joined(
+            self._cut(first, kept - len(last)) + last, None if pair is None else self._cut(second, room - kept)
+        )
+        return ids, len(first) + len(second) > room
+
+    def sequences(self, text: str, *pair: str, whole: bool) -> tuple[list[list[int]], bool]:
+        """Windows over the `whole` of the texts, or else as much as fits one. And whether they were cut."""
+        if whole:
+            return self.covered(self.prompt + text, *pair)
+        ids, is_cut = self.fitted(self.prompt + text, *pair)
+        return [ids], is_cut
+
+    def covered(self, *texts: str) -> tuple[list[list[int]], bool]:
+        """Windows over a text or the longer of a pair, and whether the shorter had to be cut to half a window."""
+        parts, room = [list(self.encode(text).ids) for text in texts], self.room(len(texts) > 1)
+        if sum(map(len, parts)) <= room:
+            return [self.joined(*parts)], False
+        longer = max(parts, key=len)
+        others = [ids for ids in parts if ids is not longer]
+        spans = (seen for seen, _ in windows(len(longer), room - sum(min(len(ids), room // 2) for ids in others)))
+        cuts = ([ids[seen.start : seen.stop] if ids is longer else ids[: room // 2] for ids in parts] for seen in spans)
+        return [self.joined(*cut) for cut in cuts], any(len(ids) > room // 2 for ids in others)
+
+    def opening(self, text: str, from_end: bool = False) -> list[int]:
+        """The ids of the whole text, or of a part well beyond what fits: a character costs 200 bytes to encode."""
+        enough = 2 * self.max_length
+        size = CHARACTERS_A_TOKEN * enough
+        while len(ids := self.encode(text[-size:] if from_end else text[:size]).ids) < enough and size < len(text):
+            size *= 4
+        return list(ids)
+
+    def _kept_side(self, text: str) -> list[int]:
+        return self.opening(text, from_end=self.cuts_start)
+
+    def _cut(self, ids: list[int], count: int) -> list[int]:
+        return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
+
+
+def _ends_of_first_text(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """How many separators have the type of a pair's first text. None if the tokenizer gives no types."""
+    pair = tokenizer("a", "b")
+    if not any(types := pair.get("token_type_ids", ())):
+        return None
+    first = pair["input_ids"][: types.index(1)] if 1 in types else []
+    if first[-1:] != [tokenizer.sep_token_id] or set(types[: len(first)]) != {0} or set(types[len(first) :]) != {1}:
+        raise InputError(
+            f"The tokenizer of {tokenizer.name_or_path} gives a pair the token types {types}, which cannot be followed "
+            "here. Use our model classes directly, with that tokenizer."
+        )
+    return int(first.count(tokenizer.sep_token_id))
+
+
+def _added(tokenizer: PreTrainedTokenizerBase, *texts: str) -> list[list[int]]:
+    encoding = tokenizer(*texts).encodings[0]
+    runs = itertools.groupby(zip(encoding.ids, encoding.sequence_ids, strict=True), lambda token: token[1])
+    parts: list[list[int]] = [[]]
+    for text, run in runs:
+        if text is None:
+            parts[-1] += [number for number, _ in run]
+        else:
+            parts.append([])
+    return parts
+
+
+def windows(length: int, room: int) -> Iterator[tuple[range, range]]:
+    """Cover `length` tokens with windows that overlap by a quarter.
+
+    With each window comes the part that it answers for. Those parts tile the text, away from the cuts.
+    """
+    overlap, start, owned = room // 4, 0, 0
+    while start + room < length:
+        handed_over = start + room - overlap // 2
+        yield range(start, start + room), range(owned, handed_over)
+        start, owned = start + room - overlap, handed_over
+    yield range(start, length), range(owned, length)
