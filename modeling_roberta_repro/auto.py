@@ -19,7 +19,7 @@ from transformers import (
 
 from . import modeling
 from .configuration import RobertaReproConfig
-from .remote_code import AUTO_CLASSES
+from .pretrained import AUTO_CLASSES
 
 FAMILIES: dict[str, type[PreTrainedConfig]] = {
     "Roberta": RobertaConfig,
@@ -34,6 +34,7 @@ def _new_encoder(self: modeling.RobertaReproPreTrainedModel, add_pooling_layer: 
 
 
 def _renamed(ours: str, family: str) -> type:
+    """A subclass of one of our models that has stock's name and config, and so saves as a plain checkpoint."""
     fields = {"__module__": __name__, "config_class": FAMILIES[family], "_new_encoder": _new_encoder}
     return type(ours.replace("RobertaRepro", family), (getattr(modeling, ours),), fields)
 
@@ -54,7 +55,7 @@ def register() -> None:
 
 
 class RobertaOverride:
-    """What `use_for_roberta` returns. Models that are already loaded keep their class after `undo`."""
+    """What `use_for_roberta` returns: a context manager. Models that are loaded keep their class after `undo`."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[dict[type, Any], type, Any]] = []

@@ -29,7 +29,7 @@ class UnsupportedModelError(ValueError):
 
 
 class RobertaReproConfig(PreTrainedConfig):
-    """Stock RoBERTa's fields, with the values of `FacebookAI/roberta-base` as defaults.
+    """The fields of Transformers' own RoBERTa ("stock"), with roberta-base's values as defaults.
 
     Two fields are new.
 

@@ -77,7 +77,7 @@ def _agrees_with_reference(
     tokens, longest, tolerance = sum(PROBE_LENGTHS), max(PROBE_LENGTHS), TOLERANCES[dtype]
     drawn = torch.randn(4, tokens, 2, width, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     starts = torch.cat([torch.arange(length, device="cpu") == 0 for length in PROBE_LENGTHS])[None]
-    layout = Layout(Selection(starts), Kernels(), None, True, starts, PROBE_LENGTHS)
+    layout = Layout(Selection(starts.shape), Kernels(), None, True, starts, PROBE_LENGTHS)
 
     def outcome(attend: Callable[..., Tensor], numbers: Tensor) -> list[Tensor]:
         """The context, and the gradients of the query, the key and the value."""

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .configuration import longest_sequence
-from .frozen_linear import Evening, FrozenLinear, refuse_frozen
+from .frozen_linear import FrozenLinear, Smoothing, refuse_frozen
 from .inspection import is_exact_gelu, is_plain_linear
-from .kernels import choose
-from .stock_shapes import lay_out
+from .kernels import choose, lay_out
 from .unpadding import Batch, Inputs
 
 # The type of the hidden states.
@@ -30,7 +29,7 @@ def check_can_freeze(precision: str, device: torch.device) -> None:
     if precision == "int8" and device.type != "cpu":
         raise ValueError(f"int8 runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
     if precision == "int8" and not choose(device).has_int8():
-        raise ValueError("int8 has no path on this processor: it needs x86-64, with our kernels or oneDNN. Use fp32.")
+        raise ValueError("int8 has no path here: it needs an x86-64 processor, and roberta-repro installed. Use fp32.")
 
 
 @torch.no_grad()
@@ -48,8 +47,8 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
             )
     model.eval().requires_grad_(False).to(DTYPES[precision])
     kernels = choose(model.device)
-    evenings = _evenings(model.base_model) if precision == "int8" else itertools.repeat((None, None))
-    for layer, (for_attention, for_intermediate) in zip(encoder.layer, evenings, strict=False):
+    smoothings = _smoothings(model.base_model) if precision == "int8" else itertools.repeat((None, None))
+    for layer, (for_attention, for_intermediate) in zip(encoder.layer, smoothings, strict=False):
         attention, intermediate = layer.attention.self, layer.intermediate
         projections = [attention.query, attention.key, attention.value]
         attention.joined = kernels.freeze(projections, precision, for_attention, gelu=False)
@@ -63,23 +62,23 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
     model.eval()
 
 
-def _evenings(encoder: PreTrainedModel) -> Iterator[tuple[Evening, Evening]]:
-    """For the two parts of each layer that read normalised states.
+def _smoothings(encoder: PreTrainedModel) -> Iterator[tuple[Smoothing, Smoothing]]:
+    """For each layer, the smoothing of its two inputs that are normalised states: attention's and the feed-forward's.
 
     A layer is run only when its turn has come, so that the fp32 weights need not all be in memory together.
     """
     ids, mask = _sample(encoder)
-    batch = Batch(Inputs(ids, mask, None, None, None), {}, encoder.config.pad_token_id)
-    layout, read = lay_out(batch, explicit=False), list[Tensor]()
+    batch = Batch(Inputs(ids, mask, None, None, None), {}, encoder.config.pad_token_id, "flat")
+    layout, read = lay_out(batch, forms_maps=False), list[Tensor]()
     hidden = layout.tokens.gather(encoder.embeddings(ids))
     for layer in encoder.encoder.layer:
         with layer.intermediate.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
-            before, hidden = hidden, layer(hidden, layout)
-        yield Evening.of(before), Evening.of(read.pop())
+            before, hidden = hidden, layer(hidden, layout=layout)
+        yield Smoothing.of(before), Smoothing.of(read.pop())
 
 
 def _sample(encoder: PreTrainedModel) -> tuple[Tensor, Tensor]:
-    """Ids and a mask. The large features belong to the weights, not to the text, so random tokens show them."""
+    """Ids and a mask to measure on. The large features belong to the weights, not to the text, so any tokens do."""
     config, generator = encoder.config, torch.Generator().manual_seed(0)
     lengths = torch.tensor(SAMPLE_LENGTHS, device="cpu").clamp(max=longest_sequence(config))
     mask = torch.arange(int(lengths.max()), device="cpu") < lengths[:, None]

@@ -16,8 +16,8 @@ def refuse_frozen(action: str) -> NoReturn:
     raise RuntimeError(f"This model is frozen for inference, so it cannot {action}. Load it again for that.")
 
 
-class Evening(NamedTuple):
-    """Evens a layer's input out before it is rounded to int8.
+class Smoothing(NamedTuple):
+    """A shift and a scale for each feature of a layer's input, applied before that is rounded to int8.
 
     A few of RoBERTa's features are far larger than the rest, and would take up a token's whole range. So features
     are first centred and shrunk, and the weights and the bias make up for that (Xiao et al., 2023, SmoothQuant).
@@ -27,7 +27,7 @@ class Evening(NamedTuple):
     shrink: Tensor  # [I]
 
     @classmethod
-    def of(cls, rows: Tensor) -> "Evening":
+    def of(cls, rows: Tensor) -> "Smoothing":
         centre = rows.mean(0)
         reach = (rows - centre).abs().amax(0)
         # The root shares a large feature evenly between the input and the weights.

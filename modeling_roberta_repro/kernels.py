@@ -1,44 +1,43 @@
-"""What every layer is told about a batch, and the operations that it may ask for.
+"""The operations that layers are built from, in plain torch, and the choice of a faster set for each call.
 
 Shapes: S = sequences, L = padded length, T = tokens laid end to end, D = hidden size, H = heads, d = head width.
 """
 
+import copy
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .frozen_linear import Evening, FrozenLinear, PlainFrozenLinear
+from .frozen_linear import FrozenLinear, PlainFrozenLinear, Smoothing
 from .inspection import is_tracing
-from .unpadding import Selection
+from .unpadding import Batch, Padded, Selection
 
 FORCED_SET = "ROBERTA_REPRO_KERNELS"
 
 
+@dataclass
 class Layout:
-    """Where the sequences lie among the T tokens, which only attention needs to know, and which kernels to use.
+    """What the layers are told about a batch: where its sequences lie among the T tokens, and which kernels to use."""
 
-    It is no dataclass, because FSDP and Accelerate would copy one for each layer and lose what it has worked out.
-    """
+    tokens: Selection  # Where the T tokens lie in the padded batch.
+    kernels: "Kernels"
+    visible: Tensor | None  # Which keys a query may see. It broadcasts to [S, H, L, L]: bool, or a bias for the scores.
+    forms_maps: bool  # Whether attention is computed step by step, so that its maps exist.
+    starts: Tensor | None = None  # [S, L] bool, if a row holds several sequences.
+    lengths: Sequence[int] = ()
+    rows: Tensor | None = None  # Those of the T tokens whose last state is wanted. None is all.
+    _bias: Tensor | None = None
+    _offsets: Tensor | None = None
 
-    def __init__(
-        self,
-        tokens: Selection,
-        kernels: "Kernels",
-        visible: Tensor | None,
-        explicit: bool,
-        starts: Tensor | None = None,
-        lengths: Sequence[int] = (),
-    ) -> None:
-        self.tokens, self.kernels, self.lengths = tokens, kernels, lengths
-        self.visible = visible  # Broadcasts to [S, H, L, L]: bool, or a bias to add to the scores.
-        self.explicit = explicit  # Whether to form the attention maps, with plain operators.
-        self.starts = starts  # [S, L] bool, where a row holds several sequences.
-        self._bias: Tensor | None = None
-        self._offsets: Tensor | None = None
+    def with_rows(self, rows: Tensor | None) -> "Layout":
+        layout = copy.copy(self)
+        layout.rows = rows
+        return layout
 
     def mask(self) -> Tensor | None:
         """`visible`, with each sequence of a row kept to itself."""
@@ -49,6 +48,7 @@ class Layout:
         return together if self.visible is None else together & self.visible
 
     def score_bias(self, like: Tensor) -> Tensor | None:
+        """The mask as numbers to add to the attention scores, on the device and in the type of `like`."""
         if (bias := self._bias) is not None and (bias.device, bias.dtype) == (like.device, like.dtype):
             return bias
         if (mask := self.mask()) is None:
@@ -100,11 +100,11 @@ class Kernels:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
     ) -> tuple[Tensor, Tensor | None]:
-        """Map [T, H, d] inputs to the context [T, H, d] and, for an explicit layout, the maps [S, H, L, L]."""
+        """Map [T, H, d] inputs to the context [T, H, d] and, if the layout forms them, the maps [S, H, L, L]."""
         tokens = layout.tokens
         q, k, v = (tokens.scatter(x).transpose(1, 2) for x in (query, key, value))  # [S, H, L, d]
         bias = layout.score_bias(q)
-        if not layout.explicit:
+        if not layout.forms_maps:
             return tokens.gather(functional.scaled_dot_product_attention(q, k, v, bias, dropout).transpose(1, 2)), None
 
         scores = q @ k.transpose(2, 3) * q.shape[-1] ** -0.5
@@ -113,10 +113,11 @@ class Kernels:
             maps = maps * tokens.chosen[:, None, :, None].to(maps.device)
         return tokens.gather((maps.to(v.dtype) @ v).transpose(1, 2)), maps
 
-    def encode(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-        """[T, D] through the layers, the last on `rows` alone."""
+    def run_layers(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout) -> Tensor:
+        """[T, D] through each layer in turn. Only the last is cut down to the layout's `rows`."""
+        on_all_rows = layout if layout.rows is None else layout.with_rows(None)
         for depth, layer in enumerate(layers, start=1):
-            hidden = layer(hidden, layout, None, **({} if rows is None or depth < len(layers) else {"_rows": rows}))
+            hidden = layer(hidden, layout=layout if depth == len(layers) else on_all_rows)
         return hidden
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
@@ -126,18 +127,21 @@ class Kernels:
     def has_int8(self) -> bool:
         return False
 
-    def freeze(self, linears: Sequence[nn.Linear], precision: str, evening: Evening | None, gelu: bool) -> FrozenLinear:
+    def freeze(
+        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
+    ) -> FrozenLinear:
         """One layer in place of `linears`, with their outputs side by side."""
         return PlainFrozenLinear(*joined(linears), gelu)
 
 
 def joined(linears: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
+    """The weights and the biases of several linear layers, stacked."""
     weights, biases = ([getattr(linear, name) for linear in linears] for name in ("weight", "bias"))
     return torch.cat(weights), torch.cat(biases)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """A sum of many losses would lose most of its digits in a 16-bit type."""
+    """In fp32 at least, since a sum of many losses would lose most of its digits in 16 bits."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
 
 
@@ -151,6 +155,7 @@ def register(kernels: Kernels) -> None:
 
 
 def choose(device: torch.device) -> Kernels:
+    """The fastest set of kernels for a call on this device."""
     if is_tracing():
         return REFERENCE
     names = list(SETS)
@@ -159,3 +164,17 @@ def choose(device: torch.device) -> Kernels:
             raise ValueError(f"{FORCED_SET} is {forced!r}, but the sets here are: {', '.join(SETS)}. Name one of them.")
         names = names[: names.index(forced) + 1]
     return next(SETS[name] for name in reversed(names) if SETS[name].accepts(device))
+
+
+def lay_out(batch: Batch, forms_maps: bool) -> Layout:
+    """The batch's layout. The fast kernels are for real tokens alone, under an ordinary mask and without maps."""
+    mask = batch.inputs.attention_mask
+    is_custom = mask is not None and mask.ndim == 4
+    visible = mask if is_custom else None if batch.real is None else batch.real[:, None, None, :]
+    if batch.shapes == "stock":
+        return Layout(Padded(batch.padded.shape), REFERENCE, visible, forms_maps, batch.starts)
+    if batch.shapes == "flat with padding" and batch.real is not None:
+        return Layout(Selection(batch.padded.shape), REFERENCE, visible, forms_maps, batch.starts)
+    lengths = batch.lengths or ()
+    kernels = choose(batch.padded.device) if any(lengths) and not (forms_maps or is_custom) else REFERENCE
+    return Layout(batch.tokens, kernels, visible, forms_maps, batch.starts, lengths)

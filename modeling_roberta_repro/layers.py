@@ -1,13 +1,12 @@
-"""The embeddings, the encoder and the heads, under stock RoBERTa's module names and with its arguments.
+"""RoBERTa's modules: the embeddings, the encoder and the heads.
 
-A module that is called as stock's is works on [S, L, D]. With a `Layout` in the place of the mask, the same module
-works on [T, D], with the layout's kernels. The heads always take stock's arguments, so each chooses its own kernels.
+Their names and arguments are those of Transformers' own RoBERTa ("stock"), and called so they work on [S, L, D].
+The model usually also passes a `layout`. Then the same modules work on [T, D], with no padding, and run the
+layout's kernels. To read the arithmetic, take each kernel to do what its name says: kernels.py has it in plain torch.
 
-Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = hidden size, H = heads.
+Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = hidden size, H = heads, d = head width.
 """
 
-from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,13 +19,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from .inputs import refuse_decoding
 from .kernels import REFERENCE, Kernels, Layout, choose
-from .stock_shapes import Records, attend_with, chosen_function, stock_layout
+from .stock_shapes import Recorder, custom_attention, padded_layout
 from .unpadding import Padded, number_positions
-
-Mask = Layout | Tensor | None
 
 
 class Embeddings(nn.Module):
+    """The sum of word, token-type and position vectors, normalised."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
@@ -51,6 +50,7 @@ class Embeddings(nn.Module):
         past_key_values_length: int = 0,  # Its name in Transformers 5.17.
         layout: Layout | None = None,
     ) -> Tensor:
+        """[S, L] -> [S, L, D], or [T, D] with a `layout`."""
         if position_ids is None and input_ids is not None:
             skipped = cache_length + past_key_values_length
             position_ids = self.create_position_ids_from_input_ids(input_ids, self.padding_idx, skipped)
@@ -60,16 +60,17 @@ class Embeddings(nn.Module):
         if position_ids is None:
             position_ids = self.create_position_ids_from_inputs_embeds(inputs_embeds, self.padding_idx)
 
-        tokens, kernels = (Padded(inputs_embeds), REFERENCE) if layout is None else (layout.tokens, layout.kernels)
+        tokens = Padded(inputs_embeds.shape) if layout is None else layout.tokens
         positions = tokens.gather(position_ids.expand(tokens.shape))
-        if token_type_ids is None:
-            types = torch.zeros_like(positions)
-        else:
-            types = tokens.gather(token_type_ids.expand(tokens.shape))
-        summed = tokens.gather(inputs_embeds) + (of_types := self.token_type_embeddings(types))
-        if summed.dtype != of_types.dtype:  # Embeddings of the caller's, in fp32 for a model in bf16.
-            summed = summed.to(of_types.dtype)
-        return kernels.drop(self.dropout, self.LayerNorm(summed + self.position_embeddings(positions)))
+        types = None if token_type_ids is None else tokens.gather(token_type_ids.expand(tokens.shape))
+        return self.add_and_norm(tokens.gather(inputs_embeds), types, positions, layout)
+
+    def add_and_norm(self, words: Tensor, type_ids: Tensor | None, positions: Tensor, layout: Layout | None) -> Tensor:
+        types = self.token_type_embeddings(torch.zeros_like(positions) if type_ids is None else type_ids)
+        summed = words + types
+        if summed.dtype != types.dtype:  # The caller passed fp32 embeddings to a model in bf16.
+            summed = summed.to(types.dtype)
+        return kernels_of(layout).drop(self.dropout, self.LayerNorm(summed + self.position_embeddings(positions)))
 
     @staticmethod
     def create_position_ids_from_input_ids(input_ids: Tensor, padding_idx: int, cache_length: int = 0) -> Tensor:
@@ -82,6 +83,8 @@ class Embeddings(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """Multi-head attention: softmax(query x key / sqrt(d)) x value."""
+
     is_decoder = False
 
     def __init__(self, config: PreTrainedConfig, is_causal: bool = False, layer_idx: int | None = None) -> None:
@@ -96,32 +99,43 @@ class SelfAttention(nn.Module):
         self.dropout = nn.Dropout(config.attention_probs_dropout_prob)
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Mask = None, cache: None = None, **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: None = None,
+        *,
+        layout: Layout | None = None,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        """Returns the context, and the attention maps [S, H, L, L] if they were formed."""
         refuse_decoding({"cache": cache, "is_causal": self.is_causal})
-        kernels, width = kernels_of(attention_mask), self.attention_head_size
-        if joined := getattr(self, "joined", None):  # Freezing puts one layer in place of the three.
-            projected = joined(hidden_states).chunk(3, dim=-1)
-        else:
-            projected = kernels.project_together([self.query, self.key, self.value], hidden_states)
-        # The heads are counted from the weights, which may have been pruned.
-        query, key, value = (x.reshape(*x.shape[:-1], x.shape[-1] // width, width) for x in projected)
+        query, key, value = self._project(hidden_states, kernels_of(layout))  # [T, H, d] or [S, L, H, d]
         dropout = self.dropout.p if self.training else 0.0
-
-        if isinstance(attention_mask, Layout):
-            layout = attention_mask
-        elif (function := chosen_function(self.config)) is not None:
-            context, maps = attend_with(function, self, [query, key, value], attention_mask, dropout, kwargs)
-            return context.flatten(2), maps
-        else:
-            layout = stock_layout(hidden_states, attention_mask, self.config, kwargs)
+        if layout is None:
+            if (function := custom_attention(self.config)) is not None:
+                heads_first = (x.transpose(1, 2) for x in (query, key, value))
+                context, maps = function(
+                    self, *heads_first, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
+                )
+                return context.flatten(2), maps
+            layout = padded_layout(hidden_states, attention_mask, self.config, kwargs)
         if (factor := self.extra_scaling()) is not None:
             query = query * factor
-        context, maps = kernels.attend(query, key, value, layout, dropout)
+        context, maps = layout.kernels.attend(query, key, value, layout, dropout)
         return context.flatten(-2), maps
 
+    def _project(self, hidden: Tensor, kernels: Kernels) -> list[Tensor]:
+        """The query, the key and the value, each split into heads."""
+        if joined := getattr(self, "joined", None):  # Freezing puts one layer in place of the three.
+            projected = joined(hidden).chunk(3, dim=-1)
+        else:
+            projected = kernels.project_together([self.query, self.key, self.value], hidden)
+        # The heads are counted from the weights, which may have been pruned.
+        width = self.attention_head_size
+        return [x.reshape(*x.shape[:-1], x.shape[-1] // width, width) for x in projected]
+
     def extra_scaling(self) -> float | None:
-        """The kernels scale as usual. This makes up for a `scaling` that a user has changed."""
+        """The kernels divide by sqrt(d). If a user has changed `scaling`, this factor makes up the difference."""
         usual: float = self.attention_head_size**-0.5
         return None if self.scaling == usual else self.scaling / usual
 
@@ -135,12 +149,15 @@ class AddAndNorm(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, hidden_states: Tensor, input_tensor: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
+    def forward(self, hidden_states: Tensor, input_tensor: Tensor, *, layout: Layout | None = None) -> Tensor:
+        kernels = kernels_of(layout)
         update = kernels.project(self.dense, hidden_states)
         return kernels.add_and_norm(self.dropout, self.LayerNorm, update, input_tensor)
 
 
 class Attention(nn.Module):
+    """The first half of a layer: attention, then add and norm."""
+
     is_cross_attention = False
 
     def __init__(self, config: PreTrainedConfig, is_causal: bool = False, layer_idx: int | None = None) -> None:
@@ -151,31 +168,36 @@ class Attention(nn.Module):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Mask = None,
+        attention_mask: Tensor | None = None,
         encoder_hidden_states: None = None,
         encoder_attention_mask: None = None,
         cache: None = None,
-        _rows: Tensor | None = None,
+        *,
+        layout: Layout | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        context, maps = self.self(hidden_states, attention_mask=attention_mask, cache=cache, **kwargs)
-        if _rows is not None:
-            context, hidden_states = context.index_select(0, _rows), hidden_states.index_select(0, _rows)
-        return call_with(kernels_of(attention_mask), self.output, context, hidden_states), maps
+        context, maps = self.self(hidden_states, attention_mask=attention_mask, cache=cache, **if_any(layout), **kwargs)
+        if layout is not None and layout.rows is not None:  # In the last layer, only the rows that a head reads go on.
+            context, hidden_states = context.index_select(0, layout.rows), hidden_states.index_select(0, layout.rows)
+        return self.output(context, hidden_states, **if_any(layout)), maps
 
 
 class Intermediate(nn.Module):
+    """The widening half of the feed-forward network: a linear layer, then GELU."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.intermediate_size)
         activation = config.hidden_act
         self.intermediate_act_fn = ACT2FN[activation] if isinstance(activation, str) else activation
 
-    def forward(self, hidden_states: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
-        return kernels.project_and_activate(self.dense, self.intermediate_act_fn, hidden_states)
+    def forward(self, hidden_states: Tensor, *, layout: Layout | None = None) -> Tensor:
+        return kernels_of(layout).project_and_activate(self.dense, self.intermediate_act_fn, hidden_states)
 
 
 class EncoderLayer(GradientCheckpointingLayer):
+    """One Transformer layer: attention, add and norm, feed-forward, add and norm."""
+
     chunk_size_feed_forward, seq_len_dim = 0, 1
     is_decoder = add_cross_attention = False
 
@@ -189,30 +211,32 @@ class EncoderLayer(GradientCheckpointingLayer):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Mask = None,
+        attention_mask: Tensor | None = None,
         encoder_hidden_states: None = None,
         encoder_attention_mask: None = None,
         cache: None = None,
-        _maps: Records | None = None,
+        *,
+        layout: Layout | None = None,
+        recorder: Recorder | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """With `_rows` among the keywords, the result is those rows alone."""
-        hidden, attention_map = self.attention(hidden_states, attention_mask, cache=cache, **kwargs)
-        if _maps is not None and _maps.maps is not None and attention_map is not None:
-            _maps.maps.append(attention_map)
-        kernels, chunk = kernels_of(attention_mask), self.chunk_size_feed_forward
-        if not chunk:
-            return call_with(kernels, self.feed_forward_chunk, hidden)
-        sequences = attention_mask.tokens.shape[0] if isinstance(attention_mask, Layout) else 1
-        parts = hidden.split(chunk * sequences, dim=-2)
-        return torch.cat([call_with(kernels, self.feed_forward_chunk, part) for part in parts], dim=-2)
+        attended, maps = self.attention(hidden_states, attention_mask, cache=cache, **if_any(layout), **kwargs)
+        if recorder is not None:
+            recorder.keep_maps(maps)
+        if not self.chunk_size_feed_forward:
+            return self.feed_forward_chunk(attended, **if_any(layout))
+        # As in stock, the config may ask for a few positions at a time, which saves memory.
+        parts = attended.split(self.chunk_size_feed_forward * (layout.tokens.shape[0] if layout else 1), dim=-2)
+        return torch.cat([self.feed_forward_chunk(part, **if_any(layout)) for part in parts], dim=-2)
 
-    def feed_forward_chunk(self, attention_output: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
-        expanded = call_with(kernels, self.intermediate, attention_output)
-        return call_with(kernels, self.output, expanded, attention_output)
+    def feed_forward_chunk(self, attention_output: Tensor, *, layout: Layout | None = None) -> Tensor:
+        widened = self.intermediate(attention_output, **if_any(layout))
+        return self.output(widened, attention_output, **if_any(layout))
 
 
 class Encoder(nn.Module):
+    """The stack of layers."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
@@ -221,44 +245,51 @@ class Encoder(nn.Module):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Mask = None,
+        attention_mask: Tensor | None = None,
         encoder_hidden_states: None = None,
         encoder_attention_mask: None = None,
         cache: None = None,
         use_cache: bool | None = None,
-        _rows: Tensor | None = None,
-        _records: Records | None = None,
+        *,
+        layout: Layout | None = None,
+        recorder: Recorder | None = None,
         **kwargs: Any,
-    ) -> Tensor | BaseModelOutputWithPastAndCrossAttentions:
-        """With a layout it returns [T, D], or the given `_rows` of it, which alone the last layer computes."""
-        layout = attention_mask if isinstance(attention_mask, Layout) else None
-        if layout is not None and _records is None:
-            return layout.kernels.encode(list(self.layer), hidden_states, layout, _rows)
-        if _records is not None and _records.maps is not None:
-            kwargs["_maps"] = _records
+    ) -> BaseModelOutputWithPastAndCrossAttentions:
+        if layout is not None and recorder is None:
+            # This calls each layer in turn, or runs them all in one call of compiled code.
+            hidden_states = layout.kernels.run_layers(list(self.layer), hidden_states, layout)
+            return BaseModelOutputWithPastAndCrossAttentions(hidden_states)
+        if recorder is not None and recorder.maps is not None:
+            kwargs["recorder"] = recorder
         for layer in self.layer:
-            if _records is not None:
-                hidden_states = _records.keep_state(hidden_states)
-            if layout is None or kwargs:
-                hidden_states = layer(hidden_states, attention_mask, encoder_hidden_states, cache=cache, **kwargs)
+            if recorder is not None:
+                hidden_states = recorder.keep_state(hidden_states)
+            if layout is not None and not kwargs:
+                hidden_states = layout.kernels.run_layers([layer], hidden_states, layout)
             else:
-                hidden_states = layout.kernels.encode([layer], hidden_states, layout, None)
-        return BaseModelOutputWithPastAndCrossAttentions(hidden_states) if layout is None else hidden_states
+                hidden_states = layer(
+                    hidden_states, attention_mask, encoder_hidden_states, cache=cache, **if_any(layout), **kwargs
+                )
+        return BaseModelOutputWithPastAndCrossAttentions(hidden_states)
 
 
 class Pooler(nn.Module):
+    """A vector for each sequence, from the state of its `<s>`."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
         self.activation = nn.Tanh()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """Pool [S, L, D] by its first column, or take that column as it is."""
+        """[S, L, D], or its first column [S, D], -> [S, D]"""
         first = hidden_states if hidden_states.ndim == 2 else hidden_states[:, 0]
         return self.activation(choose(first.device).project(self.dense, first))
 
 
 class LanguageModelHead(nn.Module):
+    """Scores every token of the vocabulary at a position."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
@@ -277,6 +308,8 @@ class LanguageModelHead(nn.Module):
 
 
 class ClassificationHead(nn.Module):
+    """Classifies a sequence from the state of its `<s>`."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
@@ -284,28 +317,18 @@ class ClassificationHead(nn.Module):
         self.out_proj = nn.Linear(config.hidden_size, config.num_labels)
 
     def forward(self, features: Tensor, **kwargs: Any) -> Tensor:
-        """Classify [S, L, D] by its first column. Like stock's head, so that one can replace the other."""
+        """[S, L, D] -> [S, labels]"""
         first = self.dropout(features[:, 0])
         return self.out_proj(self.dropout(choose(first.device).project(self.dense, first).tanh()))
 
 
-_KINDS = (Embeddings, AddAndNorm, Attention, Intermediate, EncoderLayer, Encoder, Pooler, ClassificationHead)
-_OURS = (*(kind.forward for kind in _KINDS), EncoderLayer.feed_forward_chunk)
+def kernels_of(layout: Layout | None) -> Kernels:
+    return REFERENCE if layout is None else layout.kernels
 
 
-def is_ours(part: Callable[..., Any]) -> bool:
-    """False for a module or a method that a user put in the place of ours. That knows only stock's arguments."""
-    if isinstance(part, nn.Module):
-        return "forward" not in vars(part) and type(part).forward in _OURS
-    return isinstance(part, MethodType) and part.__func__ in _OURS
-
-
-def call_with(kernels: Kernels, part: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    return part(*inputs, kernels=kernels) if kernels is not REFERENCE and is_ours(part) else part(*inputs)
-
-
-def kernels_of(mask: Mask) -> Kernels:
-    return mask.kernels if isinstance(mask, Layout) else REFERENCE
+def if_any(layout: Layout | None) -> dict[str, Layout]:
+    """The keyword that hands a layout on. Without one, a submodule may be a user's, which takes no such keyword."""
+    return {} if layout is None else {"layout": layout}
 
 
 def classifier_dropout(config: PreTrainedConfig) -> nn.Dropout:

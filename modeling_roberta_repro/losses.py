@@ -12,7 +12,7 @@ from .inputs import IGNORED, Integers, check_labels
 from .inspection import has_values, is_on_host, is_plain, is_plain_linear
 from .kernels import choose, widened
 from .layers import LanguageModelHead
-from .unpadding import beside
+from .unpadding import on_device_of
 
 # `Trainer` counts the labels of a whole optimizer step, over micro-batches and processes.
 ItemCount = Tensor | int | None
@@ -21,7 +21,7 @@ ItemCount = Tensor | int | None
 def mean_loss(total: Tensor, own_count: Tensor | int, num_items_in_batch: ItemCount) -> Tensor:
     """With nothing to predict the total is zero, and so is the mean."""
     count = own_count if num_items_in_batch is None else num_items_in_batch
-    return total / (beside(count, total).clamp(min=1).reshape(()) if isinstance(count, Tensor) else max(count, 1))
+    return total / (on_device_of(count, total).clamp(min=1).reshape(()) if isinstance(count, Tensor) else max(count, 1))
 
 
 def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on_host: Integers | None) -> Tensor:
@@ -31,7 +31,7 @@ def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on
             raise ValueError("labels holds fractions, but this head needs class numbers. Pass integer labels.")
         on_host = labels.long().numpy()
     check_labels(on_host, logits.shape[-1])
-    labels = beside(labels if labels.dtype == torch.long else labels.long(), logits).reshape(-1)
+    labels = on_device_of(labels if labels.dtype == torch.long else labels.long(), logits).reshape(-1)
     total = functional.cross_entropy(widened(logits), labels, reduction="sum", ignore_index=IGNORED)
     count = (labels != IGNORED).sum() if on_host is None else int((on_host != IGNORED).sum())
     return mean_loss(total, count, num_items_in_batch)
@@ -41,7 +41,7 @@ def choice_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, o
     """Like stock's, it also takes a probability for each choice. `Trainer` then counts each of those."""
     if not (labels.dtype.is_floating_point and labels.shape == logits.shape):
         return class_loss(logits, labels, num_items_in_batch, on_host)
-    total = functional.cross_entropy(widened(logits), beside(labels, logits), reduction="sum")
+    total = functional.cross_entropy(widened(logits), on_device_of(labels, logits), reduction="sum")
     return mean_loss(total * logits.shape[1], labels.numel(), num_items_in_batch)
 
 
@@ -71,11 +71,13 @@ def sequence_loss(
 
 def span_loss(logits: Tensor, positions: Tensor, real: Tensor | None, first: Tensor | None) -> Tensor:
     """From logits [S, L, 2] and each answer's start and end [S, 2]. One past the text or on padding is ignored."""
-    positions, length = beside(positions, logits).long(), logits.shape[1]
-    positions = torch.where(positions < 0, 0 if first is None else beside(first, logits)[:, None] % length, positions)
+    positions, length = on_device_of(positions, logits).long(), logits.shape[1]
+    positions = torch.where(
+        positions < 0, 0 if first is None else on_device_of(first, logits)[:, None] % length, positions
+    )
     inside = positions < length
     if real is not None:
-        inside = inside & beside(real, logits).gather(1, positions * inside)
+        inside = inside & on_device_of(real, logits).gather(1, positions * inside)
     losses = functional.cross_entropy(widened(logits), torch.where(inside, positions, IGNORED), reduction="none")
     return (losses / inside.sum(0).clamp(min=1)).sum() / 2
 

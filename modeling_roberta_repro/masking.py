@@ -165,6 +165,7 @@ class DataCollatorForDynamicMasking:
 def pad_masked_rows(
     rows: Sequence[Mapping[str, Any]], pad_token_id: int, side: str = "right", multiple: int = 1
 ) -> dict[str, Tensor]:
+    """Rows of `input_ids`, `attention_mask` and `labels` as one padded batch."""
     width = -(-max(len(row["input_ids"]) for row in rows) // multiple) * multiple
     batch = {}
     for name, filler in (("input_ids", pad_token_id), ("attention_mask", 0), ("labels", IGNORED)):

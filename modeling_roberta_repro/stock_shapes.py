@@ -1,20 +1,20 @@
-"""A batch's layout, for tokens laid end to end or in stock's shapes."""
+"""What has to look as it does in stock, with its padding: masks, custom attention functions and recorded states.
+
+Shapes: S = rows of the batch, L = padded length.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import create_bidirectional_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .kernels import REFERENCE, Layout, choose
+from .kernels import REFERENCE, Layout
 from .unpadding import Batch, Padded, Selection
-
-# The real tokens laid end to end, the same with the padding among them, or stock's shapes and arguments.
-Shapes = Literal["flat", "with padding", "stock"]
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -22,60 +22,37 @@ AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 Wanted = bool | int | Iterable[int] | None
 
 
-def lay_out(batch: Batch, explicit: bool, shapes: Shapes = "flat") -> Layout:
-    mask = batch.inputs.attention_mask
-    is_custom = mask is not None and mask.ndim == 4
-    visible = mask if is_custom else None if batch.real is None else batch.real[:, None, None, :]
-    if shapes == "stock":
-        return Layout(Padded(batch.padded), REFERENCE, visible, explicit, batch.starts)
-    if shapes == "with padding" and batch.real is not None:
-        return Layout(Selection(batch.padded), REFERENCE, visible, explicit, batch.starts)
-    lengths = batch.lengths or ()
-    kernels = choose(batch.padded.device) if any(lengths) and not (explicit or is_custom) else REFERENCE
-    return Layout(batch.tokens, kernels, visible, explicit, batch.starts, lengths)
-
-
 def stock_mask(model: PreTrainedModel, batch: Batch, layout: Layout, hidden: Tensor) -> Any:
     """What stock's layers are given as `attention_mask`."""
-    if chosen_function(model.config) is not None:
+    if custom_attention(model.config) is not None:
         packing = {} if batch.starts is None else {"position_ids": batch.positions}
         return create_bidirectional_mask(model.config, hidden, batch.inputs.attention_mask, **packing)
     mask = layout.score_bias(hidden) if model.config._attn_implementation == "eager" else layout.mask()
     return None if mask is None else mask.expand(-1, -1, hidden.shape[1], -1)
 
 
-def stock_layout(hidden: Tensor, mask: Tensor | None, config: PreTrainedConfig, options: Mapping[str, Any]) -> Layout:
-    """For attention that is called with stock's arguments."""
+def padded_layout(hidden: Tensor, mask: Tensor | None, config: PreTrainedConfig, options: Mapping[str, Any]) -> Layout:
+    """The layout for an attention module that was called with stock's arguments."""
     if hidden.ndim != 3:
         raise ValueError(f"Attention got states of shape {tuple(hidden.shape)} without their layout.")
     if mask is not None and mask.ndim == 2 and mask.dtype in (torch.int32, torch.int64):  # A tokenizer's.
         mask = mask[:, None, None, :] != 0
     is_eager = config._attn_implementation == "eager"
-    return Layout(Padded(hidden), REFERENCE, mask, is_eager or bool(options.get("output_attentions")))
+    return Layout(Padded(hidden.shape), REFERENCE, mask, is_eager or bool(options.get("output_attentions")))
 
 
-def chosen_function(config: PreTrainedConfig) -> AttentionFunction | None:
-    """None for `eager` and `sdpa`, which our kernels stand for."""
+def custom_attention(config: PreTrainedConfig) -> AttentionFunction | None:
+    """The function that `attn_implementation` names. None for `eager` and `sdpa`, which our kernels stand for."""
     name = config._attn_implementation
     function = None if name is None else ALL_ATTENTION_FUNCTIONS.get_interface(name, sdpa_attention_forward)
     return None if function is sdpa_attention_forward else function
 
 
-def attend_with(
-    function: AttentionFunction,
-    module: nn.Module,
-    projected: list[Tensor],
-    mask: Any,
-    dropout: float,
-    options: Mapping[str, Any],
-) -> tuple[Tensor, Tensor | None]:
-    """Call it as stock does, on the query, the key and the value [S, L, H, d]."""
-    query, key, value = (x.transpose(1, 2) for x in projected)
-    return function(module, query, key, value, mask, dropout=dropout, scaling=module.scaling, **options)
+class Recorder:
+    """Collects the hidden states and attention maps that a caller asked for.
 
-
-class Records:
-    """It is no list or dataclass, because Accelerate and FSDP would hand each layer a copy of those."""
+    It is no list or dataclass, because Accelerate and FSDP would hand each layer a copy of those.
+    """
 
     def __init__(self, tokens: Selection, layers: int, states: Wanted, maps: bool) -> None:
         self.tokens = tokens
@@ -87,12 +64,16 @@ class Records:
             self._depths = [index + layers + 1 if index < 0 else index for index in indices]
 
     def keep_state(self, hidden: Tensor) -> Tensor:
-        """Returns what the next layer has to read, so that the state that was kept gets its gradient."""
+        """Keep a layer's input. The layer must read the result, so that the kept state gets its gradient."""
         if self.states is None:
             return hidden
         state = self.tokens.scatter(hidden) if self._wants_next() else None
         self.states.append(state)
         return self.tokens.gather(state) if state is not None and state.requires_grad else hidden
+
+    def keep_maps(self, maps: Tensor | None) -> None:
+        if self.maps is not None and maps is not None:
+            self.maps.append(maps)
 
     def all_states(self, last: Tensor) -> tuple[Tensor | None, ...] | None:
         return None if self.states is None else (*self.states, last if self._wants_next() else None)

@@ -1,4 +1,4 @@
-"""One look at a call's inputs: which tokens are real, where sequences lie, and what a head will read.
+"""From a padded batch to its real tokens laid end to end, and back.
 
 A GPU runs behind the program, and each value that the program asks for makes it wait. So all values
 come to the host in one copy, NumPy works out the indices, and they go back in one copy that waits for nothing.
@@ -6,11 +6,13 @@ come to the host in one copy, NumPy works out the indices, and they go back in o
 Shapes: S = rows of the batch, L = padded length, T = real tokens laid end to end, N = sequences.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .inputs import (
@@ -26,8 +28,10 @@ from .inputs import (
 )
 from .inspection import has_values, is_on_host
 
-# Each sequence's first token, the tokens that have a label, or the positions marked in [S, L]. None is every token.
-Read = Literal["first", "labelled"] | Tensor | None
+# Which last states a head reads: each sequence's first, those that have a label, or all.
+Read = Literal["first", "labelled", "all"]
+# What the layers work on: the real tokens as [T, D], all tokens as [S * L, D], or stock's [S, L, D].
+Shapes = Literal["flat", "flat with padding", "stock"]
 
 
 class Inputs(NamedTuple):
@@ -38,154 +42,6 @@ class Inputs(NamedTuple):
     inputs_embeds: Tensor | None
 
 
-class Batch:
-    def __init__(
-        self,
-        inputs: Inputs,
-        options: Mapping[str, Any],
-        pad_token_id: int,
-        labels: Tensor | None = None,
-        read: Read = None,
-        token_labels: bool = False,
-    ) -> None:
-        ids, mask, types, positions, embeds = self.inputs = inputs
-        padded = self.padded = padded_input(ids, embeds, mask)
-        self.pad_token_id = pad_token_id
-        self.real = None if mask is None or mask.ndim == 4 else mask.to(padded.device) != 0  # None: all are.
-        self.starts = sequence_starts(padded, mask, positions, options)
-        if positions is None:
-            positions = number_positions(padded, pad_token_id, self.real, self.starts)
-        elif mask is None and padded.shape[0] == 1 and self.starts is not None:
-            positions = from_flattened(positions, self.starts, labels, options, pad_token_id)
-        self.positions = positions
-        self.labels = self._token_labels(labels) if token_labels and labels is not None else labels
-
-        # What holds while the values are not known.
-        self.tokens = self.read = Selection(padded, self.real)
-        self.rows: Tensor | None = None  # Those among the T tokens that are read. None is all.
-        self.first: Tensor | None = None  # [N] into the flattened batch. None is column 0.
-        self.lengths: list[int] | None = None
-        self.seen: dict[str, Integers] = {}
-
-        if not has_values(padded):
-            if (offsets := options.get("cu_seq_lens_q")) is not None and padded.shape[0] == 1:
-                self.first = offsets[:-1]
-            elif self.real is not None:
-                row_starts = torch.arange(padded.shape[0], device=padded.device) * padded.shape[1]
-                self.first = row_starts + self.real.int().argmax(1)
-        elif self.real is None and self.starts is None and not is_on_host(padded):  # Stock would not wait either.
-            self.lengths = [padded.shape[1]] * padded.shape[0]
-        else:
-            marks = {"real": self.real, "starts": self.starts, "read": read if isinstance(read, Tensor) else None}
-            classes = None if self.labels is None or self.labels.dtype.is_floating_point else self.labels
-            self.seen = _download({"ids": ids, "types": types, "positions": positions, "labels": classes, **marks})
-            self._find_indices(read)
-
-    @property
-    def host_labels(self) -> Integers | None:
-        return self.seen.get("labels")
-
-    def is_of(self, inputs: Inputs) -> bool:
-        """A hook or a subclass may have changed what a head passed to the encoder."""
-        return all(mine is other for mine, other in zip(self.inputs, inputs, strict=True))
-
-    def refuse_flattened(self, what: str) -> None:
-        if self.seen and self.starts is not None:
-            raise ValueError(
-                f"{what} needs a row for each sequence, and this batch is flattened. Pass a padded batch with an "
-                "attention_mask: padding costs nothing here."
-            )
-
-    def check_fits(self, embeddings: nn.Module, with_padding: bool) -> None:
-        words, types, positions = (
-            rows_of(getattr(embeddings, f"{table}_embeddings", None)) for table in ("word", "token_type", "position")
-        )
-        given = self.inputs.position_ids is not None
-        if not self.seen:
-            if self.lengths and not given and self.inputs.input_ids is None:
-                check_positions(np.array([self.lengths[0] + self.pad_token_id]), positions, self.pad_token_id, given)
-            return
-        if "ids" in self.seen:
-            check_token_ids(self.seen["ids"], words)
-        if "types" in self.seen:
-            check_token_types(self._computed("types", with_padding), types)
-        check_positions(self._computed("positions", with_padding), positions, self.pad_token_id, given)
-        if given and not self.seen["positions"][..., 0].any():
-            warn_of_positions_from_zero(self.pad_token_id)
-
-    def _computed(self, name: str, with_padding: bool) -> Integers:
-        values = self.seen[name]
-        if with_padding or self.real is None:
-            return values
-        return np.broadcast_to(values, self.tokens.shape)[self.seen["real"] != 0]
-
-    def _token_labels(self, labels: Tensor) -> Tensor:
-        """[S, L], with those on padding set to be ignored."""
-        if labels.ndim == 1 and len(labels) == self.padded.shape[0] * self.padded.shape[1]:
-            labels = labels.view(self.padded.shape[:2])
-        check_shape("labels", labels, self.padded)
-        labels = beside(labels, self.padded)
-        return labels if self.real is None else torch.where(self.real, labels, IGNORED)
-
-    def _find_indices(self, read: Read) -> None:
-        rows, length = self.tokens.shape
-        real = np.flatnonzero(self.seen["real"]) if self.real is not None else np.arange(rows * length)
-        row_starts = np.arange(rows) * length
-        starts = row_starts if self.starts is None else np.flatnonzero(self.seen["starts"])
-        self.lengths = np.diff(np.searchsorted(real, starts), append=len(real)).tolist()
-        if len(starts) == rows:
-            self.starts = None
-        if len(real) == rows * length:
-            self.real = None
-
-        # Only a flattened batch of one row has no other way to get an answer for each sequence.
-        starts = starts if rows == 1 else row_starts
-        following = np.append(real, rows * length)[np.searchsorted(real, starts)]
-        first = np.where(following < np.append(starts[1:], rows * length), following, starts)
-
-        if isinstance(read, Tensor):
-            wanted = np.flatnonzero(self.seen["read"])
-        elif read == "labelled" and "labels" in self.seen:
-            wanted = np.flatnonzero(self.seen["labels"] != IGNORED)
-        else:
-            wanted = first if read == "first" else real
-        among_real = np.flatnonzero(np.isin(real, wanted)) if wanted is not real else None
-        if among_real is not None and len(among_real) == len(real):
-            among_real = None
-
-        index, self.first, self.rows, read_index = _upload(
-            self.padded.device,
-            None if self.real is None else real,
-            None if np.array_equal(first, row_starts) else first,
-            among_real,
-            None if among_real is None else real[among_real],
-        )
-        self.tokens = Selection(self.padded, self.real, index)
-        self.read = self.tokens if read_index is None else Selection(self.padded, None, read_index)
-
-
-def _download(tensors: Mapping[str, Tensor | None]) -> dict[str, Integers]:
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    flat = [beside(x if x.ndim == 1 else x.reshape(-1), present["positions"]) for x in present.values()]
-    joined = torch.cat(flat).numpy(force=True).astype(np.int64, copy=False)
-    parts = np.split(joined, np.cumsum([x.shape[0] for x in flat]))
-    return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(present.items(), parts, strict=False)}
-
-
-def _upload(device: torch.device, *arrays: Integers | None) -> list[Tensor | None]:
-    if not (present := [array for array in arrays if array is not None]):
-        return [None] * len(arrays)
-    # Only CUDA has copied the source by the time that such a call returns. MPS may read it after it is freed.
-    joined = torch.from_numpy(np.concatenate(present)).to(device, non_blocking=device.type == "cuda")
-    parts = iter(joined.split([len(array) for array in present]) if len(present) > 1 else [joined])
-    return [None if array is None else next(parts) for array in arrays]
-
-
-def beside(tensor: Tensor, other: Tensor) -> Tensor:
-    """`tensor` on the device of `other`. A model may be spread over several, but calls into torch are not free."""
-    return tensor if tensor.device == other.device else tensor.to(other.device)
-
-
 class Selection:
     """Chosen positions of a padded batch.
 
@@ -193,26 +49,26 @@ class Selection:
     flat layout, and those that were not chosen are blanked on the way back.
     """
 
-    def __init__(self, padded: Tensor, chosen: Tensor | None = None, index: Tensor | None = None) -> None:
-        self.shape = (padded.shape[0], padded.shape[1])
+    def __init__(self, shape: Sequence[int], chosen: Tensor | None = None, index: Tensor | None = None) -> None:
+        self.shape = (shape[0], shape[1])
         self.chosen = chosen  # [S, L] bool. None chooses every position.
         self.index = index  # [T] into the flattened batch. None keeps every position.
 
     def gather(self, padded: Tensor) -> Tensor:
         """[S, L, ...] -> [T, ...]"""
         flat = padded.flatten(0, 1)
-        return flat if self.index is None else flat.index_select(0, beside(self.index, flat))
+        return flat if self.index is None else flat.index_select(0, on_device_of(self.index, flat))
 
     def scatter(self, flat: Tensor) -> Tensor:
         """[T, ...] -> [S, L, ...], with zeros at the positions that were not chosen."""
         rest = flat.shape[1:]
         if self.index is not None:
             blank = flat.new_zeros(self.shape[0] * self.shape[1], *rest)
-            return blank.index_copy_(0, beside(self.index, flat), flat).view(*self.shape, *rest)
+            return blank.index_copy_(0, on_device_of(self.index, flat), flat).view(*self.shape, *rest)
         padded = flat.reshape(*self.shape, *rest)
         if self.chosen is None:
             return padded
-        return padded.masked_fill(~beside(self.chosen, flat).view(*self.shape, *[1] * len(rest)), 0)
+        return padded.masked_fill(~on_device_of(self.chosen, flat).view(*self.shape, *[1] * len(rest)), 0)
 
 
 class Padded(Selection):
@@ -225,9 +81,169 @@ class Padded(Selection):
         return flat
 
 
-def first_states(states: Tensor, first: Tensor | None) -> Tensor:
-    """Each sequence's `<s>` in [S, L, D]. `first` indexes the flattened batch, and None stands for column 0."""
-    return states[:, 0] if first is None else states.flatten(0, 1).index_select(0, beside(first, states))
+class Batch:
+    """What one call's inputs hold: which tokens are real, where sequences start, and which states will be read."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        options: Mapping[str, Any],
+        pad_token_id: int,
+        shapes: Shapes,
+        labels: Tensor | None = None,
+        read: Read = "all",
+        labels_by_token: bool = False,
+    ) -> None:
+        ids, mask, types, positions, embeds = self.inputs = inputs
+        padded = self.padded = padded_input(ids, embeds, mask)
+        self.pad_token_id, self.shapes = pad_token_id, shapes
+        self.real = None if mask is None or mask.ndim == 4 else mask.to(padded.device) != 0  # None: all are.
+        self.starts = sequence_starts(padded, mask, positions, options)
+        if positions is None:
+            positions = number_positions(padded, pad_token_id, self.real, self.starts)
+        elif mask is None and padded.shape[0] == 1 and self.starts is not None:
+            positions = from_flattened(positions, self.starts, labels, options, pad_token_id)
+        self.positions = positions
+        self.labels = self._token_labels(labels) if labels_by_token and labels is not None else labels
+
+        # These hold as they are if the values cannot be looked at, as under tracing.
+        self.tokens = self.read = Selection(padded.shape, self.real)
+        self.rows: Tensor | None = None  # Those among the T tokens that are read. None is all.
+        self.first: Tensor | None = None  # [N] into the flattened batch. None is column 0.
+        self.lengths: list[int] | None = None
+        self.on_host: dict[str, Integers] = {}  # The inputs, copied to the host.
+
+        if not has_values(padded):
+            if (offsets := options.get("cu_seq_lens_q")) is not None and padded.shape[0] == 1:
+                self.first = offsets[:-1]
+            elif self.real is not None:
+                row_starts = torch.arange(padded.shape[0], device=padded.device) * padded.shape[1]
+                self.first = row_starts + self.real.int().argmax(1)
+        elif self.real is None and self.starts is None and not is_on_host(padded):  # Stock would not wait either.
+            self.lengths = [padded.shape[1]] * padded.shape[0]
+        else:
+            marks = {"real": self.real, "starts": self.starts}
+            classes = None if self.labels is None or self.labels.dtype.is_floating_point else self.labels
+            self.on_host = _download({"ids": ids, "types": types, "positions": positions, "labels": classes, **marks})
+            self._find_indices(read)
+
+    @property
+    def host_labels(self) -> Integers | None:
+        return self.on_host.get("labels")
+
+    def is_of(self, inputs: Inputs) -> bool:
+        """Whether these are still the inputs. A subclass may have changed what a head passed to the encoder."""
+        return all(mine is other for mine, other in zip(self.inputs, inputs, strict=True))
+
+    def refuse_flattened(self, what: str) -> None:
+        if self.on_host and self.starts is not None:
+            raise ValueError(
+                f"{what} needs a row for each sequence, and this batch is flattened. Pass a padded batch with an "
+                "attention_mask: padding costs nothing here."
+            )
+
+    def check_fits(self, embeddings: nn.Module) -> None:
+        """Refuse an id or a position that the embedding tables lack."""
+        words, types, positions = (
+            rows_of(getattr(embeddings, f"{table}_embeddings", None)) for table in ("word", "token_type", "position")
+        )
+        given = self.inputs.position_ids is not None
+        if not self.on_host:
+            if self.lengths and not given and self.inputs.input_ids is None:
+                check_positions(np.array([self.lengths[0] + self.pad_token_id]), positions, self.pad_token_id, given)
+            return
+        if "ids" in self.on_host:
+            check_token_ids(self.on_host["ids"], words)
+        if "types" in self.on_host:
+            check_token_types(self._computed("types"), types)
+        check_positions(self._computed("positions"), positions, self.pad_token_id, given)
+        if given and not self.on_host["positions"][..., 0].any():
+            warn_of_positions_from_zero(self.pad_token_id)
+
+    def _computed(self, name: str) -> Integers:
+        """The values at the positions that go through the layers."""
+        values = self.on_host[name]
+        if self.shapes != "flat" or self.real is None:
+            return values
+        return np.broadcast_to(values, self.tokens.shape)[self.on_host["real"] != 0]
+
+    def _token_labels(self, labels: Tensor) -> Tensor:
+        """[S, L], with those on padding set to be ignored."""
+        if labels.ndim == 1 and len(labels) == self.padded.shape[0] * self.padded.shape[1]:
+            labels = labels.view(self.padded.shape[:2])
+        check_shape("labels", labels, self.padded)
+        labels = on_device_of(labels, self.padded)
+        return labels if self.real is None else torch.where(self.real, labels, IGNORED)
+
+    def _find_indices(self, read: Read) -> None:
+        rows, length = self.tokens.shape
+        real = np.flatnonzero(self.on_host["real"]) if self.real is not None else np.arange(rows * length)
+        row_starts = np.arange(rows) * length
+        starts = row_starts if self.starts is None else np.flatnonzero(self.on_host["starts"])
+        self.lengths = np.diff(np.searchsorted(real, starts), append=len(real)).tolist()
+        if len(starts) == rows:
+            self.starts = None
+        if len(real) == rows * length:
+            self.real = None
+
+        # Only a flattened batch of one row has no other way to get an answer for each sequence.
+        starts = starts if rows == 1 else row_starts
+        following = np.append(real, rows * length)[np.searchsorted(real, starts)]
+        first = np.where(following < np.append(starts[1:], rows * length), following, starts)
+
+        if read == "labelled" and "labels" in self.on_host:
+            wanted = np.flatnonzero(self.on_host["labels"] != IGNORED)
+        else:
+            wanted = first if read == "first" else real
+        among_real = np.flatnonzero(np.isin(real, wanted)) if wanted is not real else None
+        if among_real is not None and len(among_real) == len(real):
+            among_real = None
+
+        index, self.first, self.rows, read_index = upload(
+            self.padded.device,
+            None if self.real is None else real,
+            None if np.array_equal(first, row_starts) else first,
+            among_real,
+            None if among_real is None else real[among_real],
+        )
+        self.tokens = Selection(self.padded.shape, self.real, index)
+        self.read = self.tokens if read_index is None else Selection(self.padded.shape, None, read_index)
+
+
+def _download(tensors: Mapping[str, Tensor | None]) -> dict[str, Integers]:
+    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    flat = [on_device_of(x if x.ndim == 1 else x.reshape(-1), present["positions"]) for x in present.values()]
+    joined = torch.cat(flat).numpy(force=True).astype(np.int64, copy=False)
+    parts = np.split(joined, np.cumsum([x.shape[0] for x in flat]))
+    return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(present.items(), parts, strict=False)}
+
+
+def upload(device: torch.device, *arrays: Integers | None) -> list[Tensor | None]:
+    """The arrays as tensors on `device`, in one copy."""
+    if not (present := [array for array in arrays if array is not None]):
+        return [None] * len(arrays)
+    # Only CUDA has copied the source by the time that such a call returns. MPS may read it after it is freed.
+    joined = torch.from_numpy(np.concatenate(present)).to(device, non_blocking=device.type == "cuda")
+    parts = iter(joined.split([len(array) for array in present]) if len(present) > 1 else [joined])
+    return [None if array is None else next(parts) for array in arrays]
+
+
+def lay_end_to_end(
+    sequences: Sequence[Sequence[int]], pad_token_id: int
+) -> tuple[Integers, Integers, NDArray[np.bool_]]:
+    """The ids [T] and positions [T] of unpadded sequences, and where they would lie if padded, as [N, L] bool."""
+    lengths = np.array(list(map(len, sequences)))
+    ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
+    counted = ids != pad_token_id  # As in `number_positions`.
+    counts = counted.cumsum()
+    before_sequence = np.append(0, counts)[lengths.cumsum() - lengths]
+    positions = (counts - before_sequence.repeat(lengths)) * counted + pad_token_id
+    return ids, positions, np.arange(lengths.max()) < lengths[:, None]
+
+
+def on_device_of(tensor: Tensor, other: Tensor) -> Tensor:
+    """`tensor` on the device of `other`. A model may be spread over several, but calls into torch are not free."""
+    return tensor if tensor.device == other.device else tensor.to(other.device)
 
 
 def sequence_starts(
@@ -279,4 +295,5 @@ def from_flattened(
 
 
 def _jumps(numbers: Tensor, step: int) -> Tensor:
+    """[S, L] bool: where a number is not `step` more than the one before it."""
     return numbers - torch.cat([numbers[:, :1] + 1, numbers[:, :-1]], dim=1) != step

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from modeling_roberta_repro.remote_code import AUTO_CLASSES
+from modeling_roberta_repro.pretrained import AUTO_CLASSES
 
 from .models import Batch, autocast, random_batch, twins
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..frozen_linear import Evening, FrozenLinear
+from ..frozen_linear import FrozenLinear, Smoothing
 from ..inspection import is_plain, is_plain_linear
 from ..kernels import Kernels, Layout, joined
 from .attention import attend_on_cpu
@@ -52,7 +52,9 @@ class CpuKernels(Kernels):
     def has_int8(self) -> bool:
         return has_onednn() and bool(largest_int8_weight())
 
-    def freeze(self, linears: Sequence[nn.Linear], precision: str, evening: Evening | None, gelu: bool) -> FrozenLinear:
+    def freeze(
+        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
+    ) -> FrozenLinear:
         if precision != "int8":
             return PackedLinear(*joined(linears), gelu)
-        return Int8Linear(*joined(linears), evening, gelu, feeds_attention=len(linears) > 1)
+        return Int8Linear(*joined(linears), smoothing, gelu, feeds_attention=len(linears) > 1)

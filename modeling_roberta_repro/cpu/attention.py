@@ -73,7 +73,7 @@ def beats_fused_kernel(dtype: torch.dtype, scores: int) -> bool:
 class BlockAttention(torch.autograd.Function):
     """On [S, H, L, d], with a `bias` [S, 1, 1, L] that hides padding.
 
-    Stores the dropout mask, one byte a score, and computes the weights again on the way back.
+    Stores the dropout mask, one byte a score, and computes the weights again in the backward pass.
     """
 
     @staticmethod

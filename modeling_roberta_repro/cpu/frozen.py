@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..frozen_linear import Evening, FrozenLinear
+from ..frozen_linear import FrozenLinear, Smoothing
 from .features import cpu_has_avx512, cpu_has_bf16, has_onednn
 from .products import onednn_linear
 
@@ -61,12 +61,17 @@ class Int8Linear(FrozenLinear):
     """Integer products, with a scale for each row of the weights and for each token."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, evening: Evening | None, gelu: bool = False, feeds_attention: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        smoothing: Smoothing | None,
+        gelu: bool = False,
+        feeds_attention: bool = False,
     ) -> None:
         super().__init__(gelu)
-        self.evening = None
-        if evening is not None:
-            weight, bias, self.evening = evening.folded_into(weight, bias)
+        self.smoothing = None
+        if smoothing is not None:
+            weight, bias, self.smoothing = smoothing.folded_into(weight, bias)
         # Attention is twice as fast in native bf16, and that rounds far less than int8.
         dtype = torch.bfloat16 if feeds_attention and cpu_has_bf16() else torch.float32
         scales = _row_scales(weight, largest_int8_weight())  # [O]
@@ -78,8 +83,8 @@ class Int8Linear(FrozenLinear):
 
     def apply_to(self, rows: Tensor) -> Tensor:
         rows = rows.float()
-        if self.evening is not None:
-            rows = torch.addcmul(self.evening[1], rows, self.evening[0])
+        if self.smoothing is not None:
+            rows = torch.addcmul(self.smoothing[1], rows, self.smoothing[0])
         scales = _row_scales(rows, 127)[:, None]  # [T, 1]
         levels = torch.addcmul(self.shift, rows, scales.reciprocal()).to(torch.uint8)
         output = self.product(levels, self.offset.dtype)

@@ -14,15 +14,15 @@ import roberta_kernels
 from .. import kernels
 from ..cpu import CpuKernels
 from ..cpu.features import compute_dtype, cpu_features, cpu_has_amx
-from ..frozen_linear import Evening, FrozenLinear
+from ..frozen_linear import FrozenLinear, Smoothing
 from ..inspection import is_exact_gelu, is_plain_linear
 from ..kernels import Layout, joined
 from . import operators
 from .differentiable import AddAndNorm, Attend, Drop, Project, VocabularyLoss
 from .frozen import NativeLinear, let_go_of_mapped_pages
-from .operators import PRECISION_OF, Unfit
-from .training_operators import Mask
-from .whole_layers import check_is_plain, check_needs_no_gradient, described
+from .operators import PRECISION_OF, Unsupported
+from .training_operators import DropoutMask
+from .whole_layers import as_kernel_layer, check_is_plain, check_needs_no_gradient
 
 
 class NativeKernels(CpuKernels):
@@ -40,29 +40,29 @@ class NativeKernels(CpuKernels):
         return device.type == "cpu" and forward_ad._current_level < 0 and not torch._C._len_torch_dispatch_stack()
 
     def project(self, linear: nn.Module, rows: Tensor) -> Tensor:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             return self._project([linear], rows, gelu=False)[0]
         return super().project(linear, rows)
 
     def project_together(self, linears: Sequence[nn.Module], rows: Tensor) -> Sequence[Tensor]:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             return self._project(linears, rows, gelu=False)
         return super().project_together(linears, rows)
 
     def project_and_activate(self, linear: nn.Module, activation: nn.Module, rows: Tensor) -> Tensor:
         if is_exact_gelu(activation):
-            with suppress(Unfit):
+            with suppress(Unsupported):
                 return self._project([linear], rows, gelu=True)[0]
         return super().project_and_activate(linear, activation, rows)
 
     def drop(self, dropout: nn.Module, rows: Tensor) -> Tensor:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             mask = _mask_for(dropout)
             return Drop.apply(self.build, mask, rows) if mask.probability else rows
         return super().drop(dropout, rows)
 
     def add_and_norm(self, dropout: nn.Module, norm: nn.Module, update: Tensor, residual: Tensor) -> Tensor:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             check_is_plain(norm, nn.LayerNorm)
             if residual.dtype == getattr(norm.weight, "dtype", None) == torch.float32:
                 settings = self.build, _mask_for(dropout), norm.eps
@@ -72,21 +72,21 @@ class NativeKernels(CpuKernels):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
     ) -> tuple[Tensor, Tensor | None]:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             self._precision(query.dtype)
-            return Attend.apply(self.build, layout.lengths, Mask.draw(dropout), query, key, value), None
+            return Attend.apply(self.build, layout.lengths, DropoutMask.draw(dropout), query, key, value), None
         return super().attend(query, key, value, layout, dropout)
 
-    def encode(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-        with suppress(Unfit):
+    def run_layers(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout) -> Tensor:
+        with suppress(Unsupported):
             check_needs_no_gradient(hidden)
             precision = self._precision(compute_dtype(hidden))
-            whole = [described(layer, precision) for layer in layers]
-            return operators.encode(self.build, whole, hidden, layout.lengths, rows).to(hidden.dtype)
-        return super().encode(layers, hidden, layout, rows)
+            whole = [as_kernel_layer(layer, precision) for layer in layers]
+            return operators.encode(self.build, whole, hidden, layout.lengths, layout.rows).to(hidden.dtype)
+        return super().run_layers(layers, hidden, layout)
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
-        with suppress(Unfit):
+        with suppress(Unsupported):
             dtype = self._product_type([decoder], rows)
             return VocabularyLoss.apply(self.build, dtype, targets, rows, decoder.weight, decoder.bias)
         return super().vocabulary_loss(decoder, rows, targets)
@@ -94,10 +94,12 @@ class NativeKernels(CpuKernels):
     def has_int8(self) -> bool:
         return "int8" in self.precisions or super().has_int8()
 
-    def freeze(self, linears: Sequence[nn.Linear], precision: str, evening: Evening | None, gelu: bool) -> FrozenLinear:
+    def freeze(
+        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
+    ) -> FrozenLinear:
         if precision not in self.precisions or not operators.fits(*linears[0].weight.shape[::-1]):
-            return super().freeze(linears, precision, evening, gelu)
-        frozen = NativeLinear(self.build, *joined(linears), precision, evening, gelu)
+            return super().freeze(linears, precision, smoothing, gelu)
+        frozen = NativeLinear(self.build, *joined(linears), precision, smoothing, gelu)
         for linear in linears:
             let_go_of_mapped_pages(linear.weight)
         return frozen
@@ -113,18 +115,18 @@ class NativeKernels(CpuKernels):
         for linear in linears:
             check_is_plain(linear, nn.Linear)
             if not is_plain_linear(linear) or compute_dtype(linear.weight) != dtype:
-                raise Unfit("The weights are special, or of another type, which is for torch to report.")
+                raise Unsupported("The weights are special, or of another type, which is for torch to report.")
         return dtype
 
     def _precision(self, dtype: torch.dtype) -> str:
         if PRECISION_OF.get(dtype) not in self.precisions:
-            raise Unfit(f"There are no kernels for {dtype}.")
+            raise Unsupported(f"There are no kernels for {dtype}.")
         return PRECISION_OF[dtype]
 
 
-def _mask_for(dropout: Any) -> Mask:
+def _mask_for(dropout: Any) -> DropoutMask:
     check_is_plain(dropout, nn.Dropout)
-    return Mask.draw(dropout.p if dropout.training else 0.0)
+    return DropoutMask.draw(dropout.p if dropout.training else 0.0)
 
 
 def register() -> None:

@@ -1,7 +1,7 @@
 """The compiled operators with their gradients.
 
-The compiled way back cannot itself be differentiated or batched. Where that is asked for, each operator computes its
-result again in plain torch, with the same dropout, and lets autograd differentiate that.
+The compiled backward pass cannot itself be differentiated or batched. Where that is asked for, each operator computes
+its result again in plain torch, with the same dropout, and lets autograd differentiate that.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ..inspection import is_tracing
 from . import training_operators as compiled
-from .training_operators import Mask
+from .training_operators import DropoutMask
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -91,7 +91,7 @@ class VocabularyLoss(Function):
 
 class Attend(Function):
     @staticmethod
-    def forward(ctx: Any, build: ModuleType, lengths: list[int], mask: Mask, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, build: ModuleType, lengths: list[int], mask: DropoutMask, *inputs: Tensor) -> Tensor:
         context, softmax = compiled.attend(build, inputs, lengths, mask)
         ctx.build, ctx.lengths, ctx.mask = build, lengths, mask
         ctx.save_for_backward(*inputs, context, softmax)
@@ -119,7 +119,7 @@ class AddAndNorm(Function):
     def forward(
         ctx: Any,
         build: ModuleType,
-        mask: Mask,
+        mask: DropoutMask,
         epsilon: float,
         update: Tensor,
         residual: Tensor,
@@ -149,7 +149,7 @@ class AddAndNorm(Function):
 
 class Drop(Function):
     @staticmethod
-    def forward(ctx: Any, build: ModuleType, mask: Mask, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, build: ModuleType, mask: DropoutMask, rows: Tensor) -> Tensor:
         ctx.build, ctx.mask = build, mask
         return compiled.drop(build, rows, mask).to(rows.dtype)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..frozen_linear import Evening, FrozenLinear
+from ..frozen_linear import FrozenLinear, Smoothing
 from .operators import Weights, project
 
 FROM_A_FILE = 1 << 61  # In /proc/self/pagemap. A page that was written to no longer has it.
@@ -22,13 +22,13 @@ FROM_A_FILE = 1 << 61  # In /proc/self/pagemap. A page that was written to no lo
 
 class NativeLinear(FrozenLinear):
     def __init__(
-        self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, evening: Evening | None, gelu: bool
+        self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, smoothing: Smoothing | None, gelu: bool
     ) -> None:
         super().__init__(gelu)
         self.build, self.dtype = build, weight.dtype
         steps = factors = None
-        if evening is not None:
-            weight, bias, factors = evening.folded_into(weight, bias)
+        if smoothing is not None:
+            weight, bias, factors = smoothing.folded_into(weight, bias)
         if precision == "int8":
             scales = _int8_scales(weight, build.HAS_VNNI)
             levels = (weight / scales[:, None]).round_()

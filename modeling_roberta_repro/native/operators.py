@@ -18,7 +18,7 @@ PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 INPUT_MULTIPLE, MOST_INPUTS = 8, 1 << 16
 
 
-class Unfit(ValueError):
+class Unsupported(ValueError):
     """The kernels cannot take these arguments. Nothing was computed, so the caller may step aside."""
 
 
@@ -33,7 +33,7 @@ def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
         or (tensor.dtype != dtype and not (tensor.dtype in PRECISION_OF and dtype in PRECISION_OF))
         or (tensor.is_contiguous() and tensor.untyped_storage().nbytes() < tensor.nbytes)  # Sharding frees it.
     ):
-        raise Unfit(f"The compiled kernels need a dense CPU tensor of shape {shape} in fp32 or bf16 here.")
+        raise Unsupported(f"The compiled kernels need a dense CPU tensor of shape {shape} in fp32 or bf16 here.")
     return tensor if tensor.dtype == dtype and tensor.is_contiguous() else tensor.to(dtype).contiguous()
 
 
@@ -50,11 +50,13 @@ class Weights:
         weight: Tensor,  # [O, I]
         bias: Tensor | None,
         steps: Tensor | None = None,  # [2, O], for int8
-        evening: Tensor | None = None,  # [2, I], for int8
+        smoothing: Tensor | None = None,  # [2, I], for int8
         packed_by: ModuleType | None = None,
     ) -> None:
         if weight.ndim != 2 or not fits(weight.shape[1], weight.shape[0]) or (steps is None) == (precision == "int8"):
-            raise Unfit(f"The compiled kernels cannot take weights of shape {tuple(weight.shape)} in {precision}.")
+            raise Unsupported(
+                f"The compiled kernels cannot take weights of shape {tuple(weight.shape)} in {precision}."
+            )
         self.precision, self.packed_by = precision, packed_by
         self.outputs, self.inputs = outputs, inputs = weight.shape
         weight = checked(weight, STORED_AS[precision], outputs, inputs)
@@ -62,21 +64,23 @@ class Weights:
             weight if packed_by is None else _panels(packed_by, weight),
             None if bias is None else checked(bias, torch.float32, outputs),
             None if steps is None else checked(steps, torch.float32, 2, outputs),
-            None if evening is None else checked(evening, torch.float32, 2, inputs),
+            None if smoothing is None else checked(smoothing, torch.float32, 2, inputs),
         )
         addresses = (0 if tensor is None else tensor.data_ptr() for tensor in self.tensors)
         self.fields = (*addresses, outputs, inputs, packed_by is not None)
 
     def fields_for(self, build: ModuleType, precision: str, outputs: int, inputs: int) -> tuple[int, ...]:
         if (self.precision, self.outputs, self.inputs, self.packed_by or build) != (precision, outputs, inputs, build):
-            raise Unfit(f"Needed {precision} weights of shape {(outputs, inputs)}, not {(self.outputs, self.inputs)}.")
+            raise Unsupported(
+                f"Needed {precision} weights of shape {(outputs, inputs)}, not {(self.outputs, self.inputs)}."
+            )
         return self.fields
 
 
 class Norm:
     def __init__(self, norm: nn.LayerNorm, width: int) -> None:
         if norm.normalized_shape != (width,):
-            raise Unfit(f"Needed a layer norm of width {width}.")
+            raise Unsupported(f"Needed a layer norm of width {width}.")
         self.width = width
         self.tensors = [checked(norm._parameters.get(name), torch.float32, width) for name in ("weight", "bias")]
         self.fields = (self.tensors[0].data_ptr(), self.tensors[1].data_ptr(), norm.eps)
@@ -108,12 +112,12 @@ def encode(
 ) -> Tensor:
     """[T, D] through the layers, in fp32. Gives the `rows` alone, if there are any."""
     if not layers or hidden.ndim != 2 or 0 in hidden.shape:
-        raise Unfit("The encoder needs at least one layer and one token.")
+        raise Unsupported("The encoder needs at least one layer and one token.")
     (tokens, width), heads, precision = hidden.shape, layers[0].heads, layers[0].output.precision
     hidden = checked(hidden, torch.float32, tokens, width)
     read = range(tokens) if rows is None else rows.tolist()
     if rows is not None and not all(a < b for a, b in itertools.pairwise([-1, *read, tokens])):
-        raise Unfit("The rows to read must ascend, and lie among the tokens.")
+        raise Unsupported("The rows to read must ascend, and lie among the tokens.")
     fields = [_layer_fields(build, layer, precision, width, heads) for layer in layers]
     starts, out = starts_of(lengths, tokens), hidden.new_empty(len(read), width)
     build.encode(*settings(precision), fields, heads, starts, hidden.data_ptr(), read, out.data_ptr())
@@ -124,7 +128,7 @@ def _layer_fields(build: ModuleType, layer: Layer, precision: str, width: int, h
     parts, inner = len(layer.projections), layer.intermediate.outputs
     widths = layer.attention_norm.width, layer.output_norm.width
     if layer.heads != heads or heads < 1 or width % heads or parts not in (1, 3) or widths != (width, width):
-        raise Unfit("The layers do not fit each other.")
+        raise Unsupported("The layers do not fit each other.")
     return (
         [weights.fields_for(build, precision, 3 * width // parts, width) for weights in layer.projections],
         layer.attention_output.fields_for(build, precision, width, width),
@@ -144,7 +148,7 @@ def _panels(build: ModuleType, weight: Tensor) -> Tensor:
 
 def starts_of(lengths: Sequence[int], rows: int) -> list[int]:
     if sum(lengths) != rows or min(lengths) < 0:
-        raise Unfit(f"The sequences' lengths do not add up to the {rows} tokens.")
+        raise Unsupported(f"The sequences' lengths do not add up to the {rows} tokens.")
     return [0, *itertools.accumulate(length for length in lengths if length)]
 
 

@@ -11,22 +11,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .operators import PRECISION_OF, Unfit, checked, settings, starts_of
+from .operators import PRECISION_OF, Unsupported, checked, settings, starts_of
 
 NORM_PARTS = 64  # The norm's gradient is summed in this many parts, however many threads there are.
 
 
-class Mask(NamedTuple):
-    """Stands for a dropout mask of any size."""
+class DropoutMask(NamedTuple):
+    """A dropout mask of any size, as the seed from which the kernels draw it."""
 
     probability: float
     seed: int
 
     @classmethod
-    def draw(cls, probability: float) -> "Mask":
+    def draw(cls, probability: float) -> "DropoutMask":
         """From torch's generator, whose state is restored for the second pass of activation checkpointing."""
         if not 0 <= probability <= 1:
-            raise Unfit("The probability of dropout is out of range, which is for torch to report.")
+            raise Unsupported("The probability of dropout is out of range, which is for torch to report.")
         return cls(probability, int(torch.randint(1 << 62, (), device="cpu")) if probability else 0)
 
 
@@ -50,7 +50,7 @@ def multiply(
     rows, depth = left.shape[::-1] if left_transposed else left.shape
     right_depth, columns = right.shape[::-1] if right_transposed else right.shape
     if depth != right_depth:
-        raise Unfit(f"Rows of {depth} cannot be multiplied by columns of {right_depth}.")
+        raise Unsupported(f"Rows of {depth} cannot be multiplied by columns of {right_depth}.")
     adding = isinstance(out, Tensor)
     result = _written(out, torch.float32, rows, columns) if isinstance(out, Tensor) else _new(out, rows, columns)
     bias = None if bias is None else checked(bias, torch.float32, columns)
@@ -65,7 +65,9 @@ def multiply(
     return result
 
 
-def attend(build: ModuleType, inputs: Sequence[Tensor], lengths: Sequence[int], mask: Mask) -> tuple[Tensor, Tensor]:
+def attend(
+    build: ModuleType, inputs: Sequence[Tensor], lengths: Sequence[int], mask: DropoutMask
+) -> tuple[Tensor, Tensor]:
     """Query, key and value [T, H, d] give the context [T, H, d], and two numbers for each row of the softmax."""
     query, key, value = (_dense(x, 3) for x in inputs)
     context, softmax = _new(query.dtype, *query.shape), _new(torch.float32, query.shape[1], len(query), 2)
@@ -74,7 +76,7 @@ def attend(build: ModuleType, inputs: Sequence[Tensor], lengths: Sequence[int], 
 
 
 def attend_backward(
-    build: ModuleType, saved: Sequence[Tensor], grad: Tensor, lengths: Sequence[int], mask: Mask
+    build: ModuleType, saved: Sequence[Tensor], grad: Tensor, lengths: Sequence[int], mask: DropoutMask
 ) -> list[Tensor]:
     """`saved` is the inputs of `attend`, and then its results."""
     query, key, value, context, softmax, grad = (_dense(x, 3) for x in (*saved, grad))
@@ -83,7 +85,7 @@ def attend_backward(
     return grads
 
 
-def drop(build: ModuleType, rows: Tensor, mask: Mask) -> Tensor:
+def drop(build: ModuleType, rows: Tensor, mask: DropoutMask) -> Tensor:
     """[T, D] in fp32."""
     rows = _dense(rows, 2).float()
     out = torch.empty_like(rows)
@@ -92,7 +94,7 @@ def drop(build: ModuleType, rows: Tensor, mask: Mask) -> Tensor:
 
 
 def add_and_norm(
-    build: ModuleType, update: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, mask: Mask
+    build: ModuleType, update: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, mask: DropoutMask
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output [T, D], the sum that was normalised, and its moments [T, 2], all in fp32."""
     update = _dense(update, 2)
@@ -106,7 +108,13 @@ def add_and_norm(
 
 
 def add_and_norm_backward(
-    build: ModuleType, grad: Tensor, total: Tensor, moments: Tensor, weight: Tensor, mask: Mask, dtype: torch.dtype
+    build: ModuleType,
+    grad: Tensor,
+    total: Tensor,
+    moments: Tensor,
+    weight: Tensor,
+    mask: DropoutMask,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """The gradients of the update, in `dtype`, and of the residual, the weight and the bias."""
     rows, width = _dense(total, 2).shape
@@ -125,18 +133,18 @@ def cross_entropy_(build: ModuleType, logits: Tensor, targets: Tensor) -> Tensor
     rows, width = _written(logits, logits.dtype, *_dense(logits, 2).shape).shape
     ids = checked(targets, torch.long, rows).tolist()
     if not 0 <= min(ids) <= max(ids) < width:
-        raise Unfit("A target is not in the vocabulary.")
+        raise Unsupported("A target is not in the vocabulary.")
     losses = _new(torch.float32, rows)
     build.cross_entropy(torch.get_num_threads(), _view(logits), width, ids, losses.data_ptr())
     return losses
 
 
 def _pass_attention(
-    build: ModuleType, tensors: Sequence[Tensor], softmax: Tensor, lengths: Sequence[int], mask: Mask
+    build: ModuleType, tensors: Sequence[Tensor], softmax: Tensor, lengths: Sequence[int], mask: DropoutMask
 ) -> None:
     rows, heads, width = tensors[0].shape
     if any((x.shape, x.dtype) != (tensors[0].shape, tensors[0].dtype) for x in tensors):
-        raise Unfit("Attention needs a query, a key and a value of one shape and type.")
+        raise Unsupported("Attention needs a query, a key and a value of one shape and type.")
     views = [_view(x.flatten(1)) for x in tensors]
     address = _written(softmax, torch.float32, heads, rows, 2).data_ptr()
     build.attend(*_settings(tensors[0].dtype), starts_of(lengths, rows), heads, width, views, mask, address)
@@ -144,7 +152,9 @@ def _pass_attention(
 
 def _dense(tensor: Tensor, dimensions: int) -> Tensor:
     if tensor.ndim != dimensions or 0 in tensor.shape or tensor.dtype not in PRECISION_OF:
-        raise Unfit(f"Needed {dimensions} dimensions in fp32 or bf16, not {tuple(tensor.shape)} in {tensor.dtype}.")
+        raise Unsupported(
+            f"Needed {dimensions} dimensions in fp32 or bf16, not {tuple(tensor.shape)} in {tensor.dtype}."
+        )
     return checked(tensor, tensor.dtype, *tensor.shape)
 
 
@@ -156,7 +166,7 @@ def _as_stored(matrix: Tensor) -> tuple[Tensor, bool]:
 
 def _written(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     if checked(tensor, dtype, *shape) is not tensor:
-        raise Unfit(f"A result needs a contiguous tensor in {dtype}.")
+        raise Unsupported(f"A result needs a contiguous tensor in {dtype}.")
     return tensor
 
 
@@ -170,5 +180,5 @@ def _view(matrix: Tensor) -> tuple[int, int, bool]:
 
 def _settings(dtype: torch.dtype) -> tuple[int, int]:
     if dtype not in PRECISION_OF:
-        raise Unfit(f"There are no kernels for {dtype}.")
+        raise Unsupported(f"There are no kernels for {dtype}.")
     return settings(PRECISION_OF[dtype])

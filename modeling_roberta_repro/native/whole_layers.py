@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..inspection import is_exact_gelu, is_hooked, is_plain
-from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention, is_ours
+from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
+from ..observers import has_other_feed_forward
 from .frozen import NativeLinear
-from .operators import STORED_AS, Layer, Norm, Unfit, Weights
+from .operators import STORED_AS, Layer, Norm, Unsupported, Weights
 
 _KINDS = (EncoderLayer, Attention, SelfAttention, AddAndNorm, Intermediate, NativeLinear)
 # As they were at import, so that a patched class is noticed too.
@@ -17,26 +18,26 @@ _FORWARDS: dict[type, object] = {
 }
 
 
-def described(layer: nn.Module, precision: str) -> Layer:
-    """`precision` is for weights that are not frozen. Raises `Unfit` if the modules have to be called."""
+def as_kernel_layer(layer: nn.Module, precision: str) -> Layer:
+    """`precision` is for weights that are not frozen. Raises `Unsupported` if the modules have to be called."""
     try:
-        return _described(layer, precision)
+        return _as_kernel_layer(layer, precision)
     except KeyError as name:
-        raise Unfit(f"{name} is no longer a module.") from None
+        raise Unsupported(f"{name} is no longer a module.") from None
 
 
-def _described(layer: Any, precision: str) -> Layer:
+def _as_kernel_layer(layer: Any, precision: str) -> Layer:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
     own, expansion, activation = attention["self"], intermediate["dense"], intermediate["intermediate_act_fn"]
     projections = _parts(own, SelfAttention)
     if own.training and projections["dropout"].p:
-        raise Unfit("Dropout is on.")
-    if own.is_causal or own.extra_scaling() is not None or not is_ours(layer.feed_forward_chunk):
-        raise Unfit("The layer was changed.")
+        raise Unsupported("Dropout is on.")
+    if own.is_causal or own.extra_scaling() is not None or has_other_feed_forward(layer):
+        raise Unsupported("The layer was changed.")
     gelu_is_fused = type(expansion) is NativeLinear and expansion.gelu
     if not (is_plain(activation, nn.Identity) if gelu_is_fused else is_exact_gelu(activation)):
-        raise Unfit("The activation is not GELU.")
+        raise Unsupported("The activation is not GELU.")
     names = ("joined",) if "joined" in projections else ("query", "key", "value")
     weights = [_weights(projections[name], precision) for name in names]
     return Layer(
@@ -50,12 +51,12 @@ def _described(layer: Any, precision: str) -> Layer:
 
 def check_is_plain(module: nn.Module, kind: type[nn.Module]) -> None:
     if not is_plain(module, kind) or kind.forward is not _FORWARDS[kind]:
-        raise Unfit(f"A {kind.__name__} is hooked, patched or replaced.")
+        raise Unsupported(f"A {kind.__name__} is hooked, patched or replaced.")
 
 
 def check_needs_no_gradient(*tensors: Tensor | None) -> None:
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        raise Unfit("A gradient is wanted.")
+        raise Unsupported("A gradient is wanted.")
 
 
 def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
@@ -64,7 +65,7 @@ def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
     check_is_plain(norm, nn.LayerNorm)
     check_is_plain(dropout, nn.Dropout)
     if dropout.training and dropout.p:
-        raise Unfit("Dropout is on.")
+        raise Unsupported("Dropout is on.")
     check_needs_no_gradient(*norm._parameters.values())
     return weights, Norm(norm, weights.outputs)
 
@@ -76,7 +77,7 @@ def _weights(linear: Any, precision: str) -> Weights:
     weight, bias = linear.weight, linear.bias
     check_needs_no_gradient(weight, bias)
     if weight.dtype != STORED_AS[precision] and not torch.is_autocast_enabled("cpu"):
-        raise Unfit("The types differ, which is for torch to report.")
+        raise Unsupported("The types differ, which is for torch to report.")
     return Weights(precision, weight, bias)
 
 

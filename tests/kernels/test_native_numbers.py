@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from modeling_roberta_repro.native import operators, training_operators
 from modeling_roberta_repro.native.frozen import NativeLinear
-from modeling_roberta_repro.native.training_operators import Mask
+from modeling_roberta_repro.native.training_operators import DropoutMask
 
 
 @pytest.fixture(params=operators.PRECISIONS)
@@ -74,7 +74,7 @@ def test_attention_copes_with_flat_and_with_sharp_scores(native, scale):
     query, key, value = torch.randn(3, 70, 2, 16)
     inputs = [x.double().transpose(0, 1) for x in (query * scale, key, value)]
     expected = functional.scaled_dot_product_attention(*inputs).transpose(0, 1).float()
-    context, _ = training_operators.attend(native.build, (query * scale, key, value), [70], Mask(0, 0))
+    context, _ = training_operators.attend(native.build, (query * scale, key, value), [70], DropoutMask(0, 0))
     assert_close(context, expected, atol=3e-5, rtol=0)
 
 

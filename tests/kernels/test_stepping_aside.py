@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from modeling_roberta_repro import layers
 from modeling_roberta_repro.native import operators, training_operators
-from modeling_roberta_repro.native.operators import Unfit, Weights
-from modeling_roberta_repro.native.whole_layers import described
+from modeling_roberta_repro.native.operators import Unsupported, Weights
+from modeling_roberta_repro.native.whole_layers import as_kernel_layer
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 LAYER_PARTS = [name for name, _ in our_model("Model").encoder.layer[0].named_modules() if "self.dropout" not in name]
@@ -131,9 +131,9 @@ def test_a_broken_layer_raises_torchs_own_error(native, breakage):
     dtype=st.sampled_from([torch.float32, torch.float32, torch.int8, torch.float64]),
 )
 def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows, dtype):
-    layer, x = described(our_model("Model").encoder.layer[0], "fp32"), torch.ones(shape, dtype=dtype)
+    layer, x = as_kernel_layer(our_model("Model").encoder.layer[0], "fp32"), torch.ones(shape, dtype=dtype)
     read = None if rows is None else torch.tensor(rows, dtype=torch.long)
-    mask = training_operators.Mask(0.1, 0)
+    mask = training_operators.DropoutMask(0.1, 0)
     for call in (
         lambda: operators.encode(native.build, [layer], x, lengths, read),
         lambda: operators.encode(native.build, [layer], torch.ones(5, 32), lengths, read),
@@ -150,7 +150,7 @@ def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows
     ):
         try:
             assert call().isfinite().all()
-        except Unfit:
+        except Unsupported:
             continue
 
 
@@ -160,5 +160,5 @@ def test_tensors_without_memory_are_refused():
     shrunk = torch.ones(8, 8)
     shrunk.untyped_storage().resize_(16)
     for weight in (freed, shrunk, torch.ones(8, 8, device="meta"), torch.ones(8, 8).to_sparse()):
-        with pytest.raises(Unfit):
+        with pytest.raises(Unsupported):
             Weights("fp32", weight, None)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from modeling_roberta_repro.native import training_operators as compiled
 from modeling_roberta_repro.native.differentiable import AddAndNorm, Attend
-from modeling_roberta_repro.native.training_operators import Mask
+from modeling_roberta_repro.native.training_operators import DropoutMask
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 DROPOUT = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2}
@@ -54,7 +54,7 @@ def test_a_step_depends_on_the_seed_and_not_on_the_threads(native):
 
 @pytest.mark.parametrize("probability", [0.01, 0.1, 0.5])
 def test_dropout_is_fair_and_independent(native, probability):
-    kept, other = (factors(native, Mask(probability, seed), 1000, 1000) for seed in (7, 8))
+    kept, other = (factors(native, DropoutMask(probability, seed), 1000, 1000) for seed in (7, 8))
     assert_close(kept.unique(), torch.tensor([0, 1 / (1 - probability)]))
     x, y = (((m == 0).double() - probability) / math.sqrt(probability * (1 - probability)) for m in (kept, other))
     neighbours = [x.roll(gap, dimension) for gap in (1, 2, 8, 16, 256) for dimension in (0, 1)]
@@ -66,7 +66,7 @@ def test_dropout_is_fair_and_independent(native, probability):
 
 
 def test_dropout_of_none_and_of_all(native):
-    assert factors(native, Mask(0, 1), 9, 9).eq(1).all() and factors(native, Mask(1, 1), 9, 9).eq(0).all()
+    assert factors(native, DropoutMask(0, 1), 9, 9).eq(1).all() and factors(native, DropoutMask(1, 1), 9, 9).eq(0).all()
 
 
 @settings(max_examples=15)
@@ -74,7 +74,7 @@ def test_dropout_of_none_and_of_all(native):
 def test_attention_with_dropout_is_torchs_with_the_same_mask(native, lengths, width, dtype):
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(sum(lengths), 2, width).to(dtype).requires_grad_() for _ in range(4))
-    mask, expected = Mask(0.3, 5), []
+    mask, expected = DropoutMask(0.3, 5), []
     kept = factors(native, mask, 2 * sum(lengths), max(lengths)).view(2, sum(lengths), -1).split(lengths, 1)
     for q, k, v, m in zip(*(x.double().transpose(0, 1).split(lengths, 1) for x in inputs), kept, strict=True):
         expected.append(((q @ k.mT / width**0.5).softmax(-1) * m[..., : q.shape[1]]) @ v)
@@ -88,7 +88,7 @@ def test_add_and_norm_with_dropout_is_torchs_with_the_same_mask(native, rows, wi
     torch.manual_seed(0)
     shapes = [(rows, width), (rows, width), (width,), (width,)]
     update, residual, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    mask, grad = Mask(0.3, 5), torch.randn(rows, width)
+    mask, grad = DropoutMask(0.3, 5), torch.randn(rows, width)
     expected = functional.layer_norm(update * factors(native, mask, rows, width) + residual, (width,), weight, bias)
     outputs = AddAndNorm.apply(native.build, mask, 1e-5, *inputs)[0], expected
     assert_close(*((x, *torch.autograd.grad(x, inputs, grad)) for x in outputs), **CLOSE)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening
 
 from modeling_roberta_repro.cuda_kernels import efficient, flash, working_operator
-from modeling_roberta_repro.unpadding import _upload
+from modeling_roberta_repro.unpadding import upload
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 CPU = torch.device("cpu")
@@ -117,5 +117,5 @@ def test_only_cuda_is_sent_indices_without_waiting(monkeypatch):
     waits, to = [], torch.Tensor.to
     monkeypatch.setattr(torch.Tensor, "to", lambda x, *_, non_blocking: waits.append(not non_blocking) or to(x, CPU))
     for kind in ("cuda", "mps"):
-        _upload(torch.device(kind), np.arange(3))
+        upload(torch.device(kind), np.arange(3))
     assert waits == [False, True]

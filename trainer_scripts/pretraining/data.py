@@ -90,5 +90,5 @@ class HeldOut:
             batch = {name: x.to(model.device) for name, x in self.pad(share[start : start + batch_size]).items()}
             # Weighted here, since the stock class, which the study scores too, ignores `num_items_in_batch`.
             if targets := int((batch["labels"] != IGNORED).sum()):
-                total += model(**batch, _loss_only=True).loss.item() * targets / self.targets
+                total += model(**batch, sparse_prediction=True).loss.item() * targets / self.targets
         return processes.sum([total])[0]

@@ -12,7 +12,7 @@ Text = Annotated[str, AfterValidator(without_half_pairs)]
 # One fault is enough: a body could hold a million.
 Texts = Annotated[list[Text], Field(fail_fast=True)]
 Ids = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
-Sequence = Annotated[Texts, Field(min_length=1, max_length=2)]
+TextOrPair = Annotated[Texts, Field(min_length=1, max_length=2)]
 
 
 def _refuse_prompt(name: str | None) -> None:
@@ -69,7 +69,7 @@ class Truncating(Body):
 
 
 class Predict(Truncating):
-    inputs: Text | Sequence | Annotated[list[Sequence], Field(fail_fast=True)] = Field(
+    inputs: Text | TextOrPair | Annotated[list[TextOrPair], Field(fail_fast=True)] = Field(
         description="A text; a pair, as [text, text]; or a batch, as [[text], [text, text], ...]."
     )
     raw_scores: bool = False

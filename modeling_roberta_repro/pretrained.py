@@ -1,0 +1,145 @@
+"""The models' base class: first weights, freezing, and saving with the code that loads a checkpoint anywhere."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import ModelOutput
+
+from .configuration import RobertaReproConfig
+from .freezing import freeze, is_frozen
+from .frozen_linear import refuse_frozen
+from .inputs import logger
+from .layers import Embeddings, LanguageModelHead
+
+AUTO_CLASSES = {
+    "AutoModel": "RobertaReproModel",
+    "AutoModelForMaskedLM": "RobertaReproForMaskedLM",
+    "AutoModelForSequenceClassification": "RobertaReproForSequenceClassification",
+    "AutoModelForTokenClassification": "RobertaReproForTokenClassification",
+    "AutoModelForQuestionAnswering": "RobertaReproForQuestionAnswering",
+    "AutoModelForMultipleChoice": "RobertaReproForMultipleChoice",
+}
+CONFIG_ENTRY = {"AutoConfig": "configuration.RobertaReproConfig"}
+MODEL_ENTRIES = {auto_class: f"modeling.{name}" for auto_class, name in AUTO_CLASSES.items()}
+
+
+class RobertaReproPreTrainedModel(PreTrainedModel):
+    """What the encoder and the five heads share."""
+
+    config: RobertaReproConfig
+    base_model_prefix = "roberta"
+    _auto_class: str | None = None
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+    _no_split_modules = ["Embeddings", "EncoderLayer"]
+    # Official checkpoints hold these whether or not the loaded head uses them.
+    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\."]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Like a subclass of stock's, a user's is no remote code until they register it.
+        if "_auto_class" not in vars(cls) and cls._auto_class is not None:
+            cls._auto_class = None
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, LanguageModelHead):
+            initialization.zeros_(module.bias)
+        elif isinstance(module, Embeddings):
+            initialization.copy_(module.position_ids, torch.arange(module.position_ids.shape[-1])[None])
+            initialization.zeros_(module.token_type_ids)
+
+    def freeze_for_inference(self, precision: str = "fp32") -> Self:
+        """Repack the encoder's weights, in place, for the fastest inference, and return the model.
+
+        This cannot be undone: a frozen model cannot be trained, saved, copied, compiled or moved.
+
+        Args:
+            precision: "fp32", "bf16" or "int8". int8 runs on a CPU alone.
+        """
+        freeze(self, precision)
+        return self
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        info_wanted = kwargs.pop("output_loading_info", False)
+        model, info = super().from_pretrained(pretrained_model_name_or_path, *args, output_loading_info=True, **kwargs)
+        # Only the bare encoder has weights under this name.
+        if any(key.startswith("pooler.") for key in info["missing_keys"]):
+            logger.warning(
+                f"{pretrained_model_name_or_path} holds no pooler, so pooler_output is random until you train it. "
+                "Use last_hidden_state, and pass add_pooling_layer=False to leave the pooler out."
+            )
+        return (model, info) if info_wanted else model
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and is_frozen(self):
+            refuse_frozen("be trained")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """Every change of device or dtype comes through here."""
+        if is_frozen(self):
+            before = next(self.parameters()).new_empty(0)
+            if ((after := fn(before)).device, after.dtype) != (before.device, before.dtype):
+                refuse_frozen("change its device or dtype")
+        return super()._apply(fn, *args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if is_frozen(self):
+            refuse_frozen("take new weights")
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if is_frozen(self):
+            refuse_frozen("be saved")
+        prepare_to_save(self, save_directory, kwargs.get("is_main_process", True))
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
+        """`push_to_hub=True` uploads what is not listed here, and a subclass has copied the code by then."""
+        return {name: at for name, at in super()._get_files_timestamps(working_dir).items() if not is_our_code(name)}
+
+    def _returned(self, output: ModelOutput, options: dict[str, Any]) -> Any:
+        """The output in the form that the caller asked for. A frozen model's loss explains why it has no gradient."""
+        loss = getattr(output, "loss", None)
+        if loss is not None and not loss.requires_grad and torch.is_grad_enabled() and is_frozen(self):
+            loss.backward = lambda *_, **__: refuse_frozen("give gradients")
+        return output if option(self.config, "return_dict", options) else output.to_tuple()
+
+
+def prepare_to_save(model: PreTrainedModel, folder: str | os.PathLike[str], writes: bool) -> None:
+    """Put our code and its `auto_map` into the checkpoint. Transformers would list only the saved class."""
+    base = sys.modules[f"{__package__}.modeling"].RobertaReproModel  # That file imports this one.
+    config, is_registered = model.config, model._auto_class is not None
+    if is_registered and type(model).__module__ == base.__module__:
+        config.auto_map = CONFIG_ENTRY | MODEL_ENTRIES
+        return
+    listed = getattr(config, "auto_map", None) or {}
+    theirs = {name: code for name, code in listed.items() if code != (CONFIG_ENTRY | MODEL_ENTRIES).get(name)}
+    if config.model_type != RobertaReproConfig.model_type:
+        if listed:
+            config.auto_map = theirs
+        return
+    # The file of a registered subclass may have the name of ours.
+    config.auto_map = CONFIG_ENTRY | theirs if is_registered else CONFIG_ENTRY | MODEL_ENTRIES
+    if writes:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        custom_object_save(RobertaReproConfig if is_registered else base, folder)
+
+
+def is_our_code(name: str) -> bool:
+    return name.endswith(".py") and Path(__file__).with_name(name).exists()
+
+
+def option(config: PreTrainedConfig, name: str, options: Mapping[str, Any]) -> Any:
+    """A keyword of `forward` if it was given, and otherwise the config's field of that name."""
+    given = options.get(name)
+    return getattr(config, name) if given is None else given
