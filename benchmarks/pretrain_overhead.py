@@ -39,15 +39,15 @@ def measure() -> None:
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer
 
-    from trainer_scripts.pretraining.trainer import PretrainingTrainer
+    from trainer_scripts.runs.trainer import GuardedTrainer
 
-    clock(PretrainingTrainer, "train", "all")
-    clock(PretrainingTrainer, "compute_loss", "bare step")
+    clock(GuardedTrainer, "train", "all")
+    clock(GuardedTrainer, "compute_loss", "bare step")
     clock(Accelerator, "backward", "bare step")
     clock(AcceleratedOptimizer, "step", "bare step")
-    clock(PretrainingTrainer, "get_batch_samples", "masking and loading")
+    clock(GuardedTrainer, "get_batch_samples", "masking and loading")
     clock(Accelerator, "clip_grad_norm_", "clipping")
-    clock(PretrainingTrainer, "evaluate", "held-out scoring")
+    clock(GuardedTrainer, "evaluate", "held-out scoring")
     try:
         main(["pretrain", *sys.argv[1:]])
     finally:

@@ -26,8 +26,10 @@ from tokenization.errors import InputError
 from tokenization.packing import Packing
 from trainer_scripts import Embedder, MaskedLM, Predictor, finetune, prepare, pretrain, train_tokenizer
 from trainer_scripts.cli.parser import build_parser
-from trainer_scripts.settings import CHOICES
-from trainer_scripts.tasks.shared.registry import TASKS
+from trainer_scripts.declarations import declared
+from trainer_scripts.settings import PretrainSettings
+from trainer_scripts.tasks import TASK_NAMES
+from trainer_scripts.tasks.shared.registry import task_named
 
 TINY = {"size": "tiny", "vocab_size": 360, "max_length": 32, "batch_size": 8, "steps": 3}
 HOLDERS = [list, pd.DataFrame, datasets.Dataset.from_list]
@@ -47,15 +49,16 @@ def test_importing_it_does_not_import_torch(tmp_path):
 
 
 def test_the_listed_choices_are_those_that_exist():
-    assert (CHOICES["task"], CHOICES["size"]) == (list(TASKS), list(SIZES))
-    assert [tuple(CHOICES[name]) for name in ("packing", "masking")] == list(map(typing.get_args, (Packing, Masking)))
+    choices = {setting.name: setting.choices for setting in declared(PretrainSettings)}
+    assert choices["size"] == tuple(SIZES) and [task_named(name).name for name in TASK_NAMES] == TASK_NAMES
+    assert [choices[name] for name in ("packing", "masking")] == list(map(typing.get_args, (Packing, Masking)))
 
 
 @pytest.mark.parametrize("command", ["tokenizer", "prepare", "pretrain", "finetune", "shrink", "export", "verify"])
 def test_a_commands_flags_are_its_functions_keywords(command):
     function = getattr(trainer_scripts, command.replace("tokenizer", "train_tokenizer"))
     flags = {action.dest for action in build_parser().commands[command]._actions} - {"help", "json"}
-    assert flags == set(inspect.signature(function).parameters) - {"arguments"}
+    assert flags == set(inspect.signature(function).parameters) - {"training_arguments"}
 
 
 def test_pretraining_gives_the_commands_model_from_any_holder(cli, tmp_path):

@@ -8,10 +8,13 @@ NO_MEMORY = r"^\w*MemoryError|(?i:(can't|cannot) allocate memory|out of memory|n
 
 
 class InputError(Exception):
-    """Something the user can put right. The message names the place, the cause and the remedy.
+    """Bad input, which the user can put right. The message names the place, the cause and the remedy."""
 
-    It spells a setting as its keyword in backticks, which the command line turns into the flag.
-    """
+    def __init__(self, message: str, remedy: str = "") -> None:
+        # A message spells a setting as its keyword in backticks, which the command line turns into the flag.
+        # A remedy is given apart where the server needs the cause alone, since its clients have no keywords.
+        super().__init__(f"{message} {remedy}".rstrip())
+        self.cause = message
 
 
 def first_line(error: BaseException) -> str:

@@ -1,66 +1,358 @@
-"""What each setting may be, for functions and flags alike. No torch is imported."""
+"""Every setting of every command and function, with its type, its default and its help.
+
+declarations.py says how these become keywords and flags. In a help text, `name` is shown as that setting's flag.
+"""
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, Literal
 
 from tokenization.errors import InputError
 
-Place = str | os.PathLike[str]
-Settings = TypeVar("Settings")
+from .declarations import Kind, Settings
 
-CHOICES = {
-    "task": ["classify", "regress", "tag", "qa", "choice"],
-    "size": ["tiny", "small", "base", "large"],
-    "recipe": ["fast", "paper"],
-    "document": ["file", "line", "blank-line"],
-    "packing": ["full", "doc"],
-    "masking": ["token", "word", "span"],
-    "save_as": ["roberta-repro", "roberta"],
-    "precision": ["fp32", "bf16", "int8"],
-    "pooling": ["mean", "first"],
-    "to": ["roberta", "onnx", "onnx-encoder"],
-}
-LOWEST = dict.fromkeys(["steps", "epochs", "batch_size", "vocab_size", "save_every", "top", "layers"], 1)
-LOWEST |= {"seed": 0, "max_length": 6}  # <s>, </s> and the four bytes that one character may need.
-SHORTEST_TASK_INPUT, SEEDS = 16, 2**32
+MOST_INPUTS = 2048  # In one request to the server, as in OpenAI's API.
 
 
-def setting(name: str, value: Any) -> Any:
-    """The value as the command line would give it. None stands for not given."""
-    if value is None:
-        return None
-    if name in CHOICES and value not in CHOICES[name]:
-        raise InputError(f"`{name}` is {value!r}. Choose from: {', '.join(CHOICES[name])}.")
-    if name in LOWEST:
-        if isinstance(value, bool) or not isinstance(value, Integral) or not LOWEST[name] <= int(value) < SEEDS:
-            raise InputError(f"`{name}` is {value!r}. Give a whole number from {LOWEST[name]} to {SEEDS - 1:,}.")
+def whole_number(lowest: int, highest: int = 2**32 - 1) -> Kind:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+            raise InputError(f"`{name}` is {value!r}. Give a whole number from {lowest} to {highest:,}.")
         return int(value)
-    if name == "minutes":
-        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-            raise InputError(f"`minutes` is {value!r}. Give a number above zero.")
-        return float(value)
-    if name == "label_words" and isinstance(value, Mapping):
-        return [f"{label}={word}" for label, word in value.items()]
-    if name in ("label", "labels", "choices", "targets", "label_words"):
-        if name == "label" and not isinstance(value, str | int) and len(set(map(str, value))) < len(value):
-            raise InputError("`label` takes the names of columns, each once. Put the labels themselves in the rows.")
-        return [str(value)] if isinstance(value, str | int) else list(map(str, value))
-    if name in ("start_from", "tokenizer"):
-        return place(name, value)
-    return str(value) if name in ("text", "text_pair") else value
+
+    return Kind("N", check, int)
 
 
-def place(name: str, value: Place) -> str:
+def _above_zero(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"`{name}` is {value!r}. Give a number above zero.")
+    return float(value)
+
+
+def _path(name: str, value: Any) -> str:
     """A path or a Hub name. No shell has expanded its ~ in Python, or after --out=."""
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"`{name}` is of type {type(value).__name__}. Give a path.")
-    return os.path.expanduser(value)  # noqa: PTH111 (Path would drop the ./ that tells a folder from a Hub name)
+    return str(os.path.expanduser(value))  # noqa: PTH111 (Path would drop the ./ that tells a folder from a Hub name)
 
 
-def gathered(kind: type[Settings], arguments: Mapping[str, Any]) -> Settings:
-    """A dataclass of settings, from the arguments that have its fields' names."""
-    return kind(**{x.name: setting(x.name, arguments[x.name]) for x in fields(cast(Any, kind)) if x.name in arguments})
+def _strings(name: str, value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()]
+    return [str(value)] if isinstance(value, str | int) else list(map(str, value))
+
+
+def _label_columns(name: str, value: Any) -> list[str]:
+    columns = _strings(name, value)
+    if len(set(columns)) < len(columns):
+        raise InputError("`label` takes the names of columns, each once. Put the labels themselves in the rows.")
+    return columns
+
+
+Count = Annotated[int, whole_number(1)]
+BlockLength = Annotated[int, whole_number(6)]  # <s>, </s> and the four bytes that one character may need.
+Minutes = Annotated[float, Kind("M", _above_zero, float)]
+# These three are a str or an os.PathLike, and the first two may be a name on the Hub.
+ModelName = Annotated[Any, Kind("MODEL", _path)]
+TokenizerName = Annotated[Any, Kind("TOKENIZER", _path)]
+Folder = Annotated[Any, Kind("DIR", _path)]
+RowSource = Annotated[Any, Kind("FILE")]  # A path, a name on the Hub, or rows in memory.
+Column = Annotated[str, Kind("COLUMN", lambda name, value: str(value))]
+Precision = Literal["fp32", "bf16", "int8"]
+ModelType = Literal["roberta-repro", "roberta"]
+
+# Settings that several commands share.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextColumn(Settings):
+    text: Column | None = None
+    """The column with the text, the words or the question: its name, or its number from 1. Default: the obvious one."""
+    encoding: str | None = None
+    """The encoding of files that have no byte order mark, such as cp1252. Default: UTF-8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputColumns(TextColumn):
+    text_pair: Column | None = None
+    """The column with the second text, or with the context of a question."""
+    choices: Annotated[Sequence[str], Kind("COLUMN", _strings, several="words")] | None = None
+    """A column for each choice, or one column that holds a list of them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelColumns(InputColumns):
+    label: Annotated[Sequence[str], Kind("COLUMN", _label_columns, several="flags")] | None = None
+    """The column with the label. Give several for columns of 1 and 0. Default: the obvious one."""
+    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = None
+    """The names that the labels 0, 1 and so on stand for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSettings(Settings):
+    windows: bool = False
+    """Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device(Settings):
+    device: str | None = None
+    """Such as cpu, cuda, cuda:1 or mps. Default: the accelerator, if there is one."""
+
+
+@dataclass(frozen=True)
+class CorpusSettings(TextColumn):
+    corpus: Annotated[Sequence[Any], Kind("CORPUS", several="args")] = ()
+    """Files, folders, quoted globs or Hub data sets (owner/name[:configuration]). In Python, also a list of texts, a
+    DataFrame or a Dataset."""
+    _: KW_ONLY
+    out: Folder
+    """A new or empty folder for the result."""
+    document: Literal["file", "line", "blank-line"] | None = None
+    """What makes a document. Default: a file, or a row of a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingSettings(Settings):
+    packing: Literal["full", "doc"] | None = None
+    """Whether a block may run on into the next document (full, the default) or not (doc)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(Settings):
+    steps: Count | None = None
+    """Train for this many optimizer steps."""
+    minutes: Minutes | None = None
+    """Train for this long, counted across resumes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(Device):
+    out: Folder
+    """The folder for the model. If it holds this run unfinished, the run is resumed."""
+    batch_size: Count | None = None
+    """The sequences in one step, over all processes. Default: the recipe's."""
+    seed: Annotated[int, whole_number(0)] = 0
+    """The seed of all that is random in the run."""
+    save_as: ModelType | None = None
+    """The model type to save. A plain roberta loads without this package. Default: roberta-repro, but a shrunk model
+    takes after its teacher."""
+    push_to_hub: Annotated[str, Kind("REPO")] | None = None
+    """Upload the finished model to this repository of the Hub. A new one is private."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """The precision to train in. Default: bf16 where the hardware has it."""
+    training_arguments: Annotated[Any, Kind("", several="kwargs")] = None
+    """Fields of Transformers' TrainingArguments, such as `learning_rate` or `report_to`."""
+
+
+# The settings of each command.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(CorpusSettings):
+    vocab_size: Count | None = None
+    """The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has."""
+    extend: TokenizerName | None = None
+    """Learn new merges on top of this tokenizer, and keep all its ids."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(CorpusSettings, PackingSettings):
+    tokenizer: TokenizerName
+    """The folder or the Hub name of a tokenizer or a model."""
+    max_length: BlockLength = 512
+    """The most tokens in a block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings):
+    size: Literal["tiny", "small", "base", "large"] | None = None
+    """The size of a new model. Default: small, or base for the paper's recipe."""
+    start_from: ModelName | None = None
+    """Train this model further, instead of a new one."""
+    recipe: Literal["fast", "paper"] = "fast"
+    """The hyperparameters: ours, for up to ten minutes on a small machine, or those of the paper."""
+    tokenizer: TokenizerName | None = None
+    """Use this tokenizer instead of training one."""
+    vocab_size: Count | None = None
+    """The number of tokens in a new tokenizer. Default: the recipe's."""
+    max_length: BlockLength | None = None
+    """The most tokens in a block. Default: the recipe's."""
+    masking: Literal["token", "word", "span"] = "token"
+    """Whether single tokens, whole words or spans of words are masked."""
+    save_every: Count | None = None
+    """The steps between two checkpoints. Default: every ten minutes."""
+    dry_run: bool = False
+    """Prepare the data, time a few steps and report the plan, without training."""
+
+    def check(self) -> None:
+        for one, other in [("size", "start_from"), ("tokenizer", "vocab_size")]:
+            if getattr(self, one) and getattr(self, other):
+                raise InputError(f"Give only one of `{one}` and `{other}`.")
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
+    model: ModelName
+    """The folder or the Hub name of the model to start from."""
+    _: KW_ONLY
+    task: Annotated[str, Kind("TASK")]
+    """What the model learns: a class (classify), a number (regress), a tag for each word (tag), an answer within a
+    text (qa) or the right one of several texts (choice)."""
+    train: RowSource
+    """Labelled rows: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set
+    (owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset."""
+    eval: RowSource = None
+    """Labelled rows to score the model on. Default: a tenth of `train` is held out."""
+    epochs: Count | None = None
+    """Passes over the training rows. Default: 2 to 10, by the size of the data and the model."""
+    max_length: Annotated[int, whole_number(16)] | None = None
+    """The most tokens in an input. Default: the model's limit."""
+    multi_label: bool | None = None
+    """Whether a row may have several labels, as in a|b. Default: what the file shows."""
+    lora: bool = False
+    """Train low-rank adapters, and merge them into the result."""
+    calibrate: bool = False
+    """Fit the probabilities to rows that are set aside."""
+    few_shot: bool = False
+    """Classify from a few dozen rows, by reading the labels' names through the masked-LM head."""
+    template: Annotated[str, Kind("TEXT")] | None = None
+    """For `few_shot`, such as "This is <mask>: {text}". Default: the best of several."""
+    label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = None
+    """For `few_shot`, a word for each label. In Python, a dict. Default: the labels' own names."""
+
+    def check(self) -> None:
+        if (self.template or self.label_words) and not self.few_shot:
+            raise InputError("`template` and `label_words` are for `few_shot`. Add that, or leave them out.")
+        if self.few_shot and self.calibrate and self.eval is None:
+            raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
+
+
+@dataclass(frozen=True)
+class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
+    model: ModelName
+    """The folder or the Hub name of the teacher."""
+    texts: Annotated[Any, Kind("TEXTS")]
+    """Texts without labels: a line each, a table, a folder or quoted glob of those, or a Hub data set. In Python, also
+    a list, a DataFrame or a Dataset."""
+    _: KW_ONLY
+    layers: Count | None = None
+    """The student's layers. Default: half of the teacher's, or all with `trim_vocabulary` alone."""
+    trim_vocabulary: bool = False
+    """Drop the tokens that the texts never use."""
+    eval: RowSource = None
+    """Labelled rows to score both models on. For an embedder, pairs with their similarity."""
+
+
+@dataclass(frozen=True)
+class LoadSettings(Device):
+    model: ModelName
+    """The folder or the Hub name of the model."""
+    _: KW_ONLY
+    precision: Precision = "fp32"
+    """The precision to run in. int8 is the fastest, and runs on the CPU."""
+
+
+@dataclass(frozen=True)
+class PredictorSettings(LoadSettings, WindowSettings):
+    """Those of `from_pretrained`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling(WindowSettings):
+    pooling: Literal["mean", "first"] | None = None
+    """Take the mean over all tokens, or the first token. Default: the model's own pooling, or else the mean."""
+    normalize: bool = False
+    """Scale each vector to length 1."""
+
+
+@dataclass(frozen=True)
+class EmbedderSettings(LoadSettings, Pooling):
+    """Those of `from_pretrained`."""
+
+
+@dataclass(frozen=True)
+class RowSettings(TextColumn):
+    rows: RowSource
+    """A file with a text on each line, a table, a Hub data set, or - for standard input. In Python, also a DataFrame, a
+    Dataset, or a list whose items are texts, tuples for pairs, or mappings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(RowSettings, InputColumns, WindowSettings):
+    probabilities: bool = False
+    """Also give the probability of every label."""
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(LabelColumns, WindowSettings):
+    rows: RowSource
+    """Labelled rows, in any form that finetune trains on."""
+
+
+@dataclass(frozen=True)
+class EmbedSettings(RowSettings, Pooling):
+    _: KW_ONLY
+    normalize: bool | None = None  # type: ignore[assignment]
+    """Scale each vector to length 1. Default: as the model was loaded."""
+
+
+@dataclass(frozen=True)
+class FillSettings(Settings):
+    text: Annotated[str, Kind("TEXT")]
+    """A text with <mask> in one place or more."""
+    _: KW_ONLY
+    top: Count | None = None
+    """How many candidates to give for each mask. Default: 5, or all the `targets`."""
+    targets: Annotated[Sequence[str], Kind("WORD", _strings, several="words")] | None = None
+    """Rank these words instead of the whole vocabulary."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(Settings):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, whole_number(0, 65535)] = 8080
+    """The port to listen on. 0 takes a free one."""
+    max_inputs: Count = MOST_INPUTS
+    """The most inputs in one request."""
+    no_key: bool = False
+    """Let other machines in without a key. The key is the value of ROBERTA_REPRO_API_KEY."""
+
+
+@dataclass(frozen=True)
+class VerifySettings(Device):
+    model: ModelName = "FacebookAI/roberta-base"
+    """The folder or the Hub name of the model."""
+
+
+@dataclass(frozen=True)
+class ExportSettings(Settings):
+    model: ModelName
+    """The folder or the Hub name of the model."""
+    _: KW_ONLY
+    to: Literal["roberta", "onnx", "onnx-encoder"]
+    """A plain checkpoint for Transformers, an ONNX graph, or one of the encoder without its head."""
+    out: Folder
+    """A new or empty folder for the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuickstartSettings(Settings):
+    out: Folder = "quickstart-model"
+    """The folder for the model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionsFile(Settings):
+    out: Annotated[Any, Kind("FILE", _path)] = None
+    """A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Default: JSON Lines on standard output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorsFile(Settings):
+    out: Annotated[Any, Kind("FILE.npy", _path)]
+    """A new file for the vectors, as a NumPy array."""

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 from transformers import AutoTokenizer, RobertaForSequenceClassification, set_seed
 
+from benchmarks.arguments import at_least
 from trainer_scripts import Predictor
-from trainer_scripts.cli.parser import at_least
 
 from .servers import Server, contenders, running
 

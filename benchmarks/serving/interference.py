@@ -14,7 +14,8 @@ from typing import Any
 
 import psutil
 
-from trainer_scripts.serving.limits import LARGEST_BODY, LARGEST_OPENAI_BODY, MOST_CANDIDATES, MOST_INPUTS
+from trainer_scripts.serving.limits import LARGEST_BODY, LARGEST_OPENAI_BODY, MOST_CANDIDATES
+from trainer_scripts.settings import MOST_INPUTS
 
 from .__main__ import with_a_head
 from .servers import Server, contenders, running

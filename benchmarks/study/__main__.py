@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tqdm import tqdm
 from transformers import logging
 
+from benchmarks.arguments import at_least, minutes
 from tokenization.errors import InputError
-from trainer_scripts.cli.parser import at_least, minutes
 from trainer_scripts.cli.process import keep_freed_memory
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 

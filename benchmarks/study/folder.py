@@ -11,7 +11,7 @@ from tokenization.errors import InputError
 from tokenization.packing import Packing
 from trainer_scripts.corpus.prepared import Prepared, is_prepared, load_prepared, write_prepared
 from trainer_scripts.corpus.sources import PREPARED_RECORD, find_corpus
-from trainer_scripts.corpus.text import Reading, read_corpus
+from trainer_scripts.corpus.text import CorpusOptions, read_corpus
 from trainer_scripts.files.folders import new_folder, read_record, scratch_beside, write_record
 
 FORMAT_VERSION = 1
@@ -40,7 +40,7 @@ class StudyFolder:
         """All packings share a tokenizer, and hold out the same text."""
         if missing := [packing for packing in packings if not is_prepared(self.path / packing)]:
             with scratch_beside(self.path / "text") as scratch:
-                text = read_corpus(self.corpus, Reading(), scratch)
+                text = read_corpus(self.corpus, CorpusOptions(), scratch)
                 tokenizer = train_tokenizer(text, vocab_size)
                 for packing in missing:
                     with new_folder(self.path / packing, PREPARED_RECORD) as staging, scratch_beside(staging) as own:

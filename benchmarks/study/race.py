@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from trainer_scripts.cli.parser import at_least, minutes
+from benchmarks.arguments import at_least, minutes
 from trainer_scripts.cli.process import use_huge_pages
 from trainer_scripts.pretraining.recipes import FAST_SMALL
 

@@ -14,7 +14,7 @@ from trainer_scripts.corpus import split as holdout
 from trainer_scripts.corpus import text as corpus_module
 from trainer_scripts.corpus.prepared import write_prepared
 from trainer_scripts.corpus.sources import find_corpus
-from trainer_scripts.corpus.text import Reading, read_corpus
+from trainer_scripts.corpus.text import CorpusOptions, read_corpus
 
 PARAGRAPH = st.text(st.sampled_from('ab A.!?"é天。🦜<s>'), min_size=1, max_size=60).map(str.strip).filter(bool)
 
@@ -123,22 +123,22 @@ def test_a_single_line_gives_up_its_last_blocks_up_to_the_cap(cli, tokenizer, to
 def test_copies_of_a_document_fall_on_one_side(tmp_path, monkeypatch):
     monkeypatch.setattr(holdout, "MOST_CANDIDATES", 100)
     (tmp_path / "a.txt").write_text("".join(f"Line {n % 500}.\n" for n in range(1500)))
-    text = read_corpus(find_corpus([str(tmp_path / "a.txt")]), Reading(document="line"), tmp_path / "scratch")
+    text = read_corpus(find_corpus([str(tmp_path / "a.txt")]), CorpusOptions(document="line"), tmp_path / "scratch")
     sides = {0.0: [], 1.0: []}
-    for stretch in holdout.plan_stretches(text):
+    for stretch in holdout.plan_shards(text):
         sides[stretch.held_out] += "".join(text[start:end] for start, end in stretch.spans).split("\n\n")[:-1]
     assert len(sides[0.0]) + len(sides[1.0]) == 1500 and 60 < len(sides[1.0]) < 90
     assert not set(sides[0.0]) & set(sides[1.0])
 
 
 def test_any_number_of_workers_makes_the_same_blocks(corpus, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(holdout, "STRETCH_CHARACTERS", 3000)
+    monkeypatch.setattr(holdout, "SHARD_CHARACTERS", 3000)
     monkeypatch.setattr(corpus_module, "PASSAGE_CHARACTERS", 500)
     (tmp_path / "tags.txt").write_text("A <mask> and a <s>.\n" * 20)
     made = []
     for workers in (1, 3):
         scratch, out = tmp_path / f"scratch{workers}", tmp_path / f"out{workers}"
-        text = read_corpus(find_corpus([str(corpus), str(tmp_path / "tags.txt")]), Reading(), scratch, workers)
+        text = read_corpus(find_corpus([str(corpus), str(tmp_path / "tags.txt")]), CorpusOptions(), scratch, workers)
         made.append((write_prepared(text, tokenizer, 32, "full", out, scratch, workers), blocks_in(out)))
     assert made[0] == made[1]
     assert tokenizer.mask_token_id not in content(made[1][1]["train"])

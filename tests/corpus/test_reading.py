@@ -15,7 +15,7 @@ from support.text import prose
 from tokenization.errors import InputError
 from trainer_scripts.corpus import text as corpus
 from trainer_scripts.corpus.sources import find_corpus
-from trainer_scripts.corpus.text import Reading, read_corpus
+from trainer_scripts.corpus.text import CorpusOptions, read_corpus
 from trainer_scripts.files import json_rows as json_files
 from trainer_scripts.files import lines as files
 from trainer_scripts.files import parquet as parquet_files
@@ -59,7 +59,7 @@ def read(tmp_path):
     def write_and_read(name, content=None, **flags):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        text = read_corpus(find_corpus([str(tmp_path / name)]), Reading(**flags), tmp_path / f".{uuid.uuid4()}")
+        text = read_corpus(find_corpus([str(tmp_path / name)]), CorpusOptions(**flags), tmp_path / f".{uuid.uuid4()}")
         write_and_read.report = text.report
         return text[0 : len(text)]
 

@@ -125,7 +125,7 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
         patch.setattr(run, "restored", lambda *_: 1 / 0)
         finetune(base, out=tmp_path / "broken", **settings)
     (tmp_path / "broken/checkpoint-4").rename(tmp_path / "lost")
-    monkeypatch.setattr(run, "best_reading", None)
+    monkeypatch.setattr(run, "best_readout", None)
     assert finetune(base, out=tmp_path / "broken", **settings).template == whole.template == "So <mask>. {text}"
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
 

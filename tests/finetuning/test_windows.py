@@ -43,7 +43,7 @@ def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
     assert min(len(predictor.encoder.encode(row["text"]).ids) for row in rows) >= 3000
     whole = predictor.evaluate(rows)  # The model remembers its windows.
     assert whole.scores["accuracy"] >= 0.9 and whole.truncated == 0
-    predictor.task = predictor.task.remembering(windows=False)
+    predictor.task = predictor.task.with_config(windows=False)
     assert predictor.evaluate(rows).scores["accuracy"] <= 0.65
 
 

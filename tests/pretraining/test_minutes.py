@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from trainer_scripts.pretraining import trainer as training
-from trainer_scripts.pretraining.trainer import PretrainingTrainer, Timing
+from trainer_scripts.pretraining.trainer import Timing
 from trainer_scripts.runs import clock
+from trainer_scripts.runs.trainer import GuardedTrainer
 
 FLAGS = ["--size", "tiny", "--batch-size", 2, "--minutes", 1, "--logging_steps", 1, "--json"]
 
@@ -19,7 +20,7 @@ FLAGS = ["--size", "tiny", "--batch-size", 2, "--minutes", 1, "--logging_steps",
 def machine(monkeypatch):
     """Timed at two seconds a step, which plans 30. Step n then takes `pace(n)`."""
     machine = SimpleNamespace(now=0.0, steps=0, pace=lambda _: 2.0, stop_at=None)
-    original = PretrainingTrainer.training_step
+    original = GuardedTrainer.training_step
 
     def training_step(*arguments):
         machine.steps += 1
@@ -28,7 +29,7 @@ def machine(monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return original(*arguments)
 
-    monkeypatch.setattr(PretrainingTrainer, "training_step", training_step)
+    monkeypatch.setattr(GuardedTrainer, "training_step", training_step)
     monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: machine.now))
     monkeypatch.setattr(training, "time_step", lambda *_: Timing(2.0, 0))
     return machine

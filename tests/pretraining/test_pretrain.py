@@ -19,7 +19,7 @@ from trainer_scripts.pretraining.head_start import ACTIVE_LAYERS, OFFSETS, start
 from trainer_scripts.pretraining.model import add_new_tokens
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 from trainer_scripts.pretraining.report import has_stalled
-from trainer_scripts.runs.batches import divide, shuffled
+from trainer_scripts.runs.batches import shuffled, split_batch
 from trainer_scripts.runs.processes import Processes
 
 
@@ -215,7 +215,7 @@ def test_each_epoch_has_every_block_in_a_new_order_under_new_masks(prepared):
 
 @given(st.integers(1, 9000), st.integers(1, 70), st.integers(1, 200))
 def test_any_batch_divides_on_any_hardware(batch, processes, most_rows):
-    division = divide(batch, processes, most_rows)
+    division = split_batch(batch, processes, most_rows)
     assert division.slots >= batch and division.micro_batch <= most_rows
     assert (division.accumulation - 1) * most_rows * processes < batch  # One pass fewer would not do.
 

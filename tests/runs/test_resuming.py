@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from trainer_scripts.files import folders
 from trainer_scripts.pretraining import run as pretraining
-from trainer_scripts.pretraining.trainer import PretrainingTrainer
+from trainer_scripts.runs.trainer import GuardedTrainer
 
 # The paper's recipe has dropout, so these runs also depend on torch's random state.
 FLAGS = ["--size", "tiny", "--recipe", "paper", "--steps", "12", "--batch-size", "6", "--save-every", "3"]
@@ -67,14 +67,14 @@ def assert_resumes(run, unbroken, tmp_path):
 
 
 def before_micro_batch(monkeypatch, number, action):
-    calls, original = iter(range(1, 999)), PretrainingTrainer.training_step
+    calls, original = iter(range(1, 999)), GuardedTrainer.training_step
 
     def training_step(self, model, *arguments):
         if next(calls) == number:
             action(model)
         return original(self, model, *arguments)
 
-    monkeypatch.setattr(PretrainingTrainer, "training_step", training_step)
+    monkeypatch.setattr(GuardedTrainer, "training_step", training_step)
 
 
 def test_old_checkpoints_are_pruned(unbroken):

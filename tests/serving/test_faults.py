@@ -152,13 +152,15 @@ def test_a_field_that_no_model_reads_is_not_walked(served):
 
 
 def test_health_follows_the_model_and_not_one_bad_input(served, monkeypatch, caplog):
-    server, forward = served("classify"), served("classify").service.loaded.model.forward
+    server, forward = served("classify"), served("classify").service.loaded.engine.run
     with monkeypatch.context() as patch:
-        patch.setattr(server.service.loaded.model, "forward", lambda **batch: 1 / 0)
+        patch.setattr(server.service.loaded.engine, "run", lambda *_: 1 / 0)
         assert server.ask("/predict", {"inputs": "Private."})[0] == 424
         assert [server.ask(path)[0] for path in ("/health", "/ping", "/")] == [503] * 3
         patch.setattr(
-            server.service.loaded.model, "forward", lambda **x: forward(**x) if x["input_ids"].numel() > 3 else 1 / 0
+            server.service.loaded.engine,
+            "run",
+            lambda ids, *rest: forward(ids, *rest) if sum(map(len, ids)) > 3 else 1 / 0,
         )
         assert (server.ask("/predict", {"inputs": "a"})[0], server.ask("/health")[0]) == (424, 200)
     assert "ZeroDivisionError" in caplog.text and "run_sequences" in caplog.text and "Private" not in caplog.text

@@ -19,10 +19,10 @@ from support.task_files import classify_rows, parts, write_rows
 
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, export, shrink
+from trainer_scripts.runs.trainer import GuardedTrainer
 from trainer_scripts.shrinking import loss as teacher
 from trainer_scripts.shrinking import reading
-from trainer_scripts.shrinking import trainer as training
-from trainer_scripts.shrinking.data import Lessons
+from trainer_scripts.shrinking.data import DistillationExamples
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
 SENTENCES = [" ".join(row) for row in parts(300)]
@@ -107,7 +107,7 @@ def test_no_text_goes_through_the_teacher_twice(tuned, tmp_path, teachers_inputs
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 3))
 def test_a_pass_has_every_sequence_and_each_keeps_its_place(count, batch_size, seed):
-    lessons = Lessons([np.array([n]) for n in range(count)], batch_size, seed, None)
+    lessons = DistillationExamples([np.array([n]) for n in range(count)], batch_size, seed, None)
     size = lessons.pass_steps * batch_size
     first, second = (
         {(item % batch_size, lessons[item]["lesson"].number) for item in range(start, start + size)}
@@ -119,7 +119,7 @@ def test_a_pass_has_every_sequence_and_each_keeps_its_place(count, batch_size, s
 @pytest.mark.parametrize("kind", ["classify", "fill-mask"])
 def test_an_interrupted_run_resumes_to_the_same_weights(cli, base, corpus, tuned, tmp_path, monkeypatch, kind):
     command = ["shrink", *(tuned(kind)[:2] if kind == "classify" else (base, corpus)), "--steps", 9, "--json", "--out"]
-    whole, step = cli(*command, tmp_path / "whole").json, training._Trainer.training_step
+    whole, step = cli(*command, tmp_path / "whole").json, GuardedTrainer.training_step
 
     def interrupted(self, *arguments):
         if self.state.global_step == 4:
@@ -127,7 +127,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(cli, base, corpus, tuned
         return step(self, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training._Trainer, "training_step", interrupted)
+        patch.setattr(GuardedTrainer, "training_step", interrupted)
         assert cli(*command, tmp_path / "out").code == 130
     cli(*command, tmp_path / "out", "--seed", 1).refused("--seed was 0 by default and is now 1")
     resumed = cli(*command, tmp_path / "out")

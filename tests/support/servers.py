@@ -12,6 +12,7 @@ import pytest
 from trainer_scripts.serving.app import build_app, service_for
 from trainer_scripts.serving.batcher import Batcher
 from trainer_scripts.serving.server import build_server
+from trainer_scripts.settings import PredictorSettings
 
 
 @dataclass
@@ -57,7 +58,7 @@ def served(base, tuned):
         if (kind, key, most_inputs) not in running:
             model = base if kind == "base" else tuned(kind)[0] if isinstance(kind, str) else kind
             batcher, listener = stack.enter_context(closing(Batcher(256))), socket.create_server(("127.0.0.1", 0))
-            app = build_app(service := service_for(str(model), "cpu", None), batcher, key, most_inputs)
+            app = build_app(service := service_for(PredictorSettings(model, device="cpu")), batcher, key, most_inputs)
             server = build_server(app)
             running[kind, key, most_inputs] = Running(listener.getsockname()[1], batcher, service)
             (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()

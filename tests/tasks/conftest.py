@@ -5,9 +5,8 @@ from tokenization.errors import InputError
 from trainer_scripts.cli.console import Console
 from trainer_scripts.cli.parser import build_parser
 from trainer_scripts.files.columns import Columns
-from trainer_scripts.settings import gathered
 from trainer_scripts.tasks.shared.encoding import TextEncoder
-from trainer_scripts.tasks.shared.registry import TASKS
+from trainer_scripts.tasks.shared.registry import task_named
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +28,7 @@ def read(encoder, tmp_path):
         )
         try:
             with console.listening():
-                return TASKS[task](encoder).read(options.file, gathered(Columns, vars(options)), options.encoding)
+                return task_named(task)(encoder).read(options.rows, Columns.of(options), options.encoding)
         except InputError as error:
             raise InputError(console.with_flags(str(error))) from None
 

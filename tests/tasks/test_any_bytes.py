@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tokenization.errors import InputError
 from trainer_scripts.files.columns import Columns
-from trainer_scripts.tasks.shared.registry import TASKS
+from trainer_scripts.tasks import TASK_NAMES
+from trainer_scripts.tasks.shared.registry import task_named
 
 NAMES = ["text", "label", "tokens", "tags", "question", "context", "answers", "choices", "data", "annotations"]
 NAMES += ["start", "end", "result", "value", "sentence_id", "word", "entities", "paragraphs", "qas", "answer"]
@@ -24,7 +25,7 @@ ROWS = st.lists(st.fixed_dictionaries({"text": st.just("a b") | VALUES, "label":
 
 def read(encoder, task, path):
     with suppress(InputError):
-        reader, examples = TASKS[task](encoder).read(str(path), Columns(), None)
+        reader, examples = task_named(task)(encoder).read(str(path), Columns(), None)
         assert examples and all(reader.training_rows(example, reader.encode(example.inputs)) for example in examples)
 
 
@@ -37,7 +38,7 @@ def test_any_bytes(encoder, tmp_path_factory, task, suffix, content):
     read(encoder, task, path)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TASK_NAMES)
 @settings(max_examples=100)
 @given(rows=ROWS)
 def test_any_json(encoder, tmp_path_factory, task, rows):

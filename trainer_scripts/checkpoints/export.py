@@ -10,10 +10,11 @@ from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
+from ..declarations import takes
 from ..files.folders import new_folder
 from ..isolation import quiet
 from ..results import Result
-from ..settings import Place, place, setting
+from ..settings import ExportSettings
 from .loading import load_model, saved_head
 from .provenance import keep_provenance
 from .saving import MODEL_MARKER, plain_config, save_model
@@ -31,11 +32,12 @@ class Exported(Result):
 
 
 @quiet()
-def export(model: Place, *, to: str, out: Place) -> Exported:
-    """Write a model into a new folder, as a plain "roberta" checkpoint, as "onnx", or its "onnx-encoder" alone."""
-    name, folder = place("model", model), Path(place("out", out))
-    if setting("to", to) != "roberta":
-        return _to_onnx(name, folder, "Model" if to == "onnx-encoder" else saved_head(name))
+@takes(ExportSettings)
+def export(settings: ExportSettings) -> Exported:
+    """Write a model in a form that runs without this package."""
+    name, folder = settings.model, Path(settings.out)
+    if settings.to != "roberta":
+        return _to_onnx(name, folder, "Model" if settings.to == "onnx-encoder" else saved_head(name))
     with new_folder(folder, MODEL_MARKER) as staging:
         keep_provenance(name, (loaded := load_model(name)).config)
         save_model(loaded, load_tokenizer(name), staging, "roberta")

@@ -1,37 +1,49 @@
 """What sentence-transformers keeps beside an encoder: how its states become one vector, or its logit a score.
 
-Shapes: S = texts, L = padded length, D = hidden size.
+The arithmetic takes an array library `xp`: NumPy for inference, or torch where `shrink` needs gradients.
+Shapes: S = texts, L = their length, D = hidden size.
 """
 
 import json
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+import numpy as np
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 
 from tokenization.errors import InputError, first_line
 from tokenization.tokenizer_files import find_file
 
+from ..arrays import Floats, sigmoid
+
+Array = Any  # Of NumPy or of torch.
+Step = Callable[[Array, Any], Array]  # It takes vectors [S, D] and their library.
+
 MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
 ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # From states [S, L, D], which are zero where the mask [S, L, 1] is. Older checkpoints join them in this order.
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda states, mask: states[:, 0],
-    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
-    "mean": lambda states, mask: states.sum(1) / mask.sum(1),
-    "mean_sqrt_len_tokens": lambda states, mask: states.sum(1) / mask.sum(1).sqrt(),
-    "weightedmean": lambda states, mask: (states * mask.cumsum(1)).sum(1) / (mask * mask.cumsum(1)).sum(1),
-    "lasttoken": lambda states, mask: states[range(len(states)), mask.sum((1, 2)) - 1],
+POOLINGS: dict[str, Callable[[Array, Array, Any], Array]] = {
+    "cls": lambda states, mask, xp: states[:, 0],
+    "max": lambda states, mask, xp: xp.amax(xp.where(mask == 0, -math.inf, states), 1),
+    "mean": lambda states, mask, xp: states.sum(1) / mask.sum(1),
+    "mean_sqrt_len_tokens": lambda states, mask, xp: states.sum(1) / xp.sqrt(mask.sum(1)),
+    "weightedmean": lambda states, mask, xp: (states * mask.cumsum(1)).sum(1) / (mask * mask.cumsum(1)).sum(1),
+    "lasttoken": lambda states, mask, xp: states[range(len(states)), (mask != 0).sum((1, 2)) - 1],
 }
-Step = Callable[[Tensor], Tensor]
+ACTIVATIONS: dict[str, Step] = {
+    "Identity": lambda x, xp: x,
+    "Tanh": lambda x, xp: xp.tanh(x),
+    "Sigmoid": lambda x, xp: sigmoid(x) if xp is np else x.sigmoid(),
+    "ReLU": lambda x, xp: x.clip(min=0),
+    "GELU": lambda x, xp: x * (1 + (np.vectorize(math.erf, "f") if xp is np else xp.erf)(x / math.sqrt(2))) / 2,
+    "SiLU": lambda x, xp: x * ACTIVATIONS["Sigmoid"](x, xp),
+}
 
 
 @dataclass(frozen=True)
@@ -45,18 +57,27 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class SentenceModules:
-    """The defaults are for a model that has none."""
+    """The modules after the encoder. The defaults are for a model that has none."""
 
     poolings: list[str] = field(default_factory=lambda: ["mean"])
     steps: list[Step] = field(default_factory=list)
     text: TextSettings = TextSettings()
     dimensions: int | None = None
 
-    def vectors(self, states: Tensor, mask: Tensor) -> Tensor:
-        vectors = torch.cat([POOLINGS[name](states, mask[:, :, None]) for name in self.poolings], dim=1).cpu()
+    def pool(self, states: Array, mask: Array, xp: Any = np) -> Array:
+        """States [S, L, D], and a mask [S, L] of ones and zeros, to a vector for each text."""
+        return xp.concat([POOLINGS[name](states, mask[:, :, None], xp) for name in self.poolings], axis=1)
+
+    def project(self, vectors: Array, xp: Any = np) -> Array:
+        """Pooled vectors through the modules that follow."""
         for step in self.steps:
-            vectors = step(vectors)
+            vectors = step(vectors, xp)
         return vectors[:, : self.dimensions]
+
+
+def normalized(vectors: Array, xp: Any = np) -> Array:
+    """Each of length 1, except that zeros stay zeros."""
+    return vectors / xp.linalg.vector_norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
 
 
 def has_modules(name: str) -> bool:
@@ -96,15 +117,17 @@ def text_settings(name: str) -> TextSettings:
     return TextSettings(max_length, bool(encoder.get("do_lower_case")), prompt)
 
 
-def score_activation(name: str, config: PreTrainedConfig) -> Step:
+def score_activation(name: str, config: PreTrainedConfig) -> Callable[[Floats], Floats]:
     """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
     own, in_config = _settings(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
     older = getattr(config, "sbert_ce_default_activation_function", None)
     path = own.get("activation_fn") or in_config.get("activation_fn") or older
-    return _activation(name, path) if path else torch.sigmoid
+    activation = _activation(name, path or "torch.nn.Sigmoid")
+    return lambda logits: activation(logits, np)
 
 
 def copy_modules(name: str, folder: Path) -> None:
+    """Copy the modules' files into the folder of an exported or shrunk model."""
     files = [MODULES, OWN_SETTINGS, *ENCODER_SETTINGS]
     for module in _listed(name):
         if not (path := module["path"]):
@@ -119,33 +142,39 @@ def copy_modules(name: str, folder: Path) -> None:
 
 
 def _step(name: str, module: dict[str, str]) -> Step:
+    """One of the modules that follow the pooling."""
     kind, settings = _kind(module), _module_settings(name, module)
     if {settings.get(f"module_{side}_name") for side in ("input", "output")} - {None, "sentence_embedding"}:
         raise _cannot_run(name, f"a {kind} module with {settings}")
     if kind == "Normalize":
-        return functional.normalize
+        return normalized
     if not (file := next(filter(None, (find_file(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
         raise InputError(f"{name} lacks the weights of its module {module['path']}. Copy or download it again.")
-    weights = {key: weight.float() for key, weight in load_state_dict(str(file)).items()}
-    if kind == "LayerNorm":
-        return lambda x: functional.layer_norm(x, x.shape[1:], weights["norm.weight"], weights["norm.bias"])
-    activation = _activation(name, settings.get("activation_function", "torch.nn.Tanh"))
+    weights = {key: weight.float().numpy() for key, weight in load_state_dict(str(file)).items()}
 
-    def dense(vectors: Tensor) -> Tensor:
-        output = activation(functional.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
+    def layer_norm(vectors: Array, xp: Any) -> Array:
+        centred = vectors - vectors.mean(1)[:, None]
+        scaled = centred / xp.sqrt((centred**2).mean(1)[:, None] + 1e-5)
+        return scaled * xp.asarray(weights["norm.weight"]) + xp.asarray(weights["norm.bias"])
+
+    def dense(vectors: Array, xp: Any) -> Array:
+        def linear(part: str) -> Array:
+            return vectors @ xp.asarray(weights[f"{part}.weight"]).T + xp.asarray(weights.get(f"{part}.bias", 0))
+
+        output = activation(linear("linear"), xp)
         if not settings.get("use_residual"):
             return output
-        return output + (vectors @ weights["residual.weight"].T if "residual.weight" in weights else vectors)
+        return output + (linear("residual") if "residual.weight" in weights else vectors)
 
-    return dense
+    activation = _activation(name, settings.get("activation_function", "torch.nn.Tanh"))
+    return layer_norm if kind == "LayerNorm" else dense
 
 
 def _activation(name: str, path: str) -> Step:
     kind = path.rpartition(".")[2]
-    if not path.startswith("torch.nn.") or kind not in ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU"):
+    if not path.startswith("torch.nn.") or kind not in ACTIVATIONS:
         raise _cannot_run(name, f"the activation {path}")
-    activation: nn.Module = getattr(nn, kind)()
-    return activation
+    return ACTIVATIONS[kind]
 
 
 def _kind(module: dict[str, str]) -> str:

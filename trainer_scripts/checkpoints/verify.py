@@ -16,10 +16,11 @@ from modeling_roberta_repro.configuration import longest_sequence
 from modeling_roberta_repro.kernels import choose
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..declarations import takes
 from ..hardware import choose_device
 from ..isolation import own_random_numbers, quiet
 from ..results import UNPRINTED, Result, aligned
-from ..settings import Place, place
+from ..settings import VerifySettings
 from .loading import load_model, saved_head
 from .saving import plain_config
 from .verify_texts import PASSAGE, SENTENCES
@@ -70,10 +71,14 @@ class Verification(Result):
         return "\n".join([heading, table, "passed" if self.passed else "failed"])
 
 
-def verify(model: Place = OFFICIAL_NAMES[0], *, device: str | None = None) -> Verification:
-    """Compare every layer, the logits, the loss and the gradients with stock's. A mismatch raises nothing."""
+@takes(VerifySettings)
+def verify(settings: VerifySettings) -> Verification:
+    """Compare every layer, the logits, the loss and the gradients with those of Transformers' own RoBERTa.
+
+    A mismatch raises nothing: see the result's `passed`.
+    """
     with quiet(), own_random_numbers(), torch.enable_grad():
-        return _verified(place("model", model), choose_device(device))
+        return _verified(settings.model, choose_device(settings.device))
 
 
 def _verified(name: str, device: torch.device) -> Verification:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line
 
 from .console import Console
-from .parser import build_parser
+from .parser import build_parser, settings_of
 from .process import noting_interruptions, use_huge_pages
 
 TRACEBACK = "ROBERTA_REPRO_TRACEBACK"
@@ -19,17 +19,17 @@ TRACEBACK = "ROBERTA_REPRO_TRACEBACK"
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     parser = build_parser()
     options, others = parser.parse_known_args(arguments)
-    keywords = vars(options)
-    command, console = keywords.pop("command"), Console(parser, keywords.pop("json"))
-    if others and command not in ("pretrain", "finetune", "shrink"):
+    flags, command, console = vars(options), options.command, Console(parser, options.json)
+    if others and not parser.commands[command].epilog:  # Only the training commands pass other flags on.
         parser.error(f"{command} does not take {' '.join(others)}")
     interruptions: list[int] = []
     try:
+        settings_of(command, flags)  # Refuse a bad value now, before the slow imports.
         use_huge_pages()
         from . import commands
 
         with console.listening(), noting_interruptions(interruptions):
-            commands.run(command, console, keywords, others)
+            commands.run(command, console, flags, others)
     except KeyboardInterrupt as stop:
         console.say(str(stop) or "Interrupted.")
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if interruptions:  # Compiled libraries may turn a KeyboardInterrupt into an error of their own.
             console.say("Interrupted.")
             sys.exit(128 + signal.SIGINT)
-        if not (message := _explained(error, keywords.get("out"))):
+        if not (message := _explained(error, flags.get("out"))):
             raise
         if os.environ.get(TRACEBACK):
             error.__suppress_context__ = False
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _explained(error: Exception, out: object) -> str | None:
-    """None for a fault of the program's, which keeps its traceback."""
+    """A short message for a fault of the input or the machine. None for a fault of ours, which keeps its traceback."""
     notes = "".join(getattr(error, "__notes__", []))
     if cause := cause_like(NO_ROOM, error):
         # A copy names its source first.

@@ -1,120 +1,142 @@
-"""Each command is one call into the API, and one `show`."""
+"""The commands. Each takes its settings, calls the code behind the Python API, and shows the result."""
 
-import shlex
 from collections.abc import Callable
+from shlex import quote
 from typing import Any
 
 from torch import distributed
 
-import trainer_scripts as api
 from tokenization.errors import InputError
 
 from ..checkpoints.card import fill_mask_example
+from ..checkpoints.export import export
 from ..checkpoints.loading import saved_head
 from ..checkpoints.upload import UploadFailed
+from ..checkpoints.verify import verify
+from ..finetuning.report import Finetuned
+from ..finetuning.run import FinetuningRun
 from ..hardware import choose_device, why_no_compiled_kernels
+from ..inference.masked_lm import MaskedLM
+from ..inference.predictor import Predictor
 from ..isolation import quiet
-from ..runs.run import BEFORE_TRAINING
+from ..pretraining.prepare import prepare, train_tokenizer
+from ..pretraining.report import Pretrained
+from ..pretraining.run import PretrainingRun
+from ..settings import (
+    CorpusSettings,
+    EvaluateSettings,
+    ExportSettings,
+    FillSettings,
+    FinetuneSettings,
+    LoadSettings,
+    PrepareSettings,
+    PretrainSettings,
+    ShrinkSettings,
+    TokenizerSettings,
+    VerifySettings,
+)
+from ..shrinking.report import Shrunk
+from ..shrinking.run import ShrinkingRun
 from ..tasks.shared.registry import load_task
 from .console import Console
-from .process import fit_threads_to_cores, keep_freed_memory
+from .parser import settings_of
+from .process import fit_threads_to_cores, forget_old_kernels, keep_freed_memory
 from .quickstart import quickstart
 from .serve import serve
-from .streaming import embed_rows, predict_rows, score_rows, unloaded
+from .streaming import embed_rows, predict_rows, score_rows
 from .trainer_flags import parse_trainer_flags
 
 
-def run(command: str, console: Console, keywords: dict[str, Any], trainer_flags: list[str]) -> None:
+def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: list[str]) -> None:
     fit_threads_to_cores()
-    BEFORE_TRAINING[:] = [keep_freed_memory]
+    training_arguments = parse_trainer_flags(trainer_flags, command) if trainer_flags else None
     try:
-        COMMANDS[command](console, **keywords, **(parse_trainer_flags(trainer_flags, command) if trainer_flags else {}))
+        HANDLERS[command](console, *settings_of(command, flags | {"training_arguments": training_arguments}))
     except UploadFailed as failure:
         console.show(failure.result)
         raise
     finally:
-        BEFORE_TRAINING.clear()
         if distributed.is_available() and distributed.is_initialized():
             distributed.destroy_process_group()
 
 
-def _lead(result: Any, usual: str) -> str:
-    return "Mind the warnings above. To try it as it is" if result.doubts() else usual
+def _tokenizer(console: Console, settings: TokenizerSettings) -> None:
+    report = train_tokenizer(*settings.corpus, **_keywords(settings))
+    start = f" --from {quote(settings.extend)}" if settings.extend else ""
+    console.show(report, f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {quote(report.out)} --out MODEL")
 
 
-def _tokenizer(console: Console, corpus: list[str], **keywords: Any) -> None:
-    report = api.train_tokenizer(*corpus, **keywords)
-    start = f" --from {shlex.quote(keywords['extend'])}" if keywords["extend"] else ""
-    console.show(
-        report, f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {shlex.quote(report.out)} --out MODEL"
-    )
+def _prepare(console: Console, settings: PrepareSettings) -> None:
+    report = prepare(*settings.corpus, **_keywords(settings))
+    console.show(report, f"Next: roberta-repro pretrain {quote(report.out)} --out MODEL")
 
 
-def _prepare(console: Console, corpus: list[str], **keywords: Any) -> None:
-    report = api.prepare(*corpus, **keywords)
-    console.show(report, f"Next: roberta-repro pretrain {shlex.quote(report.out)} --out MODEL")
+def _pretrain(console: Console, settings: PretrainSettings) -> None:
+    result, advice = PretrainingRun(settings, keep_freed_memory).train_or_estimate(), ""
+    if isinstance(result, Pretrained):
+        command = f'roberta-repro fill-mask {quote(result.out)} "This is a <mask>."'
+        advice = _next_step(result, "Try it", command, fill_mask_example(result.out, settings.save_as or ""))
+    console.show(result, advice)
 
 
-def _pretrain(console: Console, corpus: list[str], **keywords: Any) -> None:
-    result, out = api.pretrain(*corpus, **keywords), str(keywords["out"])
-    command = f'roberta-repro fill-mask {shlex.quote(out)} "This is a <mask>."'
-    code = fill_mask_example(out, keywords["save_as"])
-    console.show(
-        result, "" if keywords["dry_run"] else f"{_lead(result, 'Try it')}:\n\n{command}\n\nOr in Python:\n\n{code}"
-    )
-
-
-def _finetune(console: Console, **keywords: Any) -> None:
-    result = api.finetune(**keywords)
-    lead = _lead(result, "Use it")
-    command = f"roberta-repro predict {shlex.quote(result.out)} FILE"
+def _finetune(console: Console, settings: FinetuneSettings) -> None:
+    result = FinetuningRun(settings, keep_freed_memory).carry_out()
     with quiet():
-        code = load_task(result.out).example_code(result.out, keywords["save_as"])
-    console.show(result, f"{lead}:\n\n{command}\n\nOr in Python:\n\n{code}")
+        code = load_task(result.out).example_code(result.out, settings.save_as or "")
+    console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
 
 
-def _shrink(console: Console, **keywords: Any) -> None:
-    result = api.shrink(**keywords)
-    lead = _lead(result, "Serve it")
-    console.show(result, f"{lead}:\n\nroberta-repro serve {shlex.quote(result.out)}")
+def _shrink(console: Console, settings: ShrinkSettings) -> None:
+    result = ShrinkingRun(settings, keep_freed_memory).carry_out()
+    console.show(result, _next_step(result, "Serve it", f"roberta-repro serve {quote(result.out)}"))
 
 
-def _evaluate(console: Console, model: str, file: str, device: str, precision: str, **columns: Any) -> None:
-    console.show(unloaded(api.Predictor, model, device, precision).evaluate(file, **columns))
+def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> None:
+    forget_old_kernels()
+    console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
 
 
-def _fill_mask(console: Console, model: str, text: str, device: str, precision: str, **keywords: Any) -> None:
-    console.show(unloaded(api.MaskedLM, model, device, precision).fill(text, **keywords))
+def _fill_mask(console: Console, model: LoadSettings, text: FillSettings) -> None:
+    console.show(MaskedLM(**vars(model)).fill(**vars(text)))
 
 
-def _verify(console: Console, **keywords: Any) -> None:
-    result = api.verify(**keywords)
-    console.show(result, why_no_compiled_kernels() if choose_device(keywords["device"]).type == "cpu" else "")
+def _verify(console: Console, settings: VerifySettings) -> None:
+    result = verify(**vars(settings))
+    console.show(result, why_no_compiled_kernels() if choose_device(settings.device).type == "cpu" else "")
     if not result.passed:
         raise InputError(result.failure)
 
 
-def _export(console: Console, **keywords: Any) -> None:
-    result, advice = api.export(**keywords), ""
+def _export(console: Console, settings: ExportSettings) -> None:
+    result, advice = export(**vars(settings)), ""
     if result.format == "roberta":
         auto_class = "AutoModel" + saved_head(result.out).removeprefix("Model")
-        advice = f"Stock Transformers loads it with {auto_class}.from_pretrained({result.out!r})."
+        advice = f"Transformers alone loads it, with {auto_class}.from_pretrained({result.out!r})."
     console.show(result, advice)
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
+def _keywords(settings: CorpusSettings) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if name != "corpus"}
+
+
+def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, code: str = "") -> str:
+    lead = "Mind the warnings above. To try it as it is" if result.doubts() else lead
+    return f"{lead}:\n\n{command}" + (f"\n\nOr in Python:\n\n{code}" if code else "")
+
+
+HANDLERS: dict[str, Callable[..., None]] = {
     "quickstart": quickstart,
-    "tokenizer": _tokenizer,
-    "prepare": _prepare,
-    "pretrain": _pretrain,
     "finetune": _finetune,
-    "shrink": _shrink,
     "evaluate": _evaluate,
     "predict": predict_rows,
-    "embed": embed_rows,
-    "score": score_rows,
-    "fill-mask": _fill_mask,
     "serve": serve,
+    "shrink": _shrink,
+    "embed": embed_rows,
+    "pretrain": _pretrain,
+    "tokenizer": _tokenizer,
+    "prepare": _prepare,
+    "fill-mask": _fill_mask,
+    "score": score_rows,
     "verify": _verify,
     "export": _export,
 }

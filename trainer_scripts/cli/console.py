@@ -21,6 +21,8 @@ POSITIONAL = {"model": "MODEL", "corpus": "CORPUS", "texts": "TEXTS"}
 
 
 class Console(logging.Handler):
+    """Shows a command's results, and the log of the functions that it calls."""
+
     def __init__(self, parser: Parser, as_json: bool) -> None:
         super().__init__()
         self.as_json, self.stdout = as_json, sys.stdout
@@ -50,6 +52,7 @@ class Console(logging.Handler):
         tqdm.write(printable(self.with_flags(message), "\n\t"), sys.stderr)
 
     def with_flags(self, message: str) -> str:
+        """The message with each `keyword` spelled as its flag."""
         message = message.replace("the same call", "the same command")
         message = re.sub(r"`(\w+)`=False", lambda word: f"--no-{word[1].replace('_', '-')}", message)
         return re.sub(r"`(\w+)`", lambda word: self._flag(word[1]) or word[0], message)

@@ -14,9 +14,11 @@ from typing import Any
 
 from ..inference.masked_lm import Filled, MaskedLM
 from ..pretraining.report import Pretrained
-from ..pretraining.run import pretrain
+from ..pretraining.run import PretrainingRun
 from ..results import FLAT, Result
+from ..settings import PretrainSettings, QuickstartSettings
 from .console import Console
+from .process import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +48,18 @@ class Quickstarted(Result):
         return "\n\n".join(map(str, [self.trained, *self.examples]))
 
 
-def quickstart(console: Console, out: Path) -> None:
+def quickstart(console: Console, settings: QuickstartSettings) -> None:
     log.info("Collecting the documentation that comes with Python.")
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "python-documentation.txt")
         corpus.write_text("\n\n".join(python_documents()), encoding="utf-8")
-        trained = pretrain(corpus, out=out, **SETTINGS)
-    model = MaskedLM.from_pretrained(out)
+        run = PretrainingRun(PretrainSettings([corpus], out=settings.out, **SETTINGS), keep_freed_memory)
+        trained = run.carry_out()
+    model = MaskedLM.from_pretrained(settings.out)
     advice = (
         "Next:\n"
-        f'  roberta-repro fill-mask {shlex.quote(str(out))} "Return the <mask> of the file."\n'
+        f'  roberta-repro fill-mask {shlex.quote(settings.out)} "Return the <mask> of the file."\n'
+        "  roberta-repro finetune FacebookAI/roberta-base --task classify --train YOUR_ROWS.csv --out classifier\n"
         "  roberta-repro pretrain YOUR_TEXT --out my-model --minutes 10\n"
         "  roberta-repro verify"
     )
@@ -63,9 +67,9 @@ def quickstart(console: Console, out: Path) -> None:
 
 
 def python_documents() -> Iterator[str]:
-    """One text for each topic and module, a paragraph a line.
+    """English that every Python has: a text for each reference topic, and for each module's docstrings.
 
-    No paragraph comes twice, so that held-out text is really unseen.
+    A paragraph is a line. None comes twice, so that held-out text is really unseen.
     """
     seen = set()
     for raw in _raw_documents():

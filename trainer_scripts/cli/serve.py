@@ -8,15 +8,14 @@ import signal
 import socket
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 from tokenization.errors import InputError, first_line
 
-from ..inference.batching import batch_tokens
+from ..inference.torch_engine import batch_tokens
 from ..results import Result
+from ..settings import PredictorSettings, ServeSettings
 from .console import Console
-from .process import let_threads_take_turns
-from .streaming import unloaded
+from .process import forget_old_kernels, let_threads_take_turns
 
 KEY = "ROBERTA_REPRO_API_KEY"
 
@@ -28,9 +27,7 @@ class Serving(Result):
     routes: list[str]
 
 
-def serve(
-    console: Console, model: str, host: str, port: int, no_key: bool, max_inputs: int | None, **options: Any
-) -> None:
+def serve(console: Console, model: PredictorSettings, settings: ServeSettings) -> None:
     if missing := [
         name for name in ("fastapi", "uvicorn", "httptools", "prometheus_client") if not importlib.util.find_spec(name)
     ]:
@@ -41,19 +38,20 @@ def serve(
 
     if not (key := os.environ.get(KEY, "").strip()) and KEY in os.environ:
         raise InputError(f"{KEY} is empty. Give it a key, or unset it to serve without one.")
-    if key and no_key:
+    if key and settings.no_key:
         raise InputError(f"`no_key` was given, and {KEY} is set. Leave one out.")
-    with _listening(host, port, allows_others=bool(key) or no_key) as listener:
+    with _listening(settings.host, settings.port, allows_others=bool(key) or settings.no_key) as listener:
         address, port = listener.getsockname()[:2]
-        service = unloaded(service_for, model, **options)
+        forget_old_kernels()
+        service = service_for(model)
         with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
             # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
-            batcher.call(lambda: service.loaded.model)
-            server = build_server(build_app(service, batcher, key, max_inputs))
+            batcher.call(service.loaded.load)
+            server = build_server(build_app(service, batcher, key, settings.max_inputs))
             let_threads_take_turns()
             signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it has finished.
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-            console.show(Serving(model, url, list(service.examples)), f"Try it at {url}/docs. Ctrl-C stops it.")
+            console.show(Serving(model.model, url, list(service.examples)), f"Try it at {url}/docs. Ctrl-C stops it.")
             server.run([listener])
 
 

@@ -1,33 +1,36 @@
-"""The commands that answer row by row, so that memory stays flat and results flow as they are made."""
+"""The commands that write an answer for each row, as the models stream them."""
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from numpy.lib import format as npy
 
 from tokenization.errors import InputError, printable
 
-from ..files.columns import Columns
 from ..files.folders import new_file
 from ..files.table import Row
-from ..files.writers import Chunk, RowWriter, json_line
+from ..files.writers import RowWriter, json_line
 from ..inference.embedder import Embedder
-from ..inference.loaded import Loaded, marked, warn_of_truncation
-from ..inference.masked_lm import SCORED_AT_ONCE, MaskedLM
-from ..inference.predictor import Predictor, check_request
-from ..isolation import quiet
+from ..inference.loaded import LoadedModel
+from ..inference.masked_lm import MaskedLM
+from ..inference.predictor import Predictor
 from ..results import Result
-from ..tasks.shared.reader import SingleTexts, WholeTexts
+from ..settings import (
+    EmbedderSettings,
+    EmbedSettings,
+    LoadSettings,
+    PredictionsFile,
+    PredictSettings,
+    RowSettings,
+    VectorsFile,
+)
 from .console import Console
 from .process import forget_old_kernels, keep_freed_memory
-from .rows import RowStream
-
-L = TypeVar("L")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,97 +43,98 @@ class Written(Result):
     out: str
 
 
-def unloaded(kind: Callable[..., L], *arguments: Any, **keywords: Any) -> L:
-    """Its weights wait until the input has been checked."""
-    forget_old_kernels()
-    with quiet():
-        return kind(*arguments, **keywords)
+class ColumnAdder:
+    """Adds our columns to the input's rows. A name that the input has taken gets a prefix, the same in every row."""
+
+    def __init__(self, input_names: Iterable[str]) -> None:
+        self.input_names, self.added_as = input_names, dict[str, str]()
+
+    def __call__(self, row: Row, added: dict[str, Any]) -> dict[str, Any]:
+        for name in [name for name in added if name not in self.added_as]:
+            self.added_as[name] = _unused(name, "predicted_", self.input_names)
+        taken = [*row.values, *self.added_as.values()]
+        # A stream may bring one of our names after we have used it. Then the input's column gives way.
+        kept = {_unused(x, "input_", taken) if x in self.added_as.values() else x: row.values[x] for x in row.values}
+        return kept | {self.added_as[name]: value for name, value in added.items()}
 
 
-def predict_rows(
-    console: Console, model: str, file: str, out: Path | None, encoding: str, probabilities: bool, **flags: Any
-) -> None:
-    writer = RowWriter(out) if out else None
-    predictor = unloaded(Predictor, model, *map(flags.pop, ("device", "precision", "windows")))
-    task, truncated = predictor.task, list[int]()
-    check_request(task, Columns(**flags), probabilities)
-    if out:  # With a writer of its own, since one notes the columns that it checks.
-        RowWriter(out).check(Row(f"A label of {model}", dict.fromkeys(task.labels)))
-    rows = RowStream(task, *task.open(file, Columns(**flags), encoding, "predict"), writer.check if writer else None)
+def predict_rows(console: Console, model: LoadSettings, file: PredictionsFile, settings: PredictSettings) -> None:
+    writer = RowWriter(Path(file.out)) if file.out else None
+    predictor = Predictor(**vars(model))
+    task = predictor.task
+    if writer:  # With a writer of its own, since one counts the rows that it checks.
+        RowWriter(writer.out).check(Row(f"A label of {model.model}", dict.fromkeys(task.labels)))
+    answers = predictor.stream(settings, writer.check if writer else None)
+    add_columns = ColumnAdder(answers.column_names)
     blank = dict.fromkeys(x.name for x in fields(task.predicts) if x.name not in ("truncated", "probabilities"))
-    blank |= dict.fromkeys(["probabilities", "truncated"] if probabilities else ["truncated"])
+    blank |= dict.fromkeys(["probabilities", "truncated"] if settings.probabilities else ["truncated"])
 
-    def spelt(prediction: Result | None) -> dict[str, Any]:
+    def columns_of(prediction: Result | None) -> dict[str, Any]:
         added = prediction.as_json() if prediction else dict(blank)
         if writer and writer.is_spreadsheet:
             added |= {f"probability_{label}": x for label, x in (added.pop("probabilities", None) or {}).items()}
         return added
 
-    def chunks() -> Iterator[Chunk]:
+    def chunks() -> Iterator[list[dict[str, Any]]]:
         _load(predictor)
-        for read, inputs in rows.chunks():
-            found = predictor.predict_inputs(task, inputs, probabilities)
-            truncated.extend(rows.done - len(read) + n for n in marked(bool(x and x.truncated) for x in found))
-            yield [rows.with_added(row, spelt(x)) for row, x in zip(read, found, strict=True)]
-        warn_of_truncation(truncated, rows.done, task.encoder, task.could_take_windows)
+        for rows, predictions in answers:
+            yield [add_columns(row, columns_of(x)) for row, x in zip(rows, predictions, strict=True)]
 
     if writer is None:
         for chunk in chunks():
             console.write("\n".join(map(json_line, chunk)))
         return
     with _new_output(writer.out) as staging:
-        writer.write(chunks(), staging, rows.table.schema)
-    console.show(Written(task=task.name, examples=rows.done, truncated=len(truncated), out=str(out)))
+        writer.write(chunks(), staging, answers.source.table.schema if answers.source.table else None)
+    console.show(Written(task=task.name, examples=answers.count, truncated=len(answers.truncated), out=str(writer.out)))
 
 
-def embed_rows(console: Console, model: str, file: str, out: Path, text: str, encoding: str, **options: Any) -> None:
-    if out.suffix.lower() != ".npy":
+def embed_rows(console: Console, model: EmbedderSettings, file: VectorsFile, rows: RowSettings) -> None:
+    if (out := Path(file.out)).suffix.lower() != ".npy":
         raise InputError(f"--out {out}: the vectors are written as a NumPy array. End the name in .npy.")
-    embedder = unloaded(Embedder, model, **options)
-    reader, truncated, width = (WholeTexts if embedder.windows else SingleTexts)(embedder.encoder), list[int](), 0
-    rows = RowStream(reader, *reader.open(file, Columns(text), encoding, "predict"))
+    embedder, width = Embedder(**vars(model)), 0
+    answers = embedder.stream(EmbedSettings(**vars(rows)))
     with _new_output(out) as staging, staging.open("wb") as stream:
         _write_header(stream, 0, width)
         _load(embedder)
-        for _, inputs in rows.chunks():
-            vectors = embedder.vectors(encoded := list(map(embedder.encode, inputs)))
-            truncated += [rows.done - len(inputs) + n for n in marked(item.truncated for item in encoded)]
+        for _, vectors in answers:
             width = vectors.shape[1]
             stream.write(vectors.astype("<f4").tobytes())
-        _write_header(stream, rows.done, width)
-    warn_of_truncation(truncated, rows.done, embedder.encoder, True)
+        _write_header(stream, answers.count, width)
+    cut = answers.truncated
     console.show(
-        Written(
-            examples=rows.done,
-            dimensions=width,
-            truncated=len(truncated),
-            truncated_rows=truncated or None,
-            out=str(out),
-        )
+        Written(examples=answers.count, dimensions=width, truncated=len(cut), truncated_rows=cut or None, out=str(out))
     )
 
 
-def score_rows(console: Console, model: str, file: str, text: str, encoding: str, device: str, precision: str) -> None:
-    scorer = unloaded(MaskedLM, model, device, precision)
-    reader = WholeTexts(scorer.encoder)
-    rows = RowStream(reader, *reader.open(file, Columns(text), encoding, "predict"))
+def score_rows(console: Console, model: LoadSettings, settings: RowSettings) -> None:
+    scorer = MaskedLM(**vars(model))
+    answers = scorer.stream(settings)
+    add_columns = ColumnAdder(answers.column_names)
     _load(scorer)
-    for read, inputs in rows.chunks(SCORED_AT_ONCE):
-        for row, texts, score in zip(read, inputs, scorer.score_inputs(inputs), strict=True):
-            shown = f"{score.pseudo_log_likelihood:.4f}\t{' '.join(texts[0].splitlines())}" if score.tokens else ""
-            console.write(
-                json_line(rows.with_added(row, score.as_json())) if console.as_json else printable(shown, "\t")
-            )
+    for rows, scores in answers:
+        for row, score in zip(rows, scores, strict=True):
+            shown = f"{score.pseudo_log_likelihood:.4f}\t{' '.join(score.text.splitlines())}" if score.tokens else ""
+            console.write(json_line(add_columns(row, score.as_json())) if console.as_json else printable(shown, "\t"))
 
 
-def _load(loaded: Loaded) -> None:
-    loaded.model.eval()
+def _unused(name: str, prefix: str, taken: Iterable[str]) -> str:
+    spellings = {other.strip().casefold() for other in taken}
+    while name.casefold() in spellings:
+        name = prefix + name
+    return name
+
+
+def _load(model: LoadedModel) -> None:
+    """Load the weights, now that the input has been checked."""
+    forget_old_kernels()
+    model.load()
     keep_freed_memory()
 
 
 @contextmanager
 def _new_output(out: Path) -> Iterator[Path]:
-    """SIGTERM unwinds, which removes the unfinished file."""
+    """A file that appears only when whole. SIGTERM unwinds the stack, which removes an unfinished one."""
     earlier = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         with new_file(out) as staging:
@@ -140,6 +144,6 @@ def _new_output(out: Path) -> Iterator[Path]:
 
 
 def _write_header(stream: IO[bytes], rows: int, width: int) -> None:
-    """NumPy pads the header so that it can be rewritten in place once the rows are counted."""
+    """Write the header at the start. NumPy pads it, so it can be rewritten in place once the rows are counted."""
     stream.seek(0)
     npy.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})

@@ -19,7 +19,7 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 from ..files.folders import read_record, write_record
 from ..hardware import available_cores
 from .sources import PREPARED_RECORD
-from .split import Stretch, plan_stretches
+from .split import Shard, plan_shards
 from .text import PARALLEL_FROM, CorpusText
 
 if TYPE_CHECKING:
@@ -98,12 +98,12 @@ def write_prepared(
     """Pack `text` into `folder`, and return the report that is stored with it."""
     import datasets
 
-    stretches, packer = plan_stretches(text), Packer(tokenizer, max_length, packing)
+    shards, packer = plan_shards(text), Packer(tokenizer, max_length, packing)
     if workers is None:
         workers = available_cores() if len(text) >= PARALLEL_FROM else 1
     blocks = datasets.DatasetDict(
-        validation=_pack(text, [s for s in stretches if s.held_out > 0], packer, "validation", scratch, 1),
-        train=_pack(text, [s for s in stretches if s.held_out < 1], packer, "train", scratch, workers),
+        validation=_pack(text, [s for s in shards if s.held_out > 0], packer, "validation", scratch, 1),
+        train=_pack(text, [s for s in shards if s.held_out < 1], packer, "train", scratch, workers),
     )
     if not len(blocks["train"]) or not len(blocks["validation"]):
         raise InputError(
@@ -128,10 +128,10 @@ def write_prepared(
         "fill": round(float(all_counts.sum()) / (block_count * max_length), 4),
         "digest": digest.hexdigest(),
     }
-    # Naming the shard count keeps the files the same for any number of workers.
-    shards = {split: 1 + rows.data.nbytes // 500_000_000 for split, rows in blocks.items()}
+    # Naming the number of files keeps them the same for any number of workers.
+    files = {split: 1 + rows.data.nbytes // 500_000_000 for split, rows in blocks.items()}
     datasets.DatasetDict(train=blocks["train"], validation=blocks["validation"]).save_to_disk(
-        str(folder.resolve()), num_shards=shards
+        str(folder.resolve()), num_shards=files
     )
     save_tokenizer(tokenizer, folder / TOKENIZER_FOLDER)
     np.save(folder / COUNTS_FILE, counts)
@@ -140,28 +140,28 @@ def write_prepared(
 
 
 def _pack(
-    text: CorpusText, stretches: list[Stretch], packer: Packer, split: str, scratch: Path, workers: int
+    text: CorpusText, shards: list[Shard], packer: Packer, split: str, scratch: Path, workers: int
 ) -> "datasets.Dataset":
     import datasets
 
     features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")))
-    if not stretches:
+    if not shards:
         return datasets.Dataset.from_dict({"input_ids": []}, features)
 
     def pack_one(rows: pyarrow.Table) -> pyarrow.Table:
-        stretch = stretches[rows["stretch"][0].as_py()]
-        blocks = packer("".join(text[start:end] for start, end in stretch.spans))
-        held_out = max(1, round(stretch.held_out * len(blocks))) if stretch.held_out else 0
+        shard = shards[rows["shard"][0].as_py()]
+        blocks = packer("".join(text[start:end] for start, end in shard.spans))
+        held_out = max(1, round(shard.held_out * len(blocks))) if shard.held_out else 0
         kept = len(blocks) - held_out
         return _as_table(blocks[:kept] if split == "train" else blocks[kept:])
 
-    workers = min(workers, len(stretches))
-    numbers = datasets.Dataset.from_dict({"stretch": range(len(stretches))}).with_format("arrow")
+    workers = min(workers, len(shards))
+    numbers = datasets.Dataset.from_dict({"shard": range(len(shards))}).with_format("arrow")
     return numbers.map(
         pack_one,
         batched=True,
         batch_size=1,
-        remove_columns=["stretch"],
+        remove_columns=["shard"],
         features=features,
         cache_file_name=str(scratch / f"{split}.arrow"),
         new_fingerprint=split,

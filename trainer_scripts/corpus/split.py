@@ -1,6 +1,6 @@
-"""Which text is held out, and how the corpus divides into stretches that are packed independently.
+"""Which text is held out, and how the corpus divides into shards that are packed independently.
 
-Stretches depend on the text alone, so any number of workers makes the same blocks.
+Shards depend on the text alone, so any number of workers makes the same blocks.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .text import CorpusText
 
 HELD_OUT_SHARE, MOST_HELD_OUT_CHARACTERS = 0.05, 1_000_000
-STRETCH_CHARACTERS = 1_000_000
+SHARD_CHARACTERS = 1_000_000
 # However short the documents, this many are enough to choose among.
 MOST_CANDIDATES = 200_000
 
@@ -19,14 +19,14 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Shard:
     """Spans of the corpus that are packed together. The last `held_out` share of its blocks is held out."""
 
     spans: list[Span]
     held_out: float = 0.0
 
 
-def plan_stretches(text: CorpusText) -> list[Stretch]:
+def plan_shards(text: CorpusText) -> list[Shard]:
     """Hold out whole documents in the order of their hashes or, if too few fit, the end of one."""
     budget = max(1, min(int(HELD_OUT_SHARE * len(text)), MOST_HELD_OUT_CHARACTERS))
     keys, starts, ends = _lowest_keyed_documents(text)
@@ -40,7 +40,7 @@ def plan_stretches(text: CorpusText) -> list[Stretch]:
 
     chosen = taken[group_of]
     held = sorted(zip(starts[chosen].tolist(), ends[chosen].tolist(), strict=True))
-    stretches = [Stretch(held, held_out=1.0)] if held else []
+    shards = [Shard(held, held_out=1.0)] if held else []
     removed = held
     if room > budget / 2 and not chosen.all():
         donor = int(np.flatnonzero(~chosen)[0])
@@ -48,10 +48,10 @@ def plan_stretches(text: CorpusText) -> list[Stretch]:
         # Start at a passage boundary or at the document's start, where a block can begin.
         boundary = text.bounds[np.searchsorted(text.bounds, max(end - room - 1, 0), side="right") - 1]
         start = int(max(boundary, starts[donor]))
-        stretches.append(Stretch([(start, end)], held_out=min(room / (end - start), 1.0)))
+        shards.append(Shard([(start, end)], held_out=min(room / (end - start), 1.0)))
         removed = sorted([*held, (start, end)])
-    stretches += _training_stretches(text, removed, {stretch.spans[0][0] for stretch in stretches[bool(held) :]})
-    return sorted(stretches, key=lambda stretch: stretch.spans[0])
+    shards += _training_shards(text, removed, {shard.spans[0][0] for shard in shards[bool(held) :]})
+    return sorted(shards, key=lambda shard: shard.spans[0])
 
 
 def _lowest_keyed_documents(text: CorpusText) -> NDArray[np.int64]:
@@ -74,20 +74,20 @@ def _lowest_keyed_documents(text: CorpusText) -> NDArray[np.int64]:
     return kept[:, np.argsort(kept[0], kind="stable")]
 
 
-def _training_stretches(text: CorpusText, removed: list[Span], forced_ends: set[int]) -> list[Stretch]:
-    """What is left of the corpus, in order. A stretch also ends at each of `forced_ends`."""
-    stretches, spans, size = [], [], 0
+def _training_shards(text: CorpusText, removed: list[Span], forced_ends: set[int]) -> list[Shard]:
+    """What is left of the corpus, in order. A shard also ends at each of `forced_ends`."""
+    shards, spans, size = [], [], 0
     gap_starts, gap_ends = [0, *(end for _, end in removed)], [*(start for start, _ in removed), len(text)]
     for start, gap_end in zip(gap_starts, gap_ends, strict=True):
         while start < gap_end:
-            boundary = np.searchsorted(text.bounds, min(start + STRETCH_CHARACTERS - size, gap_end))
+            boundary = np.searchsorted(text.bounds, min(start + SHARD_CHARACTERS - size, gap_end))
             end = min(int(text.bounds[boundary]), gap_end)
             spans.append((start, end))
             size, start = size + end - start, end
-            if size >= STRETCH_CHARACTERS:
-                stretches.append(Stretch(spans))
+            if size >= SHARD_CHARACTERS:
+                shards.append(Shard(spans))
                 spans, size = [], 0
         if gap_end in forced_ends and spans:
-            stretches.append(Stretch(spans))
+            shards.append(Shard(spans))
             spans, size = [], 0
-    return [*stretches, Stretch(spans)] if spans else stretches
+    return [*shards, Shard(spans)] if spans else shards

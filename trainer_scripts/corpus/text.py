@@ -22,7 +22,7 @@ from ..files.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, te
 from ..files.json_rows import without_half_pairs
 from ..files.layouts import format_of
 from ..files.lines import LONGEST_RECORD, BinaryFileError, encoding_named, read_lines, too_long
-from ..files.opening import TableReading, of_hub, open_table
+from ..files.opening import TableOptions, of_hub, open_table
 from ..files.progress import dataset_bars
 from ..files.sources import FileSource, HubSource
 from ..files.table import NoRowsError, Table
@@ -43,7 +43,7 @@ HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
 
 @dataclass(frozen=True)
-class Reading:
+class CorpusOptions:
     """How to read a corpus."""
 
     text: str | None = None
@@ -98,11 +98,11 @@ def _passage_columns() -> "datasets.Features":
     )
 
 
-def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | None = None) -> CorpusText:
+def read_corpus(corpus: Corpus, options: CorpusOptions, scratch: Path, workers: int | None = None) -> CorpusText:
     """Read every source. This is the quick stage, and it finds every fault in the input."""
     import datasets
 
-    encoding_named(reading.encoding)
+    encoding_named(options.encoding)
     if workers is None:
         size = sum(s.path.stat().st_size if isinstance(s, FileSource) else 0 for s in corpus.sources)
         workers = available_cores() if size >= PARALLEL_FROM else 1
@@ -113,7 +113,7 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
         passages = datasets.Dataset.from_generator(
             _rows,
             features=_passage_columns(),
-            gen_kwargs={"sources": corpus.sources, "reading": reading},
+            gen_kwargs={"sources": corpus.sources, "options": options},
             cache_dir=str(scratch),
             fingerprint="passages",
             num_proc=workers if workers > 1 else None,
@@ -132,9 +132,9 @@ def read_corpus(corpus: Corpus, reading: Reading, scratch: Path, workers: int | 
     documents = sum(len(keys.flatten()) for keys in passages.data["document_keys"].chunks)
     if not documents:
         raise InputError(f"No text found: {'; '.join(skipped[:5])}. Name files that hold text, and check `text`.")
-    if reading.text and not any(what.startswith(TEXT_COLUMN) for what in assumed):
+    if options.text and not any(what.startswith(TEXT_COLUMN) for what in assumed):
         raise InputError(
-            f"{', '.join(corpus.names)} is plain text, and has no column {reading.text!r}. Leave out `text`."
+            f"{', '.join(corpus.names)} is plain text, and has no column {options.text!r}. Leave out `text`."
         )
     report = {
         "corpus": corpus.names,
@@ -155,11 +155,11 @@ def _which(sources: list[Source], total: int) -> str:
     return f"{len(sources)} of {total}{names}"
 
 
-def _rows(sources: Sequence[Source], reading: Reading) -> Iterator[dict[str, Any]]:
+def _rows(sources: Sequence[Source], options: CorpusOptions) -> Iterator[dict[str, Any]]:
     for source in sources:
         notes, key, empty = _SourceNotes(), 0, True
         try:
-            for passage in _passages(_source_text(source, reading, notes)):
+            for passage in _passages(_source_text(source, options, notes)):
                 *finished, rest = passage.split(DOCUMENT_END)
                 keys, ends, end = [], [], 0
                 for document in finished:
@@ -192,8 +192,8 @@ def _folded(text: str) -> bytes:
     return text.casefold().encode().translate(None, NOT_IN_KEYS)
 
 
-def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Iterator[str]:
-    paragraphs, form, encoding = Paragraphs(reading.document or "file"), source.format, reading.encoding
+def _source_text(source: Source, options: CorpusOptions, notes: _SourceNotes) -> Iterator[str]:
+    paragraphs, form, encoding = Paragraphs(options.document or "file"), source.format, options.encoding
     said_encoding = ""
     if isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
         said_encoding = f" in {encoding}" if encoding else ""
@@ -202,10 +202,10 @@ def _source_text(source: Source, reading: Reading, notes: _SourceNotes) -> Itera
         yield from paragraphs.of_lines(read_lines(source.path, encoding))
     else:
         with suppress(NoRowsError):
-            for text in _row_texts(_open_table(source, form, reading.text, encoding), reading.text, notes):
+            for text in _row_texts(_open_table(source, form, options.text, encoding), options.text, notes):
                 yield from paragraphs.of_text(text)
     units = {"file": "file" if form == "text" else "row", "line": "line"}
-    unit = units.get(reading.document or "file", "run of lines between blank ones")
+    unit = units.get(options.document or "file", "run of lines between blank ones")
     notes.assumed[:0] = [f"read as {form}{said_encoding}", f"a document is a {unit}"]
     if paragraphs.rejoined:
         notes.assumed.append("hard-wrapped lines are rejoined")
@@ -216,8 +216,8 @@ def _open_table(source: Source, form: str, wanted: str | None, encoding: str | N
         return of_hub(source)
     by_number = (wanted or "").isdecimal()
     known = {plain(wanted)} if wanted else {name for group in TEXT_NAMES for name in group}
-    reading = TableReading(encoding, lambda cells: not known.isdisjoint(map(plain, cells)), lambda _: by_number)
-    return open_table(str(source), replace(reading, lists_are_rows=by_number), form)
+    options = TableOptions(encoding, lambda cells: not known.isdisjoint(map(plain, cells)), lambda _: by_number)
+    return open_table(str(source), replace(options, lists_are_rows=by_number), form)
 
 
 def _row_texts(table: Table, wanted: str | None, notes: _SourceNotes) -> Iterator[str]:

@@ -6,12 +6,12 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeGuard
+from typing import Any, Self, TypeGuard
 
 from tokenization.errors import InputError
 
 from .json_rows import without_half_pairs
-from .table import Row, Table, Unusable
+from .table import CellError, Row, Table
 
 # Usual names, as `plain` spells them. A name in an earlier group wins over those in later ones.
 Names = Sequence[Sequence[str]]
@@ -47,6 +47,11 @@ class Columns:
     text_pair: str | None = None
     label: Sequence[str] | None = None
     choices: Sequence[str] | None = None
+
+    @classmethod
+    def of(cls, settings: object) -> Self:
+        """From the settings of a command, which may lack some."""
+        return cls(**{field.name: getattr(settings, field.name, None) for field in fields(cls)})
 
     def names(self) -> list[str]:
         return [*filter(None, [self.text, self.text_pair]), *(self.label or []), *(self.choices or [])]
@@ -85,7 +90,7 @@ def given(table: Table, flag: str, wanted: str) -> str:
     ):  # A key may first occur in any row.
         name = next((wanted for row in table.rows() if wanted in row.values), None)
     if name is None:
-        raise NoSuchColumnError(*not_found(table, flag, f"has no single column {wanted!r}").args)
+        raise NoSuchColumnError(str(not_found(table, flag, f"has no single column {wanted!r}")))
     return name
 
 
@@ -128,7 +133,9 @@ def not_found(table: Table, flag: str, cause: str) -> InputError:
         return InputError(f"{table.source} {cause}. It has plain lines: give a table or JSON Lines instead.")
     numbers = "" if table.header == "certain" else ", or its number from 1 if the file has no header"
     what = "their names" if flag == "`choices`" else "one of these names"
-    return InputError(f"{table.source} {cause}. Its columns are {listed(table.columns)}. Give {flag} {what}{numbers}.")
+    return InputError(
+        f"{table.source} {cause}.", f"Its columns are {listed(table.columns)}. Give {flag} {what}{numbers}."
+    )
 
 
 def is_blank(value: object) -> bool:
@@ -143,7 +150,7 @@ def cell(row: Row, column: str) -> Any:
     """The keys of JSON objects may change their spelling from row to row."""
     if column not in row.values:
         return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
-    if isinstance(value := row.values[column], Unusable):
+    if isinstance(value := row.values[column], CellError):
         raise InputError(f"{row.place}: column {column!r} {value.reason}")
     return value
 
@@ -151,7 +158,7 @@ def cell(row: Row, column: str) -> Any:
 def as_text(value: object, row: Row, column: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise InputError(
-            f"{row.place}: column {column!r} holds a {type(value).__name__}, not text. Name another with `text`."
+            f"{row.place}: column {column!r} holds a {type(value).__name__}, not text.", "Name another with `text`."
         )
     return "" if is_blank(value) else without_half_pairs(str(value))
 

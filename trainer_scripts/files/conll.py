@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenization.errors import InputError
 
 from .lines import read_lines
-from .opening import TableReading
+from .opening import TableOptions
 from .table import Row, Table
 
 CONLLU_COLUMNS = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
@@ -18,18 +18,18 @@ COMMENT = re.compile(r"#\s*[\w. -]+\s*=\s|# (newdoc|newpar|id [\w-]{6,})\b")
 ENTITY_TAG = re.compile(r"O|[BIESULMW][-_].+")
 
 
-def open_conll(path: Path, reading: TableReading) -> Table:
-    filled = (line for line in read_lines(path, reading.encoding) if line.strip() and not line.startswith("#"))
+def open_conll(path: Path, options: TableOptions) -> Table:
+    filled = (line for line in read_lines(path, options.encoding) if line.strip() and not line.startswith("#"))
     lines = list(itertools.islice(filled, SAMPLE_LINES))
     tabbed = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
     sample = [_fields(line, tabbed) for line in lines]
     width = statistics.mode(list(map(len, sample)) or [1])
-    header = sample.pop(0) if width > 1 and _is_header(sample, reading) else None
+    header = sample.pop(0) if width > 1 and _is_header(sample, options) else None
     numbering = _numbering([fields[0] for fields in sample]) if width > 2 else None
     columns = _columns([fields for fields in sample if len(fields) == width], width, numbering)
 
     def words() -> Iterator[tuple[int, list[str] | None]]:
-        for number, line in enumerate(read_lines(path, reading.encoding), start=1):
+        for number, line in enumerate(read_lines(path, options.encoding), start=1):
             fields = _fields(line, tabbed)
             if not line.strip() or line.startswith("-DOCSTART-"):
                 yield number, None
@@ -57,9 +57,9 @@ def open_conll(path: Path, reading: TableReading) -> Table:
     return Table(str(path), "CoNLL", list(columns), rows, header="none" if notes else "certain", notes=notes)
 
 
-def _is_header(sample: list[list[str]], reading: TableReading) -> bool:
+def _is_header(sample: list[list[str]], options: TableOptions) -> bool:
     """Its fields are columns' usual names. If only some are, its last is no tag that occurs again or looks like one."""
-    first, usual = sample[0], [reading.is_header([name]) for name in sample[0]]
+    first, usual = sample[0], [options.is_header([name]) for name in sample[0]]
     is_tag = first[-1].isupper() or ENTITY_TAG.fullmatch(first[-1]) or any(first[-1] in fields for fields in sample[1:])
     return all(usual) or (any(usual[:2]) and not is_tag and len(sample) > 20)
 

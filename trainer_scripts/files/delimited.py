@@ -90,7 +90,7 @@ class DelimitedFile:
         except csv.Error as error:
             place = f"{self.path}, line {number}"
             if "field limit" in str(error):
-                raise _QuotingError(too_long(place, "Look for a quote that is never closed.")) from None
+                raise _QuotingError(str(too_long(place, "Look for a quote that is never closed."))) from None
             if "end of data" in str(error):
                 raise _QuotingError(f"{place}: a quote is never closed. Close it, or the file is truncated.") from None
             raise _QuotingError(f'{place}: text follows a closing quote. Write a quote inside a field as "".') from None

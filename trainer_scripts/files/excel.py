@@ -15,7 +15,7 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from tokenization.errors import InputError, first_line
 
 from .delimited import SAMPLE_ROWS, NumberedRow
-from .table import Unusable
+from .table import CellError
 
 MOST_ROWS, LONGEST_CELL = 1_048_576, 32_767  # Excel's own limits.
 # A sheet of text unpacks to 5 to 30 times its size.
@@ -102,7 +102,7 @@ def _rows(path: Path, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
         if any(cell.value is None and cell.data_type == "n" and cell is not EMPTY_CELL for cell in cells):
             for column, typed in enumerate(next(row for at, row in formulas if at == number)):
                 if typed.data_type == "f" and (cells[column].value, cells[column].data_type) == (None, "n"):
-                    values[column] = _unusable(getattr(typed.value, "text", typed.value), IS_UNCOMPUTED)
+                    values[column] = _cell_error(getattr(typed.value, "text", typed.value), IS_UNCOMPUTED)
         while values and not str(values[-1]).strip():
             values.pop()
         yield number, values
@@ -115,7 +115,7 @@ def _formulas(path: Path, title: str) -> Iterator[tuple[int, Any]]:
 
 def _value(cell: Any) -> Any:
     if cell.data_type == "e":
-        return _unusable(cell.value, IS_AN_ERROR)
+        return _cell_error(cell.value, IS_AN_ERROR)
     if isinstance(cell.value, str):
         return ESCAPE.sub(lambda code: chr(int(code[1], 16)), cell.value)
     if type(cell.value) is int and re.fullmatch("00+", cell.number_format or ""):
@@ -123,7 +123,7 @@ def _value(cell: Any) -> Any:
     return "" if cell.value is None else cell.value
 
 
-def _unusable(shown: object, reason: str) -> Unusable:
-    value = Unusable(shown)
+def _cell_error(shown: object, reason: str) -> CellError:
+    value = CellError(shown)
     value.reason = reason
     return value

@@ -65,7 +65,7 @@ def as_row(item: Any, position: int, name: str) -> Row:
     """A row without names has the column "text" and, if it is a pair, "text_pair"."""
     place = f"`{name}`, position {position}"
     if isinstance(item, tuple) and len(item) not in (1, 2):
-        raise InputError(f"{place}: has {len(item)} parts. Give a text, a pair or a mapping.")
+        raise InputError(f"{place}: has {len(item)} parts.", "Give a text, a pair or a mapping.")
     if not isinstance(item, Mapping):
         item = dict(zip(["text", "text_pair"], item, strict=False)) if isinstance(item, tuple) else {"text": item}
     return Row(place, {str(key): _plain(item[key]) for key in item})

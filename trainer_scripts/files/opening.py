@@ -29,7 +29,7 @@ Cells = tuple[int, list[Any]]
 
 
 @dataclass(frozen=True)
-class TableReading:
+class TableOptions:
     encoding: str | None
     is_header: Callable[[list[str]], bool]  # Whether the caller recognises a row as naming the columns.
     by_number: Callable[[list[str]], bool]  # Given a first row that it does not recognise, whether that is data.
@@ -58,38 +58,38 @@ def table_format(argument: str | Table, encoding: str | None) -> str:
     return format_of(path, encoding)
 
 
-def open_table(argument: str | Table, reading: TableReading, form: str | None = None, labelled: bool = False) -> Table:
+def open_table(argument: str | Table, options: TableOptions, form: str | None = None, labelled: bool = False) -> Table:
     """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
     if isinstance(argument, Table):
         return argument
-    form, (path, part) = form or table_format(argument, reading.encoding), path_and_part(argument)
+    form, (path, part) = form or table_format(argument, options.encoding), path_and_part(argument)
     if form == STREAM:
-        return _of_stream(reading)
+        return _of_stream(options)
     if form == HubSource.format:
-        return of_hub(load_from_hub(argument, reading.splits))
+        return of_hub(load_from_hub(argument, options.splits))
     if form == "Parquet":
         return _of_parquet(path)
     if form in ("JSON", "JSON Lines"):
-        return _of_json(path, part, form, reading)
+        return _of_json(path, part, form, options)
     if form == "Excel":
-        return _of_excel(path, part, reading)
-    lines, source = partial(read_lines, path, reading.encoding), str(path)
+        return _of_excel(path, part, options)
+    lines, source = partial(read_lines, path, options.encoding), str(path)
     if form == WIKI:
         return Table(source, form, [], lambda: _of_records(wiki_records(lines(), source), source))
-    start = first_lines(path, reading.encoding, SAMPLE_ROWS)
+    start = first_lines(path, options.encoding, SAMPLE_ROWS)
     if form == "text" and start and FASTTEXT_LABEL.match(start[0]):
-        return Table(source, "fastText", [], lambda: _of_fasttext(_of_lines(lines(), source), reading))
+        return Table(source, "fastText", [], lambda: _of_fasttext(_of_lines(lines(), source), options))
     if labelled:
         check_labels_are_in_a_column(path, start)
-    elif form == "text" and not _opens_with_a_header(start, reading):
+    elif form == "text" and not _opens_with_a_header(start, options):
         return Table(source, form, ["text"], lambda: _of_lines(lines(), source))
     # Excel saves tab-separated rows as .txt.
-    file = DelimitedFile.open(path, reading.encoding, "," if form == "CSV" else "\t", reading.is_header)
+    file = DelimitedFile.open(path, options.encoding, "," if form == "CSV" else "\t", options.is_header)
     if form == "text" and start and not file.is_a_table():
         raise no_labels(path)
     from_the_top = replace(file, headerless=True)
-    file = from_the_top if reading.by_number(from_the_top.start()[1]) else file
-    table = _of_cells(path, "TSV" if form == "text" else form, file.rows, file.start(), reading, [])
+    file = from_the_top if options.by_number(from_the_top.start()[1]) else file
+    table = _of_cells(path, "TSV" if form == "text" else form, file.rows, file.start(), options, [])
     table.delimiter = file.delimiter
     return table
 
@@ -98,16 +98,16 @@ def _of_lines(lines: Iterable[str], source: str) -> Iterator[Row]:
     return (Row(f"{source}, line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1))
 
 
-def _of_fasttext(lines: Iterable[Row], reading: TableReading) -> Iterator[Row]:
+def _of_fasttext(lines: Iterable[Row], options: TableOptions) -> Iterator[Row]:
     for row in lines:
-        if (line := row.values["text"]).strip() or reading.keeps_blank_rows:
+        if (line := row.values["text"]).strip() or options.keeps_blank_rows:
             labels = FASTTEXT_LABEL.findall(line) or None
             yield Row(row.place, {"text": FASTTEXT_LABEL.sub("", line), "label": labels})
 
 
-def _of_stream(reading: TableReading) -> Table:
+def _of_stream(options: TableOptions) -> Table:
     """Plain lines, or records if the first line opens one. Nothing is read ahead of the first row."""
-    lines = read_lines(None, reading.encoding)
+    lines = read_lines(None, options.encoding)
     first = next(lines, "")
     lines = itertools.chain([first] if first else [], lines)
     if re.match(r'\s*\{\s*"', first):
@@ -119,7 +119,7 @@ def _of_stream(reading: TableReading) -> Table:
     sample = list(itertools.islice(rows, 1))
     table = Table(STREAM, form, [], lambda: itertools.chain(sample, rows), sample, is_stream=True)
     cells = re.split("[,;\t]", first.rstrip(), maxsplit=SAMPLE_ROWS)
-    is_header = len(cells) > 1 and reading.is_header(cells) and all(len(cell.split()) <= 1 for cell in cells)
+    is_header = len(cells) > 1 and options.is_header(cells) and all(len(cell.split()) <= 1 for cell in cells)
     if form == "text" and (is_header or re.match(r'\s*\[\s*(\{\s*"|$)', first)):
         raise InputError(
             f"{STREAM} opens as a table does, and only lines are read there. Send JSON Lines, or name a file."
@@ -127,29 +127,29 @@ def _of_stream(reading: TableReading) -> Table:
     return table
 
 
-def _opens_with_a_header(lines: list[str], reading: TableReading) -> bool:
+def _opens_with_a_header(lines: list[str], options: TableOptions) -> bool:
     """One usual name before a tab may as well be a text's first word, so the other lines have to agree."""
     cells = lines[0].split("\t") if lines else []
-    if len(cells) < 2 or not reading.is_header(cells):
+    if len(cells) < 2 or not options.is_header(cells):
         return False
-    return all(reading.is_header([cell]) for cell in cells) or 2 * sum("\t" in x for x in lines[1:]) > len(lines) - 1
+    return all(options.is_header([cell]) for cell in cells) or 2 * sum("\t" in x for x in lines[1:]) > len(lines) - 1
 
 
-def _of_excel(path: Path, sheet: str | None, reading: TableReading) -> Table:
+def _of_excel(path: Path, sheet: str | None, options: TableOptions) -> Table:
     check_expansion(path)
     notes: list[str] = []
-    read = partial(read_sheet, path, sheet, reading.is_header, notes)
+    read = partial(read_sheet, path, sheet, options.is_header, notes)
     sample = as_sample(read())
-    first_line, first = find_start(sample, reading.is_header, bool(sample) and reading.by_number(sample[0][1]))
+    first_line, first = find_start(sample, options.is_header, bool(sample) and options.by_number(sample[0][1]))
     width = max((len(cells) for number, cells in sample if number >= first_line), default=0)
-    return _of_cells(path, "Excel", read, (first_line, first + [""] * (width - len(first))), reading, notes)
+    return _of_cells(path, "Excel", read, (first_line, first + [""] * (width - len(first))), options, notes)
 
 
 def _of_cells(
-    path: Path, form: str, read: Callable[[], Iterator[Cells]], start: Cells, reading: TableReading, notes: list[str]
+    path: Path, form: str, read: Callable[[], Iterator[Cells]], start: Cells, options: TableOptions, notes: list[str]
 ) -> Table:
     first_line, first = start
-    header = "certain" if reading.is_header(first) else "none" if reading.by_number(first) else "assumed"
+    header = "certain" if options.is_header(first) else "none" if options.by_number(first) else "assumed"
     names = _distinct([""] * len(first) if header == "none" else first)
     unit = "row" if form == "Excel" else "line"
     if first_line > 1 and header != "none":
@@ -164,9 +164,9 @@ def _of_cells(
             # Files joined with `cat` repeat their header.
             if is_blank := is_blank or (header != "none" and len(first) > 1 and cells == first):
                 blank_lines.append(number)
-            if not reading.keeps_blank_rows and not is_blank:
+            if not options.keeps_blank_rows and not is_blank:
                 passed, blank_lines = passed + len(blank_lines), []
-            elif reading.keeps_blank_rows and cells:  # Empty lines at the end of a file are no rows.
+            elif options.keeps_blank_rows and cells:  # Empty lines at the end of a file are no rows.
                 yield from (Row(f"{path}, {unit} {n}", dict.fromkeys(names, ""), is_typed=True) for n in blank_lines)
                 blank_lines = []
             if not is_blank:
@@ -191,18 +191,18 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def _of_json(path: Path, split: str | None, form: str, reading: TableReading) -> Table:
+def _of_json(path: Path, split: str | None, form: str, options: TableOptions) -> Table:
     source = f"{path}@{split}" if split else str(path)
     items = None
-    if split or not is_json_lines(path, reading.encoding, named_so=form == "JSON Lines"):
-        document = split_of(read_document(path, reading.encoding), split, path)
-        items = list(reading.unnest(document) or numbered_items(_objects_of(document, reading.is_header)))
+    if split or not is_json_lines(path, options.encoding, named_so=form == "JSON Lines"):
+        document = split_of(read_document(path, options.encoding), split, path)
+        items = list(options.unnest(document) or numbered_items(_objects_of(document, options.is_header)))
 
     def records() -> Iterable[Record]:
-        return parse_lines(read_lines(path, reading.encoding), source) if items is None else items
+        return parse_lines(read_lines(path, options.encoding), source) if items is None else items
 
     first = next(iter(records()), ("", None))[1]
-    if reading.lists_are_rows and isinstance(first, list):
+    if options.lists_are_rows and isinstance(first, list):
         return Table(source, form, [], lambda: _of_lists(records(), len(first), source), header="none")
     return Table(source, form, [], lambda: _of_records(records(), source))
 

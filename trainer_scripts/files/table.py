@@ -14,7 +14,7 @@ class NoRowsError(InputError):
     pass
 
 
-class Unusable(str):
+class CellError(str):
     """What a spreadsheet shows in place of a value. It may pass through, but is neither a text nor a label."""
 
     reason = ""

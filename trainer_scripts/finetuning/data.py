@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
@@ -13,16 +14,15 @@ from tokenization.errors import InputError
 from ..checkpoints.card import public_name
 from ..checkpoints.provenance import FORMAT_VERSION
 from ..files.columns import Columns
-from ..files.in_memory import IN_MEMORY
+from ..files.in_memory import IN_MEMORY, located
 from ..files.table import Table
-from ..inference.batching import Batch, as_batch, padded
-from ..runs.batches import TrainingRow
+from ..runs.batches import TrainingRow, padded, padded_batch
+from ..settings import FinetuneSettings
 from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.labels import Marks, as_matrix
+from ..tasks.shared.labels import LabelSet, as_matrix
 from ..tasks.shared.task import Example, Task
 from .digests import examples_digest
 from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3
-from .settings import FinetuneSettings
 
 log = logging.getLogger(__name__)
 
@@ -44,27 +44,16 @@ class FinetuningData:
     tokens: int = 0
 
 
-@dataclass(frozen=True)
-class LabelledRows:
-    train: str | Table
-    eval: str | Table | None
-    columns: Columns
-    encoding: str | None
-    labels: Sequence[str] | None
-    multi_label: bool | None
-
-
-def read_data(
-    task: Task, given: LabelledRows, earlier: Task | None, settings: FinetuneSettings, chooses_epoch: bool
-) -> FinetuningData:
-    """`earlier` is the task of a head that is to be trained further."""
-    task = replace(task.told(given.labels, given.multi_label), takes_single_rows=settings.few_shot)
-    task, examples = task.read(given.train, given.columns, given.encoding, earlier)
-    report, is_current = {"train": _public_name(given.train)}, task.encoder.version == FORMAT_VERSION
+def read_data(task: Task, settings: FinetuneSettings, earlier: Task | None, chooses_epoch: bool) -> FinetuningData:
+    """Read the rows, and part them by use. `earlier` is the task of a head that is to be trained further."""
+    train, columns = located(settings.train, "train"), Columns.of(settings)
+    task = replace(task.with_label_settings(settings.labels, settings.multi_label), takes_single_rows=settings.few_shot)
+    task, examples = task.read(train, columns, settings.encoding, earlier)
+    report, is_current = {"train": _public_name(train)}, task.encoder.version == FORMAT_VERSION
     trained, scored, assumed, eval_digest = list(examples), list[Example](), examples.assumed, None
-    if given.eval:
-        scored = found = task.read(given.eval, given.columns, given.encoding)[1]
-        eval_digest, report["eval"] = examples_digest(task, scored, with_labels=False), _public_name(given.eval)
+    if settings.eval is not None:
+        scored = found = task.read(given := located(settings.eval, "eval"), columns, settings.encoding)[1]
+        eval_digest, report["eval"] = examples_digest(task, scored, with_labels=False), _public_name(given)
         assumed = [*assumed, *(f"eval: {what}" for what in found.assumed)]
         trained = _without_copies_of(scored, trained, task) if is_current else trained
     elif not settings.few_shot:
@@ -97,7 +86,7 @@ def _without_copies_of(scored: list[Example], examples: list[Example], task: Tas
 
 
 def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, share: float | None = None) -> Parts:
-    """Rows to choose an epoch or a temperature on. They are neither trained on nor scored."""
+    """Split off rows to choose an epoch or a temperature on. They are neither trained on nor scored."""
     if not share and HELD_OUT_SHARE * len(examples) < 1.2 * fewest:
         share = min(1.2 * fewest / len(examples), 0.5)  # With a margin for copies, which move together.
     kept, choosing = hold_out(task, examples, share)
@@ -111,6 +100,7 @@ def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, shar
 
 
 def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:
+    """The data with its training rows, as this task encodes them."""
     rows, tokens, truncated = [], 0, 0
     for example in data.trained:
         encoded = task.encode(example.inputs)
@@ -134,21 +124,21 @@ def check_row_count(data: FinetuningData, few_shot: bool) -> None:
         log.info(f"{count:,} rows are few for {len(task.labels):,} classes. `few_shot` may do much better.")
 
 
-def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> Batch:
+def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> dict[str, Tensor]:
     sequences = [row["input_ids"] for row in rows]
     if isinstance(sequences[0][0], list):  # A sequence for each window, or for each choice.
-        batch = as_batch([ids for several in sequences for ids in several], encoder.pad)
+        batch = padded_batch([ids for several in sequences for ids in several], encoder)
         if "windows" not in rows[0]:
             batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in batch.items()}
     else:
-        batch = as_batch(sequences, encoder.pad)
+        batch = padded_batch(sequences, encoder)
     for name in rows[0].keys() - batch.keys():
         values = [row[name] for row in rows]
-        if isinstance(values[0], Marks):
+        if isinstance(values[0], LabelSet):
             batch[name] = torch.from_numpy(as_matrix(values)).float()
         else:
             batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
-    return encoder.with_token_types(batch)
+    return batch
 
 
 def _public_name(rows: str | Table) -> str:

@@ -18,7 +18,9 @@ def digest(spellings: Iterable[str]) -> str:
 
 
 def examples_digest(task: Task, examples: list[Example], with_labels: bool) -> str:
-    pairs = [f"({task.spell_inputs(example.inputs)}, {task.spell_target(example.target)})" for example in examples]
+    pairs = [
+        f"({task.inputs_for_digest(example.inputs)}, {task.target_for_digest(example.target)})" for example in examples
+    ]
     return digest([ascii(list(task.labels)), *pairs] if with_labels else pairs)
 
 

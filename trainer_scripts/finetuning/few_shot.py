@@ -1,6 +1,6 @@
 """A first classifier from a few rows, read off the state at a template's `<mask>`.
 
-Two linear readings are mixed: the masked-LM head's for the labels' words, and a ridge regression on the rows.
+Two linear readouts are mixed: the masked-LM head's for the labels' words, and a ridge regression on the rows.
 Shapes: N = rows, C = classes, D = hidden size.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
@@ -20,7 +21,8 @@ from tokenization.errors import InputError
 
 from ..files.columns import listed
 from ..files.progress import progress_bar
-from ..inference.batching import Batch, run_sequences
+from ..inference.engine import run_sequences
+from ..inference.torch_engine import TorchEngine
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.labels import label_key
 from ..tasks.shared.task import Example
@@ -39,7 +41,9 @@ Words = list[list[str]]  # For each class.
 
 
 @dataclass(frozen=True)
-class Reading:
+class Readout:
+    """A linear classifier on the state at the mask of one template."""
+
     template: Template
     words: Words
     weight: Tensor  # [C, D]
@@ -49,7 +53,7 @@ class Reading:
 
 
 def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
-    """A label without one has its own name, if that means anything."""
+    """The words for each label: the user's, or else the label's own name if that means anything."""
     given: dict[str, list[str]] = {label_key(label): [] for label in labels}
     for pair in pairs or []:
         label, _, word = pair.rpartition("=")
@@ -57,45 +61,46 @@ def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
             raise InputError(f"`label_words` has {pair!r}. Write LABEL=WORD, for the labels {listed(labels)}.")
         given[label_key(label)].append(word.strip())
     names = (re.sub(r"[_/\s]+|(?<=[a-z])(?=[A-Z])", " ", label).lower().strip() for label in labels)
-    if len(spelt := [tuple(words) for words in given.values() if words]) > len(set(spelt)):
+    if len(chosen := [tuple(words) for words in given.values() if words]) > len(set(chosen)):
         raise InputError("`label_words` gives two labels the same word. Give each its own.")
     named = zip(given.values(), names, strict=True)
     return [words or ([] if MEANINGLESS.fullmatch(name) else [name]) for words, name in named]
 
 
-def best_reading(
+def best_readout(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     examples: list[Example],
     template: Template | None,
     words: Words,
-) -> Reading:
-    """`model` has its masked-LM head."""
-    usual = PAIR_TEMPLATES if examples[0].inputs[1:] else TEMPLATES
-    templates, readings = [template] if template else list(map(Template.parsed, usual)), []
+) -> Readout:
+    """Try each template and wording on a `model` that has its masked-LM head, and keep the one with the least loss."""
+    usual = PAIR_TEMPLATES if len(examples[0].inputs) > 1 else TEMPLATES
+    templates, readouts = [template] if template else list(map(Template.parsed, usual)), []
     classes = torch.tensor([example.target for example in examples])
     with progress_bar(len(templates), "Trying templates", "template", leave=False) as bar:
         for candidate in templates:
             states = _states(model, tokenizer, candidate, examples)
             for wording in _wordings(words):
                 directions = _word_directions(model, tokenizer, wording, states)
-                readings.append(_mixed(candidate, wording, directions, states, classes))
+                readouts.append(_mixed(candidate, wording, directions, states, classes))
             bar.update()
-    return min(readings, key=lambda reading: reading.loss)
+    return min(readouts, key=lambda readout: readout.loss)
 
 
 @torch.no_grad()
-def start_from_reading(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, reading: Reading) -> None:
-    give_first_token_the_position(model, reading.template.mask_place(tokenizer))
+def start_from_readout(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, readout: Readout) -> None:
+    """Set an ordinary classification head to compute this readout."""
+    give_first_token_the_position(model, readout.template.mask_place(tokenizer))
     head = model.classifier
-    head.dense.weight.copy_(LINEAR_RANGE * torch.eye(len(reading.centre)))
-    head.dense.bias.copy_(-LINEAR_RANGE * reading.centre)
-    head.out_proj.weight.copy_(reading.weight / LINEAR_RANGE)
-    head.out_proj.bias.copy_(reading.bias)
+    head.dense.weight.copy_(LINEAR_RANGE * torch.eye(len(readout.centre)))
+    head.dense.bias.copy_(-LINEAR_RANGE * readout.centre)
+    head.out_proj.weight.copy_(readout.weight / LINEAR_RANGE)
+    head.out_proj.bias.copy_(readout.bias)
 
 
 def train_layers_alone(model: PreTrainedModel) -> None:
-    """A few-shot head is too steep to be trained."""
+    """Freeze all but the encoder's layers. A few-shot head is too steep to be trained."""
     for name, parameter in model.named_parameters():
         if ".encoder." not in name:
             parameter.requires_grad_(False)
@@ -114,13 +119,12 @@ def _wordings(words: Words) -> Iterator[Words]:
 def _states(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, template: Template, examples: list[Example]
 ) -> Tensor:
-    def forward(model: PreTrainedModel, batch: Batch) -> Any:
-        asked = batch["input_ids"] == encoder.mask
-        return model.roberta(**batch, _read=asked).last_hidden_state[asked]
-
+    """The state at the mask for each example, [N, D]. The tokenizer puts the mask first, and here it is moved back."""
     encoder, place = TextEncoder(template.built_into(tokenizer), model.config), template.mask_place(tokenizer) + 1
     fitted = (encoder.fitted(*example.inputs)[0] for example in examples)
-    return torch.stack(run_sequences(model, [[*ids[1:place], ids[0], *ids[place:]] for ids in fitted], forward)).clone()
+    sequences = [[*ids[1:place], ids[0], *ids[place:]] for ids in fitted]
+    states = run_sequences(TorchEngine(model), encoder, sequences, "states", [[place - 1]] * len(sequences))
+    return torch.from_numpy(np.concatenate(states))
 
 
 def _word_directions(
@@ -133,7 +137,7 @@ def _word_directions(
         vectors = torch.stack(
             [table[ids].mean(0) for ids in tokenizer(spellings, add_special_tokens=False)["input_ids"]]
         )
-        vectors = functional.normalize(vectors - (vectors if named[1:] else table).mean(0))
+        vectors = functional.normalize(vectors - (vectors if len(named) > 1 else table).mean(0))
         rows = states.detach()[:: math.ceil(len(states) / SLOPE_ROWS)].to(table.device).requires_grad_()
         features = model.lm_head.transform(rows).mean(0)
         slopes = [torch.autograd.grad(features, rows, vector, retain_graph=True)[0].sum(0) for vector in vectors]
@@ -141,7 +145,8 @@ def _word_directions(
     return directions
 
 
-def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor, classes: Tensor) -> Reading:
+def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor, classes: Tensor) -> Readout:
+    """Fit a ridge regression to the states, and mix it with the words' directions in the best proportion."""
     centre, marks = states.detach().mean(0), functional.one_hot(classes, len(words)).double()
     centred, targets, prior = (states.detach() - centre).double(), marks - marks.mean(0), marks.mean(0).log()
     # Through the singular values, so that the cost follows the smaller of the rows and the width.
@@ -163,4 +168,4 @@ def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor,
     best = optimize.minimize(loss_and_slope, [1.0, 1.0], jac=True, bounds=[(0, None), (0.1, None)])
     weight = torch.einsum("k,kcd->cd", torch.tensor(best.x) * scales, weights).float()
     used = words if best.x[0] > 0 and any(words) else [[] for _ in words]
-    return Reading(template, used, weight, centre, prior.float(), float(best.fun))
+    return Readout(template, used, weight, centre, prior.float(), float(best.fun))

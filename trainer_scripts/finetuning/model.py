@@ -1,25 +1,29 @@
 """The model that `finetune` starts from, and the one that it ends with."""
 
-import importlib.util
 import logging
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 
+from ..arrays import Floats
 from ..checkpoints.heads import stored_shapes, task_weights
 from ..checkpoints.loading import check_none_missing, load_config, load_weights, weights_digest
 from ..files.columns import listed
-from ..inference.batching import Batch, run_sequences
+from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
+from ..inference.torch_engine import TorchEngine
 from ..tasks.shared.confidence import as_choices, fitted_temperature
-from ..tasks.shared.labels import Marks, as_matrix
+from ..tasks.shared.labels import LabelSet, as_matrix
 from ..tasks.shared.registry import load_task
 from ..tasks.shared.task import Example, Task
 
@@ -27,6 +31,7 @@ log = logging.getLogger(__name__)
 
 HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
 SAMPLE_ROWS = 32
+FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
 
 def earlier_task(name: str) -> Task | None:
@@ -53,7 +58,7 @@ def with_task_head(name: str, task: Task, examples: list[Example], seed: int) ->
     if task.keeps_head:
         _add_label_rows(model, task, examples)
         model.config.update(task.config_fields())
-        task.adapt_head(model, lambda: _logits(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)]))
+        _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
     else:
         for path, module in model.named_modules():
             if isinstance(module, nn.Linear) and _is_of_head(path) and "pooler" not in path:
@@ -64,18 +69,16 @@ def with_task_head(name: str, task: Task, examples: list[Example], seed: int) ->
 
 @torch.no_grad()
 def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example]) -> None:
-    """A new label's row starts as the mean of the others, with a little noise to tell it from other new ones."""
+    """Give the head a row for each new label: the mean of the others, with noise to tell new ones apart."""
     if not task.has_named_labels or (known := model.config.num_labels) == len(task.labels):
         return
-    layer, added = getattr(model.classifier, "out_proj", model.classifier), len(task.labels) - known
+    layer, added = _last_layer(model), len(task.labels) - known
     weight = layer.weight.mean(0) + model.config.initializer_range * torch.randn(added, layer.in_features)
     bias = layer.bias.mean().repeat(added)
     if task.encoder.has_template and task.has_one_class:
         weight, bias = _rows_from_examples(model, task, examples, known)
-    layer.weight, layer.bias = (
-        nn.Parameter(torch.cat([layer.weight, weight])),
-        nn.Parameter(torch.cat([layer.bias, bias])),
-    )
+    layer.weight = nn.Parameter(torch.cat([layer.weight, weight]))
+    layer.bias = nn.Parameter(torch.cat([layer.bias, bias]))
     layer.out_features = model.num_labels = len(task.labels)
     log.info(f"The head keeps its {known:,} labels, and gains {listed(task.labels[known:])}.")
 
@@ -83,16 +86,14 @@ def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example])
 def _rows_from_examples(
     model: PreTrainedModel, task: Task, examples: list[Example], known: int
 ) -> tuple[Tensor, Tensor]:
-    """A few-shot head is never trained. So a new row points to its class's examples, as strongly as the others do."""
-
-    def features(model: PreTrainedModel, batch: Batch) -> Tensor:
-        return model.classifier.dense(model.roberta(**batch, _read="first").last_hidden_state[:, 0]).tanh()
-
+    """Rows for new labels of a few-shot head, which is never trained. Each points to its class's examples."""
     by_class = defaultdict[int, list[Example]](list)
     for example in examples:
         by_class[example.target].append(example)
     sample = [example for group in by_class.values() for example in group[:SAMPLE_ROWS]]
-    states = torch.stack(run_sequences(model.eval(), [task.encode(x.inputs).sequences[0] for x in sample], features))
+    sequences = [task.encode(example.inputs).sequences[0] for example in sample]
+    firsts = run_sequences(TorchEngine(model.eval()), task.encoder, sequences, "states", [[0]] * len(sample))
+    states = model.classifier.dense(torch.from_numpy(np.concatenate(firsts))).tanh()
     classes, centred = torch.tensor([example.target for example in sample]), states - states.mean(0)
     old_logits = model.classifier.out_proj(states)
     directions = torch.stack([centred[classes == label].mean(0) for label in range(known, len(task.labels))])
@@ -104,13 +105,30 @@ def _rows_from_examples(
     return weight, old_logits.mean() - weight @ states.mean(0)
 
 
-def _logits(model: PreTrainedModel, task: Task, examples: list[Example]) -> Tensor:
-    return torch.stack(list(map(task.logits, run_examples(model.eval(), task, examples)[1])))
+@torch.no_grad()
+def _standardise_head(model: PreTrainedModel, task: Task, sample: list[Example]) -> None:
+    """Undo `fold_in_target_scale` for the new targets. A head on quite another scale is brought to theirs."""
+    if (scale := task.target_scale()) is None:
+        return
+    mean, spread = scale
+    numbers = np.stack(list(map(task.logits, run_examples(TorchEngine(model.eval()), task, sample)[1])))
+    if np.sqrt(np.square(numbers - mean).mean()) > FARTHEST_HEAD * spread:
+        mean, spread = float(numbers.mean()), float(numbers.std()) or 1.0
+    _last_layer(model).weight.div_(spread)
+    _last_layer(model).bias.sub_(mean).div_(spread)
 
 
-def check_can_use_lora() -> None:
-    if not importlib.util.find_spec("peft"):
-        raise InputError('`lora` needs peft. In the project\'s folder, run: pip install ".[lora]"')
+@torch.no_grad()
+def fold_in_target_scale(model: PreTrainedModel, task: Task) -> None:
+    """If the targets were standardised, let the last layer undo that, so that the logit is in the file's units."""
+    if (scale := task.target_scale()) is not None:
+        mean, spread = scale
+        _last_layer(model).weight.mul_(spread)
+        _last_layer(model).bias.mul_(spread).add_(mean)
+
+
+def _last_layer(model: PreTrainedModel) -> Any:
+    return getattr(model.classifier, "out_proj", model.classifier)
 
 
 def with_adapters(model: PreTrainedModel, rank: int, seed: int) -> PreTrainedModel:
@@ -141,14 +159,14 @@ def _is_of_head(key: str) -> bool:
 @torch.no_grad()
 def calibrate(model: PreTrainedModel, task: Task, examples: list[Example]) -> float:
     """Fit a temperature to the examples, fold it into the last layer, and return it."""
-    outputs, targets = run_examples(model, task, examples)[1], [example.target for example in examples]
-    marks = as_matrix(targets) if isinstance(targets[0], Marks) else None
+    outputs, targets = run_examples(TorchEngine(model), task, examples)[1], [example.target for example in examples]
+    marks = as_matrix(targets) if isinstance(targets[0], LabelSet) else None
 
-    def pooled(temperature: float) -> tuple[Tensor, Tensor]:
-        logits = torch.stack([task.logits([x / temperature for x in rows]) for rows in outputs])
-        return (logits, torch.tensor(targets)) if marks is None else as_choices(logits, marks)
+    def pooled(temperature: float) -> tuple[Floats, ArrayLike]:
+        logits = np.stack([task.logits([x / temperature for x in rows]) for rows in outputs])
+        return (logits, targets) if marks is None else as_choices(logits, marks)
 
     temperature = fitted_temperature(pooled)
-    for parameter in getattr(model.classifier, "out_proj", model.classifier).parameters():
+    for parameter in _last_layer(model).parameters():
         parameter /= temperature
     return temperature

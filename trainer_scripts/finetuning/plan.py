@@ -1,5 +1,6 @@
 """What a fine-tuning run is to compute: the user's settings, with the gaps filled from the recipe."""
 
+import importlib.util
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,9 +10,22 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
-from ..runs.options import binding, given_batch_size, sets_batch_size
+from ..runs.options import (
+    check_keeps_last_step,
+    check_one_budget,
+    check_scores_in_own_batches,
+    deciding_fields,
+    given_batch_size,
+    requested,
+)
+from ..settings import FinetuneSettings
+from ..tasks.shared.registry import tasks_that
+from ..tasks.shared.task import Task
 from .data import FinetuningData
-from .settings import FinetuneSettings
+
+# These decide the weights. A run's record stores them under these names.
+RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
+RECORDED_SETTINGS += ("windows", "calibrate", "few_shot", "template", "label_words")
 
 
 @dataclass(frozen=True)
@@ -32,13 +46,14 @@ class FinetuningRecipe:
     adam_beta2: float = 0.98
     adam_epsilon: float = 1e-6
     lora_rank: int = 16
-    # At least both. So short a run takes a third of the rate, and one three times as long all of it.
+    # A few-shot run trains for at least this many steps and this many epochs. The shortest takes a third of the
+    # learning rate, and one that is three times as long takes all of it.
     few_shot_steps: int = 32
     few_shot_epochs: int = 5
 
 
 # By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.
-FINETUNING = {
+RECIPES = {
     "tiny": FinetuningRecipe(learning_rate=5e-4, lora_learning_rate=2e-3, token_budget=10_000_000),
     "small": FinetuningRecipe(learning_rate=2e-4, lora_learning_rate=1e-3, token_budget=4_000_000),
     "base": FinetuningRecipe(learning_rate=3e-5, lora_learning_rate=5e-4, token_budget=450_000),
@@ -80,12 +95,30 @@ class FinetuningPlan:
         return int(self.arguments.get("max_steps") or math.ceil(self.epochs * self.epoch_steps(rows)))
 
 
+def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str, Any]) -> None:
+    """Refuse what this task, or fine-tuning as such, cannot apply."""
+    if settings.few_shot and (settings.lora or not task.can_few_shot):
+        able = tasks_that(lambda kind: kind.can_few_shot)
+        raise InputError(f"`few_shot` is for {able}, without `lora`. Leave one out.")
+    if settings.calibrate and not task.gives_probabilities:
+        able = tasks_that(lambda kind: kind.gives_probabilities)
+        raise InputError(f"`calibrate` is for {able}, and this is {task.name}. Leave it out.")
+    if "metric_for_best_model" not in fields:
+        check_keeps_last_step(fields)
+    elif settings.few_shot:
+        raise InputError("`few_shot` trains on every row, and has none to choose an epoch on. Leave one out.")
+    elif "no" in (fields.get("save_strategy"), fields.get("eval_strategy")):
+        raise InputError("`metric_for_best_model` needs each epoch scored and saved. Leave out the strategy no.")
+    check_scores_in_own_batches(fields)
+    check_one_budget({"epochs": settings.epochs}, fields)
+    if settings.lora and not importlib.util.find_spec("peft"):
+        raise InputError('`lora` needs peft. In the project\'s folder, run: pip install ".[lora]"')
+
+
 def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan: FinetuningPlan) -> dict[str, Any]:
-    """With digests in place of paths."""
-    typed = asdict(settings)
-    if sets_batch_size(fields):
-        typed["batch_size"] = plan.batch_size
-    return {**typed, "model": plan.model, "train": plan.train, "eval": plan.eval, **binding(fields)}
+    """The settings as they were given, with digests in place of paths."""
+    digests = {"model": plan.model, "train": plan.train, "eval": plan.eval}
+    return requested(settings.given(*RECORDED_SETTINGS) | digests, fields, plan.batch_size)
 
 
 def make_plan(
@@ -96,9 +129,7 @@ def make_plan(
     model_digest: str,
     processes: int,
 ) -> FinetuningPlan:
-    task, recipe, given = data.task, FINETUNING[nearest_size(config)], binding(fields)
-    if sum(map(bool, [settings.epochs, given.get("num_train_epochs"), given.get("max_steps")])) > 1:
-        raise InputError("Give only one of `epochs`, `num_train_epochs` and `max_steps`.")
+    task, recipe, given = data.task, RECIPES[nearest_size(config)], deciding_fields(fields)
     if given.get("label_smoothing_factor") and not task.can_smooth_labels:
         raise InputError(
             "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
@@ -127,12 +158,12 @@ def make_plan(
         batch_size=batch_size,
         max_length=task.encoder.max_length,
         lora_rank=recipe.lora_rank if settings.lora else None,
-        seed=settings.seed or 0,
+        seed=settings.seed,
         save_as=settings.save_as or "roberta-repro",
-        chosen_by=given.pop("metric_for_best_model", task.chosen_by).removeprefix("eval_"),
+        chosen_by=given.pop("metric_for_best_model", task.main_score).removeprefix("eval_"),
         arguments=defaults | given,
         chooses_epoch="metric_for_best_model" in fields,
-        windows=task.remembered.windows,
+        windows=task.config.windows,
         calibrate=settings.calibrate,
         few_shot=settings.few_shot,
         template=settings.template,

@@ -20,6 +20,8 @@ AUTOMATION_FILE = "automation.png"
 
 @dataclass(frozen=True, kw_only=True)
 class Finetuned(Result):
+    """The result of `finetune`."""
+
     evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Few-shot has none without `eval`.
     scores_before: dict[str, float] | None = None  # Of a head that was trained further.
     temperature: float | None = None
@@ -45,7 +47,7 @@ class Finetuned(Result):
         return cls(evaluation=Evaluation.of_json(scores) if "examples" in scores else None, **own)
 
     def doubts(self, windows_would_help: bool = False) -> list[str]:
-        """Why the model, or its scores, should not be relied on."""
+        """The reasons not to rely on the model or its scores."""
         found, scored = [], self.evaluation.examples if self.evaluation else 0
         if not self.evaluation:
             found.append(

@@ -19,13 +19,15 @@ MASK = "<mask>"
 
 @dataclass(frozen=True)
 class Template:
+    """The words around a text or a pair."""
+
     before: str  # It holds the mask.
     between: str = ""
     after: str = ""
 
     @classmethod
     def parsed(cls, text: str) -> Self:
-        """The part with the mask moves to the front: only there is its position the same for every text."""
+        """From the user's text. The part with the mask moves to the front, where its position never varies."""
         places = re.findall(r"\{\w*\}", text)
         if text.count(MASK) != 1 or places not in ([], ["{}"], ["{text}"], ["{text}", "{text_pair}"]):
             raise InputError(
@@ -38,10 +40,11 @@ class Template:
         kept = ("" if part in moved else part.rstrip(" ") for part in (between, after))
         return cls(" ".join(part.strip(" ") for part in [*moved, before]).strip(" "), *kept)
 
-    def spelt(self, for_pairs: bool) -> str:
+    def as_text(self, for_pairs: bool) -> str:
         return f"{self.before} {{text}}" + (f"{self.between or ' '}{{text_pair}}" if for_pairs else "") + self.after
 
     def parts(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int], list[int]]:
+        """The ids before, between and after the texts, with the special tokens."""
         texts = (part.replace(MASK, tokenizer.mask_token) for part in (self.before, self.between, self.after))
         before, between, after = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts)
         start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
@@ -51,7 +54,7 @@ class Template:
         return self.parts(tokenizer)[0].index(tokenizer.mask_token_id)
 
     def built_into(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        """Of the generic class, since RoBERTa's own replaces the post-processor when it is loaded."""
+        """A tokenizer that adds this template. It is of the generic class, since RoBERTa's own would drop it."""
         before, between, after = self.parts(tokenizer)
         if 2 * len(before + between + after) > tokenizer.model_max_length:
             raise InputError("The template takes over half of an input. Shorten `template`, or raise `max_length`.")
@@ -70,6 +73,7 @@ class Template:
 
 @torch.no_grad()
 def give_first_token_the_position(model: PreTrainedModel, place: int) -> None:
+    """Rotate the position vectors, so that the mask keeps that of its `place` although it now comes first."""
     first = model.config.pad_token_id + 1
     rows = model.base_model.embeddings.position_embeddings.weight[first : first + place + 1]
     rows.copy_(rows.roll(1, 0))

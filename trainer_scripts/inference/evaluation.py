@@ -2,25 +2,27 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Self
 
-from torch import Tensor
-from transformers import PreTrainedModel
-
+from ..arrays import Floats
 from ..files.columns import listed
+from ..files.progress import in_chunks
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
 from ..tasks.shared.confidence import interval
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.task import Encoded, Example, Task
-from .batching import batch_tokens, in_chunks, run_encoded
+from .engine import Engine, by_example, task_logits
 
-Outputs = list[list[Tensor]]
+Outputs = list[list[Floats]]
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
 SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
 
 
 @dataclass(frozen=True)
 class Evaluation(Result):
+    """A model's scores on labelled rows. `scores` has the task's own, by name."""
+
     task: str
     examples: int
     truncated: int
@@ -39,13 +41,14 @@ class Evaluation(Result):
         return cls(**{name: value for name, value in printed.items() if name in names}, scores=scores)
 
     def figures(self) -> dict[str, Any]:
+        """The single numbers, rounded for showing."""
         figures = {name: rounded(x) for name, x in self.as_json().items() if not isinstance(x, list | dict)}
         if self.accuracy_interval:
             figures["accuracy_interval"] = "{} to {}".format(*self.accuracy_interval)
         return figures
 
     def doubts(self) -> list[str]:
-        """What the scores do not show."""
+        """Warnings about what the scores do not show."""
         if not (unscored := [name for name, scores in (self.classes or {}).items() if not scores["examples"]]):
             return []
         return [f"no scored row has {listed(unscored)}, so the scores say nothing of {len(unscored):,} label(s)."]
@@ -70,6 +73,7 @@ class Evaluation(Result):
         return is_skewed and scores.get("matthews", 0) * math.sqrt(rows) > 2 * SURE_DEVIATIONS
 
     def tables(self) -> list[str]:
+        """The scores by class, the confusion matrix and the thresholds, as text."""
         tables: list[list[list[Any]]] = []
         if classes := self.classes:
             tables += [
@@ -92,11 +96,12 @@ def _level_row(level: dict[str, Any]) -> list[str]:
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
-def run_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> tuple[list[Encoded], Outputs]:
+def run_examples(engine: Engine, task: Task, examples: list[Example]) -> tuple[list[Encoded], Outputs]:
+    """Each example's token ids, and its logits."""
     encoded, outputs = list[Encoded](), Outputs()
-    for chunk in in_chunks(examples, batch_tokens(model.device) // 16, "Evaluating"):
+    for chunk in in_chunks(examples, engine.batch_tokens // 16, "Evaluating"):
         encoded += (items := [task.encode(example.inputs) for example in chunk])
-        outputs += run_encoded(model, items, task.outputs)
+        outputs += by_example(items, partial(task_logits, engine, task))
     return encoded, outputs
 
 
@@ -105,5 +110,5 @@ def scores_of(task: Task, examples: list[Example], encoded: list[Encoded], outpu
     return counts | task.score(examples, encoded, outputs)
 
 
-def score_examples(model: PreTrainedModel, task: Task, examples: list[Example]) -> Scores:
-    return scores_of(task, examples, *run_examples(model, task, examples))
+def score_examples(engine: Engine, task: Task, examples: list[Example]) -> Scores:
+    return scores_of(task, examples, *run_examples(engine, task, examples))

@@ -4,29 +4,29 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
 
 from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..arrays import Floats, log_sum_exp, softmax
 from ..checkpoints.loading import load_config
 from ..checkpoints.provenance import trained_under
+from ..declarations import takes
 from ..files.columns import Columns
-from ..files.in_memory import Rows
 from ..files.json_rows import without_half_pairs
-from ..results import Result
-from ..settings import Place, setting
+from ..isolation import quiet
+from ..results import UNPRINTED, Result
+from ..settings import FillSettings, LoadSettings, RowSettings
 from ..tasks.shared.encoding import TextEncoder, windows
-from ..tasks.shared.reader import FromTable, WholeTexts
-from .batching import Batch, batches, checked, in_chunks, run_sequences
-from .loaded import Loaded
+from ..tasks.shared.reader import RowList, WholeTexts
+from .answers import Answers
+from .engine import run_batches
+from .loaded import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ class TextScore(Result):
     pseudo_log_likelihood: float | None
     pseudo_perplexity: float | None
     tokens: int
+    text: str = field(default="", repr=False, compare=False, metadata=UNPRINTED)
 
 
 @dataclass(frozen=True)
@@ -87,37 +88,60 @@ class Target(NamedTuple):
 Likeliest = list[list[tuple[int, float]]]  # For each mask, ids and their probabilities.
 
 
-class MaskedLM(Loaded):
+class MaskedLM(LoadedModel):
+    """Fills masks and scores texts with a pretrained model."""
+
     head = "ForMaskedLM"
 
-    def __init__(self, model: Place, device: str | None = None, precision: str | None = None) -> None:
-        super().__init__(model, device, precision)
+    @quiet()
+    @takes(LoadSettings)
+    def __init__(self, settings: LoadSettings) -> None:
+        super().__init__(settings)
         config, self.tokenizer = load_config(self.name), load_tokenizer(self.name)
         self.encoder = TextEncoder(self.tokenizer, config, version=trained_under(self.name, config))
         self._longest = longest_sequence(config)
 
-    def fill(self, text: str, *, top: int | None = None, targets: Sequence[str] | None = None) -> Filled:
-        """The five likeliest tokens for each `<mask>`, or the `targets` in order."""
-        ids, top, targets = self.ids_of(text), setting("top", top), setting("targets", targets)
-        if not targets:
+    @classmethod
+    @takes(LoadSettings)
+    def from_pretrained(cls, settings: LoadSettings) -> Self:
+        """Load a model that has its masked-LM head."""
+        return cls(**vars(settings)).load()
+
+    @takes(FillSettings)
+    def fill(self, settings: FillSettings) -> Filled:
+        """Return the likeliest candidates for each `<mask>` in a text."""
+        text, top, ids = settings.text, settings.top, self.ids_of(settings.text)
+        if not settings.targets:
             return Filled(text, self.candidates(self.likeliest([ids], top or 5)[0], top or 5))
-        words = self.targets_of(text, ids, targets)
-        masks = self.ranked(words, self._in_turns(self.queries_for(ids, words)))
+        targets = self.targets_of(text, ids, settings.targets)
+        masks = self.ranked(targets, self._in_turns(self.queries_for(ids, targets)))
         return Filled(text, [candidates[:top] for candidates in masks])
 
-    def score(self, rows: Rows, *, text: str | None = None, encoding: str | None = None) -> FromTable[TextScore]:
-        """`rows` are a path, a Hub name, a list, a `DataFrame` or a `Dataset`."""
-        inputs = WholeTexts(self.encoder).all_inputs(rows, Columns(setting("text", text)), encoding)
-        chunks = in_chunks(inputs, SCORED_AT_ONCE, "Scoring")
-        return FromTable((score for chunk in chunks for score in self.score_inputs(chunk)), inputs.assumed)
+    @takes(RowSettings)
+    def score(self, settings: RowSettings) -> RowList[TextScore]:
+        """Return a list with each row's pseudo-log-likelihood: the sum of each token's, with that token masked."""
+        answers = self.stream(settings)
+        return RowList((score for _, chunk in answers for score in chunk), answers.assumed)
+
+    def stream(self, settings: RowSettings) -> Answers[list[TextScore]]:
+        """`score`, a chunk of rows at a time."""
+        rows = WholeTexts(self.encoder).input_rows(settings.rows, Columns.of(settings), settings.encoding)
+        return Answers(rows, lambda inputs: (self.score_inputs(inputs), []), self.encoder, chunk_rows=SCORED_AT_ONCE)
 
     def score_inputs(self, inputs: Sequence[list[str] | None]) -> list[TextScore]:
-        encoded = [self.encoder.encode(texts[0]).ids if texts else [] for texts in inputs]
+        strings = [texts[0] if texts else "" for texts in inputs]
+        encoded = [self.encoder.encode(text).ids if text else [] for text in strings]
         terms = self._in_turns(query for ids in encoded for query in self._each_masked(ids))
-        totals = [(math.fsum(itertools.islice(terms, len(ids))), len(ids)) for ids in encoded]
-        return [TextScore(x, math.exp(-x / count), count) if count else TextScore(None, None, 0) for x, count in totals]
+        scores = []
+        for text, count in zip(strings, map(len, encoded), strict=True):
+            total = math.fsum(itertools.islice(terms, count))
+            scores.append(
+                TextScore(total, math.exp(-total / count), count, text) if count else TextScore(None, None, 0)
+            )
+        return scores
 
     def ids_of(self, text: str) -> list[int]:
+        """The ids of a text whose `<mask>` is a mask. One without a mask, or one that is too long, is refused."""
         ids, mask = list(self.tokenizer(_valid(text), verbose=False)["input_ids"]), self.tokenizer.mask_token
         if self.encoder.mask not in ids:
             raise InputError(f'The text has no {mask}. Put one in, as in "It is a {mask}."')
@@ -127,27 +151,26 @@ class MaskedLM(Loaded):
             log.warning(f"the text has {len(ids)} tokens, but this model was trained on {self.encoder.max_length}.")
         return ids
 
-    @torch.inference_mode()
     def likeliest(self, sequences: list[list[int]], top: int) -> list[Likeliest]:
-        def forward(model: PreTrainedModel, batch: Batch) -> Tensor:
-            states: Tensor = model.roberta(**batch, _read=batch["input_ids"] == self.encoder.mask).last_hidden_state
-            return states
+        """For each sequence, the `top` tokens at each of its masks."""
 
-        def at_masks(ids: list[int], states: Tensor) -> Likeliest:
-            masks = states[[place for place, token in enumerate(ids) if token == self.encoder.mask]]
-            probabilities = self._log_probabilities(masks.to(self.device, self.model.dtype)).exp()
-            best = probabilities.topk(min(top, probabilities.shape[1]))
-            rows = zip(best.indices.tolist(), checked(best.values, self.model).tolist(), strict=True)
-            return [list(zip(*row, strict=True)) for row in rows]
+        def best_of(probabilities: Floats) -> list[tuple[int, float]]:
+            best = np.argpartition(-probabilities, min(top, len(probabilities)) - 1)[:top]
+            return sorted(zip(best.tolist(), probabilities[best].tolist(), strict=True), key=lambda pair: -pair[1])
 
-        return list(map(at_masks, sequences, run_sequences(self.model, sequences, forward)))
+        masks = [[place for place, token in enumerate(ids) if token == self.encoder.mask] for ids in sequences]
+        batches = run_batches(self.engine, self.encoder, sequences, "logits", masks)
+        found = {number: list(map(best_of, softmax(logits))) for number, logits in batches}
+        return [found[number] for number in range(len(sequences))]
 
     def candidates(self, likeliest: Likeliest, top: int) -> list[list[Candidate]]:
-        spelt = self.tokenizer.decode
-        return [[Candidate(token=spelt([i]), id=i, probability=p) for i, p in row[:top]] for row in likeliest]
+        return [
+            [Candidate(token=self.tokenizer.decode([i]), id=i, probability=p) for i, p in row[:top]]
+            for row in likeliest
+        ]
 
     def targets_of(self, text: str, ids: list[int], words: Sequence[str]) -> list[list[Target]]:
-        """For each mask."""
+        """For each mask of a text, the words as they would be tokenized there."""
 
         def target(word: str, place: int, follows_space: bool) -> Target:
             token = f" {word}" if follows_space else word  # The mask swallowed that space.
@@ -169,7 +192,7 @@ class MaskedLM(Loaded):
                 yield Query([*ids[:place], *pieces[:done], *masks, *ids[place + 1 :]], place + done, piece)
 
     def ranked(self, targets: list[list[Target]], answers: Iterable[Any]) -> list[list[Candidate]]:
-        """From the answers to `queries_for`."""
+        """For each mask, its targets from the likeliest down. `answers` are those to `queries_for`."""
         terms = iter(answers)
 
         def candidate(target: Target) -> Candidate:
@@ -178,16 +201,12 @@ class MaskedLM(Loaded):
 
         return [sorted(map(candidate, of_mask), key=lambda found: -found.probability) for of_mask in targets]
 
-    @torch.inference_mode()
     def answers(self, queries: list[Query]) -> list[float]:
-        answers = np.zeros(len(queries))
-        for numbers, batch in batches(self.model, [query.ids for query in queries]):
-            asked, rows = torch.zeros_like(batch["input_ids"], dtype=torch.bool), range(len(numbers))
-            asked[rows, [queries[n].place for n in numbers]] = True
-            states = self.model.roberta(**batch, _read=asked).last_hidden_state[asked]
-            found = self._log_probabilities(states)[rows, [queries[n].token for n in numbers]]
-            answers[numbers] = checked(found, self.model).numpy()
-        return list(answers.tolist())
+        """The log probability that each query asks for."""
+        answers, sequences, masks = [0.0] * len(queries), [x.ids for x in queries], [[x.place] for x in queries]
+        for number, (logits,) in run_batches(self.engine, self.encoder, sequences, "logits", masks):
+            answers[number] = float(logits[queries[number].token] - log_sum_exp(logits))
+        return answers
 
     def _each_masked(self, ids: list[int]) -> Iterator[Query]:
         """The text once for each token, with that token masked. A long text is covered by windows."""
@@ -199,12 +218,9 @@ class MaskedLM(Loaded):
                 )
 
     def _in_turns(self, queries: Iterator[Query]) -> Iterator[float]:
+        """The answers to any number of queries, of which only a few are held at once."""
         while chunk := list(itertools.islice(queries, QUERIES_AT_ONCE)):
             yield from self.answers(chunk)
-
-    def _log_probabilities(self, states: Tensor) -> Tensor:
-        logits: Tensor = self.model.lm_head(states)
-        return logits.float().log_softmax(-1)
 
 
 def _valid(text: str) -> str:

@@ -18,7 +18,8 @@ from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.loading import load_config, load_model, nearest_size, weights_digest
 from ..corpus.prepared import Prepared
-from ..runs.options import binding, given_batch_size, sets_batch_size
+from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
+from ..settings import PretrainSettings
 from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
@@ -26,31 +27,8 @@ OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2"
 DATA_SETTINGS = ("corpus", "text", "encoding", "document", "tokenizer", "vocab_size", "packing", "max_length")
 
 
-@dataclass(frozen=True)
-class PretrainSettings:
-    """As they were given, with None for those left out. A run's record stores them under these names."""
-
-    text: str | None
-    encoding: str | None
-    document: DocumentRule | None
-    tokenizer: str | None
-    vocab_size: int | None
-    packing: Packing | None
-    max_length: int | None
-    recipe: str | None
-    size: str | None
-    start_from: str | None
-    steps: int | None
-    minutes: float | None
-    batch_size: int | None
-    masking: Masking | None
-    seed: int | None
-    save_as: str | None
-
-    def __post_init__(self) -> None:
-        for one, other in [("size", "start_from"), ("tokenizer", "vocab_size")]:
-            if getattr(self, one) and getattr(self, other):
-                raise InputError(f"Give only one of `{one}` and `{other}`.")
+# With those, these decide the weights. A run's record stores all of them under these names.
+TRAINING_SETTINGS = ("recipe", "size", "start_from", "steps", "minutes", "batch_size", "masking", "seed", "save_as")
 
 
 @dataclass(frozen=True)
@@ -85,16 +63,13 @@ class Plan:
 
 
 def requested_settings(settings: PretrainSettings, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """With digests in place of paths."""
-    typed = asdict(settings)
-    if sets_batch_size(fields):
-        typed["batch_size"] = plan.batch_size
-    identities = {
+    """The settings as they were given, with digests in place of paths."""
+    digests = {
         "corpus": plan.corpus,
         "tokenizer": settings.tokenizer and plan.tokenizer,
         "start_from": plan.start_digest,
     }
-    return {**typed, **identities, **binding(fields)}
+    return requested(settings.given(*DATA_SETTINGS, *TRAINING_SETTINGS) | digests, fields, plan.batch_size)
 
 
 def given_tokenizer(settings: PretrainSettings, prepared: Prepared | None) -> PreTrainedTokenizerBase | None:
@@ -124,7 +99,7 @@ def make_plan(
     prepared: Prepared | None,
     processes: int,
 ) -> Plan:
-    recipe_name = settings.recipe or "fast"
+    recipe_name = settings.recipe
     size = None if settings.start_from else settings.size or DEFAULT_SIZE[recipe_name]
     if prepared:
         _check_agrees_with_prepared(settings, prepared)
@@ -142,11 +117,10 @@ def make_plan(
     arguments = {name: getattr(recipe, name) for name in OPTIMIZER_FIELDS}
     decay_share = None if {"lr_scheduler_type", "lr_scheduler_kwargs"} & set(fields) else recipe.decay_share
     schedule = "warmup_stable_decay" if decay_share else "linear"
-    arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": schedule, **binding(fields)}
-    budgets = [settings.steps, settings.minutes, arguments.pop("max_steps", None), arguments.get("num_train_epochs")]
-    if sum(map(bool, budgets)) > 1:
-        raise InputError("Give only one of `steps`, `minutes`, `max_steps` and `num_train_epochs`.")
-    by_default = not any(budgets)
+    arguments |= {"warmup_steps": recipe.warmup_share, "lr_scheduler_type": schedule, **deciding_fields(fields)}
+    arguments.pop("max_steps", None)
+    by_default = not check_one_budget({"steps": settings.steps, "minutes": settings.minutes}, fields)
+    start_weights = load_model(settings.start_from, "ForMaskedLM").state_dict() if settings.start_from else None
     by_the_clock = by_default and not recipe.steps
     return Plan(
         corpus=corpus_digest,
@@ -160,15 +134,13 @@ def make_plan(
         recipe=recipe_name,
         size=size,
         start_from=settings.start_from,
-        start_digest=weights_digest(load_model(settings.start_from, "ForMaskedLM").state_dict())
-        if settings.start_from
-        else None,
+        start_digest=weights_digest(start_weights) if start_weights else None,
         steps=recipe.steps if by_default else settings.steps or fields.get("max_steps"),
         minutes=recipe.minutes if by_the_clock else settings.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
         batch_size=given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size,
-        masking=settings.masking or "token",
-        seed=settings.seed or 0,
+        masking=settings.masking,
+        seed=settings.seed,
         save_as=settings.save_as or "roberta-repro",
         dropout=recipe.dropout,
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
@@ -179,13 +151,13 @@ def make_plan(
 
 
 def _continuing(name: str, recipe_name: str, max_length: int | None) -> tuple[Recipe, int]:
+    """The recipe and the length of the blocks for training a model further."""
     config = load_config(name)
     limit = longest_sequence(config)
     if max_length and max_length > limit:
         raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use `max_length` {limit} or less.")
-    return CONTINUING[recipe_name][nearest_size(config)], max_length or min(
-        limit, load_tokenizer(name).model_max_length
-    )
+    usual_length = min(limit, load_tokenizer(name).model_max_length)
+    return CONTINUING[recipe_name][nearest_size(config)], max_length or usual_length
 
 
 def _check_agrees_with_prepared(settings: PretrainSettings, prepared: Prepared) -> None:

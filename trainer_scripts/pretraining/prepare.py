@@ -14,13 +14,14 @@ from tokenization.tokenizer_files import TOKENIZER_MARKER, load_tokenizer, save_
 
 from ..corpus.prepared import write_prepared
 from ..corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
-from ..corpus.text import CorpusText, Reading, read_corpus
+from ..corpus.text import CorpusOptions, CorpusText, read_corpus
+from ..declarations import takes
 from ..files.folders import new_folder, scratch_beside
-from ..files.in_memory import Rows
 from ..files.progress import dataset_bars, shows_bars
 from ..isolation import quiet
 from ..results import Result
-from ..settings import Place, gathered, place, setting
+from ..settings import CorpusSettings, PrepareSettings, TokenizerSettings
+from .plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -58,59 +59,40 @@ class PreparedReport(CorpusReport):
 
 
 @quiet()
-def train_tokenizer(
-    *corpus: Rows,
-    out: Place,
-    vocab_size: int | None = None,
-    extend: Place | None = None,
-    text: str | None = None,
-    encoding: str | None = None,
-    document: str | None = None,
-) -> TokenizerReport:
-    """Learn a byte-level BPE tokenizer into a new folder, or `extend` one and keep its ids."""
-    reading, folder = gathered(Reading, locals()), Path(place("out", out))
-    base = load_tokenizer(place("extend", extend)) if extend else None
-    usual_size = len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE
-    bpe.check_vocab_size(size := setting("vocab_size", vocab_size) or usual_size, base)
-    sources = find_corpus(corpus_arguments(corpus), reading.text)
-    with new_folder(folder, TOKENIZER_MARKER) as staging, opened(sources, reading, staging) as (read, _):
-        tokenizer, fit = learn_tokenizer(read, size, base)
+@takes(TokenizerSettings)
+def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
+    """Train a byte-level BPE tokenizer, or extend one."""
+    base, folder = load_tokenizer(settings.extend) if settings.extend else None, Path(settings.out)
+    size = settings.vocab_size or (len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE)
+    bpe.check_vocab_size(size, base)
+    corpus = find_corpus(corpus_arguments(settings.corpus), settings.text)
+    with new_folder(folder, TOKENIZER_MARKER) as staging, opened(corpus, settings, staging) as (text, _):
+        tokenizer, fit = learn_tokenizer(text, size, base)
         if base:
-            fit["tokens_per_word_before"] = bpe.describe_fit(base, read)["tokens_per_word"]
+            fit["tokens_per_word_before"] = bpe.describe_fit(base, text)["tokens_per_word"]
         save_tokenizer(tokenizer, staging)
-    return TokenizerReport(**read.report, **fit, out=str(folder))
+    return TokenizerReport(**text.report, **fit, out=str(folder))
 
 
 @quiet()
-def prepare(
-    *corpus: Rows,
-    tokenizer: Place,
-    out: Place,
-    packing: str | None = None,
-    max_length: int | None = None,
-    text: str | None = None,
-    encoding: str | None = None,
-    document: str | None = None,
-) -> PreparedReport:
-    """Tokenize a corpus and pack it into blocks, in a new folder that `pretrain` takes."""
-    reading, folder, loaded = (
-        gathered(Reading, locals()),
-        Path(place("out", out)),
-        load_tokenizer(place("tokenizer", tokenizer)),
-    )
-    length, layout = setting("max_length", max_length) or 512, setting("packing", packing or "full")
-    sources = find_corpus(corpus_arguments(corpus), reading.text)
-    with new_folder(folder, PREPARED_RECORD) as staging, opened(sources, reading, staging) as (read, scratch):
-        return PreparedReport(**write_prepared(read, loaded, length, layout, staging, scratch), out=str(folder))
+@takes(PrepareSettings)
+def prepare(settings: PrepareSettings) -> PreparedReport:
+    """Tokenize a corpus and pack it into blocks, which `pretrain` takes in place of the text."""
+    tokenizer, folder = load_tokenizer(settings.tokenizer), Path(settings.out)
+    corpus = find_corpus(corpus_arguments(settings.corpus), settings.text)
+    with new_folder(folder, PREPARED_RECORD) as staging, opened(corpus, settings, staging) as (text, scratch):
+        report = write_prepared(text, tokenizer, settings.max_length, settings.packing or "full", staging, scratch)
+    return PreparedReport(**report, out=str(folder))
 
 
 @contextmanager
-def opened(corpus: Corpus, reading: Reading, staging: Path) -> Iterator[tuple[CorpusText, Path]]:
-    """The text, and room for intermediate files."""
+def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> Iterator[tuple[CorpusText, Path]]:
+    """Read a corpus. Yields its text, and a folder for intermediate files."""
+    options = CorpusOptions(settings.text, settings.encoding, settings.document)
     with (
         scratch_beside(staging) as scratch,
         dataset_bars(shows_bars()),
-        closing(read_corpus(corpus, reading, scratch)) as text,
+        closing(read_corpus(corpus, options, scratch)) as text,
     ):
         yield text, scratch
 

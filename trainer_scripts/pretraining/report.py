@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
 STALL_ADVICE = (
     "masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
-    "not using context yet. Try {other_recipe}a lower `learning_rate`, a longer `warmup_steps` or a larger "
-    "`batch_size`, and check that the corpus is running text."
+    "not using context yet. Try `recipe` fast if this is another, a lower `learning_rate`, a longer `warmup_steps` "
+    "or a larger `batch_size`, and check that the corpus is running text."
 )
 
 MEASURES = """`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
@@ -38,6 +38,8 @@ token frequencies alone score there, so the gap between them is what the model g
 
 @dataclass(frozen=True, kw_only=True)
 class Pretrained(Result):
+    """The result of `pretrain`. The model uses context if `masked_loss` is well below `unigram_loss`."""
+
     masked_loss_before: float | None = None
     masked_loss: float
     unigram_loss: float
@@ -51,7 +53,7 @@ class Pretrained(Result):
     skipped: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
 
     def doubts(self) -> list[str]:
-        """Why the model should not be relied on."""
+        """The reasons not to rely on the model."""
         found, before = [], self.masked_loss_before
         if self.masked_loss > self.unigram_loss - STALL_GAP:
             found.append(
@@ -68,6 +70,8 @@ class Pretrained(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate(Result):
+    """The result of a dry run: the plan, with its memory and duration."""
+
     recipe: str
     size: str | None
     start_from: str | None = field(metadata={"key": "from"})
@@ -114,16 +118,14 @@ def has_stalled(history: Sequence[dict[str, Any]]) -> bool:
 
 
 class PretrainingProgress(Progress):
-    def __init__(self, show_bar: bool, recipe: str) -> None:
-        super().__init__(show_bar)
-        self.warned, self.other_recipe = False, "" if recipe == "fast" else "`recipe` fast, "
+    warned = False
 
     def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
         masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
         log.info(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}")
         if not self.warned and has_stalled(state.log_history):
             self.warned = True
-            log.warning(STALL_ADVICE.format(masked=masked, unigram=unigram, other_recipe=self.other_recipe))
+            log.warning(STALL_ADVICE.format(masked=masked, unigram=unigram))
 
 
 def write_pretraining_card(
@@ -137,7 +139,7 @@ def write_pretraining_card(
 ) -> None:
     origin = plan.start_from
     start = f"further pretrained from {markdown_text(public_name(origin))}" if origin else "trained from scratch"
-    corpus = {"corpus": ", ".join(data["corpus"][:5]) + (" and more" if data["corpus"][5:] else "")}
+    corpus = {"corpus": ", ".join(data["corpus"][:5]) + (" and more" if len(data["corpus"]) > 5 else "")}
     corpus |= {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
     choices = {key: getattr(plan, key) for key in ("masking", "mask_share", "decay_share", "dropout", "seed")}
     curve = draw_curve(staging, history, ["masked_loss", "unigram_loss"], are_losses=True)

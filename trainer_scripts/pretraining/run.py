@@ -14,77 +14,48 @@ from ..checkpoints.provenance import mark_as_pretrained
 from ..checkpoints.saving import save_model
 from ..corpus.prepared import is_prepared, load_prepared, write_prepared
 from ..corpus.sources import Corpus, corpus_arguments, find_corpus
-from ..corpus.text import Reading
+from ..declarations import takes
 from ..files.folders import move_into_place, new_staging, vacate
-from ..files.in_memory import Rows
-from ..files.table import Table
 from ..results import list_fields
-from ..runs.options import Execution, check_fields, check_keeps_last_step
+from ..runs.options import check_keeps_last_step
 from ..runs.record import RunRecord, read_run_record
 from ..runs.run import Run
-from ..runs.trainer import History
-from ..settings import Place, gathered, setting
-from .plan import DATA_SETTINGS, Plan, PretrainSettings, given_tokenizer, make_plan, requested_settings
+from ..runs.trainer import History, TimeLimit
+from ..settings import PretrainSettings
+from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
 from .prepare import learn_tokenizer, opened
 from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
-from .trainer import Training
+from .trainer import Pretraining
 
 log = logging.getLogger(__name__)
 
 Record = RunRecord[Plan]
 
 
-def pretrain(
-    *corpus: Rows,
-    out: Place,
-    size: str | None = None,
-    start_from: Place | None = None,
-    recipe: str | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    tokenizer: Place | None = None,
-    vocab_size: int | None = None,
-    packing: str | None = None,
-    max_length: int | None = None,
-    masking: str | None = None,
-    text: str | None = None,
-    encoding: str | None = None,
-    document: str | None = None,
-    seed: int | None = None,
-    save_as: str | None = None,
-    save_every: int | None = None,
-    push_to_hub: str | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-    dry_run: bool = False,
-    **arguments: Any,
-) -> Any:
-    """Train a masked language model into the folder `out`. The same call resumes it.
+@takes(PretrainSettings)
+def pretrain(settings: PretrainSettings) -> Any:
+    """Train a masked language model on raw text or prepared data. The same call again resumes the run.
 
-    A corpus is a file, a folder, a glob, a Hub name, prepared data, a list of texts, a `DataFrame` or a `Dataset`.
-    Other keywords go to `TrainingArguments`. Returns `Pretrained` or, for a `dry_run`, an `Estimate`.
+    Returns a `Pretrained`, with the held-out `masked_loss`, or an `Estimate` for a dry run.
     """
-    given = dict(locals())
-    check_fields(arguments, given)
-    if save_every is not None and "save_steps" in arguments:
-        raise InputError("Give only one of `save_every` and `save_steps`.")
-    arguments |= {"save_steps": setting("save_every", save_every)} if save_every is not None else {}
-    execution = Execution.of(out, device, precision, push_to_hub, arguments)
-    run = PretrainingRun(corpus_arguments(corpus), gathered(PretrainSettings, given), execution)
-    return run.estimate() if dry_run else run.carry_out()
+    return PretrainingRun(settings).train_or_estimate()
 
 
 class PretrainingRun(Run[Plan, Pretrained]):
     record_name, plan_class = "run.json", Plan
 
-    def __init__(self, corpus: list[str | Table], settings: PretrainSettings, execution: Execution) -> None:
-        super().__init__(execution)
+    def __init__(self, settings: PretrainSettings, *others: Any) -> None:
+        super().__init__(settings, *others)
         check_keeps_last_step(self.fields)
-        self.corpus, self.settings = corpus, settings
-        first = corpus[0] if len(corpus) == 1 else None
+        if settings.save_every and self.fields.setdefault("save_steps", settings.save_every) != settings.save_every:
+            raise InputError("Give only one of `save_every` and `save_steps`.")
+        self.corpus, self.settings = corpus_arguments(settings.corpus), settings
+        first = self.corpus[0] if len(self.corpus) == 1 else None
         self.is_prepared = isinstance(first, str) and is_prepared(Path(first))
         self.data_folder = Path(str(first)) if self.is_prepared else self.folder.data
+
+    def train_or_estimate(self) -> Pretrained | Estimate:
+        return self.estimate() if self.settings.dry_run else self.carry_out()
 
     def set_up(self) -> Record:
         return self.processes.on_first(self._plan_and_prepare)
@@ -93,7 +64,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
         training = self._open(record, checkpoint)
         record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
         self.begin(record, checkpoint, self._describe(record.steps))
-        return training.train(record.steps, self.folder)
+        time_limit = TimeLimit(record.plan.minutes, training.most_steps) if record.plan.minutes else None
+        return training.train(record.steps, checkpoint, time_limit)
 
     def estimate(self) -> Estimate:
         with self.claimed():
@@ -153,7 +125,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def _prepare(self, corpus: Corpus, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         plan, folder, staging = record.plan, self.folder, new_staging(self.folder.scratch)
-        with opened(corpus, Reading(plan.text, plan.encoding, plan.document), staging) as (text, scratch):
+        with opened(corpus, plan, staging) as (text, scratch):
             tokenizer = tokenizer or learn_tokenizer(text, plan.vocab_size)[0]
             report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
         # In this order, a kill never leaves a record beside data that was made for another.
@@ -162,7 +134,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
         move_into_place(staging, folder.data, folder.scratch)
         log.info(list_fields({name: value for name, value in report.items() if name != "digest"}))
 
-    def _open(self, record: Record, checkpoint: Path | None) -> Training:
+    def _open(self, record: Record, checkpoint: Path | None) -> Pretraining:
         self.check_all_see(self.data_folder)
         data = load_prepared(self.data_folder)
         if checkpoint and record.data_digest != data.report["digest"]:
@@ -170,12 +142,12 @@ class PretrainingRun(Run[Plan, Pretrained]):
                 f"The blocks in {self.data_folder} are not the ones that this run began with. Restore that folder, or "
                 f"start a new run with `start_from` {checkpoint}."
             )
-        self.training = Training(record.plan, data, checkpoint, self.fields, self.hardware, self.processes)
-        self.ready_memory()
+        self.training = Pretraining(self, record.plan, data, checkpoint)
+        self.before_training()
         return self.training
 
     def _describe(self, steps: int) -> dict[str, Any]:
-        training, plan, division = self.training, self.training.plan, self.training.division
+        training, plan, split = self.training, self.training.plan, self.training.split
         return {
             "recipe": plan.recipe,
             "size": plan.size,
@@ -185,11 +157,11 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "max_length": plan.max_length,
             "steps": steps,
             "batch_size": plan.batch_size,
-            "processes": division.processes,
-            "micro_batch": division.micro_batch,
-            "accumulation": division.accumulation,
+            "processes": split.processes,
+            "micro_batch": split.micro_batch,
+            "accumulation": split.accumulation,
             "tokens": round(steps * training.tokens_a_step),
             "passes": round(steps * training.passes_a_step, 3),
-            "device": self.hardware.device.type,
+            "device": self.device.type,
             "precision": self.precision,
         }

@@ -6,15 +6,18 @@ The order depends on the seed alone, so a resumed run starts at its step without
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 
 from ..hardware import total_memory
+from ..tasks.shared.encoding import TextEncoder
 
 TrainingRow = dict[str, Any]
 
@@ -52,13 +55,8 @@ class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
     """
 
     def __init__(self, items: Items, batch_size: int, slots: int, steps: int, first_step: int) -> None:
-        self.items, self.batch_size, self.slots, self.steps, self.first_step = (
-            items,
-            batch_size,
-            slots,
-            steps,
-            first_step,
-        )
+        self.items, self.batch_size, self.slots = items, batch_size, slots
+        self.steps, self.first_step = steps, first_step
 
     def __len__(self) -> int:
         return self.steps * self.slots
@@ -69,7 +67,7 @@ class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
 
 
 def shuffled(place: int, count: int, key: str) -> int:
-    """Element `place` of a permutation of range(count).
+    """The element at `place` in a permutation of range(count) that depends on `key`.
 
     A Feistel network needs no table, which at 160 GB of text would cost every process 640 MB.
     """
@@ -85,7 +83,9 @@ def shuffled(place: int, count: int, key: str) -> int:
 
 
 @dataclass(frozen=True)
-class Division:
+class BatchSplit:
+    """How one step's batch is shared out. Each process runs `accumulation` micro-batches."""
+
     processes: int
     accumulation: int
     micro_batch: int
@@ -95,14 +95,14 @@ class Division:
         return self.processes * self.accumulation * self.micro_batch
 
 
-def divide(batch_size: int, processes: int, most_rows: int, accumulation: int | None = None) -> Division:
+def split_batch(batch_size: int, processes: int, most_rows: int, accumulation: int | None = None) -> BatchSplit:
     """The fewest, most even micro-batches of at most `most_rows`, unless their number is given."""
     share = math.ceil(batch_size / processes)
     accumulation = accumulation or math.ceil(share / most_rows)
-    return Division(processes, accumulation, math.ceil(share / accumulation))
+    return BatchSplit(processes, accumulation, math.ceil(share / accumulation))
 
 
-def divide_evenly(batch_size: int, processes: int, most_rows: int, accumulation: int | None) -> Division:
+def split_evenly(batch_size: int, processes: int, most_rows: int, accumulation: int | None) -> BatchSplit:
     """Equal micro-batches, without which the question-answering loss would not be the batch's mean."""
     if batch_size % (processes * (accumulation or 1)):
         raise InputError(
@@ -111,11 +111,11 @@ def divide_evenly(batch_size: int, processes: int, most_rows: int, accumulation:
         )
     share = batch_size // processes
     accumulation = accumulation or next(n for n in range(math.ceil(share / most_rows), share + 1) if share % n == 0)
-    return Division(processes, accumulation, share // accumulation)
+    return BatchSplit(processes, accumulation, share // accumulation)
 
 
 def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device) -> int:
-    """From total memory, not free memory, so that the same machine always divides a batch the same way."""
+    """The largest micro-batch. It follows from total memory, not free memory, so a machine always splits alike."""
     config = model.config
     memory = MEMORY_SHARE * total_memory(device)
     if device.type == "cpu":
@@ -127,3 +127,17 @@ def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device)
         config.num_hidden_layers * layer_bytes + logit_bytes
     )
     return max(1, int(min(tokens, MOST_TOKENS.get(device.type, MOST_ACCELERATOR_TOKENS)) // max_length))
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+
+def padded_batch(sequences: Sequence[Sequence[int]], encoder: TextEncoder) -> dict[str, Tensor]:
+    """The keywords of a model's `forward`, as `Trainer` passes them."""
+    ids = padded(sequences, encoder.pad)
+    batch = {"input_ids": ids, "attention_mask": padded([[1] * len(row) for row in sequences], 0)}
+    if encoder.has_token_types:
+        batch["token_type_ids"] = torch.from_numpy(encoder.token_types(ids.numpy()))
+    return batch

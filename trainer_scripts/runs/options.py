@@ -16,7 +16,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from tokenization.errors import InputError, first_line
 
 from ..hardware import choose_device, has_bf16
-from ..settings import Place, place
+from ..settings import TrainingSettings
 
 _FIXED_ORDER = "the order of the data follows from `seed` alone"
 _RESUMING = "it would break resuming"
@@ -56,36 +56,36 @@ FREE_PREFIXES = (
 
 @dataclass(frozen=True)
 class Execution:
+    """Where and on what a run is carried out."""
+
     out: Path
     device: str | None
     push_to_hub: str | None
-    fields: dict[str, Any]  # Those that were given, and those that the device and the precision stand for.
+    fields: dict[str, Any]  # Of `TrainingArguments`: those given, and those that stand for the device and precision.
 
     @classmethod
-    def of(
-        cls, out: Place, device: str | None, precision: str | None, push_to_hub: str | None, given: dict[str, Any]
-    ) -> Self:
+    def of(cls, settings: TrainingSettings) -> Self:
+        given, device, push_to_hub = dict(settings.training_arguments or {}), settings.device, settings.push_to_hub
+        check_fields(given, own_names=vars(settings))
         chosen = choose_device("cpu" if given.get("use_cpu") else device)
         if chosen.index:
             raise InputError(
                 f"Training takes the first visible device. Set CUDA_VISIBLE_DEVICES={chosen.index} instead."
             )
-        if precision not in (None, "fp32", "bf16"):
-            raise InputError(f"`precision` is {precision!r}. Training takes fp32 or bf16.")
         if not push_to_hub and (unused := [name for name in given if name.startswith("hub_")]):
             raise InputError(f"`{unused[0]}` is for `push_to_hub`. Add that, or leave it out.")
         if given.get("use_cpu") and device not in (None, "cpu"):
             raise InputError(f"`use_cpu` contradicts `device` {device}. Give only one.")
-        given = given | _precision_fields(precision, given)
+        given = given | _precision_fields(settings.precision, given)
         bf16 = has_bf16(chosen) and not given.get("fp16")
         hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu", "bf16": bf16}
         if chosen.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             hardware["ddp_backend"] = "gloo"
-        return cls(Path(place("out", out)), device, push_to_hub, hardware | given)
+        return cls(Path(settings.out), device, push_to_hub, hardware | given)
 
 
 def _precision_fields(precision: str | None, given: dict[str, Any]) -> dict[str, bool]:
-    """It can be set in three ways, which have to agree. Accelerate's variable would win over the others unseen."""
+    """The fields for the precision, whose three sources must agree: our setting, the fields, and Accelerate."""
     launched = os.environ.get(LAUNCHER_PRECISION, "no")
     ways = {f"`precision` {precision}": precision, f"{LAUNCHER_PRECISION}={launched}": launched != "no" and launched}
     ways |= {f"`{name}`": name for name in ("bf16", "fp16") if given.get(name)}
@@ -111,6 +111,7 @@ def check_keeps_last_step(given: dict[str, Any]) -> None:
 
 
 def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
+    """Refuse a field of `TrainingArguments` that is unknown, out of range, or could not be applied."""
     known = [part.name for part in dataclasses.fields(TrainingArguments) if part.init]
     for name, value in given.items():
         if name in REFUSED:
@@ -132,13 +133,13 @@ def check_fields(given: dict[str, Any], own_names: Iterable[str]) -> None:
             raise InputError(f"`{name}` is {value!r}, which is out of range. Leave it out to get the recipe's value.")
 
 
-def binding(fields: dict[str, Any]) -> dict[str, Any]:
+def deciding_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields that decide what a run computes."""
     return {name: value for name, value in fields.items() if not name.startswith(FREE_PREFIXES)}
 
 
 def in_steps(fields: dict[str, Any], epoch_steps: int) -> dict[str, Any]:
-    """To `Trainer`, the whole run is one epoch. So what is asked for each epoch is given to it in steps."""
+    """The fields, with each "epoch" strategy turned into steps. To `Trainer`, the whole run is one epoch."""
     kinds = [kind for kind in ("eval", "save", "logging") if fields.get(f"{kind}_strategy") == "epoch"]
     return fields | {f"{x}_strategy": "steps" for x in kinds} | {f"{x}_steps": epoch_steps for x in kinds}
 
@@ -147,7 +148,21 @@ def sets_batch_size(fields: dict[str, Any]) -> bool:
     return {"per_device_train_batch_size", "gradient_accumulation_steps"} <= set(fields)
 
 
+def check_one_budget(budgets: dict[str, Any], fields: dict[str, Any]) -> bool:
+    """Whether the run's length was given, by one of our `budgets` or by a field. Two ways at once are refused."""
+    ways = budgets | {name: fields.get(name) for name in ("max_steps", "num_train_epochs")}
+    if len(given := [f"`{name}`" for name, value in ways.items() if value]) > 1:
+        raise InputError(f"Give only one of {' and '.join(given)}.")
+    return bool(given)
+
+
+def requested(settings: dict[str, Any], fields: dict[str, Any], batch_size: int) -> dict[str, Any]:
+    """What a run's record stores of the request, to tell later whether another call asks for the same."""
+    return settings | ({"batch_size": batch_size} if sets_batch_size(fields) else {}) | deciding_fields(fields)
+
+
 def given_batch_size(given: int | None, fields: dict[str, Any], processes: int) -> int | None:
+    """The batch size that the user asked for, directly or as a micro-batch times its accumulation."""
     if not sets_batch_size(fields):
         return given
     rows, accumulation = fields["per_device_train_batch_size"], fields["gradient_accumulation_steps"]

@@ -17,6 +17,7 @@ from ..checkpoints.upload import UploadFailed, check_can_upload, upload
 from ..hardware import warn_of_missing_kernels
 from ..isolation import own_random_numbers, quiet
 from ..results import Result, list_fields
+from ..settings import TrainingSettings
 from .folder import RunFolder
 from .options import Execution, check_one_device, training_arguments
 from .processes import Processes
@@ -27,18 +28,19 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Result)
 
-# For the command line, which may change how its process keeps memory once the data is ready.
-BEFORE_TRAINING: list[Callable[[], None]] = []
-
 
 class Run(ABC, Generic[P, R]):
+    """Each kind of training subclasses this. `P` is its plan, and `R` its result."""
+
     record_name: ClassVar[str]
     plan_class: type[P]
     keeps_checkpoints: ClassVar[bool] = True
 
-    def __init__(self, execution: Execution) -> None:
-        self.execution, self.fields = execution, execution.fields
-        self.folder = RunFolder(execution.out, self.record_name)
+    def __init__(self, settings: TrainingSettings, before_training: Callable[[], None] = lambda: None) -> None:
+        """`before_training` is called once the data is ready. The command line tunes its process's memory there."""
+        self.execution, self.before_training = Execution.of(settings), before_training
+        self.fields = self.execution.fields
+        self.folder = RunFolder(self.execution.out, self.record_name)
 
     @abstractmethod
     def set_up(self) -> RunRecord[P]:
@@ -46,17 +48,18 @@ class Run(ABC, Generic[P, R]):
 
     @abstractmethod
     def train(self, record: RunRecord[P], checkpoint: Path | None) -> History:
-        """Calls `begin` before the first step."""
+        """Train from the `checkpoint`, or from the start. It calls `begin` before the first step."""
 
     @abstractmethod
     def save(self, record: RunRecord[P], history: History, staging: Path) -> dict[str, Any]:
         """Write the model and its card, and return the results to store."""
 
     @abstractmethod
-    def result(self, record: RunRecord[P], results: dict[str, Any]) -> R: ...
+    def result(self, record: RunRecord[P], results: dict[str, Any]) -> R:
+        """What the call returns, from the stored results."""
 
     def carry_out(self) -> R:
-        """Every process gets the result."""
+        """Take the run from wherever it stands to its end. Every process gets the result."""
         with self.claimed():
             record = self.set_up()
             if record.results is None:
@@ -68,10 +71,12 @@ class Run(ABC, Generic[P, R]):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Join the other processes, and hold the folder's lock."""
         with quiet(), own_random_numbers(), torch.enable_grad(), ExitStack() as stack:
             # Built first, since it checks the fields and joins the other processes.
-            self.hardware = training_arguments(**self.fields, output_dir=str(self.folder.path))
-            check_one_device(self.hardware, self.execution.device)
+            self.trainer_arguments = training_arguments(**self.fields, output_dir=str(self.folder.path))
+            self.device = self.trainer_arguments.device
+            check_one_device(self.trainer_arguments, self.execution.device)
             self.processes = stack.enter_context(closing(Processes()))
             self.processes.on_first(lambda: stack.enter_context(self.folder.claimed()))
             self.check_all_see(self.folder.scratch)
@@ -89,22 +94,20 @@ class Run(ABC, Generic[P, R]):
         return earlier.version if earlier and (earlier.results or self.folder.checkpoints()) else FORMAT_VERSION
 
     def resumed(self, request: RunRecord[P], hint: str = "") -> RunRecord[P] | None:
+        """The folder's record if `request` resumes its run, or None if the run starts anew."""
         earlier = read_run_record(self.folder, self.plan_class)
         is_resumed = earlier and earlier.is_resumed_by(request, self.folder, hint)
         return replace(earlier, version=self.version()) if earlier and is_resumed else None
 
     def begin(self, record: RunRecord[P], checkpoint: Path | None, description: dict[str, Any]) -> None:
-        warn_of_missing_kernels(self.hardware.device)
+        """Store the record, and say what is about to be trained."""
+        warn_of_missing_kernels(self.device)
         self.processes.on_first(lambda: record.write(self.folder))
         log.info(f"Resuming from {checkpoint}." if checkpoint else list_fields(description))
 
-    def ready_memory(self) -> None:
-        for hook in BEFORE_TRAINING:
-            hook()
-
     @property
     def precision(self) -> str:
-        return "bf16" if self.hardware.bf16 else "fp16" if self.hardware.fp16 else "fp32"
+        return next((name for name in ("bf16", "fp16") if getattr(self.trainer_arguments, name)), "fp32")
 
     def _publish(self, record: RunRecord[P], history: History) -> None:
         with self.folder.new_model() as staging:

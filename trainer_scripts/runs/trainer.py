@@ -1,34 +1,138 @@
-"""`Trainer` under `Safeguards`, reading a data set that is laid out step by step."""
+"""The one place where Transformers' `Trainer` is set up. Each kind of training supplies a `Training`."""
 
+import math
 import signal
-from collections.abc import Iterator
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.integrations import TensorBoardCallback
 
-from .batches import Division
+from .batches import BatchSplit, Items, TrainingSteps, rows_that_fit
+from .clock import Clock, is_clocked
 from .folder import RunFolder
-from .options import training_arguments
+from .options import in_steps, training_arguments
 from .progress import Progress
 from .safeguards import Interrupted, Safeguards
+
+if TYPE_CHECKING:
+    from .run import Run
 
 History = list[dict[str, Any]]
 
 
+class TimeLimit(NamedTuple):
+    minutes: float
+    most_steps: int
+
+
+class Training(ABC):
+    """A model and its data, from the first step or the latest checkpoint to the last step."""
+
+    kept_checkpoints: ClassVar[int] = 1
+    progress_class: ClassVar[type[Progress]] = Progress
+
+    # A subclass sets these when it is made.
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase | None = None  # To save in each checkpoint.
+    items: Items  # Endless training rows.
+    collate: Callable[..., dict[str, Any]]
+    split: BatchSplit
+    passes_a_step: float  # The share of the data that one step sees.
+    custom_loss: Callable[[nn.Module, dict[str, Any]], Tensor] | None = None  # In place of the model's own.
+
+    def __init__(self, run: "Run[Any, Any]", batch_size: int, seed: int) -> None:
+        self.run, self.processes, self.batch_size, self.seed = run, run.processes, batch_size, seed
+
+    @abstractmethod
+    def arguments(self, steps: int, given: dict[str, Any], stored: TrainerState | None) -> dict[str, Any]:
+        """The fields of `TrainingArguments`: the `given` ones over this kind's defaults. `stored` is a checkpoint's."""
+
+    @abstractmethod
+    def evaluate(self, trainer: "GuardedTrainer") -> dict[str, float]:
+        """Score the model on held-out data, and return what `trainer.report` makes of the scores."""
+
+    def saves_by_the_clock(self) -> bool:
+        return not {"save_steps", "save_strategy"} & set(self.run.fields)
+
+    def best_step(self, history: History) -> int | None:
+        """A step whose checkpoint must be kept."""
+        return None
+
+    def most_rows(self, model: PreTrainedModel, length: int) -> int:
+        """The largest micro-batch: the user's, or as many sequences of this length as fit."""
+        given: int | None = self.run.fields.get("per_device_train_batch_size")
+        return given or self.processes.on_first(lambda: rows_that_fit(model, length, self.run.device))
+
+    def train(self, steps: int, checkpoint: Path | None, time_limit: TimeLimit | None = None) -> History:
+        """Returns the log of the whole run. Under a `time_limit`, the schedule of `steps` is fitted to the time."""
+        run, processes = self.run, self.processes
+        stored = TrainerState.load_from_json(str(checkpoint / "trainer_state.json")) if checkpoint else None
+        if stored and stored.global_step >= stored.max_steps:
+            return list(stored.log_history)
+
+        fields = self.arguments(steps, in_steps(run.fields, math.ceil(round(1 / self.passes_a_step, 6))), stored)
+        arguments = _complete_arguments(fields, run.folder, steps, self.seed, self.split)
+        callbacks: list[TrainerCallback] = []
+        if time_limit and (stored is None or is_clocked(stored)):
+            minutes, arguments.max_steps = time_limit
+            callbacks.append(Clock(60 * minutes, steps, arguments.max_steps, self.counted_warmup, stored, processes))
+        if processes.is_first:
+            callbacks.append(self.progress_class(show_bar=not run.fields.get("disable_tqdm")))
+        keep = run.fields.get("save_total_limit", self.kept_checkpoints)
+        safeguards = Safeguards(run.folder, processes, keep, self.saves_by_the_clock())
+        safeguards.best_step = self.best_step(stored.log_history if stored else [])
+
+        first_step = stored.global_step if stored else 0
+        trainer = GuardedTrainer(
+            self,
+            safeguards,
+            scheduled_steps=steps,
+            model=self.model,
+            args=arguments,
+            train_dataset=TrainingSteps(self.items, self.batch_size, self.split.slots, arguments.max_steps, first_step),
+            eval_dataset=[],  # `evaluate` has its own.
+            data_collator=self.collate,
+            processing_class=self.tokenizer,
+            callbacks=callbacks,
+        )
+        return trainer.train_safely(checkpoint)
+
+    @property
+    def counted_warmup(self) -> int:
+        """The warm-up if the user gave it in steps, which the clock must not stretch. A share of the run gives 0."""
+        return int(self.run.fields.get("warmup_steps", 0))
+
+
 class GuardedTrainer(Trainer):
+    """`Trainer` under `Safeguards`. It leaves scoring, and perhaps the loss, to a `Training`."""
+
     control: TrainerControl
     gradients_are_grouped = False
 
-    def __init__(
-        self, safeguards: Safeguards, passes_a_step: float, scheduled_steps: int | None = None, **options: Any
-    ) -> None:
+    def __init__(self, training: Training, safeguards: Safeguards, scheduled_steps: int, **options: Any) -> None:
         super().__init__(**options)
-        self.scheduled_steps = scheduled_steps
-        self.safeguards, self.processes, self.passes_a_step = safeguards, safeguards.processes, passes_a_step
+        self.training, self.safeguards, self.scheduled_steps = training, safeguards, scheduled_steps
+        self.processes = safeguards.processes
+        # The tokens trained on, and the time that took without scoring and saving.
+        self.tokens: Tensor | int = 0
+        self.seconds = 0.0
+        if training.custom_loss:
+            self.model_accepts_loss_kwargs = False  # So `Trainer` takes the mean over micro-batches and processes.
         self.add_callback(safeguards)
         self.remove_callback(PrinterCallback)
         for callback in self.callback_handler.callbacks:
@@ -36,7 +140,7 @@ class GuardedTrainer(Trainer):
                 callback.logging_dir = callback.logging_dir or str(safeguards.folder.path / "runs")
 
     def train_safely(self, checkpoint: Path | None) -> History:
-        """Returns the log of the whole run, earlier sittings included."""
+        """Train, and return the log of the whole run, from before a resume too."""
         safeguards = self.safeguards
         with safeguards.catching_signals():
             try:
@@ -57,17 +161,18 @@ class GuardedTrainer(Trainer):
         return list(self.state.log_history)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Under `minutes`, `max_steps` is only a limit."""
-        return super().create_scheduler(self.scheduled_steps or num_training_steps, optimizer)
+        """Make the schedule for the planned steps. Under a time limit, `max_steps` is only a bound."""
+        return super().create_scheduler(self.scheduled_steps, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        self.step_started = time.perf_counter()
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches and not self.gradients_are_grouped:
             self._group_gradients(batches[0]["input_ids"].ndim)
         return batches, count
 
     def _group_gradients(self, dimensions: int) -> None:
-        """DDP regroups them after its first pass, and then sums in another order. So that pass is not a real step."""
+        """Run one pass that is no step. DDP regroups the gradients after its first, and then sums in another order."""
         self.gradients_are_grouped, model = True, self.model_wrapped
         if self.processes.count > 1 and not self.args.ddp_find_unused_parameters:
             ids = torch.zeros(*[1] * (dimensions - 1), 2, dtype=torch.long, device=self.args.device)
@@ -75,28 +180,40 @@ class GuardedTrainer(Trainer):
             model.zero_grad()
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
+        self.tokens += inputs["attention_mask"].sum()  # Reading it now would make a GPU wait.
         loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
         self.safeguards.step_loss += loss
         return loss
 
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self.training.custom_loss:
+            return self.training.custom_loss(model, inputs)
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds += time.perf_counter() - self.step_started
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self.step_started = time.perf_counter()
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        return self.training.evaluate(self)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self.state.epoch = self.state.global_step * self.passes_a_step  # To `Trainer`, the whole run is one epoch.
+        """Log with our count of epochs. To `Trainer`, the whole run is one."""
+        self.state.epoch = self.state.global_step * self.training.passes_a_step
         super().log(logs, start_time)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        """The end of `evaluate`."""
+        """Log held-out scores, and tell the callbacks."""
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 
-def stored_state(checkpoint: Path) -> TrainerState:
-    return TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-
-
-def guarded_arguments(
-    fields: dict[str, Any], folder: RunFolder, steps: int, seed: int, division: Division
+def _complete_arguments(
+    fields: dict[str, Any], folder: RunFolder, steps: int, seed: int, split: BatchSplit
 ) -> TrainingArguments:
+    """`TrainingArguments` from a kind's fields, and those that every run fixes."""
     defaults = {
         "logging_steps": min(max(steps // 200, 1), 100),
         "dataloader_pin_memory": not fields.get("use_cpu") and torch.cuda.is_available(),
@@ -108,8 +225,8 @@ def guarded_arguments(
         "hub_token": None,  # `Trainer` would store it in every checkpoint.
         "max_steps": steps,
         "seed": seed,
-        "per_device_train_batch_size": division.micro_batch,
-        "gradient_accumulation_steps": division.accumulation,
+        "per_device_train_batch_size": split.micro_batch,
+        "gradient_accumulation_steps": split.accumulation,
         # The data set starts at the resumed step by itself.
         "train_sampling_strategy": "sequential",
         "ignore_data_skip": True,

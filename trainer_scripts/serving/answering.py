@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from prometheus_client import CollectorRegistry, Gauge, Histogram
 from starlette.responses import Response
 
-from ..inference.loaded import marked
+from ..inference.answers import marked
 from . import requests
 from .batcher import Batcher
 from .guard import as_json
@@ -29,14 +29,14 @@ ROUTES: dict[str, tuple[str, type[requests.Body]]] = {
     "/v1/embeddings": ("embed_as_openai", requests.OpenAIEmbed),
     "/tokenize": ("tokenize", requests.Tokenize),
 }
-# A request within both costs milliseconds to parse, tokenize and spell.
+# A request within both costs milliseconds to parse, tokenize and answer.
 SHORT_BYTES, SHORT_INPUTS = 16_384, 32
 MOST_LONG_AT_ONCE = 32  # The others wait as bytes, which take far less memory than tokens.
 LONGEST_HEADER = 2000
 
 
 class Answering:
-    """Parsing, tokenizing and spelling the answer have one thread for short requests and another for long ones."""
+    """Parsing, tokenizing and writing the answer have one thread for short requests and another for long ones."""
 
     def __init__(self, service: Service, batcher: Batcher, most_inputs: int) -> None:
         self.service, self.batcher, self.most_inputs, self.metrics = service, batcher, most_inputs, Metrics(batcher)

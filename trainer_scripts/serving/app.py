@@ -16,17 +16,17 @@ from tokenization.errors import InputError
 
 from ..checkpoints.loading import saved_head
 from ..checkpoints.sentence_modules import has_modules
-from ..inference.batching import NotFiniteError
 from ..inference.embedder import Embedder
+from ..inference.engine import NotFiniteError
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
-from ..settings import place
+from ..settings import MOST_INPUTS, PredictorSettings
 from . import requests
 from .answering import ROUTES, Answering
 from .batcher import Batcher
 from .embedding import Embedding, Filling
 from .guard import Guard, as_json, refused
-from .limits import MOST_IN_FLIGHT, MOST_INPUTS, Refusal
+from .limits import MOST_IN_FLIGHT, Refusal
 from .predicting import Predicting
 from .service import Service
 
@@ -36,13 +36,15 @@ OTHER_NAMES = {"/v1/embeddings": ["/embeddings"]}
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "int8": "int8"}
 
 
-def service_for(name: str, device: str | None, precision: str | None, windows: bool = False) -> Service:
-    head = saved_head(name := place("model", name))
+def service_for(settings: PredictorSettings) -> Service:
+    """The service that suits a model's head. Its weights are not loaded yet."""
+    head = saved_head(settings.model)
     if head not in ("Model", "ForMaskedLM"):
-        return Predicting(Predictor(name, device, precision, windows))
-    embedder = Embedder(name, device, precision, windows=windows)
-    is_encoder = head == "Model" or has_modules(name)
-    return Embedding(embedder, embedder) if is_encoder else Filling(MaskedLM(name, device, precision), embedder)
+        return Predicting(Predictor(**vars(settings)))
+    embedder = Embedder(**vars(settings))
+    if head == "Model" or has_modules(settings.model):
+        return Embedding(embedder, embedder)
+    return Filling(MaskedLM(settings.model, device=settings.device, precision=settings.precision), embedder)
 
 
 def build_app(service: Service, batcher: Batcher, key: str | None, most_inputs: int | None = None) -> FastAPI:

@@ -5,25 +5,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-from torch.nn import functional
-
+from ..arrays import Floats
+from ..checkpoints.sentence_modules import normalized
 from ..files.json_rows import without_half_pairs
-from ..inference.batching import run_sequences
-from ..inference.embedder import Embedder, over_windows, pooled
-from ..inference.loaded import Loaded
+from ..inference.embedder import Embedder, over_windows, sequence_vectors
+from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import Candidate, MaskedLM
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.task import Encoded
 from . import requests
 from .limits import MOST_CANDIDATES, MOST_MASKED_PIECES, Refusal, check_characters, check_count
-from .service import Service, Work, mark_of
+from .service import Service, Work
 
-Spelling = Callable[[list[Tensor], list[Encoded]], Any]
+Formatter = Callable[[list[Floats], list[Encoded]], Any]
 
 
 class Embedding(Service):
-    def __init__(self, loaded: Loaded, embedder: Embedder) -> None:
+    def __init__(self, loaded: LoadedModel, embedder: Embedder) -> None:
         texts = ["A fine film.", "Dull."]
         examples = {"/": {"inputs": texts}, "/embed": {"inputs": texts}, "/v1/embeddings": {"input": texts}}
         super().__init__(loaded, examples)
@@ -42,13 +40,18 @@ class Embedding(Service):
         return self._vectors(request.batch, request, lambda vectors, _: vectors)
 
     def embed_as_openai(self, request: requests.OpenAIEmbed) -> Work:
-        def spelt(vector: Tensor) -> Tensor | str:
+        def formatted(vector: Floats) -> Floats | str:
             is_packed = request.encoding_format == "base64"
-            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode() if is_packed else vector
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_packed else vector
 
-        def answer(vectors: list[Tensor], encoded: list[Encoded]) -> dict[str, Any]:
+        def answer(vectors: list[Floats], encoded: list[Encoded]) -> dict[str, Any]:
             data = [
-                {"object": "embedding", "embedding": spelt(vector), "index": number, **mark_of(encoded[number])}
+                {
+                    "object": "embedding",
+                    "embedding": formatted(vector),
+                    "index": number,
+                    **encoded[number].truncation_mark(),
+                }
                 for number, vector in enumerate(vectors)
             ]
             tokens = sum(len(ids) for item in encoded for ids in item.sequences)
@@ -57,18 +60,18 @@ class Embedding(Service):
 
         return self._vectors(request.batch, request, answer)
 
-    def _vectors(self, inputs: Sequence[str | list[int]], request: requests.Embedding, spell: Spelling) -> Work:
-        def vector(item: Encoded, outputs: list[Tensor]) -> Tensor:
-            whole = over_windows([item], [outputs], self.embedder.modules)[0]
+    def _vectors(self, inputs: Sequence[str | list[int]], request: requests.Embedding, format_as: Formatter) -> Work:
+        def vector(item: Encoded, outputs: list[Floats]) -> Floats:
+            whole = over_windows(item, outputs, self.embedder.modules)
             if (request.dimensions or 0) > len(whole):
                 raise Refusal(422, f"The vectors have {len(whole)} dimensions. Ask for no more.")
             part = whole[: request.dimensions]
-            return functional.normalize(part, dim=0) if request.normalize else part
+            return normalized(part) if request.normalize else part
 
         check_characters(sum(map(len, inputs)) if self.embedder.windows else 0)
         encoded = list(map(partial(self._encoded, self.encoder_for(request)), inputs))
         self.check_fit(encoded, request)
-        return Work(lambda outputs: spell(list(map(vector, encoded, outputs)), encoded), encoded, self._pool)
+        return Work(lambda outputs: format_as(list(map(vector, encoded, outputs)), encoded), encoded, self._pool)
 
     def _encoded(self, encoder: TextEncoder, given: str | list[int]) -> Encoded:
         if isinstance(given, str):
@@ -82,9 +85,8 @@ class Embedding(Service):
         kept = [given[0], *given[1 + excess :]] if encoder.cuts_start else [*given[: -1 - excess], given[-1]]
         return Encoded([kept], truncated=True)
 
-    def _pool(self, sequences: list[list[int]]) -> list[Tensor]:
-        forward = partial(pooled, encoder=self.encoder, modules=self.embedder.modules)
-        return run_sequences(self.loaded.model.base_model, sequences, forward)
+    def _pool(self, sequences: list[list[int]]) -> list[Floats]:
+        return sequence_vectors(self.loaded.engine, self.encoder, self.embedder.modules, sequences)
 
 
 class Filling(Embedding):
@@ -109,7 +111,7 @@ class Filling(Embedding):
         return self._fill(request.inputs, request.parameters or requests.Parameters())
 
     def _fill(self, text: str, asked: requests.Parameters) -> Work:
-        def spelt(number: int, candidate: Candidate) -> dict[str, Any]:
+        def formatted(number: int, candidate: Candidate) -> dict[str, Any]:
             parts, token = text.split(self.mask), candidate.ids[0] if candidate.ids else candidate.id
             filled = (
                 self.mask.join(parts[: number + 1]).rstrip() + candidate.token + self.mask.join(parts[number + 1 :])
@@ -118,7 +120,7 @@ class Filling(Embedding):
 
         def answer(outputs: list[list[Any]]) -> Any:
             masks = model.ranked(targets, outputs[0]) if targets else model.candidates(outputs[0][0], top)
-            found = [[spelt(number, x) for x in candidates[:top]] for number, candidates in enumerate(masks)]
+            found = [[formatted(number, x) for x in candidates[:top]] for number, candidates in enumerate(masks)]
             return found if len(found) > 1 else found[0]
 
         model, top = self.loaded, asked.top_k or len(asked.targets) or 5

@@ -17,7 +17,7 @@ OPENAI_ROUTES = ("/v1/", "/embeddings")
 
 
 def as_json(content: Any, status: int = 200) -> Response:
-    # Each array is spelt by a call of its own, so other threads get to run between them.
+    # Each array is converted by a call of its own, so other threads get to run between them.
     text = json.dumps(content, separators=(",", ":"), default=lambda array: array.tolist())
     return Response(text, status, media_type="application/json")
 

@@ -1,7 +1,7 @@
 """What a request may ask, and how it is refused."""
 
 LARGEST_BODY, LARGEST_OPENAI_BODY = 2_000_000, 8_000_000  # LangChain sends a thousand passages at once.
-MOST_INPUTS, MOST_IN_FLIGHT = 2048, 512  # OpenAI's, and Text Embeddings Inference's.
+MOST_IN_FLIGHT = 512  # As in Text Embeddings Inference.
 MOST_WHOLE_CHARACTERS = 200_000  # In a request whose texts are read to their end.
 MOST_CANDIDATES, LONGEST_TARGET, MOST_MASKED_PIECES = 100, 64, 256
 # For a client to send its headers, to send its body, and to take its answer.

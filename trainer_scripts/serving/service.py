@@ -1,4 +1,4 @@
-"""What every served model has. A route's method plans a `Work`, whose answer is in the shape that clients expect."""
+"""What every served model has in common."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints.card import public_name
-from ..inference.loaded import Loaded, marked
+from ..inference.answers import marked
+from ..inference.loaded import LoadedModel
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.task import Encoded
 from . import requests
@@ -16,13 +17,17 @@ from .limits import Refusal, check_characters
 
 @dataclass(frozen=True)
 class Work:
+    """What a request asks of the model, and how to make the response from the outputs."""
+
     answer: Callable[[list[list[Any]]], Any]  # From the outputs for each encoded input.
     encoded: Sequence[Encoded] = ()
     run: Runner | None = None
 
 
 class Service:
-    def __init__(self, loaded: Loaded, examples: dict[str, Any]) -> None:
+    """A served model. It has a method for each route, which plans the `Work` for a request."""
+
+    def __init__(self, loaded: LoadedModel, examples: dict[str, Any]) -> None:
         self.loaded, self.name, self.encoder = loaded, public_name(loaded.name), loaded.encoder
         self.examples = examples | {"/tokenize": {"inputs": "A fine film."}}  # One for each route that it serves.
 
@@ -37,6 +42,7 @@ class Service:
         return Work(lambda _: [self._tokens(text, request.add_special_tokens) for text in texts])
 
     def encoder_for(self, request: requests.Truncating) -> TextEncoder:
+        """The encoder, set to cut on the side that the request names."""
         if not request.truncation_direction:
             return self.encoder
         encoder = copy.copy(self.encoder)
@@ -44,6 +50,7 @@ class Service:
         return encoder
 
     def check_fit(self, encoded: Sequence[Encoded], request: requests.Truncating) -> None:
+        """Refuse a request that forbids truncation, if any of its inputs was cut."""
         if not request.may_truncate and (long := marked(item.truncated for item in encoded)):
             limit = self.encoder.max_length
             raise Refusal(413, f'Input {long[0]} has over {limit} tokens. Shorten it, or send "truncate": true.')
@@ -58,8 +65,3 @@ class Service:
         special, named = {"special": True, "start": None, "stop": None}, self.encoder.backend.id_to_token
         before, after = ([{"id": n, "text": named(n), **special} for n in ids] for ids in self.encoder.around_one)
         return [*before, *tokens, *after] if with_special else tokens
-
-
-def mark_of(item: Encoded) -> dict[str, bool]:
-    """For the answer to an input that was cut."""
-    return {"truncated": True} if item.truncated else {}

@@ -1,10 +1,12 @@
-"""What depends on the kind of model: how it reads texts, what it answers, and how two sets of answers compare."""
+"""One interface over the three kinds of model that can be shrunk: fine-tuned, embedder and masked LM.
+
+Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = hidden size.
+"""
 
 import math
 import random
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, ClassVar
@@ -12,41 +14,45 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
+from transformers import PreTrainedModel
 
+from modeling_roberta_repro.masking import Masker
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..arrays import Floats
 from ..checkpoints.card import fill_mask_example, usage_example
 from ..checkpoints.loading import load_config, saved_head
-from ..checkpoints.sentence_modules import has_modules
+from ..checkpoints.sentence_modules import has_modules, normalized
 from ..files.columns import Columns
 from ..files.in_memory import Rows, located
-from ..inference.batching import run_encoded
 from ..inference.embedder import Embedder
+from ..inference.engine import by_example
 from ..inference.evaluation import score_examples
-from ..inference.loaded import Loaded
+from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
+from ..settings import Precision
 from ..tasks.regress import Regress
 from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.metrics import TASK_SCORES, number_scores, overlap_scores
+from ..tasks.shared.metrics import TASK_SCORES, number_scores
 from ..tasks.shared.reader import Reader, WholeTexts
 from ..tasks.shared.registry import load_task
-from ..tasks.shared.task import Encoded, Example, Prediction
-from ..tasks.tag import Words
+from ..tasks.shared.task import Encoded, Example
 
 PASSAGE_CHARACTERS = (64, 2000)
 MASKED_EVERY = 7  # Near RoBERTa's 15%.
 
 
-class Subject(ABC):
+class ModelAdapter(ABC):
     """A teacher or a student. Its weights are loaded, and frozen, when they are first needed."""
 
     kind: str
     pipeline_tag: str
     item_name: ClassVar[str] = "texts"
-    loaded: Loaded
+    is_finetuned: ClassVar[bool] = False
+    gives_distributions = False  # Whether `head_outputs` are the logits of a softmax.
+    loaded: LoadedModel
     reader: Reader
 
     def check_columns(self, columns: Columns) -> None:
@@ -55,42 +61,66 @@ class Subject(ABC):
                 raise InputError(f"`{role}` has no meaning for {self.loaded.name}. Leave it out.")
 
     def items(self, rows: list[Any]) -> list[Any]:
+        """What the model takes at once: each row, its texts one by one, or several rows joined."""
         return rows
+
+    def texts_of(self, inputs: Any) -> list[str]:
+        """The strings in a row's inputs, or in an item."""
+        return [inputs] if isinstance(inputs, str) else list(inputs)
+
+    def masker(self) -> Masker | None:
+        """What masks the texts for training, if anything does."""
+        return None
 
     @abstractmethod
     def encode(self, item: Any) -> Encoded: ...
+
+    @abstractmethod
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
+        """A row for each vector, number or distribution, from last states [T, D] and the masks [S, L] of the batch."""
 
     @abstractmethod
     def answers(self, items: list[Any]) -> list[Any]: ...
 
     @abstractmethod
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
-        """1 for the same answers."""
+        """How alike two models' answers are. It is 1 for the same answers."""
 
+    @abstractmethod
     def least_agreement(self, wanted: list[Any]) -> float:
         """Below this, a student is much worse than its teacher."""
-        return 0.85
 
     @abstractmethod
     def labelled(
-        self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None
+        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
     ) -> list[Example]: ...
 
     @abstractmethod
     def scores(self, examples: list[Example]) -> dict[str, float]:
-        """The main one comes first."""
+        """The scores on labelled examples, with the main one first."""
 
     @abstractmethod
     def example_code(self, name: str, model_type: str) -> str: ...
 
 
-class TaskModel(Subject):
+class TaskAdapter(ModelAdapter):
+    is_finetuned = True
     loaded: Predictor
 
-    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
-        self.loaded = Predictor(name, device, precision)
+    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+        self.loaded = Predictor(name, device=device, precision=precision)
         self.reader = self.task = load_task(name, as_of) if as_of else self.loaded.task
         self.kind, self.pipeline_tag = self.task.name, self.task.pipeline_tag
+        self.gives_distributions = self.task.has_one_class or self.task.reads_every_token
+
+    def texts_of(self, inputs: Any) -> list[str]:
+        return self.task.texts_of(inputs)
+
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
+        if self.task.points_at_tokens:
+            logits = model.logits_of(_padded(states, real)).masked_fill(~real[:, :, None], -1e4)
+            return logits.transpose(1, 2).flatten(0, 1)
+        return model.logits_of(states if self.task.reads_every_token else _padded(states, real)[:, 0])
 
     def check_columns(self, columns: Columns) -> None:
         self.task.check_roles(columns)
@@ -102,36 +132,30 @@ class TaskModel(Subject):
         return self.loaded.predict_inputs(self.task, items, probabilities=False)
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
-        if self.kind == "regress":
-            numbers = [[prediction.label for prediction in side] for side in (wanted, got)]
-            return 1.0 if numbers[0] == numbers[1] else float(number_scores(*numbers)["pearson"])
-        true, given = ({(n, x) for n, found in enumerate(side) for x in _claims(found)} for side in (wanted, got))
-        return float(overlap_scores(len(true & given), len(given), len(true))["f1"]) if true | given else 1.0
+        return self.task.agreement(wanted, got)
 
     def least_agreement(self, wanted: list[Any]) -> float:
-        if self.kind != "classify":
-            return 0.85 if self.kind == "regress" else 0.75
-        # Where nearly every text has one label, a student that knows no other would agree well.
-        commonest = max(Counter(map(frozenset, map(_claims, wanted))).values()) / len(wanted)
-        return max(0.85, (1 + commonest) / 2)
+        return self.task.least_agreement(wanted)
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
-        return self.task.told(labels).read(located(rows, "eval"), columns, encoding)[1]
+    def labelled(
+        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
+    ) -> list[Example]:
+        return self.task.with_label_settings(labels).read(located(rows, "eval"), columns, encoding)[1]
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
-        scores = score_examples(self.loaded.model, self.task, examples)
-        return {name: scores[name] for name in (self.task.chosen_by, *TASK_SCORES) if name in scores}
+        scores = score_examples(self.loaded.engine, self.task, examples)
+        return {name: scores[name] for name in (self.task.main_score, *TASK_SCORES) if name in scores}
 
     def example_code(self, name: str, model_type: str) -> str:
         return self.task.example_code(name, model_type)
 
 
-class VectorModel(Subject):
+class EmbedderAdapter(ModelAdapter):
     kind, pipeline_tag = "embed", "feature-extraction"
     loaded: Embedder
 
-    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
-        self.loaded = Embedder(name, device, precision)
+    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+        self.loaded = Embedder(name, device=device, precision=precision)
         if as_of:
             self.loaded.encoder = TextEncoder(load_tokenizer(name), load_config(name), self.loaded.modules.text, as_of)
         self.reader = Reader(self.loaded.encoder)
@@ -142,19 +166,27 @@ class VectorModel(Subject):
     def encode(self, item: str) -> Encoded:
         return self.loaded.encode([item])
 
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
+        modules = self.loaded.modules
+        return modules.project(modules.pool(_padded(states, real), real.long(), torch).cpu(), torch).to(states.device)
+
     def answers(self, items: list[Any]) -> list[Any]:
         return list(self.loaded.vectors(list(map(self.encode, items))))
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
         """The mean cosine, around the teacher's mean: the vectors of some encoders all point one way."""
-        centre = np.mean(wanted, axis=0) if wanted[1:] else 0
+        centre = np.mean(wanted, axis=0) if len(wanted) > 1 else 0
         return float(_cosines(np.array(wanted) - centre, np.array(got) - centre).mean())
 
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.8
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
-        task, examples = Regress(self.loaded.encoder).told(labels).read(located(rows, "eval"), columns, encoding)
+    def labelled(
+        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
+    ) -> list[Example]:
+        task, examples = (
+            Regress(self.loaded.encoder).with_label_settings(labels).read(located(rows, "eval"), columns, encoding)
+        )
         if not task.needs_pairs():
             raise InputError(
                 f"{examples[0].place}: has one text, and an embedder is scored on pairs with their similarity. Name "
@@ -172,12 +204,13 @@ class VectorModel(Subject):
         return usage_example(name, "roberta", "Embedder", code, library="trainer_scripts")
 
 
-class LanguageModel(Subject):
+class MaskedLMAdapter(ModelAdapter):
     kind, pipeline_tag, item_name = "fill-mask", "fill-mask", "passages"
+    gives_distributions = True
     loaded: MaskedLM
 
-    def __init__(self, name: str, device: str, precision: str, as_of: int | None) -> None:
-        self.loaded = MaskedLM(name, device, precision)
+    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+        self.loaded = MaskedLM(name, device=device, precision=precision)
         if as_of:
             self.loaded.encoder = TextEncoder(self.loaded.tokenizer, load_config(name), version=as_of)
         self.reader = WholeTexts(self.loaded.encoder)
@@ -197,17 +230,18 @@ class LanguageModel(Subject):
     def encode(self, item: str) -> Encoded:
         return Encoded(*self.loaded.encoder.covered(item))
 
+    def masker(self) -> Masker:
+        return Masker(self.loaded.tokenizer)
+
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
+        return model.logits_of(states[asked[real]])
+
     def answers(self, items: list[Any]) -> list[Any]:
-        """For each passage, the likeliest piece at each mask. They are spelt out, since trimming changes their ids."""
-        encoded, mask = [self._masked(self.encode(item)) for item in items], self.loaded.encoder.mask
-
-        def likeliest(model: Any, batch: dict[str, Tensor]) -> Tensor:
-            ids, asked = batch["input_ids"], batch["input_ids"] == mask
-            states = model.roberta(**batch, _read=asked).last_hidden_state[asked]
-            return torch.full_like(ids, -1).masked_scatter(asked, model.lm_head(states).argmax(-1))
-
-        found = (torch.cat(parts).long() for parts in run_encoded(self.loaded.model, encoded, likeliest))
-        return [self.loaded.tokenizer.convert_ids_to_tokens(ids[ids >= 0].tolist()) for ids in found]
+        """For each passage, the likeliest token at each mask. They are strings, since trimming changes their ids."""
+        encoded = [self._masked(self.encode(item)) for item in items]
+        passages = by_example(encoded, lambda sequences: self.loaded.likeliest(sequences, top=1))
+        ids = ([best for window in windows for [(best, _)] in window] for windows in passages)
+        return list(map(self.loaded.tokenizer.convert_ids_to_tokens, ids))
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
         passages = (zip(*sides, strict=True) for sides in zip(wanted, got, strict=True))
@@ -216,7 +250,9 @@ class LanguageModel(Subject):
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.5  # At most masks, several pieces are nearly equally likely.
 
-    def labelled(self, rows: Rows, columns: Columns, encoding: str | None, labels: list[str] | None) -> list[Example]:
+    def labelled(
+        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
+    ) -> list[Example]:
         raise InputError(f"{self.loaded.name} is not fine-tuned, so it has no task to score. Leave out `eval`.")
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
@@ -233,30 +269,21 @@ class LanguageModel(Subject):
         return replace(encoded, sequences=sequences)
 
 
-def subject_of(name: str, device: str, precision: str, as_of: int | None) -> Subject:
-    """`as_of` is an earlier format version, for a stored run that has to read its texts as it did then."""
+def adapter_for(name: str, device: str, precision: Precision, as_of: int | None) -> ModelAdapter:
+    """The adapter that suits a model. `as_of` is an earlier format version, for a run that was stored under that."""
     head = saved_head(name)
     if head not in ("Model", "ForMaskedLM"):
-        return TaskModel(name, device, precision, as_of)
-    return (VectorModel if head == "Model" or has_modules(name) else LanguageModel)(name, device, precision, as_of)
+        return TaskAdapter(name, device, precision, as_of)
+    return (EmbedderAdapter if head == "Model" or has_modules(name) else MaskedLMAdapter)(
+        name, device, precision, as_of
+    )
 
 
-def strings_in(inputs: Any) -> Iterator[str]:
-    if isinstance(inputs, str | Words):
-        yield inputs if isinstance(inputs, str) else inputs.text
-    else:
-        for part in inputs:
-            yield from strings_in(part)
+def _padded(states: Tensor, real: Tensor) -> Tensor:
+    """[T, D] -> [S, L, D]"""
+    return states.new_zeros(*real.shape, states.shape[1]).index_put((real,), states)
 
 
-def _claims(prediction: Prediction) -> list[Hashable]:
-    """Its labels, its entities or its answer."""
-    found = prediction.as_json()
-    if "entities" in found:
-        return [(entity["label"], entity["start"], entity["end"]) for entity in found["entities"]]
-    claim = found["answer" if "answer" in found else "label"]
-    return claim if isinstance(claim, list) else [claim]
-
-
-def _cosines(first: Any, second: Any) -> Tensor:
-    return functional.cosine_similarity(torch.as_tensor(first), torch.as_tensor(second))
+def _cosines(first: Floats, second: Floats) -> Floats:
+    cosines: Floats = (normalized(first) * normalized(second)).sum(1)
+    return cosines

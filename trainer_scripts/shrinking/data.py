@@ -15,10 +15,12 @@ from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
 from tokenization.errors import InputError
 
-from ..inference.batching import CHUNK_ROWS, as_batch, in_chunks
-from ..runs.batches import TrainingRow, shuffled
+from ..files.progress import in_chunks
+from ..inference.answers import CHUNK_ROWS
+from ..runs.batches import TrainingRow, padded_batch, shuffled
+from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.task import Example, folded
-from .adapters import Subject, strings_in
+from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +43,22 @@ class Texts:
         return sum(map(len, self.sequences)) / len(self.sequences)
 
 
-def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] | None) -> Texts:
-    """Copies are held out together, and which are depends on the content alone. None of the `scored` is learned.
+def hold_out_texts(adapter: ModelAdapter, rows: list[Any], name: str, scored: list[Example] | None) -> Texts:
+    """Part the texts into those to learn from and those to compare on. None of the `scored` is learned.
 
-    `scored` is None for a run that began before format version 3, which kept only exact copies together.
+    Copies stay together, and the choice depends on the content alone. `scored` is None for a run that began before
+    format version 3, which kept only exact copies together.
     """
-    items, groups = subject.items(rows), defaultdict[bytes, list[int]](list)
+
+    def copy_key(item: Any) -> bytes:
+        return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, adapter.texts_of(item)))).encode())
+
+    items, groups = adapter.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
-    encoded = [[np.array(ids, dtype=np.int32) for ids in subject.encode(item).sequences] for item in each]
+    encoded = [[np.array(ids, dtype=np.int32) for ids in adapter.encode(item).sequences] for item in each]
     digests = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
-    keys = digests if scored is None else list(map(_copy_key, items))
-    barred = set(map(_copy_key, subject.items([example.inputs for example in scored or []])))
+    keys = digests if scored is None else list(map(copy_key, items))
+    barred = set(map(copy_key, adapter.items([example.inputs for example in scored or []])))
     for number, key in enumerate(keys):
         if key not in barred:
             groups[key].append(number)
@@ -59,11 +66,11 @@ def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] 
         raise InputError(f"All of {name} is in `eval` too. Give `eval` other rows, or leave it out.")
     if copies := sum(key in barred for key in keys):
         log.warning(
-            f"{copies:,} of the {len(items):,} {subject.item_name} are in `eval` too, and are not learned from."
+            f"{copies:,} of the {len(items):,} {adapter.item_name} are in `eval` too, and are not learned from."
         )
     if len(groups) < FEWEST:
         raise InputError(
-            f"{name} gives {len(groups)} different {subject.item_name}, and at least {FEWEST} are needed. "
+            f"{name} gives {len(groups)} different {adapter.item_name}, and at least {FEWEST} are needed. "
             "Add texts: a few thousand make a good student."
         )
     held, room = dict[bytes, int](), MOST_HELD_OUT_TOKENS
@@ -82,18 +89,16 @@ def divided(subject: Subject, rows: list[Any], name: str, scored: list[Example] 
     )
 
 
-def _copy_key(item: Any) -> bytes:
-    return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, strings_in(item)))).encode())
+class DistillationExample(NamedTuple):
+    """A sequence on which the student should match the teacher."""
 
-
-class Lesson(NamedTuple):
-    number: int  # Lessons of one number have the same ids.
+    number: int  # Examples of one number have the same ids.
     ids: list[int]
     asked: list[bool]  # Where the outputs are compared.
 
 
-class Lessons:
-    """Pass after pass. A sequence keeps its place in the batch, and so its process, which has the teacher's states."""
+class DistillationExamples:
+    """The sequences, pass after pass. Each keeps its place in the batch, and so the process that has its states."""
 
     def __init__(self, sequences: list[Ids], batch_size: int, seed: int, masker: Masker | None) -> None:
         self.sequences, self.batch_size, self.seed, self.masker = sequences, batch_size, seed, masker
@@ -104,23 +109,24 @@ class Lessons:
         done, step = divmod(step, self.pass_steps)
         turn = shuffled(step, self.pass_steps, f"{self.seed} {done} {place}")
         number = (turn * self.batch_size + place) % len(self.sequences)
-        return {"lesson": self.lesson(self.sequences[number], item if self.masker else number)}
+        return {"example": self.example(self.sequences[number], item if self.masker else number)}
 
-    def lesson(self, ids: Ids, number: int) -> Lesson:
+    def example(self, ids: Ids, number: int) -> DistillationExample:
         if not self.masker:
-            return Lesson(number, ids.tolist(), [True] * len(ids))
+            return DistillationExample(number, ids.tolist(), [True] * len(ids))
         masked, labels = self.masker(ids, np.random.default_rng([self.seed, abs(number)]))
-        return Lesson(number, masked.tolist(), (labels != IGNORED).tolist())
+        return DistillationExample(number, masked.tolist(), (labels != IGNORED).tolist())
 
 
-def collate(rows: Sequence[TrainingRow | None], pad_token_id: int) -> dict[str, Any]:
-    """An empty micro-batch still goes through the model, since the other processes wait for its gradients."""
-    lessons = [row["lesson"] for row in rows if row]
-    return {**as_batch([lesson.ids for lesson in lessons] or [[0]], pad_token_id), "lessons": Bundle(lessons)}
+def collate(rows: Sequence[TrainingRow | None], encoder: TextEncoder) -> dict[str, Any]:
+    """A micro-batch. An empty one still goes through the model, since the other processes wait for its gradients."""
+    examples = [row["example"] for row in rows if row]
+    batch = padded_batch([example.ids for example in examples] or [[0]], encoder)
+    return {**batch, "examples": ExampleBatch(examples)}
 
 
-class Bundle:
-    """It is no list, because `Trainer` would search that for tensors."""
+class ExampleBatch:
+    """Holds a micro-batch's examples. `Trainer` would search a plain list for tensors."""
 
-    def __init__(self, lessons: list[Lesson]) -> None:
-        self.lessons = lessons
+    def __init__(self, examples: list[DistillationExample]) -> None:
+        self.examples = examples

@@ -11,23 +11,24 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import load_model
-from ..inference.batching import CHUNK_ROWS, in_chunks
+from ..files.progress import in_chunks
+from ..inference.answers import CHUNK_ROWS
 from ..tasks.shared.reader import LONGEST_WHOLE_TEXT
-from .adapters import Subject, TaskModel, strings_in
+from .adapters import ModelAdapter
 from .data import Texts
 
 
-def whole_model(subject: Subject) -> PreTrainedModel:
-    return load_model(subject.loaded.name, subject.loaded.head, dtype=torch.float32)
+def whole_model(adapter: ModelAdapter) -> PreTrainedModel:
+    return load_model(adapter.loaded.name, adapter.loaded.head, dtype=torch.float32)
 
 
-def layers_to_keep(subject: Subject, depth: int, layers: int) -> list[int]:
-    """One run of layers is cut out. The last stays, since only its output is in the terms that the head reads.
-    A student of one layer has the first, which alone can read the embeddings.
+def layers_to_keep(adapter: ModelAdapter, depth: int, layers: int) -> list[int]:
+    """Which of the teacher's layers the student starts from: some of the lowest, and the rest from the top.
 
+    The last stays, since the head reads its output. A student of one layer has the first, which reads the embeddings.
     In trials, a fine-tuned model missed its lower layers most, and an embedder its upper ones.
     """
-    lower = max(1, layers - 1 if isinstance(subject, TaskModel) else layers // 3)
+    lower = max(1, layers - 1 if adapter.is_finetuned else layers // 3)
     return [*range(lower), *range(depth - layers + lower, depth)]
 
 
@@ -39,7 +40,7 @@ def with_layers(model: PreTrainedModel, kept: list[int]) -> PreTrainedModel:
 
 
 def ready_to_learn(student: PreTrainedModel) -> PreTrainedModel:
-    """Only the layers learn, so words that the texts lack keep their meaning. Dropout would only blur the targets."""
+    """Let only the layers learn, so that words which the texts lack keep their meaning, and turn dropout off."""
     student.requires_grad_(False).base_model.encoder.requires_grad_(True)
     for module in student.modules():
         if isinstance(module, nn.Dropout):
@@ -51,21 +52,21 @@ def restore(student: PreTrainedModel, checkpoint: Path) -> None:
     student.base_model.load_state_dict(load_file(checkpoint / "model.safetensors"))
 
 
-def check_can_trim(texts: Texts, name: str) -> None:
-    if any(len(text) > LONGEST_WHOLE_TEXT for row in texts.rows for text in strings_in(row)):
+def check_can_trim(adapter: ModelAdapter, texts: Texts, name: str) -> None:
+    if any(len(text) > LONGEST_WHOLE_TEXT for row in texts.rows for text in adapter.texts_of(row)):
         raise InputError(f"{name}: a text has over {LONGEST_WHOLE_TEXT:,} characters, the limit here. Split it.")
 
 
-def used_ids(subject: Subject, tokenizer: PreTrainedTokenizerBase, texts: Texts) -> set[int]:
-    """By the whole of each text, at the start or after a word, and by the form in which the model gets it."""
+def used_ids(adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, texts: Texts) -> set[int]:
+    """The ids that the texts need: whole, at the start or after a word, and as the model gets them."""
     used = {number for ids in (*texts.sequences, *texts.held_out_sequences) for number in ids.tolist()}
-    literal, specials = subject.loaded.encoder.backend, tokenizer.all_special_tokens
-    for rows in in_chunks(texts.rows, CHUNK_ROWS, "Finding the pieces"):
-        strings = [form for row in rows for text in strings_in(row) for form in (text, f" {text}")]
+    literal, specials = adapter.loaded.encoder.backend, tokenizer.all_special_tokens
+    for rows in in_chunks(texts.rows, CHUNK_ROWS, "Finding the tokens"):
+        strings = [form for row in rows for text in adapter.texts_of(row) for form in (text, f" {text}")]
         used.update(*(encoding.ids for encoding in literal.encode_batch_fast(strings)))
         # Outside our commands, a <mask> in a text divides it.
-        divided = (text for text in strings if any(token in text for token in specials))
-        used.update(*(tokenizer(text, verbose=False)["input_ids"] for text in divided))
+        with_specials = (text for text in strings if any(token in text for token in specials))
+        used.update(*(tokenizer(text, verbose=False)["input_ids"] for text in with_specials))
     return used
 
 

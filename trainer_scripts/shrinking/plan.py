@@ -10,12 +10,14 @@ from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
 from ..runs.options import (
-    binding,
     check_keeps_last_step,
+    check_one_budget,
     check_scores_in_own_batches,
+    deciding_fields,
     given_batch_size,
-    sets_batch_size,
+    requested,
 )
+from ..settings import ShrinkSettings
 from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
@@ -27,42 +29,28 @@ DEFAULT_MINUTES, DEFAULT_PASSES = 30.0, 20
 STEP_TOKENS, SMALLEST_BATCH, LARGEST_BATCH = 512, 4, 32
 
 
-@dataclass(frozen=True)
-class ShrinkSettings:
-    """As they were given, with None for those left out. A run's record stores them under these names."""
-
-    layers: int | None
-    trim_vocabulary: bool
-    steps: int | None
-    minutes: float | None
-    batch_size: int | None
-    seed: int | None
-    save_as: str | None
-
-    def depth(self, teacher: str, teacher_layers: int, fields: dict[str, Any]) -> int:
-        """The student's, once the request has been found to make sense."""
-        budgets = [self.steps, self.minutes, fields.get("max_steps"), fields.get("num_train_epochs")]
-        only_trims = self.trim_vocabulary and not any(budgets)
-        layers = self.layers or (teacher_layers if only_trims else max(1, teacher_layers // 2))
-        if sum(map(bool, budgets)) > 1:
-            raise InputError("Give only one of `steps`, `minutes`, `max_steps` and `num_train_epochs`.")
-        check_keeps_last_step(fields)
-        check_scores_in_own_batches(fields)
-        if fields.get("label_smoothing_factor"):
-            raise InputError("`label_smoothing_factor` has no meaning here, as there are no labels. Leave it out.")
-        if layers > teacher_layers:
-            raise InputError(f"`layers` is {layers}, and {teacher} has only {teacher_layers}. Give fewer.")
-        if layers == teacher_layers and not self.trim_vocabulary:
-            raise InputError(
-                f"{teacher} has {layers} layer(s) already, so nothing would change. Give fewer `layers`, or "
-                "`trim_vocabulary`."
-            )
-        if layers == teacher_layers and (any(budgets) or self.batch_size or binding(fields).keys() - {"fp16"}):
-            raise InputError(
-                f"With all {layers} layers kept, nothing is trained. Leave out the settings for training, or give "
-                "fewer `layers`."
-            )
-        return layers
+def student_layers(settings: ShrinkSettings, teacher_layers: int, fields: dict[str, Any]) -> int:
+    """How many layers the student has. A request that makes no sense is refused."""
+    has_budget = check_one_budget({"steps": settings.steps, "minutes": settings.minutes}, fields)
+    only_trims = settings.trim_vocabulary and not has_budget
+    layers = settings.layers or (teacher_layers if only_trims else max(1, teacher_layers // 2))
+    check_keeps_last_step(fields)
+    check_scores_in_own_batches(fields)
+    if fields.get("label_smoothing_factor"):
+        raise InputError("`label_smoothing_factor` has no meaning here, as there are no labels. Leave it out.")
+    if layers > teacher_layers:
+        raise InputError(f"`layers` is {layers}, and {settings.model} has only {teacher_layers}. Give fewer.")
+    if layers == teacher_layers and not settings.trim_vocabulary:
+        raise InputError(
+            f"{settings.model} has {layers} layer(s) already, so nothing would change. Give fewer `layers`, or "
+            "`trim_vocabulary`."
+        )
+    if layers == teacher_layers and (has_budget or settings.batch_size or deciding_fields(fields).keys() - {"fp16"}):
+        raise InputError(
+            f"With all {layers} layers kept, nothing is trained. Leave out the settings for training, or give "
+            "fewer `layers`."
+        )
+    return layers
 
 
 @dataclass(frozen=True)
@@ -93,7 +81,7 @@ def make_plan(
     model_type: str,
     processes: int,
 ) -> ShrinkingPlan:
-    given = binding(fields)
+    given = deciding_fields(fields)
     fitting = 2 ** round(math.log2(STEP_TOKENS / texts.mean_length))
     batch_size = given_batch_size(settings.batch_size, fields, processes)
     batch_size = batch_size or int(min(max(fitting, SMALLEST_BATCH), LARGEST_BATCH))
@@ -112,17 +100,16 @@ def make_plan(
         steps=steps,
         minutes=minutes,
         batch_size=batch_size,
-        seed=settings.seed or 0,
+        seed=settings.seed,
         save_as=settings.save_as or ("roberta-repro" if model_type == "roberta-repro" else "roberta"),
         arguments={"learning_rate": LEARNING_RATES[nearest_size(config)], **RECIPE, **given},
     )
 
 
 def requested_settings(settings: ShrinkSettings, fields: dict[str, Any], plan: ShrinkingPlan) -> dict[str, Any]:
-    """With digests in place of paths, and the fields that stand for one of our settings under its name."""
-    typed, given = asdict(settings), binding(fields)
-    if sets_batch_size(fields):
-        typed["batch_size"] = plan.batch_size
-    if given.pop("max_steps", None) or given.pop("num_train_epochs", None):
-        typed["steps"] = plan.steps
-    return {**typed, "model": plan.model, "texts": plan.texts, **given}
+    """The settings as they were given, with digests in place of paths, and any budget in steps as `steps`."""
+    given = settings.given("layers", "trim_vocabulary", "steps", "minutes", "batch_size", "seed", "save_as")
+    found = requested(given | {"model": plan.model, "texts": plan.texts}, fields, plan.batch_size)
+    if found.pop("max_steps", None) or found.pop("num_train_epochs", None):
+        found["steps"] = plan.steps
+    return found

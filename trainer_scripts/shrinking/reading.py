@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..files.opening import STANDARD_INPUT
 from ..files.sources import FileSource, path_and_part
 from ..files.table import NoRowsError
 from ..tasks.shared.task import Example
-from .adapters import Subject, strings_in
+from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
 
@@ -29,36 +29,38 @@ USUAL_COLUMN = "%s lacks the text column that was named, so its usual one is rea
 
 @dataclass(frozen=True)
 class GivenRows:
+    """The texts and the labelled rows, as the user gave them."""
+
     texts: Rows
     eval: Rows
     columns: Columns
     encoding: str | None
-    labels: list[str] | None
+    labels: Sequence[str] | None
 
-    def read(self, subject: Subject) -> tuple[list[Any], list[Example]]:
-        """The flags for the text columns are for both `texts` and `eval`, but it is enough if one has those."""
-        subject.check_columns(self.columns)
+    def read(self, adapter: ModelAdapter) -> tuple[list[Any], list[Example]]:
+        """The texts' inputs, and the labelled examples. The column settings are for both, and need fit only one."""
+        adapter.check_columns(self.columns)
         if self.eval is None and (self.columns.label or self.labels):
             raise InputError("`label` and `labels` are for the rows of `eval`. Give that, or leave them out.")
         scored, eval_has_them = list[Example](), self.eval is not None
         try:
-            scored = subject.labelled(self.eval, self.columns, self.encoding, self.labels) if eval_has_them else []
+            scored = adapter.labelled(self.eval, self.columns, self.encoding, self.labels) if eval_has_them else []
         except NoSuchColumnError:
-            scored, eval_has_them = subject.labelled(self.eval, self._unnamed, self.encoding, self.labels), False
+            scored, eval_has_them = adapter.labelled(self.eval, self._unnamed, self.encoding, self.labels), False
             log.info(USUAL_COLUMN, name_of(self.eval))
-        return self._read_texts(subject, needs_columns=not eval_has_them), scored
+        return self._read_texts(adapter, needs_columns=not eval_has_them), scored
 
     @property
     def _unnamed(self) -> Columns:
         return replace(self.columns, text=None, text_pair=None, choices=None)
 
-    def _read_texts(self, subject: Subject, needs_columns: bool) -> list[Any]:
+    def _read_texts(self, adapter: ModelAdapter, needs_columns: bool) -> list[Any]:
         (sources, skipped), name = self._sources(), name_of(self.texts)
         rows, blank, characters = list[Any](), 0, 0
         for source in sources:
             is_file = isinstance(source, FileSource)
             try:
-                inputs = self._inputs(subject, str(source) if is_file else source, needs_columns)
+                inputs = self._inputs(adapter, str(source) if is_file else source, needs_columns)
             except (NoRowsError, BinaryFileError) as error:
                 if not (is_file and source.found_in_folder):
                     raise
@@ -69,26 +71,26 @@ class GivenRows:
                     blank += 1
                     continue
                 rows.append(row)
-                if (characters := characters + sum(map(len, strings_in(row)))) > LARGEST:
+                if (characters := characters + sum(map(len, adapter.texts_of(row)))) > LARGEST:
                     raise self._too_large()
         if skipped:
-            more = f"; and {len(skipped) - MOST_NAMED:,} more" * (len(skipped) > MOST_NAMED)
+            more = f"; and {len(skipped) - MOST_NAMED:,} more" if len(skipped) > MOST_NAMED else ""
             log.warning(f"passed over {'; '.join(skipped[:MOST_NAMED])}{more}.")
         log.info(f"{name}: {len(rows):,} rows with text" + (f", and {blank:,} without." if blank else "."))
         return rows
 
-    def _inputs(self, subject: Subject, source: Rows, needs_columns: bool) -> Iterator[Any]:
+    def _inputs(self, adapter: ModelAdapter, source: Rows, needs_columns: bool) -> Iterator[Any]:
         try:
-            return subject.reader.each_input(source, self.columns, self.encoding, split="train")[0]
+            rows = adapter.reader.input_rows(source, self.columns, self.encoding, split="train")
         except NoSuchColumnError:
             if needs_columns:
                 raise
-        inputs = subject.reader.each_input(source, self._unnamed, self.encoding, split="train")[0]
-        log.info(USUAL_COLUMN, name_of(source))
-        return inputs
+            rows = adapter.reader.input_rows(source, self._unnamed, self.encoding, split="train")
+            log.info(USUAL_COLUMN, name_of(source))
+        return (inputs for _, inputs in rows.each())
 
     def _sources(self) -> tuple[list[Rows], list[str]]:
-        """And what was passed over in a folder."""
+        """The files or rows that `texts` stands for, and what was passed over in a folder."""
         names = [os.fspath(self.texts)] if isinstance(self.texts, str | os.PathLike) else paths_in(self.texts)
         sources, skipped, size = list[Rows](), list[str](), 0
         for name in names:
@@ -112,7 +114,7 @@ class GivenRows:
 
 
 def name_of(rows: Rows) -> str:
-    """Safe to publish."""
+    """A name for the rows that is safe to publish."""
     if isinstance(rows, str | os.PathLike):
         return Path(rows).name if "*" in os.fspath(rows) else public_name(os.fspath(rows))
     return ", ".join(map(name_of, paths_in(rows)[:MOST_NAMED])) or IN_MEMORY

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..checkpoints.card import draw_curve, markdown_table, markdown_text, public_name, use_section, write_card
-from ..inference.batching import in_chunks
+from ..files.progress import in_chunks
 from ..results import UNPRINTED, Result, aligned, list_fields
 from ..runs.trainer import History
-from .adapters import Subject
+from .adapters import ModelAdapter
 from .plan import ShrinkingPlan
 
 # Of the teacher's main score. Matthews' correlation falls twice as fast as accuracy.
@@ -22,6 +22,8 @@ TURNS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Measured(Result):
+    """One model's size, speed and scores."""
+
     layers: int
     vocab_size: int
     parameters: int
@@ -32,6 +34,8 @@ class Measured(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Shrunk(Result):
+    """The result of `shrink`: the teacher beside the student, and how far their answers agree."""
+
     task: str
     teacher: Measured
     student: Measured
@@ -91,26 +95,27 @@ class Shrunk(Result):
         return f"{list_fields(others)}\n\n{aligned(self.rows())}"
 
 
-def compare(teacher: Subject, student: Subject, items: list[Any]) -> tuple[list[float], float, float]:
-    """The items a second of each, their agreement, and the least that would do. They run in turns."""
-    subjects, seconds, answers = (teacher, student), [0.0, 0.0], (list[Any](), list[Any]())
-    for subject in subjects:  # Loads it, and warms it up.
-        subject.answers(items[:1])
+def compare(teacher: ModelAdapter, student: ModelAdapter, items: list[Any]) -> tuple[list[float], float, float]:
+    """Run both models in turns. Returns each one's items a second, their agreement, and the least that would do."""
+    adapters, seconds, answers = (teacher, student), [0.0, 0.0], (list[Any](), list[Any]())
+    for adapter in adapters:  # Loads it, and warms it up.
+        adapter.answers(items[:1])
     for chunk in in_chunks(items, max(len(items) // TURNS, 32), "Comparing"):
-        for side, subject in enumerate(subjects):
+        for side, adapter in enumerate(adapters):
             started = time.perf_counter()
-            answers[side].extend(subject.answers(list(chunk)))
+            answers[side].extend(adapter.answers(list(chunk)))
             seconds[side] += time.perf_counter() - started
     rates = [len(items) / spent for spent in seconds]
     return rates, teacher.agreement(*answers), teacher.least_agreement(answers[0])
 
 
 def write_shrinking_card(
-    staging: Path, teacher: Subject, plan: ShrinkingPlan, recipe: dict[str, Any], result: Shrunk, history: History
+    staging: Path, teacher: ModelAdapter, plan: ShrinkingPlan, recipe: dict[str, Any], result: Shrunk, history: History
 ) -> None:
     origin, (header, *rows) = teacher.loaded.name, result.rows()
     changes = [f"distilled into {result.student.layers} layer(s)"] if history else []
-    changes += ["trimmed to the pieces that its texts use"] * plan.trim_vocabulary
+    if plan.trim_vocabulary:
+        changes.append("trimmed to the tokens that its texts use")
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
     method = f"Agreement and speed are measured on {result.held_out_texts:,} held-out {teacher.item_name}, in fp32."
     results = [table, method, *(f"Warning: {doubt}" for doubt in result.doubts())]

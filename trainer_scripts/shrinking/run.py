@@ -1,7 +1,6 @@
 """The `shrink` function: from unlabelled texts to a student, and a table that compares it with its teacher."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,18 +17,17 @@ from ..checkpoints.loading import load_config, weights_digest
 from ..checkpoints.provenance import keep_provenance
 from ..checkpoints.saving import MODEL_MARKER, save_model
 from ..checkpoints.sentence_modules import copy_modules
+from ..declarations import takes
 from ..files.columns import Columns
 from ..files.folders import scratch_beside
-from ..files.in_memory import Rows
 from ..results import rounded
 from ..runs.folder import step_of
-from ..runs.options import Execution, check_fields
 from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
-from ..settings import Place, gathered, place, setting
-from .adapters import Subject, subject_of
-from .data import divided
+from ..settings import Precision, ShrinkSettings
+from .adapters import ModelAdapter, adapter_for
+from .data import hold_out_texts
 from .model import (
     check_can_trim,
     layers_to_keep,
@@ -41,73 +39,45 @@ from .model import (
     whole_model,
     with_layers,
 )
-from .plan import ShrinkingPlan, ShrinkSettings, make_plan, requested_settings
+from .plan import ShrinkingPlan, make_plan, requested_settings, student_layers
 from .reading import GivenRows, name_of
 from .report import Measured, Shrunk, compare, write_shrinking_card
-from .trainer import Distilling
+from .trainer import Distillation
 
 log = logging.getLogger(__name__)
 
 Record = RunRecord[ShrinkingPlan]
 
 
-def shrink(
-    model: Place,
-    texts: Rows,
-    *,
-    out: Place,
-    layers: int | None = None,
-    trim_vocabulary: bool = False,
-    eval: Rows = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    text: str | None = None,
-    text_pair: str | None = None,
-    choices: Sequence[str] | None = None,
-    label: str | Sequence[str] | None = None,
-    labels: Sequence[str] | None = None,
-    encoding: str | None = None,
-    seed: int | None = None,
-    save_as: str | None = None,
-    push_to_hub: str | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-    **arguments: Any,
-) -> Shrunk:
-    """Distil `model` into fewer `layers` (half, by default), in the folder `out`. The same call resumes it.
+@takes(ShrinkSettings)
+def shrink(settings: ShrinkSettings) -> Shrunk:
+    """Make a smaller model that gives the same answers, from unlabelled text. The same call again resumes the run.
 
-    `texts` need no labels, and are a file, a folder, a Hub name, a list, a `DataFrame` or a `Dataset`. Both models are
-    scored on the labelled rows of `eval`. Other keywords go to `TrainingArguments`.
+    Without `steps` or `minutes`, it trains for 30 minutes, or 20 passes if they end sooner.
     """
-    given = dict(locals())
-    check_fields(arguments, given)
-    settings = gathered(ShrinkSettings, given)
-    rows = GivenRows(texts, eval, gathered(Columns, given), encoding, setting("labels", labels))
-    execution = Execution.of(out, device, precision, push_to_hub, arguments)
-    return ShrinkingRun(place("model", model), rows, settings, execution).carry_out()
+    return ShrinkingRun(settings).carry_out()
 
 
 class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
     record_name, plan_class, keeps_checkpoints = "shrink.json", ShrinkingPlan, False
 
-    def __init__(self, model: str, rows: GivenRows, settings: ShrinkSettings, execution: Execution) -> None:
-        super().__init__(execution)
-        self.origin, self.rows, self.settings = model, rows, settings
-        self.texts_name = name_of(rows.texts)
+    def __init__(self, settings: ShrinkSettings, *others: Any) -> None:
+        super().__init__(settings, *others)
+        self.rows = GivenRows(settings.texts, settings.eval, Columns.of(settings), settings.encoding, settings.labels)
+        self.origin, self.settings, self.texts_name = settings.model, settings, name_of(settings.texts)
 
     def set_up(self) -> Record:
         if isinstance(self.rows.texts, str | Path) and Path(self.rows.texts, MODEL_MARKER).is_file():
             raise InputError(f"{self.rows.texts} is a model. Give the `model` first, and then the `texts`.")
         settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
         self.is_older_run = self.processes.on_first(self.version) < 3
-        layers = settings.depth(self.origin, self.config.num_hidden_layers, self.fields)
-        self.teacher = teacher = self._subject(self.origin)
+        layers = student_layers(settings, self.config.num_hidden_layers, self.fields)
+        self.teacher = teacher = self._adapter(self.origin)
         unlabelled, self.scored = rows.read(teacher)
-        self.texts = divided(teacher, unlabelled, self.texts_name, None if self.is_older_run else self.scored)
+        self.texts = hold_out_texts(teacher, unlabelled, self.texts_name, None if self.is_older_run else self.scored)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
-            check_can_trim(self.texts, self.texts_name)
+            check_can_trim(teacher, self.texts, self.texts_name)
         kept = layers_to_keep(teacher, self.config.num_hidden_layers, layers)
         digest = weights_digest(whole_model(teacher).state_dict())
         model_type = PreTrainedConfig.get_config_dict(self.origin)[0].get("model_type", "")
@@ -120,12 +90,10 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         self.begin(record, checkpoint, self._describe(plan))
         if plan.steps == 0:
             return []
-        self.ready_memory()
-        student = ready_to_learn(with_layers(whole_model(self.teacher), plan.kept_layers)).to(self.hardware.device)
-        teacher = self._subject(self.origin, "bf16" if self.hardware.bf16 else "fp32")
-        return Distilling(plan, self.texts, teacher, student, self.processes).train(
-            checkpoint, self.folder, self.fields
-        )
+        self.before_training()
+        student = ready_to_learn(with_layers(whole_model(self.teacher), plan.kept_layers)).to(self.device)
+        teacher = self._adapter(self.origin, "bf16" if self.trainer_arguments.bf16 else "fp32")
+        return Distillation(self, plan, self.texts, teacher, student).distil(checkpoint)
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
         plan, model = record.plan, whole_model(self.teacher)
@@ -137,11 +105,11 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         self._write(model, plan, staging)
         sizes.append(self._size(model))
         del model
-        subjects = self.teacher, self._subject(str(staging))
-        rates, agreement, least = compare(*subjects, self.texts.held_out)
+        adapters = self.teacher, self._adapter(str(staging))
+        rates, agreement, least = compare(*adapters, self.texts.held_out)
         teacher, student = (
-            Measured(**size, texts_per_second=round(rate, 2), scores=self._scores(subject))
-            for size, rate, subject in zip(sizes, rates, subjects, strict=True)
+            Measured(**size, texts_per_second=round(rate, 2), scores=self._scores(adapter))
+            for size, rate, adapter in zip(sizes, rates, adapters, strict=True)
         )
         result = Shrunk(
             task=self.teacher.kind,
@@ -165,7 +133,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         is_scored, result = stored.pop("eval") == self._eval_digest(), Shrunk.of_stored(stored, out)
         if not is_scored:  # They change no weight, so a finished run may be given other rows, or none.
             teacher = replace(result.teacher, scores=self._scores(self.teacher))
-            student = replace(result.student, scores=self._scores(self._subject(out)))
+            student = replace(result.student, scores=self._scores(self._adapter(out)))
             result = replace(result, teacher=teacher, student=student)
         for doubt in result.doubts():
             log.warning(doubt)
@@ -182,8 +150,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             save_model(model.to(self._stored_dtype), tokenizer, staging, plan.save_as)
         copy_modules(self.origin, staging)
 
-    def _subject(self, name: str, precision: str = "fp32") -> Subject:
-        return subject_of(name, self.hardware.device.type, precision, as_of=2 if self.is_older_run else None)
+    def _adapter(self, name: str, precision: Precision = "fp32") -> ModelAdapter:
+        return adapter_for(name, self.device.type, precision, as_of=2 if self.is_older_run else None)
 
     @property
     def _stored_dtype(self) -> torch.dtype:
@@ -194,8 +162,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         counts = {"layers": config.num_hidden_layers, "vocab_size": config.vocab_size, "parameters": parameters}
         return counts | {"megabytes": round(parameters * self._stored_dtype.itemsize / 1e6, 2)}
 
-    def _scores(self, subject: Subject) -> dict[str, float] | None:
-        return subject.scores(self.scored) if self.scored else None
+    def _scores(self, adapter: ModelAdapter) -> dict[str, float] | None:
+        return adapter.scores(self.scored) if self.scored else None
 
     def _eval_digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(ascii([(x.inputs, x.target) for x in self.scored]).encode())

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+import numpy as np
 
 from tokenization.errors import InputError
 
+from ..arrays import Floats, softmax
 from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, given, listed, not_found, obvious, plain
 from ..files.table import Row, Table
 from .shared.confidence import confidence_scores
@@ -22,10 +21,10 @@ from .shared.task import Encoded, Example, Prediction, Task
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
 
 
-class Asked(str):
+class PassageAndQuestion(str):
     """A passage with its question after it."""
 
-    ending = ""
+    ending = ""  # The question, which is kept when the passage is cut.
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,15 @@ class Chosen(Prediction):
 
 
 class Choice(Task):
-    name, head, chosen_by, pipeline_tag, predicts = "choice", "ForMultipleChoice", "accuracy", "multiple-choice", Chosen
-    roles, long_texts, gives_probabilities = ("text_pair", "choices"), "cut", True
-    can_smooth_labels = True
+    name, head, main_score, pipeline_tag, predicts = (
+        "choice",
+        "ForMultipleChoice",
+        "accuracy",
+        "multiple-choice",
+        Chosen,
+    )
+    roles = ("text_pair", "choices")
+    gives_probabilities = can_smooth_labels = True
     usage = (
         "AutoModelForMultipleChoice, AutoTokenizer",
         """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
@@ -64,7 +69,7 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
 
     def bare_columns(self, row: Row) -> Columns:
         if not isinstance(row.values.get("text_pair"), list):
-            raise InputError(f"{row.place}: has no choices. Give a pair of a text and a list of them.")
+            raise InputError(f"{row.place}: has no choices.", "Give a pair of a text and a list of them.")
         return Columns("text", choices=["text_pair"])
 
     def inputs(self, row: Row, columns: Columns) -> tuple[str, list[str]] | None:
@@ -73,14 +78,14 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         if len(values) == 1:
             values = as_structure(values[0])
             if not isinstance(values, list) or len(values) < 2:
-                raise InputError(f"{row.place}: has no list of two or more choices. Give `choices` their columns.")
+                raise InputError(f"{row.place}: has no list of two or more choices.", "Give `choices` their columns.")
         texts = super().inputs(row, columns)
         choices = [self.trimmed(as_text(value, row, columns.choices[0])) for value in values]
         if not texts or not (all(choices) or self.answers_blanks):
             return None
-        asked = Asked(" ".join(texts))
+        asked = PassageAndQuestion(" ".join(texts))
         # Of two texts, the shorter is the question.
-        asked.ending = f" {texts[1]}" if texts[1:] and len(texts[1]) < len(texts[0]) else ""
+        asked.ending = f" {texts[1]}" if len(texts) > 1 and len(texts[1]) < len(texts[0]) else ""
         return asked, choices
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
@@ -104,7 +109,7 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
             example.target = names.index(key)
         if not self.labels and len({example.target for example in examples}) == 1:
             table.note("the right choice is always in the same place, which the model cannot see")
-        return replace(self, labels=("choice",)).remembering(choice_labels=naming)
+        return replace(self, labels=("choice",)).with_config(choice_labels=naming)
 
     def _naming(
         self, keys: list[str], own_texts: list[list[str]], count: int, columns: Columns, table: Table
@@ -116,8 +121,8 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         if sum(key in texts for key, texts in zip(keys, own_texts, strict=True)) > max(fits):
             return None
         best = [naming for naming, fit in zip(namings, fits, strict=True) if fit == max(fits)]
-        if self.remembered.choice_labels in best:
-            return self.remembered.choice_labels
+        if self.config.choice_labels in best:
+            return self.config.choice_labels
         if from_zero in best and from_one in best and max(fits) == len(keys):
             raise InputError(f"{table.source}: its labels may count the choices from 0 or from 1. Use A, B and so on.")
         return best[0]
@@ -133,14 +138,11 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences, "labels": example.target}]
 
-    def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
-        return super().outputs(model, {name: rows[:, None] for name, rows in batch.items()})
+    def logits(self, outputs: list[Floats]) -> Floats:
+        return np.concatenate(outputs)
 
-    def logits(self, outputs: list[Tensor]) -> Tensor:
-        return torch.cat(outputs)
-
-    def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Tensor]) -> Prediction:
-        probabilities, naming = self.logits(outputs).softmax(0).tolist(), self.remembered.choice_labels or []
+    def decode(self, inputs: tuple[str, list[str]], encoded: Encoded, outputs: list[Floats]) -> Prediction:
+        probabilities, naming = softmax(self.logits(outputs)).tolist(), self.config.choice_labels or []
         best, is_named = probabilities.index(max(probabilities)), len(naming) == len(outputs)
         label = (naming if is_named else inputs[1])[best]
         by_label = dict(
@@ -148,14 +150,20 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         )
         return Chosen(label, inputs[1][best], probabilities[best], by_label, truncated=encoded.truncated)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
-        true, logits = [example.target for example in examples], torch.stack(list(map(self.logits, outputs)))
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
+        true, logits = [example.target for example in examples], np.stack(list(map(self.logits, outputs)))
         accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
         confidence = confidence_scores(logits, true, self.first_copies(examples))
         return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence}
 
+    def example_input(self) -> Any:
+        return {"text": "It rained, so", "choices": ["we got wet.", "we got a tan."]}
+
+    def choice_count(self, inputs: tuple[str, list[str]]) -> int:
+        return len(inputs[1])
+
     def texts_of(self, inputs: tuple[str, list[str]]) -> list[str]:
         return [inputs[0], *inputs[1]]
 
-    def spell_inputs(self, inputs: tuple[str, list[str]]) -> str:
+    def inputs_for_digest(self, inputs: tuple[str, list[str]]) -> str:
         return f"({inputs[0]!a}, {list(inputs[1])!a})"

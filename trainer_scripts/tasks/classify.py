@@ -1,25 +1,33 @@
 """Classifying texts and pairs: one class of several, or any number of labels."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
-from torch import Tensor
+import numpy as np
 from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
+from ..arrays import Floats, sigmoid, softmax
 from ..files.columns import Columns, listed
 from ..files.table import Row, Table
 from .shared.confidence import as_choices, calibration_error, confidence_scores
 from .shared.encoding import TextEncoder
-from .shared.labels import LabelIds, Marks, as_matrix, collect_labels, label_key, read_label_sets, says_total, total_row
+from .shared.labels import (
+    LabelIds,
+    LabelSet,
+    as_matrix,
+    collect_labels,
+    label_key,
+    read_label_sets,
+    says_total,
+    total_row,
+)
 from .shared.metrics import Scores, class_scores, label_set_scores
-from .shared.task import Encoded, Example, Prediction, Task
+from .shared.task import Encoded, Example, Prediction, SequenceTask, Task
 
 MULTI_LABEL = "multi_label_classification"
 
@@ -39,15 +47,23 @@ class Labels(Prediction):
 
 
 @dataclass(frozen=True)
-class Classify(Task):
-    name, head, pipeline_tag = "classify", "ForSequenceClassification", "text-classification"
-    roles, gives_probabilities, has_named_labels = ("text_pair", "labels"), True, True
+class Classify(SequenceTask):
+    name, roles = "classify", ("text_pair", "labels")
+    gives_probabilities = has_named_labels = can_few_shot = one_window_decides = True
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
 
     multi_label: bool | None = None  # None until the user or the training file has said.
 
     @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        return bool(config.num_labels > 1)
+
+    @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+        if config.problem_type == "regression":
+            raise InputError(
+                f"{name} predicts {config.num_labels} numbers, not one. Use it through the model's own class."
+            )
         return replace(super().of_model(encoder, config, name), multi_label=config.problem_type == MULTI_LABEL)
 
     @property
@@ -59,7 +75,7 @@ class Classify(Task):
         return not self.multi_label
 
     @property
-    def chosen_by(self) -> str:
+    def main_score(self) -> str:
         return "f1" if self.multi_label else "matthews"  # Accuracy would reward ignoring a rare class.
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
@@ -70,7 +86,7 @@ class Classify(Task):
         for example, names in zip(examples, sets, strict=True):
             numbers = {ids(name, example.place) for name in names}
             if task.multi_label:
-                example.target = Marks(len(task.labels), tuple(sorted(numbers)))
+                example.target = LabelSet(len(task.labels), tuple(sorted(numbers)))
             elif len(numbers) == 1:
                 example.target = numbers.pop()
             else:
@@ -78,6 +94,7 @@ class Classify(Task):
         return task
 
     def _learned(self, sets: list[list[str]], rows: list[Row], table: Table) -> Self:
+        """This task with the labels of a training file. Labels that look like a mistake are refused."""
         odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
         if odd and self.multi_label is None:
             table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
@@ -108,34 +125,34 @@ class Classify(Task):
             self, labels=tuple(labels), multi_label=bool(odd) if self.multi_label is None else self.multi_label
         )
 
-    def told(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
-        return replace(super().told(labels), multi_label=multi_label) if not self.labels else super().told(labels)
+    def with_label_settings(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
+        return (
+            replace(super().with_label_settings(labels), multi_label=multi_label)
+            if not self.labels
+            else super().with_label_settings(labels)
+        )
 
     def continuing(self, earlier: Task, place: str) -> Self | None:
         task = super().continuing(earlier, place)
         # A file in which each row happens to have one label does not change what the head means.
         return task and replace(task, multi_label=self.multi_label or not earlier.has_one_class)
 
-    def pooled(self, logits: Tensor) -> Tensor:
-        """Near the mean while no window is sure, so that all are trained, and near the largest once one is."""
-        return logits.logsumexp(0) - math.log(len(logits))
+    def activated(self, logits: Floats) -> Floats:
+        return sigmoid(logits) if self.multi_label else softmax(logits)
 
-    def squashed(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.multi_label else logits.softmax(-1)
-
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
-        probabilities = dict(zip(self.labels, self.squashed(self.logits(outputs)).tolist(), strict=True))
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
+        probabilities = dict(zip(self.labels, self.activated(self.logits(outputs)).tolist(), strict=True))
         if not self.multi_label:
             best = max(probabilities, key=probabilities.__getitem__)
             return Label(best, probabilities[best], probabilities, truncated=encoded.truncated)
         found = {name: probability for name, probability in probabilities.items() if probability > 0.5}
         return Labels(list(found), list(found.values()), probabilities, truncated=encoded.truncated)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
-        logits = torch.stack(list(map(self.logits, outputs)))
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
+        logits = np.stack(list(map(self.logits, outputs)))
         if self.multi_label:
             true = as_matrix([example.target for example in examples])
-            scores = label_set_scores(true, (logits > 0).numpy(), self.labels)
+            scores = label_set_scores(true, logits > 0, self.labels)
             return scores | {"calibration_error": calibration_error(*as_choices(logits, true))}
         classes = [example.target for example in examples]
         confidence = confidence_scores(logits, classes, self.first_copies(examples))
@@ -147,3 +164,8 @@ class Classify(Task):
     def config_fields(self) -> dict[str, Any]:
         problem = MULTI_LABEL if self.multi_label else "single_label_classification"
         return {**super().config_fields(), "problem_type": problem}
+
+    def least_agreement(self, wanted: list[Any]) -> float:
+        # Where nearly every text has one label, a student that knows no other would agree well.
+        commonest = max(Counter(frozenset(self.claims(prediction)) for prediction in wanted).values()) / len(wanted)
+        return max(0.85, (1 + commonest) / 2)

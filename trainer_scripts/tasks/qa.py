@@ -2,25 +2,25 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tokenization.errors import InputError
 
+from ..arrays import Floats, log_sum_exp
 from ..files.columns import Columns, as_text, cell, not_found, obvious, text_in
-from ..files.opening import TableReading
+from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from .shared.encoding import windows
 from .shared.metrics import Scores, answer_scores
 from .shared.qa_files import Answer, read_answers, unnest_squad
 from .shared.reader import whole
-from .shared.task import Encoded, Example, Prediction, Task, folded
+from .shared.task import QUESTION, SENTENCE, Encoded, Example, Prediction, Task, folded
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
@@ -56,7 +56,7 @@ class Windows:
 
 
 class QuestionAnswering(Task):
-    name, head, chosen_by, pipeline_tag, predicts = "qa", "ForQuestionAnswering", "f1", "question-answering", Extract
+    name, head, main_score, pipeline_tag, predicts = "qa", "ForQuestionAnswering", "f1", "question-answering", Extract
     usage = (
         "AutoModelForQuestionAnswering, AutoTokenizer",
         """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForQuestionAnswering.from_pretrained(name)
@@ -67,10 +67,11 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     text_names = [["question"]]
     pair_names = [("question", name) for name in CONTEXT_NAMES]
     label_names = [["answers", "answer", "answertext"]]
-    weight_decay, long_texts = 0.01, "covered"
+    weight_decay, long_texts, hub_parameters = 0.01, "covered", ("top_k", "handle_impossible_answer")
+    reads_every_token = points_at_tokens = True
 
-    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
-        return super().open_table(argument, replace(reading, unnest=unnest_squad), flags, purpose)
+    def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
+        return super().open_table(argument, replace(options, unnest=unnest_squad), flags, purpose)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         if not flags.text_pair:
@@ -86,10 +87,8 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     def inputs(self, row: Row, columns: Columns) -> list[str] | None:
         assert columns.text and columns.text_pair
         # Offsets count from the start of the context as it was given.
-        question, context = (
-            self.trimmed(text_in(row, columns.text)),
-            Context(whole(text_in(row, columns.text_pair), row)),
-        )
+        question = self.trimmed(text_in(row, columns.text))
+        context = Context(whole(text_in(row, columns.text_pair), row))
         context.typed = as_text(cell(row, columns.text_pair), row, columns.text_pair)
         return [question, context] if (question and context) or self.answers_blanks else None
 
@@ -98,7 +97,8 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         corrected = []
         for example, row in zip(examples, rows, strict=True):
             example.target, moved = read_answers(row, columns.label[0], example.inputs[1], for_training=not self.labels)
-            corrected += [row.place] * moved
+            if moved:
+                corrected.append(row.place)
         if corrected:
             table.note(
                 f"{len(corrected):,} answer_start value(s) were off, and the nearest match is used; "
@@ -108,7 +108,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
             return self
         if not any(example.target for example in examples):
             raise InputError(f"{table.source}: no question has an answer. Add some that do, or check `label`.")
-        return replace(self, labels=("start", "end")).remembering(always_answers=all(x.target for x in examples))
+        return replace(self, labels=("start", "end")).with_config(always_answers=all(x.target for x in examples))
 
     def encode(self, inputs: list[str]) -> Encoded:
         question, context = self.encoder.opening(inputs[0]), self.encoder.encode(inputs[1])
@@ -137,17 +137,13 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
             rows.append({"input_ids": ids, "start_positions": start, "end_positions": end})
         return rows
 
-    def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
-        output = model(**self.encoder.with_token_types(batch))
-        return torch.stack([output.start_logits, output.end_logits], dim=-1)
-
-    def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Tensor]) -> Extract:
-        found = _best_answer(inputs[1], encoded, outputs, may_abstain=not self.remembered.always_answers)
+    def decode(self, inputs: list[str], encoded: Encoded, outputs: list[Floats]) -> Extract:
+        found = _best_answer(inputs[1], encoded, outputs, may_abstain=not self.config.always_answers)
         return Extract(
             **(inputs[1].as_typed(found) if isinstance(inputs[1], Context) else found), truncated=encoded.truncated
         )
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
         unanswerable = fmean(not example.target for example in examples)
         scores = [
             answer_scores(
@@ -159,7 +155,19 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         exact, f1 = map(fmean, zip(*scores, strict=True))
         return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
 
-    def spell_target(self, target: list[Answer]) -> str:
+    def example_input(self) -> Any:
+        return {"question": QUESTION, "context": SENTENCE}
+
+    def for_hub_parameters(self, parameters: Mapping[str, Any]) -> Self:
+        if parameters.get("top_k", 1) > 1:
+            raise InputError("Only the best answer is given. Leave top_k out.")
+        may_abstain = parameters.get("handle_impossible_answer", not self.config.always_answers)
+        return self.with_config(always_answers=not may_abstain)
+
+    def claims(self, prediction: Extract) -> list[Hashable]:
+        return [prediction.answer]
+
+    def target_for_digest(self, target: list[Answer]) -> str:
         return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"
 
     def group_of(self, example: Example) -> str:
@@ -169,18 +177,18 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         return ascii(example.inputs[1])
 
 
-def _best_answer(context: str, encoded: Encoded, outputs: list[Tensor], may_abstain: bool) -> dict[str, Any]:
+def _best_answer(context: str, encoded: Encoded, outputs: list[Floats], may_abstain: bool) -> dict[str, Any]:
     """The best span of any window, unless even the window least inclined to it prefers no answer."""
     layout, spans, abstentions = encoded.layout, [], []
     for ids, begin, logits in zip(encoded.sequences, layout.starts, outputs, strict=True):
-        total = float(logits[[0, *range(layout.lead, len(ids) - 1)]].logsumexp(0).sum())
+        total = float(log_sum_exp(logits[[0, *range(layout.lead, len(ids) - 1)]].T).sum())
         abstentions.append((float(logits[0].sum()), total))
         offsets = layout.offsets[begin : begin + len(ids) - 1 - layout.lead].tolist()
-        blank = torch.tensor([not context[start:end].strip() for start, end in offsets], dtype=torch.bool)
+        blank = np.array([not context[start:end].strip() for start, end in offsets], dtype=bool)
         if blank.all():
             continue
-        starts, ends = logits[layout.lead : len(ids) - 1].masked_fill(blank[:, None], -torch.inf).T
-        following = torch.cat([ends, ends.new_full([LONGEST_ANSWER - 1], -torch.inf)]).unfold(0, LONGEST_ANSWER, 1)
+        starts, ends = np.where(blank[:, None], -np.inf, logits[layout.lead : len(ids) - 1]).T
+        following = sliding_window_view(np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-np.inf), LONGEST_ANSWER)
         scores = starts[:, None] + following  # [first token, length - 1]
         first, extra = divmod(int(scores.argmax()), LONGEST_ANSWER)
         spans.append((float(scores[first, extra]), total, offsets[first][0], offsets[first + extra][1]))

@@ -2,25 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
+from ..arrays import Floats
 from ..checkpoints.sentence_modules import score_activation
 from ..files.columns import LABEL_NAMES, Columns, cell
 from ..files.table import Row, Table
 from .shared.encoding import TextEncoder
 from .shared.labels import label_text, read_numbers, says_total, total_row
 from .shared.metrics import Scores, number_scores
-from .shared.task import Encoded, Example, Prediction, Task
-
-FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
+from .shared.task import QUESTION, SENTENCE, Encoded, Example, Prediction, SequenceTask
 
 
 @dataclass(frozen=True)
@@ -34,17 +31,21 @@ class ScoredNumber(Number):
 
 
 @dataclass(frozen=True)
-class Regress(Task):
+class Regress(SequenceTask):
     """Trains on standardised targets, so that one rate suits grades and prices alike."""
 
-    name, head, chosen_by, pipeline_tag = "regress", "ForSequenceClassification", "pearson", "text-classification"
+    name, main_score = "regress", "pearson"
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, function_to_apply="none"))')
     label_names = [["label", "labels"], ["score", "target", "rating", "similarity", "value"], *LABEL_NAMES]
 
     mean: float = 0.0
     spread: float = 1.0
-    activation: Callable[[Tensor], Tensor] | None = None  # `CrossEncoder`'s, for a model made elsewhere.
+    activation: Callable[[Floats], Floats] | None = None  # `CrossEncoder`'s, for a model made elsewhere.
     pipeline_function: str = "none"  # What Transformers' pipeline applies to the logit.
+
+    @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        return bool(config.num_labels == 1)
 
     @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
@@ -80,36 +81,41 @@ class Regress(Task):
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return super().training_rows(replace(example, target=(example.target - self.mean) / self.spread), encoded)
 
-    def squashed(self, logits: Tensor) -> Tensor:
+    def activated(self, logits: Floats) -> Floats:
         return self.activation(logits) if self.activation else logits
 
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
         if self.activation:
             return ScoredNumber(
-                self._number(outputs), float(self.activation(self.logits(outputs))), truncated=encoded.truncated
+                self._number(outputs), self.activation(self.logits(outputs)).item(), truncated=encoded.truncated
             )
         return Number(self._number(outputs), truncated=encoded.truncated)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
         return number_scores([example.target for example in examples], list(map(self._number, outputs)))
-
-    @torch.no_grad()
-    def adapt_head(self, model: PreTrainedModel, sample_logits: Callable[[], Tensor]) -> None:
-        """Undo `finish` for these targets. A head whose numbers are on quite another scale is brought to theirs."""
-        numbers, mean, spread = sample_logits(), self.mean, self.spread
-        if (numbers - mean).square().mean().sqrt() > FARTHEST_HEAD * spread:
-            mean, spread = float(numbers.mean()), float(numbers.std(correction=0)) or 1.0
-        model.classifier.out_proj.weight.div_(spread)
-        model.classifier.out_proj.bias.sub_(mean).div_(spread)
 
     def config_fields(self) -> dict[str, Any]:
         return {**super().config_fields(), "problem_type": "regression"}
 
-    @torch.no_grad()
-    def finish(self, model: PreTrainedModel) -> None:
-        """Fold the scale into the last layer, so that the model's logit is in the file's units anywhere."""
-        model.classifier.out_proj.weight.mul_(self.spread)
-        model.classifier.out_proj.bias.mul_(self.spread).add_(self.mean)
+    def target_scale(self) -> tuple[float, float]:
+        return self.mean, self.spread
 
-    def _number(self, outputs: list[Tensor]) -> float:
+    @property
+    def is_reranker(self) -> bool:
+        return self.needs_pairs() or self.is_foreign
+
+    def example_input(self) -> Any:
+        return {"text": QUESTION, "text_pair": SENTENCE} if self.is_reranker else SENTENCE
+
+    def hub_answer(self, inputs: Any, encoded: Encoded, outputs: list[Floats], parameters: Mapping[str, Any]) -> Any:
+        return super().hub_answer(inputs, encoded, outputs, {"function_to_apply": self.pipeline_function, **parameters})
+
+    def agreement(self, wanted: list[Any], got: list[Any]) -> float:
+        true, given = ([prediction.label for prediction in side] for side in (wanted, got))
+        return 1.0 if true == given else float(number_scores(true, given)["pearson"])
+
+    def least_agreement(self, wanted: list[Any]) -> float:
+        return 0.85
+
+    def _number(self, outputs: list[Floats]) -> float:
         return float(self.logits(outputs)[0]) * self.spread + self.mean

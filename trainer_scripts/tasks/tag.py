@@ -3,19 +3,19 @@
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 
+from ..arrays import Floats, softmax
 from ..checkpoints.card import usage_example
 from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
-from ..files.opening import TableReading
+from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from ..results import Result
 from .shared.encoding import windows
@@ -29,6 +29,8 @@ from .shared.task import Encoded, Example, Prediction, Task
 
 @dataclass
 class Words:
+    """A text, and where each of its words starts and ends."""
+
     text: str
     spans: list[tuple[int, int]]
     is_raw: bool = False  # False if the text was given as a list of words.
@@ -59,7 +61,8 @@ class Entities(Prediction):
 class Tag(Task):
     name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
     usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
-    roles, takes_words, long_texts, has_named_labels = (), True, "covered", True
+    roles, long_texts, hub_parameters = (), "covered", ("aggregation_strategy", "ignore_labels")
+    reads_every_token = takes_words = has_named_labels = True
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [
@@ -73,11 +76,11 @@ class Tag(Task):
     rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
 
     @property
-    def chosen_by(self) -> str:
+    def main_score(self) -> str:
         return "f1" if marks_entities(self.labels) else "accuracy"
 
-    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
-        return open_tagged(argument, reading, flags.text, self.labels if purpose == "predict" else None)
+    def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
+        return open_tagged(argument, options, flags.text, self.labels if purpose == "predict" else None)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         # Beside spans of characters, as in Prodigy's files, the words are not the text.
@@ -115,11 +118,12 @@ class Tag(Task):
             return self
         words = [word for example in examples for word in example.inputs.words()]
         by_character = 2 * sum(map(is_unspaced, words)) > len(words)
-        return replace(self, labels=tuple(labels)).remembering(tags_characters=by_character)
+        return replace(self, labels=tuple(labels)).with_config(tags_characters=by_character)
 
     def _tags_of_spans(
         self, examples: list[Example], rows: list[Row], table: Table, column: str
     ) -> tuple[Sequence[str], list[list[str]]]:
+        """Turn spans of characters into tags. Returns all the tags, and each row's."""
         found, widened = [], []
         # Label Studio and Prodigy leave the key out of a row that has no entity, but say that it was annotated.
         if bare := [row for row in rows if is_blank(cell(row, column)) and not was_annotated(row)]:
@@ -143,7 +147,7 @@ class Tag(Task):
         return labels, [tags_of(spans, len(x.inputs.spans), known) for spans, x in zip(found, examples, strict=True)]
 
     def encode(self, inputs: Words) -> Encoded:
-        """The layout lists, for each window, where the words that it answers for begin."""
+        """The ids in windows. The `layout` lists, for each window, the first token of each word that it tags."""
         ids, firsts = self._as_typed(inputs) if self.is_foreign and inputs.is_raw else self._word_by_word(inputs)
         parts, lead = list(windows(len(ids), self.encoder.room(is_pair=False))), len(self.encoder.around_one[0])
         owned_words = (firsts[bisect_left(firsts, owned.start) : bisect_left(firsts, owned.stop)] for _, owned in parts)
@@ -179,8 +183,9 @@ class Tag(Task):
             rows.append({"input_ids": ids, "labels": labels})
         return rows
 
-    def decode(self, inputs: Words, encoded: Encoded, outputs: list[Tensor]) -> Prediction:
-        probabilities, best = _word_logits(encoded, outputs).softmax(1).max(1)
+    def decode(self, inputs: Words, encoded: Encoded, outputs: list[Floats]) -> Entities:
+        by_tag = softmax(_word_logits(encoded, outputs))  # [words, tags]
+        probabilities, best = by_tag.max(1), by_tag.argmax(1)
         # Words that begin in one token have one tag, and count as one word.
         tokens = [(window, token) for window, firsts in enumerate(encoded.layout) for token in firsts]
         words = [n for n in range(len(tokens)) if n == 0 or tokens[n] != tokens[n - 1]]
@@ -194,10 +199,10 @@ class Tag(Task):
             entities.append(Entity(kind, inputs.text[start:end], start, end, probability))
         return Entities(entities, truncated=False)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores:
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
         sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]
         scores = self._scores(examples, sentences)
-        return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.chosen_by]}
+        return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.main_score]}
 
     def _scores(self, examples: list[Example], sentences: list[list[int]]) -> Scores:
         true = [tag for example in examples for tag in example.target]
@@ -235,16 +240,31 @@ class Tag(Task):
         ]
 
     def example_code(self, name: str, model_type: str) -> str:
-        if not self.remembered.tags_characters:
+        if not self.config.tags_characters:
             return super().example_code(name, model_type)
         code = "# This model tags each character by itself, which Transformers' pipeline cannot do.\n"
         code += 'print(Predictor.from_pretrained(name).predict(["Your text."]))'
         return usage_example(name, "roberta", "Predictor", code, library="trainer_scripts")
 
+    def for_hub_parameters(self, parameters: Mapping[str, Any]) -> Self:
+        if parameters.get("aggregation_strategy", "first") != "first":
+            raise InputError('A word gets the tag of its first token. Send the aggregation_strategy "first", or none.')
+        return self
+
+    def hub_answer(self, inputs: Any, encoded: Encoded, outputs: list[Floats], parameters: Mapping[str, Any]) -> Any:
+        return [
+            {"entity_group": x.label, "word": x.text, "start": x.start, "end": x.end, "score": x.probability}
+            for x in self.decode(inputs, encoded, outputs).entities
+            if x.label not in parameters.get("ignore_labels", ())
+        ]
+
+    def claims(self, prediction: Entities) -> list[Hashable]:
+        return [(entity.label, entity.start, entity.end) for entity in prediction.entities]
+
     def texts_of(self, inputs: Words) -> list[str]:
         return [inputs.text]
 
-    def spell_inputs(self, inputs: Words) -> str:
+    def inputs_for_digest(self, inputs: Words) -> str:
         return f"Words(text={inputs.text!a}, spans={[(start, end) for start, end in inputs.spans]})"
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
@@ -279,5 +299,5 @@ def _tag_counts(examples: Sequence[Example]) -> defaultdict[str, Counter[int]]:
     return counts
 
 
-def _word_logits(encoded: Encoded, outputs: list[Tensor]) -> Tensor:
-    return torch.cat([logits[firsts] for logits, firsts in zip(outputs, encoded.layout, strict=True)])
+def _word_logits(encoded: Encoded, outputs: list[Floats]) -> Floats:
+    return np.concatenate([logits[firsts] for logits, firsts in zip(outputs, encoded.layout, strict=True)])

@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, stats
-from torch import Tensor
-from torch.nn import functional
 
+from ...arrays import Floats, log_sum_exp, softmax
 from .metrics import Scores
 
 BINS, ACCURACIES, CURVE_POINTS = 15, (0.9, 0.95, 0.99), 100
@@ -17,13 +15,12 @@ RISK = 0.05  # That an interval misses, or that a threshold's accuracy is below 
 CANDIDATES = 10  # Thresholds that are tried for each level. They share the risk.
 
 
-def confidence_scores(logits: Tensor, true: Sequence[int], independent: Sequence[int]) -> Scores:
-    """To automate is to accept each prediction whose probability reaches a threshold.
+def confidence_scores(logits: Floats, true: Sequence[int], independent: Sequence[int]) -> Scores:
+    """How well the probabilities are calibrated, and from which probability a prediction can be accepted unchecked.
 
     `independent` are the positions of the rows that are no copies of others.
     """
-    probabilities, best = logits.softmax(1).max(1)
-    sure, right = probabilities.double().numpy(), (best == torch.as_tensor(true)).numpy()
+    sure, right = _confidence_and_rightness(logits, true)
     automation = []
     for accuracy in ACCURACIES:
         threshold = _threshold(sure[list(independent)], right[list(independent)], accuracy)
@@ -39,15 +36,20 @@ def confidence_scores(logits: Tensor, true: Sequence[int], independent: Sequence
     }
 
 
-def calibration_error(logits: Tensor, true: Sequence[int] | Tensor) -> float:
-    probabilities, best = logits.softmax(1).max(1)
-    sure, right = probabilities.double().numpy(), (best == torch.as_tensor(true)).numpy()
+def calibration_error(logits: Floats, true: ArrayLike) -> float:
+    """The mean gap between probability and accuracy, over bins of probability."""
+    sure, right = _confidence_and_rightness(logits, true)
     gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), right - sure)
     return float(abs(gaps).sum() / len(sure))
 
 
+def _confidence_and_rightness(logits: Floats, true: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """For each row, the probability of its likeliest class, and whether that is the true one."""
+    return softmax(logits).max(1).astype(np.float64), logits.argmax(1) == np.asarray(true)
+
+
 def interval(share: float, count: int) -> list[float]:
-    """Clopper and Pearson's, for a share of `count` rows. It allows for the choice of those rows alone."""
+    """Clopper and Pearson's 95% interval for a share of `count` rows."""
     right = share * count
     low = stats.beta.ppf(RISK / 2, right, count - right + 1) if share > 0 else 0.0
     high = stats.beta.ppf(1 - RISK / 2, right + 1, count - right) if share < 1 else 1.0
@@ -73,17 +75,21 @@ def _rounded_down(threshold: float, next_below: float) -> float:
     return next((short for short in shortened if next_below < short <= threshold), threshold)
 
 
-def as_choices(logits: Tensor, marks: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+def as_choices(logits: Floats, marks: NDArray[np.bool_]) -> tuple[Floats, NDArray[np.bool_]]:
     """Each label of a multi-label row as a choice between no and yes."""
-    return functional.pad(logits.reshape(-1, 1), (1, 0)), torch.from_numpy(marks).flatten().long()
+    return np.pad(logits.reshape(-1, 1), [(0, 0), (1, 0)]), marks.ravel()
 
 
-def fitted_temperature(under: Callable[[float], tuple[Tensor, Tensor]]) -> float:
-    """`under` gives a temperature's logits, and the true classes."""
+def fitted_temperature(logits_at: Callable[[float], tuple[Floats, ArrayLike]]) -> float:
+    """The temperature with the least cross-entropy. `logits_at` gives a temperature's logits, and the true classes."""
 
     def loss(logarithm: float) -> float:
-        logits, true = under(math.exp(logarithm))
+        logits, true = logits_at(math.exp(logarithm))
+        logits = logits.astype(np.float64)
+        losses = log_sum_exp(logits)[:, None] - logits
         # One imagined mistake softens the targets, as in Platt's method. Or rows that are all right would ask for zero.
-        return float(functional.cross_entropy(logits.double(), true, label_smoothing=2 / (len(true) + 2)))
+        smoothing = 2 / (len(logits) + 2)
+        of_true = losses[np.arange(len(logits)), np.asarray(true, dtype=int)]
+        return float((1 - smoothing) * of_true.mean() + smoothing * losses.mean())
 
     return math.exp(optimize.minimize_scalar(loss, bounds=(-3, 5), method="bounded").x)

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Encoding, normalizers
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.configuration import longest_sequence
@@ -21,6 +22,8 @@ LONG_TEXT = 1 << 13
 
 
 class TextEncoder:
+    """A model's tokenizer, with the rules by which its texts are laid out, cut or covered by windows."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -50,29 +53,37 @@ class TextEncoder:
             start, end = tokenizer.cls_token_id, self.end
             self.around_one, self.around_two = [[start], [end]], [[start], [end, end], [end]]
         has_types = follows_tokenizer and config.type_vocab_size > 1
-        self.ends_of_first = _ends_of_first_text(tokenizer) if has_types else None
+        self.ends_of_first = _ends_of_first_text(tokenizer) if has_types else 0
+        self.has_token_types = self.ends_of_first > 0  # Whether it tells the texts of a pair apart by type.
 
     def encode(self, text: str) -> Encoding:
+        """A text's own tokens, with no special ones and nothing cut."""
         return self.backend.encode(text) if len(text) < LONG_TEXT else self.backend.encode_batch([text])[0]
 
-    def with_token_types(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """If the model tells a pair's texts apart by type. No text holds a separator, so the ids show the types."""
-        if self.ends_of_first is None:
-            return batch
-        is_end = (batch["input_ids"] == self.end).long()
-        return batch | {"token_type_ids": (is_end.cumsum(-1) - is_end >= self.ends_of_first).long()}
+    def token_types(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The token types for ids [..., L], for a model that `has_token_types`.
+
+        No text holds a separator, so the separators among the ids show where the second text begins.
+        """
+        is_end = (ids == self.end).astype(np.int64)
+        return (is_end.cumsum(-1) - is_end >= self.ends_of_first).astype(np.int64)
 
     def joined(self, first: list[int], second: list[int] | None = None) -> list[int]:
+        """One or two texts' ids with the special tokens around them."""
         if second is None:
             return [*self.around_one[0], *first, *self.around_one[1]]
         before, between, after = self.around_two
         return [*before, *first, *between, *second, *after]
 
     def room(self, is_pair: bool) -> int:
+        """How many tokens of text fit one sequence."""
         return self.max_length - sum(map(len, self.around_two if is_pair else self.around_one))
 
     def fitted(self, text: str, pair: str | None = None, ending: str = "") -> tuple[list[int], bool]:
-        """The ids, and whether they were cut. The longer of a pair is cut first, but `text` keeps its `ending`."""
+        """One sequence for a text or a pair, and whether it was cut.
+
+        The longer of a pair is cut first. If `text` is cut, it still closes with its `ending`.
+        """
         first, second = self._kept_side(text), [] if pair is None else self._kept_side(pair)
         room, is_longer = self.room(pair is not None), len(first) > len(second)
         if pair and room % 2 and min(len(first), len(second)) > room:  # The odd token goes to the longer.
@@ -85,7 +96,7 @@ class TextEncoder:
         return ids, len(first) + len(second) > room
 
     def sequences(self, text: str, *pair: str, whole: bool) -> tuple[list[list[int]], bool]:
-        """Windows over the `whole` of the texts, or else as much as fits one. And whether they were cut."""
+        """The sequences for a text or a pair, and whether it was cut: windows over the `whole` of it, or else one."""
         if whole:
             return self.covered(self.prompt + text, *pair)
         ids, is_cut = self.fitted(self.prompt + text, *pair)
@@ -103,7 +114,7 @@ class TextEncoder:
         return [self.joined(*cut) for cut in cuts], any(len(ids) > room // 2 for ids in others)
 
     def opening(self, text: str, from_end: bool = False) -> list[int]:
-        """The ids of the whole text, or of a part well beyond what fits: a character costs 200 bytes to encode."""
+        """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
         enough = 2 * self.max_length
         size = CHARACTERS_A_TOKEN * enough
         while len(ids := self.encode(text[-size:] if from_end else text[:size]).ids) < enough and size < len(text):
@@ -117,11 +128,11 @@ class TextEncoder:
         return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
 
 
-def _ends_of_first_text(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """How many separators have the type of a pair's first text. None if the tokenizer gives no types."""
+def _ends_of_first_text(tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many separators have the type of a pair's first text. 0 if the tokenizer gives no types."""
     pair = tokenizer("a", "b")
     if not any(types := pair.get("token_type_ids", ())):
-        return None
+        return 0
     first = pair["input_ids"][: types.index(1)] if 1 in types else []
     if first[-1:] != [tokenizer.sep_token_id] or set(types[: len(first)]) != {0} or set(types[len(first) :]) != {1}:
         raise InputError(
@@ -132,6 +143,7 @@ def _ends_of_first_text(tokenizer: PreTrainedTokenizerBase) -> int | None:
 
 
 def _added(tokenizer: PreTrainedTokenizerBase, *texts: str) -> list[list[int]]:
+    """The ids that the tokenizer puts before, between and after these texts."""
     encoding = tokenizer(*texts).encodings[0]
     runs = itertools.groupby(zip(encoding.ids, encoding.sequence_ids, strict=True), lambda token: token[1])
     parts: list[list[int]] = [[]]

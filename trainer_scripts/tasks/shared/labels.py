@@ -148,7 +148,7 @@ def read_numbers(cells: Sequence[tuple[Row, str]], has_decimal_points: bool) -> 
 
 
 @dataclass(frozen=True)
-class Marks:
+class LabelSet:
     """Which of `size` labels a row has. It takes room only for those."""
 
     size: int
@@ -162,7 +162,7 @@ class Marks:
         return f"[{', '.join(numbers)}]"
 
 
-def as_matrix(rows: Sequence[Marks]) -> NDArray[np.bool_]:
+def as_matrix(rows: Sequence[LabelSet]) -> NDArray[np.bool_]:
     """[rows, labels]"""
     matrix = np.zeros((len(rows), rows[0].size), dtype=bool)
     for line, row in zip(matrix, rows, strict=True):

@@ -1,11 +1,10 @@
 """Opening a task's file, and settling which columns hold its texts and labels."""
 
-import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tokenization.errors import InputError
 
@@ -25,7 +24,7 @@ from ...files.columns import (
     text_in,
 )
 from ...files.in_memory import Rows, as_row, is_stored_dataset, items_in, located
-from ...files.opening import STANDARD_INPUT, TableReading, open_table
+from ...files.opening import STANDARD_INPUT, TableOptions, open_table
 from ...files.sources import path_and_part
 from ...files.table import Row, Table
 from .encoding import TextEncoder
@@ -39,7 +38,7 @@ LONGEST_WHOLE_TEXT = 5_000_000
 Item = TypeVar("Item")
 
 
-class FromTable(list[Item]):
+class RowList(list[Item]):
     """A list with an item for each row. `assumed` says which columns were read, and all else that was guessed."""
 
     def __init__(self, items: Iterable[Item] = (), assumed: Sequence[str] = ()) -> None:
@@ -47,10 +46,19 @@ class FromTable(list[Item]):
         self.assumed = list(assumed)
 
 
-@dataclass(frozen=True)
-class Remembered:
-    """What a task learned from its training file, beyond the labels. Empty for other people's models."""
+class InputRows(NamedTuple):
+    """Rows to answer, whatever they came from."""
 
+    each: Callable[[], Iterator[tuple[Row, Any]]]  # Each row with its inputs, which are None if it has no text.
+    table: Table | None = None  # This and `columns` are None for a list of bare texts or pairs.
+    columns: Columns | None = None
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    """What a task learned from its training file, beyond the labels. It is stored in the model's config.json."""
+
+    task: str | None = None  # Earlier models are told by their head.
     columns: dict[str, Any] = field(default_factory=dict)
     numbered_columns: int | None = None  # How many columns the file had, if it had no header.
     choice_labels: list[str] | None = None
@@ -61,14 +69,16 @@ class Remembered:
 
 @dataclass(frozen=True)
 class Reader:
+    """Finds a table's columns, and reads each row's texts. A subclass says which names and layouts it expects."""
+
     text_names: ClassVar[Names] = TEXT_NAMES
     pair_names: ClassVar[Sequence[tuple[str, str]]] = PAIR_NAMES
     label_names: ClassVar[Names] = LABEL_NAMES
-    takes_words: ClassVar[bool] = False  # Then a list is one text, and otherwise a pair.
+    takes_words: ClassVar[bool] = False  # Whether a list holds the words of one text, and not a pair.
 
     encoder: TextEncoder
-    remembered: Remembered = field(default_factory=Remembered, kw_only=True)
-    answers_blanks: bool = field(default=False, kw_only=True)  # Or else a row with a blank text is left without one.
+    config: TaskConfig = field(default_factory=TaskConfig, kw_only=True)
+    answers_blanks: bool = field(default=False, kw_only=True)  # Whether a blank text is answered like any other.
 
     def trimmed(self, text: str) -> str:
         return text.strip() if self.encoder.strips else text
@@ -76,14 +86,14 @@ class Reader:
     def open(
         self, argument: str | Table, flags: Columns, encoding: str | None, purpose: str, split: str | None = None
     ) -> tuple[Table, Columns]:
-        """The table and its columns, for the purpose "train", "evaluate" or "predict". It sets the usual `split`."""
+        """Open a table and find its columns. `purpose` is "train", "evaluate" or "predict", and picks a Hub split."""
         if purpose != "predict" and argument in STANDARD_INPUT:
             raise InputError("Labelled rows cannot come from standard input. Save them to a file.")
         usual = [*self.text_names, *self.pair_names, *self.label_names]
-        typed = [*flags.names(), *Columns(**self.remembered.columns).names()]
+        typed = [*flags.names(), *Columns(**self.config.columns).names()]
         known = {name for group in usual for name in group} | {plain(name) for name in typed if not name.isdecimal()}
         by_number = bool(flags.names()) and all(name.isdecimal() for name in flags.names())
-        reading = TableReading(
+        options = TableOptions(
             encoding,
             is_header=lambda cells: self._is_header(cells, known, flags if by_number else None),
             by_number=lambda cells: by_number or (not flags.text and self._is_like_training_rows(cells)),
@@ -91,8 +101,8 @@ class Reader:
             keeps_blank_rows=purpose == "predict",
             lists_are_rows=not self.takes_words,
         )
-        table = self.open_table(argument, reading, flags, purpose)
-        flags = self._with_remembered(flags, table)
+        table = self.open_table(argument, options, flags, purpose)
+        flags = self._with_training_columns(flags, table)
         if purpose != "predict" and table.header == "none" and not flags.names():
             flags = _text_and_label(table)
         columns = self.find_columns(table, flags, labelled=purpose != "predict")
@@ -100,52 +110,51 @@ class Reader:
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Name two columns.")
         return table, columns
 
-    def all_inputs(self, rows: Rows, flags: Columns, encoding: str | None = None) -> FromTable[Any]:
-        return FromTable(*self.each_input(rows, flags, encoding))
-
-    def each_input(
-        self, rows: Rows, flags: Columns, encoding: str | None, split: str | None = None
-    ) -> tuple[Iterator[Any], list[str]]:
-        """The rows' inputs, which a file gives as it is read, and what was assumed of them."""
+    def input_rows(
+        self, rows: Rows, flags: Columns, encoding: str | None = None, split: str | None = None
+    ) -> InputRows:
+        """Open rows that have no labels. Those of a file are read each time that they are asked for."""
         if isinstance(rows, str | os.PathLike) or (is_stored_dataset(rows) and len(rows)):
             if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_part(rows)[0]):
-                raise InputError(f"{rows[:60]!r} is no file. If it is a text, put it in a list.")
+                raise InputError(
+                    f"{rows[:60]!r} is no file. Check the path. In Python, if it is a text, put it in a list."
+                )
             table, columns = self.open(located(rows, "rows"), flags, encoding, "predict", split)
-            return (self.inputs(row, columns) for row in table.rows()), assumptions(table, columns)
-        items, assumed = items_in(rows, "rows"), []
-        if mappings := [item for item in items if isinstance(item, Mapping)]:
-            table, columns = self.open(located(mappings, "rows"), flags, None, "predict")
-            assumed = assumptions(table, columns)
-
-        def inputs_of(position: int, item: Any) -> Any:
+            return InputRows(lambda: ((row, self.inputs(row, columns)) for row in table.rows()), table, columns)
+        items, found = items_in(rows, "rows"), list[tuple[Row, Any]]()
+        mappings = [item for item in items if isinstance(item, Mapping)]
+        opened = self.open(located(mappings, "rows"), flags, None, "predict") if mappings else (None, None)
+        for position, item in enumerate(items):
             row = as_row(tuple(item) if isinstance(item, list) and not self.takes_words else item, position, "rows")
-            used = columns if isinstance(item, Mapping) else None if item is None else self.bare_columns(row)
-            return used and self.inputs(row, used)
-
-        return itertools.starmap(inputs_of, enumerate(items)), assumed
+            used = opened[1] if isinstance(item, Mapping) else None if item is None else self.bare_columns(row)
+            found.append((row, None if used is None else self.inputs(row, used)))
+        return InputRows(lambda: iter(found), *opened)
 
     def bare_columns(self, row: Row) -> Columns:
-        """For a text or a pair that comes without names."""
+        """The columns of a row that was given as a bare text or pair."""
         is_pair = "text_pair" in row.values
         if self.refuses_pairs() if is_pair else self.needs_pairs():
-            raise InputError(f"{row.place}: this model takes {'single texts' if is_pair else 'pairs'}. Give it those.")
+            raise InputError(
+                f"{row.place}: this model takes {'single texts' if is_pair else 'pairs'}.", "Give it those."
+            )
         return Columns("text", "text_pair" if is_pair else None)
 
     def needs_pairs(self) -> bool:
-        return bool(self.remembered.columns.get("text_pair"))
+        return bool(self.config.columns.get("text_pair"))
 
     def refuses_pairs(self) -> bool:
         return not self.pair_names
 
-    def open_table(self, argument: str | Table, reading: TableReading, flags: Columns, purpose: str) -> Table:
-        return open_table(argument, reading, labelled=purpose != "predict")
+    def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
+        return open_table(argument, options, labelled=purpose != "predict")
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
+        """Settle each column that `flags` leaves open, or say that the table has no obvious one."""
         label = [given(table, "`label`", name) for name in flags.label or []] if labelled else []
         taken = [*label, *(flags.choices or [])]
         usual_label = None if label else obvious(table, self.label_names, [*taken, *flags.names()])
-        remembered_labels = [named(table, name) for name in flags.label or []]
-        text, pair = self._find_texts(table, flags, [*taken, *remembered_labels, usual_label])
+        stored_labels = [named(table, name) for name in flags.label or []]
+        text, pair = self._find_texts(table, flags, [*taken, *stored_labels, usual_label])
         if labelled and not label:
             found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
             if found is None:
@@ -160,14 +169,17 @@ class Reader:
         return False
 
     def inputs(self, row: Row, columns: Columns) -> Any:
-        """None if the row lacks a text."""
+        """What the model reads of a row: by default a list of one or two texts. None if the row lacks a text."""
         texts = [self.trimmed(text_in(row, name)) for name in (columns.text, columns.text_pair) if name]
-        if self.remembered.windows:
+        if self.config.windows:
             texts = [whole(text, row) for text in texts]
         return texts if all(texts) or self.answers_blanks else None
 
     def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:
-        if numbers and cells[1:] and cells == list(map(str, range(len(cells)))):  # As pandas heads unnamed columns.
+        """Whether a row names the columns. `numbers` are the flags, if they all give columns by number."""
+        if (
+            numbers and len(cells) > 1 and cells == list(map(str, range(len(cells))))
+        ):  # As pandas heads unnamed columns.
             return True
         recognised = [plain(cell) in known for cell in cells]
         # In a file without a header, the first row's label may well be "quality".
@@ -177,14 +189,14 @@ class Reader:
 
     def _is_like_training_rows(self, cells: list[str]) -> bool:
         """Whether a row has the layout of a training file without a header: as wide, and with a label in its place."""
-        if len(cells) != self.remembered.numbered_columns:
+        if len(cells) != self.config.numbered_columns:
             return False
-        return self.could_be_label(cells[int(self.remembered.columns["label"][0]) - 1].strip())
+        return self.could_be_label(cells[int(self.config.columns["label"][0]) - 1].strip())
 
-    def _with_remembered(self, flags: Columns, table: Table) -> Columns:
+    def _with_training_columns(self, flags: Columns, table: Table) -> Columns:
         """Fill the gaps in the flags with the training file's columns, where this table has them too."""
-        stored = Columns(**self.remembered.columns)
-        if self.remembered.numbered_columns not in (None, len(table.columns) if table.header == "none" else 0):
+        stored = Columns(**self.config.columns)
+        if self.config.numbered_columns not in (None, len(table.columns) if table.header == "none" else 0):
             return flags
         gaps: dict[str, Any] = {}
         for roles in [("text", "text_pair"), ("label",), ("choices",)]:
@@ -196,7 +208,7 @@ class Reader:
     def _find_texts(self, table: Table, flags: Columns, taken: list[str | None]) -> tuple[str, str | None]:
         text = given(table, "`text`", flags.text) if flags.text else None
         pair = given(table, "`text_pair`", flags.text_pair) if flags.text_pair else None
-        trained_on = self.remembered.columns
+        trained_on = self.config.columns
         if not text and not pair and (not trained_on or trained_on["text_pair"]):
             pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
             text, pair = next(filter(all, pairs), (None, None))
@@ -210,27 +222,30 @@ class Reader:
 
 
 class SingleTexts(Reader):
+    """Reads one text a row."""
+
     pair_names = ()
 
 
 class WholeTexts(SingleTexts):
+    """Reads one text a row, for a model that goes through it to its end."""
+
     def inputs(self, row: Row, columns: Columns) -> Any:
-        return (texts := super().inputs(row, columns)) and [whole(texts[0], row)]
+        texts = super().inputs(row, columns)
+        return None if texts is None else [whole(texts[0], row)]
 
 
 def whole(text: str, row: Row) -> str:
+    """Refuse a text that is too long to be read to its end."""
     if len(text) > LONGEST_WHOLE_TEXT:
         raise InputError(f"{row.place}: has over {LONGEST_WHOLE_TEXT:,} characters, the limit here. Split the text.")
     return text
 
 
-def assumptions(table: Table, columns: Columns) -> list[str]:
-    return list(dict.fromkeys([columns.described(), *table.notes]))
-
-
 def log_how_read(table: Table, columns: Columns, rows: int | None) -> list[str]:
-    """Also returns what was assumed."""
-    count, assumed = "" if rows is None else f"{rows:,} rows of {table.form}; ", assumptions(table, columns)
+    """Log which columns were read and what else was assumed, and return those notes."""
+    count = "" if rows is None else f"{rows:,} rows of {table.form}; "
+    assumed = list(dict.fromkeys([columns.described(), *table.notes]))
     log.info(f"{table.source}: {count}{'; '.join(assumed)}")
     for warning in dict.fromkeys(table.warnings):
         log.warning(warning)

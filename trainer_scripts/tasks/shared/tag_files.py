@@ -13,7 +13,7 @@ from ...files.columns import as_structure, cell, is_blank, named, obvious, plain
 from ...files.conll import open_conll
 from ...files.json_rows import Record, numbered_items, without_half_pairs
 from ...files.lines import read_lines
-from ...files.opening import TableReading, open_table, table_format
+from ...files.opening import TableOptions, open_table, table_format
 from ...files.table import Row, Table
 from .entities import Span
 from .labels import label_key
@@ -27,19 +27,19 @@ Words = Sequence[tuple[int, int]]
 
 
 def open_tagged(
-    argument: str | Table, reading: TableReading, words: str | None, known_tags: Sequence[str] | None
+    argument: str | Table, options: TableOptions, words: str | None, known_tags: Sequence[str] | None
 ) -> Table:
     """With `known_tags` the file need not be tagged, and they tell whether it is."""
     form, path = (
-        table_format(argument, reading.encoding),
+        table_format(argument, options.encoding),
         Path(argument if isinstance(argument, str) else "").expanduser(),
     )
     if form in ("text", "TSV"):
-        lines = [line for line in itertools.islice(read_lines(path, reading.encoding), 50) if line.strip()]
+        lines = [line for line in itertools.islice(read_lines(path, options.encoding), 50) if line.strip()]
         is_tagged = known_tags is None or 2 * sum(_has_tag(line, known_tags) for line in lines) > len(lines)
         if CONLL_SUFFIXES & {x.lower() for x in path.suffixes} or (is_tagged and not _is_table(lines)):
-            return open_conll(path, reading)
-    table = open_table(argument, replace(reading, unnest=unnest_label_studio), form, labelled=known_tags is None)
+            return open_conll(path, options)
+    table = open_table(argument, replace(options, unnest=unnest_label_studio), form, labelled=known_tags is None)
     return _by_sentence(table if known_tags is not None else _accepted(table), words)
 
 

@@ -1,19 +1,23 @@
-"""What a task is: reading, encoding, decoding and metrics, around one head."""
+"""The base class of the tasks. A task takes rows to token ids, and the model's logits to predictions and scores.
 
+row -> inputs -> encode -> (the model) -> decode -> prediction
+"""
+
+import math
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import regex
-import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
+from ...arrays import Floats, log_sum_exp, sigmoid, softmax
 from ...checkpoints.card import usage_example
 from ...checkpoints.provenance import FINETUNING
 from ...files.columns import Columns, is_blank, listed
@@ -21,19 +25,22 @@ from ...files.table import Row, Table
 from ...results import Result
 from .encoding import TextEncoder
 from .labels import label_key, merged_labels, unnamed_numbers
-from .metrics import Scores
-from .reader import FromTable, Reader, Remembered, log_how_read
+from .metrics import Scores, overlap_scores
+from .reader import Reader, RowList, TaskConfig, log_how_read
 
+QUESTION, SENTENCE = "Where does Ada live?", "Ada lives in London."
 NOT_IN_KEYS = regex.compile(r"[\p{P}\p{Z}\p{Cc}\p{Cf}]+")
 
 
 def folded(text: str) -> str:
-    """Without letter case, spaces and punctuation."""
+    """A text without its letter case, spaces and punctuation, by which copies are recognised."""
     return NOT_IN_KEYS.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 @dataclass
 class Example:
+    """A labelled row."""
+
     place: str
     inputs: Any  # None for a row without text.
     target: Any = None
@@ -41,66 +48,91 @@ class Example:
 
 @dataclass
 class Encoded:
+    """An example's inputs as token ids."""
+
     sequences: list[Any]  # Of ids: one, or a long text's windows, or one for each choice.
     truncated: bool = False
     layout: Any = None  # What the task needs to get from tokens back to the text.
 
+    def truncation_mark(self) -> dict[str, bool]:
+        """For the server's answer to this input."""
+        return {"truncated": True} if self.truncated else {}
+
 
 @dataclass(frozen=True)
 class Prediction(Result):
+    """The base of each task's result for one row."""
+
     truncated: bool = field(kw_only=True, repr=False)
 
     def as_json(self) -> dict[str, Any]:
-        """The answer comes first."""
+        """The fields by name, with `truncated` last."""
         printed = super().as_json()
         return printed | {"truncated": printed.pop("truncated")}
 
 
 @dataclass(frozen=True)
 class Task(Reader, ABC):
-    """One without labels has yet to read its training file, which gives another that has them."""
+    """A new task sets the class variables, and implements the abstract methods. The rest have defaults.
 
-    name: ClassVar[str]
-    head: ClassVar[str]
+    A task is immutable. It starts without labels, and `read` on a training file returns a copy that has them.
+    `outputs` are always one example's logits, an array for each of its sequences: [labels], or [tokens, labels] if
+    the task `reads_every_token`.
+    """
+
+    name: ClassVar[str]  # That of its file.
+    head: ClassVar[str]  # The end of its model's class name, such as "ForSequenceClassification".
+    pipeline_tag: ClassVar[str]  # The Hub's name for the task.
+    usage: ClassVar[tuple[str, str]]  # For the card: what to import from Transformers, and code that uses `name`.
+    reads_every_token: ClassVar[bool] = False  # Otherwise its head reads the first token alone.
+    points_at_tokens: ClassVar[bool] = False  # Whether its softmax is over the tokens, and not over the labels.
     roles: ClassVar[tuple[str, ...]] = ("text_pair",)  # The column settings that it takes, beyond one text and label.
-    pipeline_tag: ClassVar[str]
-    usage: ClassVar[tuple[str, str]]  # What to import from Transformers, and code that uses the model called `name`.
-    # Whether a long text is always "covered" by windows, can be and is then "pooled", or is "cut".
-    long_texts: ClassVar[str] = "pooled"
-    gives_probabilities: ClassVar[bool] = False  # One for each label.
-    has_named_labels: ClassVar[bool] = False  # Then its head has a row for each.
-    rate_factor: ClassVar[float] = 1.0
+    # Whether a long text is always "covered" by windows, is "pooled" over windows on request, or is always "cut".
+    long_texts: ClassVar[Literal["covered", "pooled", "cut"]] = "cut"
+    one_window_decides: ClassVar[bool] = False  # Whether windows are pooled by log-mean-exp, and not by their mean.
+    gives_probabilities: ClassVar[bool] = False  # Whether a prediction can list one for each label.
+    has_named_labels: ClassVar[bool] = False  # Whether its head has a row for each label in the files.
+    can_few_shot: ClassVar[bool] = False
+    hub_parameters: ClassVar[tuple[str, ...]] = ()  # Those of the Hub's `InferenceClient` that `hub_answer` applies.
+    rate_factor: ClassVar[float] = 1.0  # Multiplies the recipe's learning rate.
     weight_decay: ClassVar[float] = 0.1
 
     labels: Sequence[str] = ()
-    is_foreign: bool = False
+    is_foreign: bool = False  # Whether the model was fine-tuned elsewhere.
     number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
     takes_single_rows: bool = False  # Whether one row for each class is to be expected.
     trained_on: Sequence[Example] = field(default=(), repr=False)  # While training, for a baseline to learn from.
     keeps_head: bool = False  # Whether training goes on from a head that was trained before.
 
     @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        """Whether a model that has this task's head, and names no task, is for this task."""
+        return True
+
+    @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
         stored = dict(getattr(config, FINETUNING, None) or {})
         stored.pop("format_version", None)
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
-        return cls(encoder, labels, is_foreign=not stored, remembered=Remembered(**stored))
+        return cls(encoder, labels, is_foreign=not stored, config=TaskConfig(**stored))
 
     @property
     @abstractmethod
-    def chosen_by(self) -> str:
-        """The score that picks the best epoch."""
+    def main_score(self) -> str:
+        """The name of the score that stands for the model's quality."""
 
     @property
     @abstractmethod
-    def predicts(self) -> type[Prediction]: ...
+    def predicts(self) -> type[Prediction]:
+        """The class of what `decode` returns."""
 
     @property
     def has_one_class(self) -> bool:
-        """For each example, so that the held-out part can keep their shares."""
+        """Whether each example has exactly one class, so that a held-out part can keep the classes' shares."""
         return False
 
     def check_roles(self, flags: Columns) -> None:
+        """Refuse column settings that this task has no use for."""
         for role in ("text_pair", "choices"):
             if getattr(flags, role) and role not in self.roles:
                 raise InputError(f"`{role}` has no meaning for the task {self.name}. Leave it out.")
@@ -109,8 +141,8 @@ class Task(Reader, ABC):
         if len(flags.label or []) > 1 and "labels" not in self.roles:
             raise InputError(f"Several `label` columns are for the task classify, and this is {self.name}. Give one.")
 
-    def told(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
-        """With what the user has said of the labels in the files to come."""
+    def with_label_settings(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
+        """This task, with what the user has said of the labels in the files to come."""
         if multi_label is not None or (labels and not self.has_named_labels):
             setting = "labels" if multi_label is None else "multi_label"
             raise InputError(f"`{setting}` has no meaning for the task {self.name}. Leave it out.")
@@ -118,8 +150,11 @@ class Task(Reader, ABC):
 
     def read(
         self, source: str | Table, flags: Columns, encoding: str | None, earlier: "Task | None" = None
-    ) -> tuple[Self, FromTable[Example]]:
-        """The examples, and the task that knows their labels. It goes on from an `earlier` head where it can."""
+    ) -> tuple[Self, RowList[Example]]:
+        """Read labelled rows. Returns the task that knows their labels, and the examples.
+
+        `earlier` is the task of a head that is to be trained further, and whose labels keep their places.
+        """
         self.check_roles(flags)
         table, columns = self.open(source, flags, encoding, "evaluate" if self.labels else "train")
         rows = list(table.rows())
@@ -137,85 +172,88 @@ class Task(Reader, ABC):
             raise InputError(f"{table.source}: `labels` names none of its labels, {listed(task.labels)}. Leave it out.")
         if type(earlier) is type(self) and (continued := task.continuing(earlier, table.source)):
             task = continued.read_targets(examples, rows, table, columns)
-        found = FromTable(examples, log_how_read(table, columns, len(examples)))
+        found = RowList(examples, log_how_read(table, columns, len(examples)))
         width = len(table.columns) if table.header == "none" else None
-        return self if self.labels else task.remembering(columns=asdict(columns), numbered_columns=width), found
+        return self if self.labels else task.with_config(columns=asdict(columns), numbered_columns=width), found
 
     def continuing(self, earlier: "Task", place: str) -> Self | None:
         """This task with the labels of an `earlier` one's head first. None if that head has nothing to give."""
         if not self.has_named_labels:
-            return replace(self, keeps_head=True).with_windows(earlier.remembered.windows)
+            return replace(self, keeps_head=True).with_windows(earlier.config.windows)
         labels = merged_labels(earlier.labels, self.labels)
         # Any two taggers share the tag O.
         if set(labels[: len(earlier.labels)]).intersection(self.labels) - {"O"}:
-            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.remembered.windows)
+            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
         if list(self.labels) == list(map(str, range(len(earlier.labels)))):
             raise unnamed_numbers(place, earlier.labels)
         return None
 
-    def remembering(self, **facts: Any) -> Self:
-        return replace(self, remembered=replace(self.remembered, **facts))
+    def with_config(self, **facts: Any) -> Self:
+        return replace(self, config=replace(self.config, **facts))
 
     @abstractmethod
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         """Set each example's target, and return the task that knows their labels."""
 
     def encode(self, inputs: Any) -> Encoded:
-        return Encoded(*self.encoder.sequences(*inputs, whole=self.remembered.windows))
+        """The token ids for an example's inputs."""
+        return Encoded(*self.encoder.sequences(*inputs, whole=self.config.windows))
 
     def with_windows(self, wanted: bool = True) -> Self:
         if wanted and self.long_texts == "cut":
             raise InputError(f"`windows` has no meaning for the task {self.name}. Leave it out.")
-        return self.remembering(windows=True) if wanted and self.long_texts == "pooled" else self
+        return self.with_config(windows=True) if wanted and self.long_texts == "pooled" else self
 
     @property
     def could_take_windows(self) -> bool:
-        return self.long_texts == "pooled" and not self.remembered.windows
+        return self.long_texts == "pooled" and not self.config.windows
 
     @property
     def can_smooth_labels(self) -> bool:
         """Whether `Trainer`'s label smoothing fits the loss: one class for each row of logits."""
-        return self.has_one_class and not self.remembered.windows
+        return self.has_one_class and not self.config.windows
 
-    def pooled(self, logits: Tensor) -> Tensor:
-        """From a text's windows, [W, labels], to [labels]."""
-        return logits.mean(0)
+    def logits(self, outputs: list[Floats]) -> Floats:
+        """An example's logits [labels], pooled over its windows.
 
-    def logits(self, outputs: list[Tensor]) -> Tensor:
-        return self.pooled(torch.stack(outputs)) if outputs[1:] else outputs[0]
+        Log-mean-exp is near the mean while no window is sure, so that all are trained, and near the largest after.
+        """
+        if len(outputs) == 1:
+            return outputs[0]
+        windows = np.stack(outputs, axis=-1)
+        return log_sum_exp(windows) - math.log(len(outputs)) if self.one_window_decides else windows.mean(-1)
 
     def as_first_released(self, inputs: Any) -> Any:
-        """Inputs that `encode` cuts as the first release did."""
+        """The inputs in the form in which format version 1 cut them, so that its unfinished runs resume."""
         return inputs
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
-        if self.remembered.windows:
+        """The rows to train on for one example, as keywords of the model's `forward`."""
+        if self.config.windows:
             return [{"input_ids": encoded.sequences, "labels": example.target, "windows": len(encoded.sequences)}]
         return [{"input_ids": encoded.sequences[0], "labels": example.target}]
 
-    def outputs(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> Tensor:
-        """The logits, with a row for each sequence."""
-        logits: Tensor = model(**self.encoder.with_token_types(batch)).logits
-        return logits
+    @abstractmethod
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
+        """The prediction for one example."""
 
     @abstractmethod
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Tensor]) -> Prediction: ...
-
-    @abstractmethod
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Tensor]]) -> Scores: ...
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
+        """The scores of labelled examples, by name. They include `main_score`, and a baseline."""
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
-        """The labels that must not all be held out."""
+        """An example's labels. Of each label, at least one example is trained on."""
         return ()
 
-    def spell_inputs(self, inputs: Any) -> str:
-        """Stored digests are of these spellings. They must never change."""
+    def inputs_for_digest(self, inputs: Any) -> str:
+        """The inputs as text. Stored runs hold digests of this and of `target_for_digest`, so neither may change."""
         return ascii(list(inputs))
 
-    def spell_target(self, target: Any) -> str:
+    def target_for_digest(self, target: Any) -> str:
         return ascii(target)  # A number, or a list of them.
 
     def texts_of(self, inputs: Any) -> list[str]:
+        """The strings in an example's inputs."""
         return list(inputs)
 
     def copy_key(self, example: Example) -> str:
@@ -230,16 +268,16 @@ class Task(Reader, ABC):
         return list(firsts.values())
 
     def group_of(self, example: Example) -> str:
-        """Examples of one group are held out together."""
+        """A key that is equal for examples that must be held out together."""
         return self.copy_key(example)
 
     def exact_group_of(self, example: Example) -> str:
         """The group in a run that began before format version 3."""
-        return self.spell_inputs(example.inputs)
+        return self.inputs_for_digest(example.inputs)
 
     def could_be_label(self, text: str) -> bool:
-        """Blank, a number, a list, or known labels."""
-        known = set(map(label_key, [*self.labels, *(self.remembered.choice_labels or [])]))
+        """Whether a cell is blank, a number, a list or known labels."""
+        known = set(map(label_key, [*self.labels, *(self.config.choice_labels or [])]))
         return bool(re.fullmatch(r"[-+\d.,]*|\[.*", text)) or any(
             label_key(x) in known for x in [text, *re.split("[|;,]", text)]
         )
@@ -249,15 +287,13 @@ class Task(Reader, ABC):
         return self.has_named_labels and values <= set(map(label_key, self.labels))
 
     def refuses_pairs(self) -> bool:
-        """Nothing says what a model from elsewhere was trained on."""
-        learned_single_texts = self.long_texts == "pooled" and bool(self.remembered.columns) and not self.needs_pairs()
+        """Whether the model is known to take single texts. Of one from elsewhere, nothing is known."""
+        learned_single_texts = self.long_texts == "pooled" and bool(self.config.columns) and not self.needs_pairs()
         return learned_single_texts or super().refuses_pairs()
 
-    def adapt_head(self, model: PreTrainedModel, sample_logits: Callable[[], Tensor]) -> None:
-        """First changes to a head that is trained further. `sample_logits` runs it on some training rows."""
-
     def config_fields(self) -> dict[str, Any]:
-        stored = {"format_version": self.encoder.version, **asdict(self.remembered)}
+        """What the model's config.json has to hold for this task."""
+        stored = {"format_version": self.encoder.version, **asdict(self.config), "task": self.name}
         return {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {name: number for number, name in enumerate(self.labels)},
@@ -266,8 +302,72 @@ class Task(Reader, ABC):
         }
 
     def example_code(self, name: str, model_type: str) -> str:
+        """Python that uses the model, for its card."""
         text = '{"text": "The first text.", "text_pair": "The second."}' if self.needs_pairs() else '"Your text."'
         return usage_example(name, model_type, self.usage[0], self.usage[1].replace("TEXT", text))
 
-    def finish(self, model: PreTrainedModel) -> None:
-        """Last changes to the trained model."""
+    def target_scale(self) -> tuple[float, float] | None:
+        """The mean and the spread by which `training_rows` standardises the targets, if it does."""
+        return None
+
+    # For `serve`.
+
+    def example_input(self) -> Any:
+        """An input as a client sends it, for the server's documentation."""
+        return {"text": QUESTION, "text_pair": SENTENCE} if self.needs_pairs() else SENTENCE
+
+    def choice_count(self, inputs: Any) -> int:
+        """How many sequences an input asks for, if it lists them itself."""
+        return 0
+
+    def for_hub_parameters(self, parameters: Mapping[str, Any]) -> Self:
+        """The task that answers a request with these `hub_parameters`. Values that cannot be applied are refused."""
+        return self
+
+    def hub_answer(self, inputs: Any, encoded: Encoded, outputs: list[Floats], parameters: Mapping[str, Any]) -> Any:
+        """A prediction in the shape that the Hub's `InferenceClient` expects."""
+        found = self.decode(inputs, encoded, outputs).as_json()
+        renamed = {key.replace("probability", "score"): 0 if value is None else value for key, value in found.items()}
+        return {key: value for key, value in renamed.items() if key != "truncated" or value}
+
+    # For `shrink`.
+
+    def claims(self, prediction: Any) -> list[Hashable]:
+        """What a prediction asserts, without its probabilities: by default, its `label`."""
+        return prediction.label if isinstance(prediction.label, list) else [prediction.label]
+
+    def agreement(self, wanted: list[Any], got: list[Any]) -> float:
+        """How alike two models' predictions for the same inputs are: the F1 of their claims."""
+        true, given = ({(n, x) for n, found in enumerate(side) for x in self.claims(found)} for side in (wanted, got))
+        return float(overlap_scores(len(true & given), len(given), len(true))["f1"]) if true | given else 1.0
+
+    def least_agreement(self, wanted: list[Any]) -> float:
+        """Below this, a student is much worse than the teacher that predicted `wanted`."""
+        return 0.75
+
+
+@dataclass(frozen=True)
+class SequenceTask(Task):
+    """A task that gives a text or a pair a score for each label, as Text Embeddings Inference's `/predict` does."""
+
+    head, pipeline_tag, long_texts = "ForSequenceClassification", "text-classification", "pooled"
+    hub_parameters = ("top_k", "function_to_apply")
+
+    @abstractmethod
+    def activated(self, logits: Floats) -> Floats:
+        """The scores for these logits, by the model's own function."""
+
+    @property
+    def is_reranker(self) -> bool:
+        """Whether it gives a pair one score, by which passages can be ranked."""
+        return False
+
+    def label_scores(self, encoded: Encoded, outputs: list[Floats], function: str | None) -> list[dict[str, Any]]:
+        """Each label with its score, the best first. `function` replaces the model's own."""
+        functions = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray, None: self.activated}
+        scores = functions[function](self.logits(outputs))  # type: ignore[operator]
+        ranked = sorted(zip(scores.tolist(), self.labels, strict=True), key=lambda pair: -pair[0])
+        return [{"score": score, "label": label, **encoded.truncation_mark()} for score, label in ranked]
+
+    def hub_answer(self, inputs: Any, encoded: Encoded, outputs: list[Floats], parameters: Mapping[str, Any]) -> Any:
+        return self.label_scores(encoded, outputs, parameters.get("function_to_apply"))[: parameters.get("top_k")]

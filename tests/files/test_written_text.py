@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.task_files import write_rows
 
 from trainer_scripts.cli import main
-from trainer_scripts.files.opening import TableReading, open_table
+from trainer_scripts.files.opening import TableOptions, open_table
 from trainer_scripts.files.writers import FORMULA, RowWriter
 
 LETTERS = st.characters(exclude_categories=["Cs", "Cc", "Cn"], exclude_characters="\ufeff")
@@ -24,7 +24,7 @@ CELLS = st.lists(PIECES, max_size=6).map("".join).filter(lambda text: text.strip
 
 def written(path, *chunks):
     RowWriter(path).write(chunks, path)
-    table = open_table(str(path), TableReading(None, lambda cells: "text" in cells, lambda _: False))
+    table = open_table(str(path), TableOptions(None, lambda cells: "text" in cells, lambda _: False))
     return [row.values for row in table.rows()]
 
 

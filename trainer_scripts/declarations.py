@@ -1,0 +1,173 @@
+"""How a setting is declared once, and then serves as a keyword, a flag and an entry in the documentation.
+
+A setting is a field of a `Settings` dataclass (see settings.py). Its annotation says which values it takes, and the
+string under it is its help. `takes` turns the fields into a function's arguments, and cli/parser.py into flags.
+"""
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+import typing
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from inspect import Parameter
+from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from tokenization.errors import InputError
+
+P = ParamSpec("P")
+S = TypeVar("S", bound="Settings")
+R = TypeVar("R", covariant=True)
+Owner = TypeVar("Owner")
+
+_DECLARED: dict[type, list["Setting"]] = {}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of value. It goes into a setting's annotation, as in `Annotated[int, Kind("N", ...)]`."""
+
+    metavar: str  # What stands for the value in --help.
+    check: Callable[[str, Any], Any] = lambda name, value: value  # Returns the value in its usual form, or raises.
+    parse: Callable[[str], Any] = str  # From a word of the command line.
+    # More than one value: several words after one flag, the flag once for each, `*args` or `**kwargs`.
+    several: Literal["words", "flags", "args", "kwargs"] | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One field of a `Settings` class."""
+
+    name: str
+    annotation: Any
+    default: Any  # `Parameter.empty` if the setting is required.
+    help: str
+    is_positional: bool
+    kind: Kind
+    choices: tuple[str, ...]
+
+    def checked(self, value: Any) -> Any:
+        if value is None and self.default is not Parameter.empty:
+            return self.default
+        if self.choices and value not in self.choices:
+            raise InputError(f"`{self.name}` is {value!r}. Choose from: {', '.join(self.choices)}.")
+        return self.kind.check(self.name, value)
+
+    def as_parameter(self) -> Parameter:
+        if self.kind.several in ("args", "kwargs"):
+            return Parameter(self.name, Parameter.VAR_POSITIONAL if self.is_positional else Parameter.VAR_KEYWORD)
+        position = Parameter.POSITIONAL_OR_KEYWORD if self.is_positional else Parameter.KEYWORD_ONLY
+        return Parameter(self.name, position, default=self.default)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The base of the dataclasses in settings.py. Making one checks each value, and then their combination."""
+
+    def __post_init__(self) -> None:
+        for setting in declared(type(self)):
+            object.__setattr__(self, setting.name, setting.checked(getattr(self, setting.name)))
+        self.check()
+
+    def check(self) -> None:
+        """Refuse settings that do not go together."""
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """The values of these settings, with None for each that was left at its default."""
+        defaults = {setting.name: setting.default for setting in declared(type(self))}
+        return {name: None if getattr(self, name) == defaults[name] else getattr(self, name) for name in names}
+
+
+def declared(settings: type[Settings]) -> list[Setting]:
+    """A class's settings: the positional ones, then its own keywords, then those that it shares with others."""
+    if settings not in _DECLARED:
+        _DECLARED[settings] = _read_declarations(settings)
+    return _DECLARED[settings]
+
+
+def _read_declarations(settings: type[Settings]) -> list[Setting]:
+    classes = [kind for kind in settings.__mro__ if issubclass(kind, Settings)]
+    helps: dict[str, str] = {}
+    for kind in classes:
+        helps |= {name: text for name, text in _helps(kind.__module__)[kind.__name__].items() if name not in helps}
+    by_name, found = {field.name: field for field in fields(settings)}, []
+    for name, text in helps.items():
+        field, parts = by_name[name], _parts_of(by_name[name].type)
+        default = Parameter.empty if field.default is MISSING else field.default
+        if isinstance(default, str | int) and not isinstance(default, bool):
+            text += f" Default: {default}."
+        value_kind = next((part for part in parts if isinstance(part, Kind)), Kind("NAME"))
+        choices = tuple(part for part in parts if isinstance(part, str))
+        found.append(Setting(name, field.type, default, text, not field.kw_only, value_kind, choices))
+    return sorted(found, key=lambda setting: setting.as_parameter().kind)
+
+
+class Function(Protocol[P, R]):
+    """Editors show the first form, with each setting. The second lets `*args` and `**kwargs` through."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, **kwargs: Any) -> R: ...
+
+
+class Decorator(Protocol[P, S]):  # type: ignore[misc]
+    """What `takes` returns, for a function or a method."""
+
+    @overload
+    def __call__(self, function: Callable[[S], R]) -> Function[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[[Owner, S], R]) -> Callable[Concatenate[Owner, P], R]: ...
+
+
+def takes(settings: Callable[P, S]) -> Decorator[P, S]:
+    """Let a function whose last argument is a `settings` object be called with that object's fields instead.
+
+    So `def export(settings: ExportSettings)` is called as `export(model, to=..., out=...)`. Its signature and its
+    docstring then list every setting.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        own, all_settings = inspect.signature(function), declared(typing.cast(Any, settings))
+        leading = list(own.parameters.values())[:-1]  # `self` or `cls`, if any.
+        signature = own.replace(parameters=[*leading, *(setting.as_parameter() for setting in all_settings)])
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            named = signature.bind(*args, **kwargs).arguments
+            return function(*[named.pop(part.name) for part in leading], settings(**named))  # type: ignore[call-arg]
+
+        lines = (textwrap.fill(f"{x.name}: {x.help}", 116, subsequent_indent="    ") for x in all_settings)
+        call.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n" + textwrap.indent("\n".join(lines), "    ")
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+def _parts_of(annotation: Any) -> list[Any]:
+    """The kinds and the literal choices in an annotation such as `Count | None`."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Annotated:
+        return list(arguments[1:])
+    if typing.get_origin(annotation) is Literal:
+        return list(arguments)
+    return [part for argument in arguments for part in _parts_of(argument)]
+
+
+@functools.cache
+def _helps(module: str) -> dict[str, dict[str, str]]:
+    """For each class of a module, the string under each field. Python keeps those only in the source."""
+    classes = (
+        node for node in ast.parse(inspect.getsource(sys.modules[module])).body if isinstance(node, ast.ClassDef)
+    )
+    return {
+        node.name: {
+            ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
+            for field, below in zip(node.body, node.body[1:], strict=False)
+            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+        }
+        for node in classes
+    }
