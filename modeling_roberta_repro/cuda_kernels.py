@@ -43,13 +43,13 @@ class CudaKernels(Kernels):
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, dropout: float) -> Tensor:
-    """In fp16 and bf16, on sm80 and later."""
+    """torch's flash attention, for fp16 and bf16 on sm80 and later."""
     sequences = offsets, offsets, longest, longest
     return torch.ops.aten._flash_attention_forward(query, key, value, *sequences, dropout, False, False)[0]
 
 
 def efficient(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, dropout: float) -> Tensor:
-    """In fp32 too, and on older cards."""
+    """torch's memory-efficient attention, which also runs in fp32 and on older cards."""
     for_backward = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     inputs = query[None], key[None], value[None], None, offsets, offsets, longest, longest
     return torch.ops.aten._efficient_attention_forward(*inputs, dropout, 0, for_backward)[0].squeeze(0)
@@ -57,7 +57,7 @@ def efficient(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longes
 
 @functools.cache
 def working_operator(device: torch.device, dtype: torch.dtype, width: int, with_dropout: bool) -> Operator | None:
-    """Try the private operators once: checkpoints carry this file to releases and cards that it has never met."""
+    """The first operator that gives the right numbers here. They are private, so each is tried before it is trusted."""
     if dtype not in TOLERANCES:
         return None
     cards = [device] if device.type == "cuda" else []

@@ -39,6 +39,17 @@ def padded_input(input_ids: Tensor | None, inputs_embeds: Tensor | None, attenti
     return padded
 
 
+def check_sequences(lengths: list[int], token_type_ids: Integers | None, rows: Integers | None) -> None:
+    """For sequences of these lengths that are laid end to end."""
+    if min(lengths, default=0) == 0:
+        raise ValueError("Pass at least one sequence, and at least one token in each.")
+    tokens = sum(lengths)
+    if token_type_ids is not None and token_type_ids.shape != (tokens,):
+        raise ValueError(f"token_type_ids has shape {token_type_ids.shape}. Pass one for each of the {tokens} tokens.")
+    if rows is not None and (np.diff(rows, prepend=-1, append=tokens) <= 0).any():
+        raise ValueError(f"rows must ascend, from 0 to {tokens - 1} at most. Sort them, and name each once.")
+
+
 def check_shape(name: str, tensor: Tensor, padded: Tensor) -> None:
     if not is_tracing() and tensor.shape != padded.shape[:2]:
         raise ValueError(
@@ -48,14 +59,14 @@ def check_shape(name: str, tensor: Tensor, padded: Tensor) -> None:
 
 
 def refuse_decoding(arguments: Mapping[str, Any]) -> None:
-    """Like stock RoBERTa we ignore unknown arguments, except those that would change its result."""
+    """Refuse the arguments of a decoder. Other unknown ones are ignored, as stock does."""
     for name in DECODER_ARGUMENTS:
         if (given := arguments.get(name)) is not None and given is not False:
             raise ValueError(f"{name} is not supported: this model is an encoder. Use stock RoBERTa as a decoder.")
 
 
 def rows_of(table: Any) -> int | None:
-    """None for a module of the user's own, which may take any id."""
+    """The number of rows in an embedding table. None for a user's own module, which may take any id."""
     table = getattr(table, "base_layer", table)
     # A sharded weight is empty between calls, and one that was swapped by hand may have grown.
     return max(table.num_embeddings, table.weight.shape[0]) if isinstance(table, nn.Embedding) else None

@@ -25,7 +25,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    """Whether looking at its values is free. An accelerator first has to finish all that it was given."""
+    """Whether looking at a tensor's values is free. An accelerator would first have to finish all its work."""
     return tensor.is_cpu
 
 
@@ -51,7 +51,7 @@ def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
 
 
 def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """False for LoRA wrappers, quantised or sharded weights, parametrisations and hooks."""
+    """Whether this is a bare `nn.Linear`: no LoRA wrapper, quantised or sharded weight, parametrisation or hook."""
     return is_plain(module, nn.Linear) and type(module.weight) is nn.Parameter and module.bias is not None
 
 

@@ -19,7 +19,7 @@ ItemCount = Tensor | int | None
 
 
 def mean_loss(total: Tensor, own_count: Tensor | int, num_items_in_batch: ItemCount) -> Tensor:
-    """With nothing to predict the total is zero, and so is the mean."""
+    """The total over the step's count of labels, or else over this batch's. With no label it is zero."""
     count = own_count if num_items_in_batch is None else num_items_in_batch
     return total / (on_device_of(count, total).clamp(min=1).reshape(()) if isinstance(count, Tensor) else max(count, 1))
 
@@ -38,7 +38,7 @@ def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on
 
 
 def choice_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on_host: Integers | None) -> Tensor:
-    """Like stock's, it also takes a probability for each choice. `Trainer` then counts each of those."""
+    """Cross-entropy over the choices. Like stock's, it also takes a probability for each choice as the label."""
     if not (labels.dtype.is_floating_point and labels.shape == logits.shape):
         return class_loss(logits, labels, num_items_in_batch, on_host)
     total = functional.cross_entropy(widened(logits), on_device_of(labels, logits), reduction="sum")
@@ -70,7 +70,7 @@ def sequence_loss(
 
 
 def span_loss(logits: Tensor, positions: Tensor, real: Tensor | None, first: Tensor | None) -> Tensor:
-    """From logits [S, L, 2] and each answer's start and end [S, 2]. One past the text or on padding is ignored."""
+    """The mean cross-entropy of answers' starts and ends [S, 2], from logits [S, L, 2]. Those outside are ignored."""
     positions, length = on_device_of(positions, logits).long(), logits.shape[1]
     positions = torch.where(
         positions < 0, 0 if first is None else on_device_of(first, logits)[:, None] % length, positions

@@ -25,7 +25,15 @@ from transformers.utils import TransformersKwargs
 
 from .configuration import check_config
 from .cuda_kernels import CudaKernels  # noqa: F401 (importing it registers it)
-from .inputs import Integers, check_positions, check_token_ids, refuse_decoding, rows_of
+from .inputs import (
+    Integers,
+    check_positions,
+    check_sequences,
+    check_token_ids,
+    check_token_types,
+    refuse_decoding,
+    rows_of,
+)
 from .inspection import is_hooked
 from .kernels import Layout, choose, lay_out
 from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
@@ -140,12 +148,15 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
             rows: The tokens whose states are wanted, in ascending order and counted through all the sequences. The
                 last layer computes no others. Default: all.
         """
-        pad, lengths = self.config.pad_token_id, list(map(len, sequences))
+        pad, lengths, tables = self.config.pad_token_id, list(map(len, sequences)), self.embeddings
+        host_types, host_rows = (None if x is None else np.asarray(x, np.int64) for x in (token_type_ids, rows))
+        check_sequences(lengths, host_types, host_rows)
         ids, positions, real = lay_end_to_end(sequences, pad)
-        check_token_ids(ids, rows_of(self.embeddings.word_embeddings))
-        check_positions(positions, rows_of(self.embeddings.position_embeddings), pad, given=False)
-        given = (None if x is None else np.asarray(x, np.int64) for x in (token_type_ids, rows))
-        arrays = ids, positions, real.ravel().astype(np.int64), np.flatnonzero(real), *given
+        check_token_ids(ids, rows_of(tables.word_embeddings))
+        check_positions(positions, rows_of(tables.position_embeddings), pad, given=False)
+        if host_types is not None:
+            check_token_types(host_types, rows_of(tables.token_type_embeddings))
+        arrays = ids, positions, real.ravel().astype(np.int64), np.flatnonzero(real), host_types, host_rows
         flat_ids, flat_positions, flat_mask, index, types, wanted = upload(self.device, *arrays)
         assert flat_ids is not None and flat_positions is not None and flat_mask is not None
         mask = flat_mask.view(real.shape) != 0
@@ -158,7 +169,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
             return states if wanted is None else states[wanted]
         visible = None if real.all() else mask[:, None, None, :]
         layout = Layout(tokens, choose(self.device), visible, forms_maps=False, lengths=lengths, rows=wanted)
-        hidden = self.embeddings.add_and_norm(self.embeddings.word_embeddings(flat_ids), types, flat_positions, layout)
+        hidden = tables.add_and_norm(tables.word_embeddings(flat_ids), types, flat_positions, layout)
         return self.encoder(hidden, layout=layout)[0]
 
     def _batch_of(self, inputs: Inputs, prepared: Batch | None, options: dict[str, Any]) -> Batch:

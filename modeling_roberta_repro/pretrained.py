@@ -85,7 +85,7 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        """Every change of device or dtype comes through here."""
+        """Refuse to change a frozen model's device or dtype. Every such change comes through here."""
         if is_frozen(self):
             before = next(self.parameters()).new_empty(0)
             if ((after := fn(before)).device, after.dtype) != (before.device, before.dtype):
@@ -104,7 +104,7 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
-        """`push_to_hub=True` uploads what is not listed here, and a subclass has copied the code by then."""
+        """The files that `push_to_hub=True` takes for old and skips. Our code is left out, so that it is uploaded."""
         return {name: at for name, at in super()._get_files_timestamps(working_dir).items() if not is_our_code(name)}
 
     def _returned(self, output: ModelOutput, options: dict[str, Any]) -> Any:

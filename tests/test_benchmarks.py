@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support.stand_in_gpu import stand_in_gpu
 
-from benchmarks.check_gpu import races
+from benchmarks.check_gpu import timings
 from benchmarks.check_gpu.__main__ import main as check_gpu
-from benchmarks.speed import race, report
+from benchmarks.speed import report, rounds
 from benchmarks.speed.options import conditions, parse
 from benchmarks.speed.results import Results
 from benchmarks.speed.works import Work
@@ -23,29 +23,29 @@ class Scripted:
         return self.answers[method]
 
 
-def run_race(monkeypatch, workers):
-    monkeypatch.setattr(race, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(race, "operations_a_second", lambda *_: 1e10)
-    return race.race(Work("work", [BATCH], [[BATCH]] * 2), "fp32", "cpu", workers, workers["ours, frozen"])
+def run_comparison(monkeypatch, workers):
+    monkeypatch.setattr(rounds, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(rounds, "operations_a_second", lambda *_: 1e10)
+    return rounds.compare(Work("work", [BATCH], [[BATCH]] * 2), "fp32", "cpu", workers, workers["ours, frozen"])
 
 
 def test_the_table_counts_real_tokens_and_shows_a_peer_that_wins(monkeypatch):
-    result = run_race(monkeypatch, {"ours, frozen": Scripted(0.5), "slow": Scripted(1.0), "fast": Scripted(0.25)})
+    result = run_comparison(monkeypatch, {"ours, frozen": Scripted(0.5), "slow": Scripted(1.0), "fast": Scripted(0.25)})
     ours, slow, fast = report.table([result]).splitlines()[2:]
     assert "| 10 (10 to 10) | 17% of 10 |" in ours  # 5 tokens of 0.17 billion operations each, in half a second.
     assert slow.endswith("| 2.00x (2.00 to 2.00) |") and fast.endswith("| **0.50x (0.50 to 0.50)** |")
 
 
 @pytest.mark.parametrize("output", [1.01, np.nan])
-def test_a_peer_with_other_outputs_stops_the_race(monkeypatch, output):
+def test_a_peer_with_other_outputs_stops_the_comparison(monkeypatch, output):
     with pytest.raises(SystemExit, match="wrong is off by"):
-        run_race(monkeypatch, {"ours, frozen": Scripted(1), "wrong": Scripted(1, output)})
+        run_comparison(monkeypatch, {"ours, frozen": Scripted(1), "wrong": Scripted(1, output)})
 
 
-def test_a_race_under_other_conditions_is_labelled_and_replaces_nothing(monkeypatch, tmp_path):
-    result = run_race(monkeypatch, {"ours, frozen": Scripted(0.5), "stock": Scripted(1.0)})
-    Results(tmp_path, []).add_race("long", result)
-    Results(tmp_path, conditions(parse(["--only", "long", "--avx2"]))).add_race("long", result)
+def test_a_comparison_under_other_conditions_is_labelled_and_replaces_nothing(monkeypatch, tmp_path):
+    result = run_comparison(monkeypatch, {"ours, frozen": Scripted(0.5), "stock": Scripted(1.0)})
+    Results(tmp_path, []).add_comparison("long", result)
+    Results(tmp_path, conditions(parse(["--only", "long", "--avx2"]))).add_comparison("long", result)
     Results(tmp_path, []).add_line("memory", "fp32", "a finding")
     text = Results(tmp_path, []).publish()
     assert "| work, fp32 |" in text and "| work, AVX2, fp32 |" in text and "- fp32: a finding" in text
@@ -57,7 +57,7 @@ def test_a_race_under_other_conditions_is_labelled_and_replaces_nothing(monkeypa
     ("flags", "remedy"),
     [("--only mrpc", "--mrpc"), ("--avx2 --precision bf16", "from: fp32"), ("--only small", "--no-compiled")],
 )
-def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, remedy):
+def test_a_comparison_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, remedy):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SystemExit):
         parse(flags.split())
@@ -65,7 +65,7 @@ def test_a_race_that_cannot_run_is_refused_at_once(monkeypatch, capsys, flags, r
 
 
 def test_the_gpu_check_runs_on_a_stand_in_and_notices_wrong_numbers(capsys, monkeypatch):
-    monkeypatch.setattr(races, "BATCHES", 1)
+    monkeypatch.setattr(timings, "BATCHES", 1)
     flags = ["--device", "cpu", "--size", "tiny", "--rows", "1", "--no-compiled"]
     with stand_in_gpu() as calls:
         check_gpu(flags)

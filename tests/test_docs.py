@@ -1,11 +1,16 @@
+import inspect
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from support.task_files import classify_rows, write_rows
+
+import modeling_roberta_repro
+import trainer_scripts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,3 +63,17 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page.name, path)
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles], (page.name, anchor)
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    maker = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert maker["reference"]() == maker["PAGE"].read_text(encoding="utf-8"), "Run: python docs/make_reference.py"
+
+
+def test_every_public_function_explains_each_argument():
+    for name, methods in runpy.run_path(str(ROOT / "docs/make_reference.py"))["METHODS"].items():
+        owner = getattr(trainer_scripts, name, None) or getattr(modeling_roberta_repro, name)
+        functions = [getattr(trainer_scripts, x) for x in trainer_scripts.__all__ if x.islower()]
+        for function in [*functions, *(getattr(owner, method) for method in methods)]:
+            for argument in inspect.signature(function).parameters.keys() - {"self"}:
+                assert re.search(rf"(?m)^ +{argument}: [A-Z\"]", function.__doc__), (function.__name__, argument)

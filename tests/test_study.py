@@ -1,4 +1,4 @@
-"""The study and the race to learn. Nothing here asserts on time."""
+"""The study and the runs of equal time. Nothing here asserts on time."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import given, settings, strategies
 from support.text import prose
 from transformers import RobertaConfig, RobertaForMaskedLM
 
-from benchmarks.study import contenders, race
+from benchmarks.study import contenders, equal_time
 from benchmarks.study.__main__ import main
 from benchmarks.study.arms import QUESTIONS, Arm, arms_of
 from benchmarks.study.examples import Examples, Steps
@@ -98,8 +98,8 @@ def test_a_study_resumes_without_training_and_refuses_other_settings(tmp_path, m
 
 def test_the_races_table_gives_means_and_ranges_over_the_seeds():
     run = {"seconds": 3600.2, "tokens": 2e6, "masked_loss": 3.0}
-    scores = {"a": dict(zip(race.SETS, ([0.1, 0.3], [0.5, 0.5], [0.6, 1.0]), strict=True))}
-    *_, tuned, trial = race.table({"a": run, "b": run}, scores).splitlines()
+    scores = {"a": dict(zip(equal_time.SETS, ([0.1, 0.3], [0.5, 0.5], [0.6, 1.0]), strict=True))}
+    *_, tuned, trial = equal_time.table({"a": run, "b": run}, scores).splitlines()
     assert tuned.startswith("| a | 3,600 | 2.0 | 3.000 | 0.200 (0.100 to 0.300) |")
     assert tuned.endswith("| 0.500 (0.400 to 0.600) |") and trial.count("|") == tuned.count("|")
 

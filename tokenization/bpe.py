@@ -56,7 +56,7 @@ def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = Non
 
 
 def train_tokenizer(text: Passages, vocab_size: int) -> RobertaTokenizer:
-    """The special ids are the official ones: `<s>`, `<pad>`, `</s>` and `<unk>` first, `<mask>` last."""
+    """Train a tokenizer with the official special ids: `<s>`, `<pad>`, `</s>` and `<unk>` first, and `<mask>` last."""
     learned = _learn(
         _sample(text),
         pre_tokenizers.ByteLevel(add_prefix_space=False),

@@ -25,12 +25,12 @@ def first_line(error: BaseException) -> str:
 
 
 def cause_like(pattern: str, error: BaseException | None) -> BaseException | None:
-    """The error itself, or the one behind it, whose type and text match. Ours quote users' text, and never do."""
+    """The error, or one behind it, whose type and text match `pattern`. Ours quote users' text, so they are skipped."""
     while error and (isinstance(error, InputError) or not re.search(pattern, f"{type(error).__name__}: {error}")):
         error = error.__cause__ or error.__context__
     return error
 
 
 def printable(text: str, kept: str = "") -> str:
-    """With control characters spelled out, so that a user's text cannot command a terminal."""
+    """The text with its control characters spelled out, so that it cannot command a terminal."""
     return re.sub(r"[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda x: x[0] if x[0] in kept else ascii(x[0])[1:-1], text)

@@ -24,6 +24,8 @@ MOST_KNOWN_CHARACTERS = 2_000_000
 
 
 class Packer:
+    """Packs text into blocks of at most `max_length` ids, cutting between sentences where it can."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, packing: Packing) -> None:
         self.encoder, self.max_length, self.packing = ParagraphEncoder(literal_encoder(tokenizer)), max_length, packing
         self.start_id, self.end_id = tokenizer.cls_token_id, tokenizer.sep_token_id
@@ -103,7 +105,7 @@ _QUOTES_TO_BLANKS = dict.fromkeys(map(ord, "\"'“”‘’„«»‹›「」�
 
 
 class ParagraphEncoder:
-    """Tokenizers other than plain byte-level BPE are simply called."""
+    """Gives a paragraph the tokenizer's ids. For plain byte-level BPE, each distinct word is encoded only once."""
 
     def __init__(self, encoder: Tokenizer) -> None:
         self.encoder = encoder

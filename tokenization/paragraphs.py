@@ -100,7 +100,7 @@ def _starts_sentences_with_capitals(window: list[str]) -> bool:
 
 
 def _breaks_a_sentence(line: str, following: str) -> bool:
-    """Catches what a margin does not: a wrapped letter inside a novel, or double spacing."""
+    """Whether a line ends in mid-sentence. This finds wrapping with no steady margin, such as a letter in a novel."""
     return following[0].islower() and len(line) in WRAP_WIDTHS and not SENTENCE_END.match(line)
 
 

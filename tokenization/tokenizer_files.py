@@ -83,7 +83,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Equal for tokenizers that give text the same ids, whichever release saved them."""
+    """A hash that is equal for tokenizers that give text the same ids, whichever release saved them."""
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges")
     return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges]).encode())
 

@@ -1,4 +1,4 @@
-"""A tokenizer with fewer pieces, which splits as before any text that used only those."""
+"""A tokenizer with fewer tokens, which splits as before any text that used only those."""
 
 import json
 from collections import defaultdict
@@ -23,7 +23,7 @@ def check_can_be_trimmed(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[int]:
-    """The used pieces and their parts, and those that any text can fall back on. In order, so that few ids move."""
+    """The ids to keep, in order: the used tokens, their parts, and those that any text can fall back on."""
     model, vocabulary = _specification(tokenizer)["model"], tokenizer.get_vocab()
     # RoBERTa counts positions from the id of <pad>, so that must stay.
     ids = {*used, *tokenizer.added_tokens_decoder, *range(tokenizer.pad_token_id + 1)}
@@ -39,7 +39,7 @@ def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[
 
 
 def trimmed(tokenizer: PreTrainedTokenizerBase, kept: list[int], scratch: Path) -> PreTrainedTokenizerBase:
-    """The piece that had the id `kept[n]` gets the id n."""
+    """The tokenizer with only the `kept` ids. The token that had the id `kept[n]` gets the id n."""
     spec, new_ids = _specification(tokenizer), {old: new for new, old in enumerate(kept)}
     model = spec["model"]
     if model["type"] == "Unigram":
@@ -66,7 +66,7 @@ def _specification(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 
 def _is_basic(piece: str) -> bool:
-    """A character, a byte in either spelling, or the space between lines."""
+    """Whether a token is a character, a byte or the space between lines."""
     return len(piece) == 1 or (len(piece) == 6 and piece.startswith("<0x")) or set(piece) <= BYTE_LEVEL_SPACES
 
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from .pretraining.run import pretrain
     from .shrinking.run import shrink
 
-__all__ = ["train_tokenizer", "prepare", "pretrain", "finetune", "shrink", "export", "verify"]
-__all__ += ["Predictor", "Embedder", "MaskedLM", "InputError"]
+__all__ = ["finetune", "Predictor", "Embedder", "shrink", "pretrain", "MaskedLM"]
+__all__ += ["train_tokenizer", "prepare", "export", "verify", "InputError"]
 _HOMES = {
     "train_tokenizer": "pretraining.prepare",
     "prepare": "pretraining.prepare",

@@ -40,14 +40,14 @@ def _check_kernel_settings() -> None:
 
 
 def warn_of_missing_kernels(device: torch.device) -> None:
-    """On a machine that could have run them."""
+    """Warn if the compiled kernels are missing on a machine that could run them."""
     is_wanted = device.type == "cpu" and sys.platform == "linux" and roberta_kernels.supported(cpu_features())
     if is_wanted and (reason := why_no_compiled_kernels()):
         log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
 
 
 def why_no_compiled_kernels() -> str:
-    """With the remedy. Empty if they are there."""
+    """Why the compiled kernels are missing, with the remedy. It is empty if they are there."""
     try:
         roberta_kernels.load(cpu_features())
     except roberta_kernels.Unavailable as reason:
@@ -76,17 +76,18 @@ def memory_in_use(device: torch.device) -> int:
 
 
 def wait_for(device: torch.device) -> None:
-    """Accelerators run behind the program, so timing has to wait for them."""
+    """Wait until an accelerator has done all that it was given, so that it can be timed."""
     if device.type != "cpu":
         torch.accelerator.synchronize()
 
 
 def usable_memory() -> int:
+    """The machine's memory, or less if a container or a job scheduler has set a limit."""
     return min([int(psutil.virtual_memory().total), *_memory_limits()])
 
 
 def _memory_limits() -> Iterator[int]:
-    """Those of this process's control group and of the groups above it, in either version of the interface."""
+    """The limits of this process's control group and of those above it, in either version of cgroups."""
     for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controllers else "memory.max"
@@ -97,7 +98,7 @@ def _memory_limits() -> Iterator[int]:
 
 
 def available_cores() -> int:
-    """Within a container's quota."""
+    """The cores that this process may use, within a container's quota."""
     import joblib
 
     return int(joblib.cpu_count())

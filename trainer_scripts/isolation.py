@@ -12,12 +12,13 @@ import transformers
 
 from .files.progress import is_watched
 
-_CALLS, _UNDO, _LOCK = list[None](), ExitStack(), threading.Lock()
+_CALLS: list[None] = []  # An item for each call that is under way.
+_UNDO, _LOCK = ExitStack(), threading.Lock()
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """We check what a checkpoint lacks ourselves, and say it in one line. Calls may overlap, on several threads."""
+    """Silence Transformers' warnings and bars, since we say what matters ourselves. Threads' calls may overlap."""
     with _LOCK:
         if not _CALLS and "TRANSFORMERS_VERBOSITY" not in os.environ:
             _UNDO.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
@@ -37,7 +38,7 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def own_random_numbers() -> Iterator[None]:
-    """`Trainer` seeds the generators of the whole process."""
+    """Restore the process's random generators afterwards, since `Trainer` seeds them all."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:

@@ -15,7 +15,7 @@ FLAT, UNPRINTED = {"key": "*"}, {"key": ""}
 @dataclass(frozen=True)
 class Result:
     def as_json(self) -> dict[str, Any]:
-        """An optional field that is not set is left out."""
+        """What the command prints with `--json`. An optional field that is not set is left out."""
         printed: dict[str, Any] = {}
         for part in fields(self):
             key, value = part.metadata.get("key", part.name), _as_json(getattr(self, part.name))
@@ -31,6 +31,7 @@ class Result:
 
 
 def list_fields(named: dict[str, Any]) -> str:
+    """A name and its value on each line."""
     width = max(map(len, named)) + 2
     lines = []
     for name, value in named.items():
@@ -42,6 +43,7 @@ def list_fields(named: dict[str, Any]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    """A table as text."""
     cells = [[f"{value:.4f}" if isinstance(value, float) else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

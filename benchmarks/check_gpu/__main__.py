@@ -10,18 +10,18 @@ import transformers
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.cuda_kernels import working_operator
 
-from . import races
+from . import timings
 from .agreement import agreements
 from .models import DTYPES
 
-# What is raced, the sequences in a batch, and the target against the best stock.
-RACES = {"packed pretraining": (races.pretraining, 16, 1.5), "mixed-length inference": (races.inference, 256, 2.5)}
+# What is timed, the sequences in a batch, and the target against the best stock.
+TIMED = {"packed pretraining": (timings.pretraining, 16, 1.5), "mixed-length inference": (timings.inference, 256, 2.5)}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.check_gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the check itself")
-    parser.add_argument("--size", choices=SIZES, default="base", help="of the raced model (default: base)")
+    parser.add_argument("--size", choices=SIZES, default="base", help="of the timed model (default: base)")
     parser.add_argument("--rows", type=int, choices=range(1, 4097), metavar="N", help="default: 16 and 256 a batch")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
     options = parser.parse_args(arguments)
@@ -40,9 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit("error: our numbers are off on this device. Set ROBERTA_REPRO_KERNELS=reference, and report this.")
 
     print(f"Real tokens a second, size {options.size}, {precisions[-1]}:", flush=True)
-    for title, (race, rows, target) in RACES.items():
+    for title, (measure, rows, target) in TIMED.items():
         try:
-            rates = race(device, precisions[-1], options.size, options.rows or rows, not options.no_compiled)
+            rates = measure(device, precisions[-1], options.size, options.rows or rows, not options.no_compiled)
         except torch.OutOfMemoryError:
             sys.exit(f"error: {title} with {options.rows or rows} rows does not fit this card. Lower --rows.")
         ratio = rates["ours"] / max(rate for name, rate in rates.items() if name != "ours")

@@ -1,1 +1,1 @@
-"""The race of servers."""
+"""The benchmark of servers."""

@@ -1,4 +1,4 @@
-"""Race `serve` against Infinity and a stock pipeline, on the loopback interface. `make bench-serving` runs this."""
+"""Time `serve` against Infinity and a stock pipeline, on the loopback interface. `make bench-serving` runs this."""
 
 import argparse
 import random
@@ -59,7 +59,7 @@ def bare(predictor: Predictor, texts: list[str], clients: int) -> tuple[float, l
     return sum(each), each if clients == 1 else []
 
 
-def race(predictor: Predictor, servers: dict[str, Server], rounds: list[list[str]], clients: int) -> None:
+def compare(predictor: Predictor, servers: dict[str, Server], rounds: list[list[str]], clients: int) -> None:
     names = [BARE, *servers]
     rates, waits = ({name: list[float]() for name in names} for _ in range(2))
     for number, texts in enumerate(rounds):
@@ -128,7 +128,7 @@ def main() -> None:
             "| clients | server | requests a second | median ms | 99th percentile | our lead |\n" + "| --- " * 6 + "|"
         )
         for clients, count in [(32, options.requests), (1, options.requests // 6)]:
-            race(predictor, servers, [random.choices(texts, k=count) for _ in range(options.rounds)], clients)
+            compare(predictor, servers, [random.choices(texts, k=count) for _ in range(options.rounds)], clients)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Race our model against its peers, on Linux. `make bench` builds the peers' environment and runs this."""
+"""Time our model against its peers, on Linux. `make bench` builds the peers' environment and runs this."""
 
 import argparse
 import os
@@ -17,8 +17,8 @@ import torch
 from tokenization.errors import InputError
 
 from .options import AVX2_ONLY, INFERENCE, PRECISIONS, conditions, parse
-from .race import Race, race
 from .results import Results
+from .rounds import Comparison, compare
 from .worker import TUNED_ALLOCATOR, Worker
 from .works import Works
 
@@ -46,7 +46,7 @@ class Benchmark:
         self.threads = torch.get_num_threads()
         self.trainers = {name: x for name, x in STEPS.items() if not (x.get("compiled") and options.no_compiled)}
 
-    def inference(self, precision: str) -> Iterator[tuple[str, Race]]:
+    def inference(self, precision: str) -> Iterator[tuple[str, Comparison]]:
         if not (names := [name for name in INFERENCE if name in self.options.only]):
             return
         say(f"Starting the contenders for inference in {precision}.")
@@ -56,7 +56,7 @@ class Benchmark:
                 workers["ours"] if precision == "fp32" else stack.enter_context(self._encoders("fp32")["ours"]())
             )
             for name in names:
-                yield name, race(getattr(self.works, name)(), precision, self.options.device, workers, reference)
+                yield name, compare(getattr(self.works, name)(), precision, self.options.device, workers, reference)
 
     def first_answers(self, precision: str) -> str:
         def seconds(start: Callable[[], Worker]) -> float:
@@ -79,7 +79,7 @@ class Benchmark:
                 peaks.append(f"{worker.ask('peak_bytes') / 1e6:,.0f}")
         return f"peak MB of one frozen layer after each 2,500 new shapes: {'; '.join(peaks)}"
 
-    def training(self, precision: str) -> Iterator[tuple[str, Race]]:
+    def training(self, precision: str) -> Iterator[tuple[str, Comparison]]:
         for name, work in self.steps.items():
             if not self.runs(name):
                 continue
@@ -90,7 +90,7 @@ class Benchmark:
                     contender: stack.enter_context(self._stepper(self.environment, precision, **shape, **settings))
                     for contender, settings in self.trainers.items()
                 }
-                yield name, race(work, precision, self.options.device, workers, workers["ours"])
+                yield name, compare(work, precision, self.options.device, workers, workers["ours"])
 
     def memory_of_a_step(self, precision: str) -> str:
         """One contender at a time, with the system's allocator. The short step first gives the optimizer its state."""
@@ -152,7 +152,7 @@ def run(options: argparse.Namespace) -> None:
     benchmark, results = Benchmark(options), Results(options.out, conditions(options))
     for precision in options.precision:
         for name, result in benchmark.inference(precision):
-            say(results.add_race(name, result))
+            say(results.add_comparison(name, result))
         if benchmark.runs("start"):
             say(results.add_line("start", precision, benchmark.first_answers(precision)))
         if benchmark.runs("shapes"):
@@ -160,7 +160,7 @@ def run(options: argparse.Namespace) -> None:
         if precision == "int8":
             continue
         for name, result in benchmark.training(precision):
-            say(results.add_race(name, result))
+            say(results.add_comparison(name, result))
         if benchmark.runs("memory"):
             say(results.add_line("memory", precision, benchmark.memory_of_a_step(precision)))
     print(results.publish())
@@ -172,4 +172,4 @@ if __name__ == "__main__":
     except (InputError, UnicodeDecodeError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The finished races are stored: name the others with --only.")
+        sys.exit("Interrupted. The finished comparisons are stored: name the others with --only.")

@@ -1,4 +1,4 @@
-"""The benchmark's flags. What would stop a race is refused before the first one starts."""
+"""The benchmark's flags. What would stop a comparison is refused before the first one starts."""
 
 import argparse
 import os
@@ -23,10 +23,10 @@ AVX2_ONLY = {
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description="Race our model against its peers.")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description="Time our model against its peers.")
     parser.add_argument("--text", type=Path, help="English prose in UTF-8 (default: Python's documentation)")
     parser.add_argument("--mrpc", type=Path, help="MRPC's train.tsv, without which fine-tuning is left out")
-    parser.add_argument("--peers", metavar="PYTHON", help="the peers' interpreter (default: race stock alone)")
+    parser.add_argument("--peers", metavar="PYTHON", help="the peers' interpreter (default: time stock alone)")
     parser.add_argument("--only", nargs="*", choices=WORKS, help="with none, only draw the stored results")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, help="default: all that the device has")
     parser.add_argument("--device", default="cpu", help="on any other than cpu, the only peer is stock")
@@ -35,7 +35,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--threads", type=int, choices=range(1, 1025), metavar="N", help="default: torch's")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
     parser.add_argument("--rounds", type=int, choices=range(1, 33), default=4, metavar="N", help="default: 4")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a race replaces its last result here")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="a comparison replaces its last result here"
+    )
     options = parser.parse_args(arguments)
 
     for file in (options.text, options.mrpc, options.peers):

@@ -1,12 +1,12 @@
-"""The output folder. Each race is stored as it ends, so that the table can be filled by several runs."""
+"""The output folder. Each comparison is stored as it ends, so that the table can be filled by several runs."""
 
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from .options import INFERENCE, PRECISIONS, TRAINING
-from .race import Entry, Race
 from .report import draw, mean_leads, table
+from .rounds import Comparison, Entry
 
 
 class Results:
@@ -14,10 +14,10 @@ class Results:
         self.folder, self.conditions = folder, conditions
         folder.mkdir(parents=True, exist_ok=True)
 
-    def add_race(self, name: str, race: Race) -> str:
-        race = replace(race, conditions=self.conditions)
-        self._write(name, race.precision, asdict(race))
-        return table([race])
+    def add_comparison(self, name: str, comparison: Comparison) -> str:
+        comparison = replace(comparison, conditions=self.conditions)
+        self._write(name, comparison.precision, asdict(comparison))
+        return table([comparison])
 
     def add_line(self, name: str, precision: str, finding: str) -> str:
         line = f"- {', '.join([precision, *self.conditions])}: {finding}"
@@ -32,7 +32,13 @@ class Results:
             for ending in (".json", "-*.json")
         )
         lines = [json.loads(file.read_text())["line"] + "\n" for file in sorted(self.folder.glob("line-*.json"))]
-        text = "\n".join([*(table(races) for races in (usual, unusual) if races), mean_leads(usual + unusual), *lines])
+        text = "\n".join(
+            [
+                *(table(comparisons) for comparisons in (usual, unusual) if comparisons),
+                mean_leads(usual + unusual),
+                *lines,
+            ]
+        )
         (self.folder / "speed.md").write_text(text)
         if usual or unusual:
             draw(usual or unusual, self.folder / "speed.png")
@@ -43,6 +49,6 @@ class Results:
         (self.folder / f"{stem}.json").write_text(json.dumps(fields))
 
 
-def _stored(file: Path) -> Race:
+def _stored(file: Path) -> Comparison:
     fields = json.loads(file.read_text())
-    return Race(**{**fields, "entries": {name: Entry(**entry) for name, entry in fields["entries"].items()}})
+    return Comparison(**{**fields, "entries": {name: Entry(**entry) for name, entry in fields["entries"].items()}})

@@ -1,4 +1,4 @@
-"""The race's runs. Each is given a process of its own, and returns what can be stored as JSON."""
+"""The runs that get equal time. Each is given a process of its own, and returns what can be stored as JSON."""
 
 import io
 import json

@@ -30,7 +30,7 @@ class StudyFolder:
             raise InputError(f"{path} holds a study with {', '.join(differences)}. Ask for that, or change --out.")
 
     def once(self, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        """`work(*arguments)`, or what it gave in an earlier sitting."""
+        """`work(*arguments)`, or what it gave when the command ran before."""
         if name not in self.record["results"]:
             self.record["results"][name] = work(*arguments)
             write_record(self.file, FORMAT_VERSION, self.record)

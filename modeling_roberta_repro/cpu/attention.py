@@ -66,14 +66,15 @@ def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence
 
 
 def beats_fused_kernel(dtype: torch.dtype, scores: int) -> bool:
-    """With AMX, the fused kernel has a fast bf16 route of its own."""
+    """Whether `BlockAttention` is faster than torch's fused kernel, which is slow in bf16 unless it has AMX."""
     return dtype == torch.bfloat16 and scores >= BF16_MIN_SCORES and not cpu_has_amx()
 
 
 class BlockAttention(torch.autograd.Function):
-    """On [S, H, L, d], with a `bias` [S, 1, 1, L] that hides padding.
+    """Attention on [S, H, L, d] from plain products, in blocks that stay in the cache. `bias` hides padding.
 
-    Stores the dropout mask, one byte a score, and computes the weights again in the backward pass.
+    torch's fused CPU kernel has no dropout, and its fallback stores three floats a score. This stores the dropout
+    mask, one byte a score, and computes the weights again in the backward pass.
     """
 
     @staticmethod
@@ -111,7 +112,7 @@ class BlockAttention(torch.autograd.Function):
 
 
 def _blocks(query: Tensor) -> Iterator[tuple[slice, slice]]:
-    """A few short sequences, or a few heads of a long one."""
+    """The indices of each block: a few short sequences, or a few heads of a long one."""
     sequences, heads, length, _ = query.shape
     heads_at_once = max(2, BLOCK_SCORES // length**2)
     sequences_at_once = max(1, heads_at_once // heads)

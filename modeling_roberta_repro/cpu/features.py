@@ -27,7 +27,7 @@ def cpu_has_bf16() -> bool:
 
 
 def cpu_has_amx() -> bool:
-    """The processor's flag is not enough: the system has to grant the tiles, and oneDNN has to be free to use them."""
+    """Whether AMX can be used: the processor has it, the system grants it, and oneDNN is free to use it."""
     cap = _onednn_cap()
     is_allowed = has_onednn() and (cap in ("", "ALL", "DEFAULT") or "AMX" in cap)
     return bool(cpu_features().get("amx_bf16")) and is_allowed and _system_grants_amx()

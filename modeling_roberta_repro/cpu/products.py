@@ -53,7 +53,7 @@ class _OneDnnProduct(torch.autograd.Function):
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    """`weight` is a plain matrix, or one that oneDNN has packed."""
+    """`functional.linear` on oneDNN. `weight` is a plain matrix, or one that oneDNN has packed."""
     # oneDNN has fast kernels for a dense matrix and for its transpose, and for no other strides.
     if not weight.is_mkldnn and not weight.T.is_contiguous():
         weight = weight.contiguous()

@@ -113,7 +113,7 @@ class Attend(Function):
 
 
 class AddAndNorm(Function):
-    """Also returns the sum that it normalised, so that second derivatives can pass through what it saves."""
+    """Dropout, the residual sum and layer norm. It also returns that sum, which second derivatives pass through."""
 
     @staticmethod
     def forward(
@@ -163,7 +163,7 @@ class Drop(Function):
 def _parameter_gradients(
     ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor, needed: Sequence[bool], scale: float = 1.0
 ) -> Gradients:
-    """Of a linear layer's weight and bias, from that of its output."""
+    """The gradients of a linear layer's weight and bias, from that of its output."""
     if not needed[0]:
         return None, grad.sum(0, dtype=torch.float32) * scale if needed[1] else None
     sums = weight.new_zeros(len(weight), dtype=torch.float32) if needed[1] else None
@@ -178,6 +178,7 @@ def _needs_plain_torch(*grads: Tensor) -> bool:
 def _through(
     plain: Callable[..., list[Tensor]], inputs: Sequence[Tensor], needed: Sequence[bool], grads: Sequence[Tensor]
 ) -> tuple[Any, ...]:
+    """The gradients by way of `plain`, the same computation in plain torch."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Views, or a tied weight would also be given the gradient that reaches it through the rows.

@@ -24,7 +24,7 @@ class DropoutMask(NamedTuple):
 
     @classmethod
     def draw(cls, probability: float) -> "DropoutMask":
-        """From torch's generator, whose state is restored for the second pass of activation checkpointing."""
+        """Draw the seed from torch's generator, which activation checkpointing rewinds for its second pass."""
         if not 0 <= probability <= 1:
             raise Unsupported("The probability of dropout is out of range, which is for torch to report.")
         return cls(probability, int(torch.randint(1 << 62, (), device="cpu")) if probability else 0)
@@ -78,7 +78,7 @@ def attend(
 def attend_backward(
     build: ModuleType, saved: Sequence[Tensor], grad: Tensor, lengths: Sequence[int], mask: DropoutMask
 ) -> list[Tensor]:
-    """`saved` is the inputs of `attend`, and then its results."""
+    """The gradients of the query, the key and the value. `saved` is the inputs of `attend`, then its results."""
     query, key, value, context, softmax, grad = (_dense(x, 3) for x in (*saved, grad))
     grads = [_new(x.dtype, *x.shape) for x in (query, key, value)]
     _pass_attention(build, [query, key, value, context, *grads, grad], softmax, lengths, mask)

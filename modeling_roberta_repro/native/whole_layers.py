@@ -19,7 +19,10 @@ _FORWARDS: dict[type, object] = {
 
 
 def as_kernel_layer(layer: nn.Module, precision: str) -> Layer:
-    """`precision` is for weights that are not frozen. Raises `Unsupported` if the modules have to be called."""
+    """A layer's weights for the kernels. Raises `Unsupported` if its modules have to be called.
+
+    `precision` is for weights that are not frozen.
+    """
     try:
         return _as_kernel_layer(layer, precision)
     except KeyError as name:

@@ -67,8 +67,8 @@ def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
 def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
     real, seen = finetuning.score_examples, []
 
-    def second_is_best(model, task, examples):
-        scores = real(model, task, examples)
+    def second_is_best(engine, task, examples):
+        scores, model = real(engine, task, examples), engine.model
         seen.append(model(input_ids=torch.tensor([task.encoder.fitted("The old miller")[0]])).logits.softmax(1).max())
         return scores | {"matthews": float(len(seen) == 2)}
 

@@ -9,6 +9,7 @@ from support.task_files import classify_rows, json_lines
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from trainer_scripts import Predictor, finetune
+from trainer_scripts.arrays import softmax
 from trainer_scripts.inference.evaluation import Evaluation
 from trainer_scripts.tasks.shared.confidence import confidence_scores, fitted_temperature
 
@@ -38,7 +39,10 @@ def test_a_threshold_as_it_is_printed_gives_the_share_that_it_promises(seed, cou
     torch.manual_seed(seed)
     logits = (9 * torch.randn(count, 3)).round() + torch.tensor([0.0, 0.11, 0.23])  # With ties between rows.
     true = torch.distributions.Categorical(logits=logits).sample()
-    scores, (sure, best) = confidence_scores(logits, true.tolist(), range(count)), logits.softmax(1).max(1)
+    scores, (sure, best) = (
+        confidence_scores(logits.numpy(), true.tolist(), range(count)),
+        torch.tensor(softmax(logits.numpy())).max(1),
+    )
     expected = multiclass_calibration_error(logits.softmax(1).clamp(max=1 - 1e-7), true, 3)
     assert scores["calibration_error"] == pytest.approx(float(expected), abs=1e-5)
     [table] = Evaluation("", count, 0, {}, automation=scores["automation"]).tables()
@@ -50,7 +54,9 @@ def test_a_threshold_as_it_is_printed_gives_the_share_that_it_promises(seed, cou
 
 def test_the_temperature_undoes_overconfidence():
     true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample()
-    assert fitted_temperature(lambda temperature: (3 * logits / temperature, true)) == pytest.approx(3, rel=0.05)
+    assert fitted_temperature(lambda temperature: (3 * logits.numpy() / temperature, true)) == pytest.approx(
+        3, rel=0.05
+    )
 
 
 def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path):
@@ -63,7 +69,7 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     predictor = Predictor.from_pretrained(result.out)
     after = predictor.evaluate(noisy).scores
     assert after == pytest.approx(result.evaluation.scores, abs=1e-5) and result.temperature > 1
-    for parameter in predictor.model.classifier.out_proj.parameters():
+    for parameter in predictor.engine.model.classifier.out_proj.parameters():
         parameter *= result.temperature
     before = predictor.evaluate(noisy).scores
     assert after["accuracy"] == before["accuracy"] and after["calibration_error"] < before["calibration_error"] / 2

@@ -47,7 +47,7 @@ def test_the_interval_and_the_thresholds_hold_on_fresh_rows_at_their_stated_conf
     _, fresh_sure, fresh_right = simulated(model, 50_000, chance)
     for _ in range(DRAWS):
         logits, _, right = simulated(model, rows, chance)
-        scores = confidence_scores(logits, (chance.random(rows) > right).astype(int).tolist(), range(rows))
+        scores = confidence_scores(np.asarray(logits), (chance.random(rows) > right).astype(int).tolist(), range(rows))
         low, high = scores["accuracy_interval"]
         misses[3] += not low <= fresh_right.mean() <= high
         for number, level in enumerate(scores["automation"]):
@@ -59,7 +59,7 @@ def test_the_interval_and_the_thresholds_hold_on_fresh_rows_at_their_stated_conf
 
 
 def test_copies_of_a_row_add_no_confidence():
-    logits = torch.tensor([[9.0, 0.0]]).repeat(1000, 1)
+    logits = np.array([[9.0, 0.0]] * 1000)
     many, few = (confidence_scores(logits, [0] * 1000, range(count)) for count in (1000, 10))
     assert many["automation"][2]["share"] == 1 and few["automation"][0]["threshold"] is None
     assert few["accuracy_interval"][0] < 0.7 < 0.99 < many["accuracy_interval"][0]
@@ -69,7 +69,7 @@ def test_copies_of_a_row_add_no_confidence():
 def test_a_model_at_chance_is_hardly_ever_said_to_beat_the_baseline(rows):
     chance, passed = np.random.default_rng(0), 0
     for _ in range(DRAWS):
-        true, logits = chance.integers(2, size=rows).tolist(), torch.tensor(chance.normal(size=(rows, 2)))
+        true, logits = chance.integers(2, size=rows).tolist(), chance.normal(size=(rows, 2))
         scores = class_scores(true, logits.argmax(1).tolist(), "ab") | confidence_scores(logits, true, range(rows))
         passed += Evaluation.of_json({"task": "", "examples": rows, "truncated": 0, **scores}).beats_baseline()
     assert passed / DRAWS <= RISK / 2

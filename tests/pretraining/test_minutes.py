@@ -66,7 +66,7 @@ def test_a_run_that_was_stored_with_a_count_of_steps_keeps_it(cli, prepared, tmp
     command = ["pretrain", prepared, "--out", tmp_path, *FLAGS]
     machine.stop_at, machine.pace = 5, lambda _: 1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training.Training, "_clock", lambda *_: None)
+        patch.setattr("trainer_scripts.pretraining.run.TimeLimit", lambda *_: None)
         assert cli(*command).code == 130
     assert cli(*command).json["steps"] == 30
 

@@ -1,7 +1,7 @@
 """Rules that hold for all inputs, and our two metrics against libraries'."""
 
+import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from seqeval.metrics import f1_score
@@ -27,7 +27,7 @@ PHRASE = st.lists(WORDS, min_size=1, max_size=5).map(" ".join)
 def certain_logits(task, example, encoded):
     """What a perfect tagger gives."""
     rows = task.training_rows(example, encoded)
-    return [20.0 * torch.eye(len(task.labels))[torch.tensor(row["labels"]).clamp(min=0)] for row in rows]
+    return [20.0 * np.eye(len(task.labels))[np.clip(row["labels"], 0, None)] for row in rows]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -82,7 +82,7 @@ def test_an_answer_anywhere_in_a_long_context_comes_back_from_its_tokens(encoder
     inputs, task = ["?", " ".join([lead + answer, *after])], QuestionAnswering(encoder)
     encoded, outputs = task.encode(inputs), []
     for row in task.training_rows(Example("", inputs, [Answer(answer, len(lead))]), encoded):
-        outputs.append(torch.zeros(len(row["input_ids"]), 2))
+        outputs.append(np.zeros((len(row["input_ids"]), 2)))
         outputs[-1][[row["start_positions"], row["end_positions"]], [0, 1]] = 20.0
     found = task.decode(inputs, encoded, outputs)
     assert (found.answer, found.start, found.end) == (answer, len(lead), len(lead) + len(answer))
@@ -91,7 +91,8 @@ def test_an_answer_anywhere_in_a_long_context_comes_back_from_its_tokens(encoder
 def test_the_gold_answers_do_not_decide_whether_the_model_may_abstain(encoder):
     task, inputs = QuestionAnswering(encoder), ["?", "a"]
     encoded = task.encode(inputs)
-    logits = torch.zeros(len(encoded.sequences[0]), 2).index_fill(0, torch.tensor(0), 9.0)
+    logits = np.zeros((len(encoded.sequences[0]), 2))
+    logits[0] = 9.0
     answerable, impossible = Example("", ["?", "b"], [Answer("b", 0)]), Example("", inputs, [])
     assert task.score([answerable], [encoded], [[logits]])["exact_match"] == 0
     assert task.score([answerable, impossible], [encoded] * 2, [[logits]] * 2)["exact_match"] == 0.5

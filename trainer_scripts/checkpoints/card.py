@@ -17,7 +17,7 @@ OLDER_RELEASES = "\n`trust_remote_code` needs Transformers 5.4 or later. For an 
 
 
 def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str, str], **metadata: Any) -> None:
-    """The section without a title opens the card."""
+    """Write the README. The section whose title is empty comes first, without a heading."""
     base_model = origin if origin and not Path(origin).is_dir() else None
     tags = ["roberta", "roberta-repro"]
     header = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **metadata).to_yaml()
@@ -66,7 +66,7 @@ def public_name(place: str) -> str:
 
 
 def markdown_text(value: object) -> str:
-    """Markdown shows it as it is. An underscore inside a word means nothing there."""
+    """A value, escaped so that Markdown shows it as it is."""
     return re.sub(r"[\\`*<>\[\]|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(value)))
 
 

@@ -29,8 +29,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def head_of(name: str, config: PreTrainedConfig) -> str:
-    """One of `HEAD_MODULES`. Trained weights that none of them would read are an error, unless Transformers' own
-    class passes them over too."""
+    """The name of a checkpoint's head, as a key of `HEAD_MODULES`.
+
+    Trained weights that this head would not read are an error, unless Transformers' own class passes them over too.
+    """
     shapes, named = stored_shapes(name), (config.architectures or [""])[0]
     modules = {key.rpartition(".")[0] for key in shapes}
     present = [head for head, needed in HEAD_MODULES.items() if needed <= modules and _fits(head, named, shapes)]
@@ -72,7 +74,7 @@ def unreadable_weights(name: str, cause: str) -> InputError:
 
 
 def _fits(head: str, named: str, shapes: Shapes) -> bool:
-    """A single layer called `classifier` reads every token, or the pooler as for choices, or in a way of its own."""
+    """Tell apart the heads that are one layer called `classifier`: for tokens, for choices, or the user's own."""
     if HEAD_MODULES[head] != {"classifier"} or named.endswith(head):
         return True
     if "Sequence" in named:

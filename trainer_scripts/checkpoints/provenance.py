@@ -21,12 +21,12 @@ PRETRAINING, FINETUNING = "pretraining", "finetuning"
 
 
 def finetuned_under(name: str, config: PreTrainedConfig) -> int | None:
-    """None if `finetune` did not make this model."""
+    """The format version under which `finetune` made this model. None if it did not."""
     return _version_in(FINETUNING, name, config)
 
 
 def trained_under(name: str, config: PreTrainedConfig) -> int | None:
-    """None if neither `finetune` nor `pretrain` made this model, or if it has since become someone's embedder."""
+    """The format version under which we trained this model. None if we did not, or if it is now someone's embedder."""
     if has_modules(name):
         return None
     if version := finetuned_under(name, config) or _version_in(PRETRAINING, name, config):

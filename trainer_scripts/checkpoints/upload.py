@@ -17,13 +17,13 @@ from .card import CARD_FILE, model_line
 
 
 class UploadFailed(InputError):
-    """The model is whole, and `result` holds what the call would have returned."""
+    """The upload failed after training. The model is whole, and `result` is what the call would have returned."""
 
     result: Result
 
 
 def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
-    """Returns the repository's full name. Nothing is created."""
+    """Refuse a repository that the token cannot write to, and return its full name. Nothing is created."""
     token = fields.get("hub_token") or get_token()
     if not token:
         raise InputError(f"`push_to_hub` {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")

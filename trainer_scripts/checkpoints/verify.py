@@ -54,6 +54,8 @@ class Comparison(Result):
 
 @dataclass(frozen=True)
 class Verification(Result):
+    """The result of `verify`."""
+
     model: str
     passed: bool
     kernels: str
@@ -107,7 +109,7 @@ def _verified(name: str, device: torch.device) -> Verification:
 
 
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
-    """Stock reads the files itself, so a fault in our loading shows too."""
+    """Load Transformers' own model. It reads the files itself, so that a fault in our loading shows too."""
     model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
     stock_class = getattr(transformers, STOCK_PREFIXES.get(model_type, "Roberta") + head)
     settings = {"config": plain_config(ours.config)} if model_type == ours.config.model_type else WITHOUT_DROPOUT
@@ -157,7 +159,9 @@ def _compared(
     inputs: dict[str, Tensor],
     absolute: dict[str, float],
 ) -> list[Comparison]:
-    """What misses its limit still passes if it is no further from stock in fp64 than twice stock's own fp32 is."""
+    """Compare all quantities on one input. One past its limit passes if it is as near to stock in fp64 as stock's own
+    fp32 is, within a factor of two.
+    """
     real = inputs["attention_mask"].bool().flatten(0, -2)
     expected, mine = _of_stock(stock, inputs, real), _of_ours(ours, frozen, inputs, real)
     # Some gradients, such as the key bias's, are zero but for rounding. They are judged on the others' scale.
@@ -230,7 +234,7 @@ def _stock_output(stock: PreTrainedModel, inputs: dict[str, Tensor], real: Tenso
 
 
 def _loss(output: ModelOutput, real: Tensor) -> Tensor:
-    """A bare encoder has no loss, so any smooth function of its output stands in."""
+    """The model's loss. For a bare encoder, which has none, a smooth function of its output stands in."""
     return output["loss"] if "loss" in output else output["last_hidden_state"][real].sin().sum(1).mean()
 
 

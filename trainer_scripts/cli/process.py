@@ -16,13 +16,13 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
 
 def use_huge_pages() -> None:
-    """For large tensors. torch reads this once, so it comes before the import."""
+    """Let torch put large tensors on huge pages. It reads this setting once, so this comes before the import."""
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def forget_old_kernels() -> None:
-    """oneDNN keeps a kernel for each of its last 1,024 shapes, so memory would creep up as batches vary.
+    """Let oneDNN cache few kernels. It would keep one for each of 1,024 shapes, so memory would creep up.
 
     This is for inference alone: one training step can have more shapes than are kept here.
     """
@@ -57,13 +57,13 @@ def noting_interruptions(seen: list[int]) -> Iterator[None]:
 
 
 def let_threads_take_turns() -> None:
-    """For a server. The model's thread needs the interpreter many times a batch, and waits one turn each time."""
+    """Switch threads more often, for a server. The model's thread needs the GIL many times for each batch."""
     sys.setswitchinterval(0.0005)
     gc.freeze()  # A full collection stops every thread, and would walk all that the imports made.
 
 
 def fit_threads_to_cores() -> None:
-    """Threads beyond the quota would be stopped in turn, while the others wait for them."""
+    """Use no more threads than a container's quota. Others would be stopped in turn, and hold up the rest."""
     import torch
 
     from ..hardware import available_cores

@@ -60,7 +60,7 @@ def load_prepared(folder: Path) -> Prepared:
 
 
 def is_block(ids: NDArray[np.int64], start_id: int) -> bool:
-    """For training to ask of each block that it reads, since a large set is only sampled beforehand.
+    """Whether ids look like an undamaged block. Training asks this of each, since a large set is only sampled before.
 
     No text gives id 0, which is `<s>` or unused, and a failing disk mostly leaves zeros.
     """

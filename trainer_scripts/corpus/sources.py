@@ -34,7 +34,7 @@ class Corpus:
     skipped: list[str] = field(default_factory=list)
 
     def digest(self) -> str:
-        """Identifies the content, wherever it lies and whatever it is called."""
+        """A hash of the content, wherever it lies and whatever it is called."""
         digest = xxhash.xxh3_128()
         for source in self.sources:
             if isinstance(source, HubSource):
@@ -97,7 +97,7 @@ def corpus_arguments(given: Sequence[Rows]) -> list[str | Table]:
 
 
 def paths_in(rows: Rows) -> list[str]:
-    """A list of strings holds texts, unless most of them look like paths."""
+    """The paths in a list of strings, if most look like paths. Otherwise they are texts, and this gives none."""
     is_list = isinstance(rows, list | tuple) and all(isinstance(x, str | os.PathLike) for x in rows)
     return list(map(os.fspath, rows)) if is_list and 2 * sum(map(_looks_like_a_path, rows)) >= len(rows) else []
 
@@ -107,7 +107,7 @@ def _looks_like_a_path(name: Any) -> bool:
 
 
 def _in_memory(table: Table, text: str | None) -> HubSource:
-    """As a data set, which worker processes can read."""
+    """A table's texts as a `Dataset`, which worker processes can read."""
     import datasets
 
     column = text_column(table, text)

@@ -41,7 +41,7 @@ def plan_shards(text: CorpusText) -> list[Shard]:
     chosen = taken[group_of]
     held = sorted(zip(starts[chosen].tolist(), ends[chosen].tolist(), strict=True))
     shards = [Shard(held, held_out=1.0)] if held else []
-    removed = held
+    removed, donor_starts = held, set[int]()
     if room > budget / 2 and not chosen.all():
         donor = int(np.flatnonzero(~chosen)[0])
         end = int(ends[donor])
@@ -49,8 +49,8 @@ def plan_shards(text: CorpusText) -> list[Shard]:
         boundary = text.bounds[np.searchsorted(text.bounds, max(end - room - 1, 0), side="right") - 1]
         start = int(max(boundary, starts[donor]))
         shards.append(Shard([(start, end)], held_out=min(room / (end - start), 1.0)))
-        removed = sorted([*held, (start, end)])
-    shards += _training_shards(text, removed, {shard.spans[0][0] for shard in shards[bool(held) :]})
+        removed, donor_starts = sorted([*held, (start, end)]), {start}
+    shards += _training_shards(text, removed, donor_starts)
     return sorted(shards, key=lambda shard: shard.spans[0])
 
 

@@ -75,12 +75,12 @@ class CorpusText:
         return text[span.start - self.bounds[first] : span.stop - self.bounds[first]]
 
     def close(self) -> None:
-        """Windows cannot delete a file that is still mapped."""
+        """Unmap the file, which Windows could not delete otherwise."""
         del self.passages
         gc.collect()
 
     def shuffled_passages(self) -> Iterator[str]:
-        """In a fixed order, any beginning of which is a fair sample."""
+        """The passages in a fixed random order, so that the first few are a fair sample."""
         for number in np.random.default_rng(0).permutation(len(self.passages)):
             yield self[self.bounds[number] : self.bounds[number + 1]]
 
@@ -188,7 +188,7 @@ def _rows(sources: Sequence[Source], options: CorpusOptions) -> Iterator[dict[st
 
 
 def _folded(text: str) -> bytes:
-    """Equal for copies that differ in letter case, or in ASCII's spaces and punctuation. This is quick on gigabytes."""
+    """A text without letter case and without ASCII's spaces and punctuation, by which copies are recognised."""
     return text.casefold().encode().translate(None, NOT_IN_KEYS)
 
 

@@ -36,12 +36,12 @@ LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+\.?\d*|True|F
 
 
 class NoSuchColumnError(InputError):
-    """A flag names one that the table lacks."""
+    """A setting names a column that the table lacks."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The column flags, or the columns that they came to mean."""
+    """The column for each role: as the user named it, or as it was found."""
 
     text: str | None = None
     text_pair: str | None = None
@@ -64,12 +64,14 @@ class Columns:
 
 
 def plain(name: str) -> str:
+    """A column's name without letter case, spaces and punctuation, for comparing."""
     return re.sub(r"[\W_]", "", name.casefold()) or name
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
+    """Names in quotes, for a message."""
     names = list(names)
-    return ", ".join(repr(name[:40]) for name in names[:most]) + (" and more" if names[most:] else "")
+    return ", ".join(repr(name[:40]) for name in names[:most]) + (" and more" if len(names) > most else "")
 
 
 def named(table: Table, wanted: str) -> str | None:
@@ -84,6 +86,7 @@ def named(table: Table, wanted: str) -> str | None:
 
 
 def given(table: Table, flag: str, wanted: str) -> str:
+    """The column that the user named with `flag`. It is an error if the table has none."""
     name = named(table, wanted)
     if (
         name is None and table.form.startswith(("JSON", "rows")) and not table.is_stream
@@ -95,6 +98,7 @@ def given(table: Table, flag: str, wanted: str) -> str:
 
 
 def obvious(table: Table, usual: Names, taken: Sequence[str | None] = ()) -> str | None:
+    """The one column that has a usual name and is not `taken`, if there is exactly one."""
     for group in usual:
         if matches := [name for name in table.columns if plain(name) in group and name not in taken]:
             return matches[0] if len(matches) == 1 else None
@@ -102,7 +106,7 @@ def obvious(table: Table, usual: Names, taken: Sequence[str | None] = ()) -> str
 
 
 def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) -> str | None:
-    """The one column left, row numbers and ids aside. Not if the header may be a row of data."""
+    """The one column left beside the `taken` ones, not counting ids. None if the header may be a row of data."""
     left = []
     for name in table.columns if table.header == "certain" else []:
         cells = [row.values[name] for row in table.sample if not is_blank(row.values.get(name))]
@@ -147,7 +151,7 @@ def is_paragraphs(value: object) -> TypeGuard[list[str]]:
 
 
 def cell(row: Row, column: str) -> Any:
-    """The keys of JSON objects may change their spelling from row to row."""
+    """A row's value in a column. The keys of JSON objects may change their spelling from row to row."""
     if column not in row.values:
         return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
     if isinstance(value := row.values[column], CellError):
@@ -169,7 +173,7 @@ def text_in(row: Row, column: str) -> str:
 
 
 def as_structure(value: Any) -> Any:
-    """A list or a mapping, also one that was written into a text cell as JSON or as Python shows a collection."""
+    """The list or mapping that a text cell spells out in JSON or in Python's notation. Any other value is kept."""
     if isinstance(value, str) and len(value) <= LONGEST_STRUCTURE and STRUCTURE.fullmatch(value):
         # NumPy leaves the commas out, and Python would read ['a' 'b'] as one string.
         with_commas = re.sub(LIST_ITEM, lambda item: item[1] + (", " if item[2] else ""), value)

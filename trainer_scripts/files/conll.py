@@ -58,7 +58,7 @@ def open_conll(path: Path, options: TableOptions) -> Table:
 
 
 def _is_header(sample: list[list[str]], options: TableOptions) -> bool:
-    """Its fields are columns' usual names. If only some are, its last is no tag that occurs again or looks like one."""
+    """Whether the first line names the columns: all its fields are usual names, or some are and its last is no tag."""
     first, usual = sample[0], [options.is_header([name]) for name in sample[0]]
     is_tag = first[-1].isupper() or ENTITY_TAG.fullmatch(first[-1]) or any(first[-1] in fields for fields in sample[1:])
     return all(usual) or (any(usual[:2]) and not is_tag and len(sample) > 20)
@@ -72,7 +72,7 @@ def _numbering(firsts: list[str]) -> str | None:
 
 
 def _columns(sample: list[list[str]], width: int, numbering: str | None) -> list[str]:
-    """After a number and a word, the tags are named only if one column alone can be them."""
+    """The columns' names. In numbered lines, a column is called the tags only if no other could be."""
     if numbering == "words" and width == len(CONLLU_COLUMNS):
         return CONLLU_COLUMNS
     if not numbering:

@@ -26,6 +26,8 @@ NumberedRow = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class DelimitedFile:
+    """A CSV or TSV file, with the delimiter and the quoting that fit it."""
+
     path: Path
     encoding: str | None
     delimiter: str
@@ -67,7 +69,7 @@ class DelimitedFile:
             yield number, cells
 
     def is_a_table(self) -> bool:
-        """False for prose, in which a delimiter occurs by chance, and a space follows it."""
+        """Whether the file is a table. In prose, a delimiter occurs by chance, and a space follows it."""
         (splits, share), first = self._fit(), self.start()[1]
         is_tight = share >= 0.9 and not any(cell.startswith(" ") for cell in first)
         return splits and (self.delimiter == "\t" or is_tight or self.names_the_columns(first))
@@ -76,7 +78,7 @@ class DelimitedFile:
         return (row for row in self._all_rows() if any(map(str.strip, row[1])))
 
     def _all_rows(self) -> Iterator[NumberedRow]:
-        """An empty line has no cells."""
+        """Each row with the number of its first line. An empty line is a row without cells."""
         lines, again = itertools.tee(_without_excel_hint(read_lines(self.path, self.encoding, keep_line_ends=True)))
         reader, number = self._reader(lines, skips_spaces=True), 1
         typed = [""]
@@ -100,7 +102,7 @@ class DelimitedFile:
         return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=skips_spaces, strict=True)
 
     def _with_spaces(self, cells: list[str], lines: list[str]) -> list[str]:
-        """Spaces before an opening quote are layout. Those before an unquoted text are part of it."""
+        """The cells, with the leading spaces of those that are not quoted. Spaces before a quote are only layout."""
         if not any(line.startswith(" ") or f"{self.delimiter} " in line for line in lines):
             return cells
         with suppress(csv.Error):
@@ -157,7 +159,7 @@ class _QuotingError(InputError):
 
 
 def _next_row(reader: Any) -> Any:
-    """The limit on a field holds for the whole process, so it is raised for this row alone."""
+    """The reader's next row. csv's limit on a field holds for the whole process, so it is raised for this row alone."""
     with _FIELD_LIMIT:
         usual = csv.field_size_limit(LONGEST_RECORD)
         try:

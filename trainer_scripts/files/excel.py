@@ -29,7 +29,7 @@ IS_UNCOMPUTED = "holds a formula that was never computed. Open the file in a spr
 
 
 def check_expansion(path: Path) -> None:
-    """openpyxl would take minutes and gigabytes to find this out."""
+    """Refuse a workbook that unpacks to far too much. openpyxl would take minutes and gigabytes to find that out."""
     limit = min(max(MOST_EXPANSION * path.stat().st_size, ALWAYS_UNPACKED_BYTES), MOST_UNPACKED_BYTES)
     with _explaining_damage(path), zipfile.ZipFile(path) as archive:
         if (size := sum(part.file_size for part in archive.infolist())) > limit:

@@ -51,7 +51,7 @@ def new_file(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(folder: Path, out: Path) -> Iterator[Path]:
-    """One process at a time works here. What a killed one left is cleared by the next."""
+    """A locked folder for unfinished work, which is emptied before and after use."""
     if folder.is_symlink() or (folder.exists() and not (folder / MARK).is_file() and _entries(folder)):
         raise InputError(f"{folder} is in the way, and is not marked as our own. Move it, or change `out`.")
     made = [folder, *(parent for parent in folder.parents if not parent.exists())]
@@ -90,7 +90,7 @@ def check_unused(out: Path, allowed: set[str]) -> None:
 
 @contextmanager
 def locked(lock_file: Path, out: Path) -> Iterator[None]:
-    """The system releases this lock when its process dies, so a killed run leaves none behind."""
+    """Hold a lock. The system releases it when its process dies, so a killed run leaves none behind."""
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(lock_file)
@@ -125,6 +125,7 @@ def move_into_place(staging: Path, target: Path, scratch: Path) -> None:
 
 
 def vacate(folder: Path, scratch: Path) -> None:
+    """Make room at this path: delete a folder that is ours, and rename anything else."""
     discard(folder, scratch)
     _set_aside(folder)
 
@@ -154,7 +155,7 @@ def list_contents(folder: Path, listing: Path, known_as: str) -> None:
 
 
 def damaged_file(folder: Path, names: Iterable[str], listing: Path) -> str | None:
-    """The first that is missing, cut or overwritten. JSON and torch's archives tell by themselves, and weights not."""
+    """The first of the `names` that is missing, cut or overwritten. Weights are compared with their listed checksum."""
     name = listing.name
     try:
         checksums = read_record(listing, CONTENTS_VERSION)["files"] if listing.exists() else {}

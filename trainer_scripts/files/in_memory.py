@@ -16,7 +16,7 @@ Rows = Any
 
 
 def located(rows: Rows, name: str) -> str | Table:
-    """Messages call rows in memory by the `name` of their argument."""
+    """A path as a string, or rows in memory as a table. Messages call those by the `name` of their argument."""
     if isinstance(rows, str | os.PathLike | Table):
         return rows if isinstance(rows, Table) else str(os.fspath(rows))
     if is_stored_dataset(rows):
@@ -26,11 +26,12 @@ def located(rows: Rows, name: str) -> str | Table:
 
 
 def is_stored_dataset(rows: Rows) -> bool:
-    """False for a `Dataset` with a transform, whose rows are not the stored ones."""
+    """Whether this is a `Dataset` whose rows are the stored ones, which is not so under a transform."""
     return is_instance(rows, "datasets", "Dataset") and rows.format["type"] != "custom"
 
 
 def items_in(rows: Rows, name: str) -> list[Any]:
+    """The rows of any container, as a list of plain Python values."""
     if is_instance(rows, "datasets", "DatasetDict"):
         raise InputError(f"`{name}` has the splits {', '.join(rows)}. Give one of them.")
     if is_instance(rows, "pandas", "DataFrame"):
@@ -62,7 +63,7 @@ def items_in(rows: Rows, name: str) -> list[Any]:
 
 
 def as_row(item: Any, position: int, name: str) -> Row:
-    """A row without names has the column "text" and, if it is a pair, "text_pair"."""
+    """An item as a row. One without names gets the column "text" and, if it is a pair, "text_pair"."""
     place = f"`{name}`, position {position}"
     if isinstance(item, tuple) and len(item) not in (1, 2):
         raise InputError(f"{place}: has {len(item)} parts.", "Give a text, a pair or a mapping.")
@@ -72,7 +73,7 @@ def as_row(item: Any, position: int, name: str) -> Row:
 
 
 def is_instance(value: object, library: str, kind: str) -> bool:
-    """Without importing the library."""
+    """`isinstance` for a library's class, without importing the library."""
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 
 

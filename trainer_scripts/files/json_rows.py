@@ -18,7 +18,7 @@ SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|t
 
 
 def is_json_lines(path: Path, encoding: str | None, named_so: bool) -> bool:
-    """Many corpora, C4 among them, keep JSON Lines in files named `.json`, and the reverse happens too."""
+    """Whether a file has a record on each line. Many corpora, C4 among them, do in files named `.json`."""
     lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 2))
     if named_so:
         return not lines or lines[0].strip() not in ("[", "{")
@@ -86,7 +86,7 @@ def depth(value: object) -> int:
 
 
 def without_half_pairs(text: str) -> str:
-    """JSON can hold half an emoji, and scraped text often does. It becomes U+FFFD."""
+    """The text with U+FFFD for each lone surrogate. JSON can hold half an emoji, and scraped text often does."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -35,7 +35,7 @@ def format_of(path: Path, encoding: str | None) -> str:
 
 
 def first_lines(path: Path, encoding: str | None, count: int) -> list[str]:
-    """The first that are not blank."""
+    """The first lines of a file that are not blank."""
     return list(itertools.islice(filter(str.strip, read_lines(path, encoding)), count))
 
 
@@ -76,7 +76,7 @@ def check_labels_are_in_a_column(path: Path, lines: list[str]) -> None:
 
 
 def no_labels(path: Path) -> InputError:
-    """For plain lines where labelled rows are needed. The labels may be in a second file, as TweetEval's are."""
+    """The error for plain lines where labelled rows are needed. The labels may be in a second file."""
     twin = path.with_name(re.sub("text", "labels", path.name))
     labels = shlex.quote(str(twin)) if twin != path and twin.is_file() else "LABELS"
     return InputError(

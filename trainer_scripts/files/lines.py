@@ -31,7 +31,7 @@ class BinaryFileError(InputError):
 
 
 def encoding_named(name: str | None) -> webencodings.Encoding:
-    """As in browsers: a file that is said to be Latin-1 has cp1252's quotes and dashes."""
+    """The encoding of this name. As in browsers, Latin-1 stands for cp1252, which adds quotes and dashes."""
     try:
         codec = codecs.lookup(io.TextIOWrapper(io.BytesIO(), name or "utf-8").encoding)
     except LookupError:
@@ -93,7 +93,7 @@ def read_lines(path: Path | None, encoding: str | None, keep_line_ends: bool = F
 
 
 def unpacked_size(path: Path, limit: int) -> int:
-    """In bytes. Counting stops soon after `limit`."""
+    """A file's size in bytes once it is decompressed. Counting stops soon after `limit`."""
     size = 0
     with open_bytes(path) as stream:
         while size <= limit and (chunk := stream.read(16 * READ_SIZE)):

@@ -30,6 +30,8 @@ Cells = tuple[int, list[Any]]
 
 @dataclass(frozen=True)
 class TableOptions:
+    """How to read a table, and what its reader knows of the columns."""
+
     encoding: str | None
     is_header: Callable[[list[str]], bool]  # Whether the caller recognises a row as naming the columns.
     by_number: Callable[[list[str]], bool]  # Given a first row that it does not recognise, whether that is data.
@@ -59,7 +61,7 @@ def table_format(argument: str | Table, encoding: str | None) -> str:
 
 
 def open_table(argument: str | Table, options: TableOptions, form: str | None = None, labelled: bool = False) -> Table:
-    """A plain text file gives a row for each line, blank ones too, so that results line up with it."""
+    """Open a file, standard input or a Hub data set. Plain text gives a row for each line, blank ones too."""
     if isinstance(argument, Table):
         return argument
     form, (path, part) = form or table_format(argument, options.encoding), path_and_part(argument)
@@ -128,7 +130,7 @@ def _of_stream(options: TableOptions) -> Table:
 
 
 def _opens_with_a_header(lines: list[str], options: TableOptions) -> bool:
-    """One usual name before a tab may as well be a text's first word, so the other lines have to agree."""
+    """Whether plain text is really a table. One usual name before a tab may be a first word, so more must agree."""
     cells = lines[0].split("\t") if lines else []
     if len(cells) < 2 or not options.is_header(cells):
         return False
@@ -230,7 +232,7 @@ def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> lis
 
 
 def _is_an_envelope(document: dict[str, Any], is_header: Callable[[list[str]], bool]) -> bool:
-    """As a web service answers: one list of rows, beside a `message` or one more field with a usual name."""
+    """Whether a JSON object only wraps its rows, as a web service does: one list, beside a `message` or the like."""
     lists = [value for value in document.values() if isinstance(value, list) and value]
     usual = [plain(name) for name in document if is_header([name]) and plain(name) != "message"]
     if len(lists) != 1 or len(usual) > 1 or any(name in group for name in usual for group in TEXT_NAMES):
@@ -270,7 +272,7 @@ def of_hub(source: HubSource) -> Table:
 
 
 def of_dataset(dataset: "datasets.Dataset", name: str, form: str) -> Table:
-    """The rows as they are stored, in whatever format the data set shows them."""
+    """A `Dataset` as a table of its stored rows, whatever format it is set to show them in."""
     dataset = dataset.with_format("arrow")
 
     def rows(*names: str) -> Iterator[Row]:

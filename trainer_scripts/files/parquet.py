@@ -19,7 +19,7 @@ ROWS_AT_ONCE = 64
 
 @contextmanager
 def open_parquet(path: Path) -> Iterator[ParquetFile | None]:
-    """None stands for an empty file."""
+    """Open a Parquet file, compressed or not. An empty file gives None."""
     with ExitStack() as stack:
         stream: IO[bytes] = stack.enter_context(path.open("rb"))
         if stream.read(4) != b"PAR1":  # Parquet needs to seek, which a compressed stream cannot.
@@ -35,7 +35,7 @@ def open_parquet(path: Path) -> Iterator[ParquetFile | None]:
 
 
 def read_batches(file: ParquetFile, names: Sequence[str], path: Path) -> Iterator[pyarrow.RecordBatch]:
-    """Refuses a huge row from the footer, without unpacking it. A character takes four bytes at most."""
+    """Read some columns. A huge row is refused from the footer, without unpacking it."""
     for number in range(file.metadata.num_row_groups):
         group = file.metadata.row_group(number)
         limit = 4 * LONGEST_RECORD * max(group.num_rows, 1)

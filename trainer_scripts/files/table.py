@@ -32,6 +32,8 @@ class Row(NamedTuple):
 
 @dataclass
 class Table:
+    """Rows with named columns, which can be read more than once."""
+
     source: str
     form: str
     columns: list[str]

@@ -55,7 +55,7 @@ class RowWriter:
             _excel_values([*row.values, *row.values.values()], self.checked, row.place)
 
     def write(self, chunks: Iterable[Chunk], path: Path, schema: pyarrow.Schema | None = None) -> None:
-        """Parquet keeps the types in `schema`."""
+        """Write all the rows to `path`. Parquet keeps the column types in `schema`."""
         _write_parquet(chunks, path, schema) if self.suffix == ".parquet" else WRITERS[self.suffix](chunks, path)
 
 
@@ -124,7 +124,7 @@ def _write_parquet(chunks: Iterable[Chunk], path: Path, known: pyarrow.Schema | 
 
 
 def _type_of(name: str, chunks: Callable[[], Iterator[Chunk]]) -> pyarrow.DataType | None:
-    """None unless one type holds every value of the column exactly."""
+    """The Arrow type that holds every value of a column exactly, if there is one."""
     try:
         kinds = {pyarrow.array([row.get(name) for row in chunk]).type for chunk in chunks()}
         schemas = [pyarrow.schema([("column", kind)]) for kind in kinds]
@@ -153,7 +153,7 @@ def _grid(chunks: Iterable[Chunk], path: Path) -> Iterator[list[Any]]:
 
 @contextmanager
 def _spooled(chunks: Iterable[Chunk], beside: Path) -> Iterator[tuple[list[str], Callable[[], Iterator[Chunk]]]]:
-    """A table names its columns first, and the last JSON object may bring a new one. So rows wait on disk."""
+    """Keep the rows on disk until all column names are known: a table names them first, and any row may add one."""
     with tempfile.TemporaryFile(dir=beside.parent) as spool:
         names, count = dict[str, None](), 0
         for chunk in chunks:

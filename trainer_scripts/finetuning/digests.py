@@ -29,6 +29,6 @@ def tokens_digest(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def first_tokens_digest(task: Task, examples: list[Example]) -> str:
-    """As the first release cut them, so that its runs resume."""
+    """The digest of the training rows as format version 1 cut them, so that its unfinished runs resume."""
     encoded = (task.encode(task.as_first_released(example.inputs)) for example in examples)
     return tokens_digest(row for pair in zip(examples, encoded, strict=True) for row in task.training_rows(*pair))

@@ -130,7 +130,7 @@ def _states(
 def _word_directions(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, words: Words, states: Tensor
 ) -> Tensor:
-    """The mean slope of each class's logit under the masked-LM head. A name of several pieces has their mean vector."""
+    """The mean slope of each class's logit under the masked-LM head. A name of several tokens has their mean vector."""
     table, directions = model.lm_head.decoder.weight.detach(), torch.zeros(len(words), states.shape[1])
     if named := [number for number, own in enumerate(words) if own]:
         spellings = [" " + " ".join(words[number]) for number in named]

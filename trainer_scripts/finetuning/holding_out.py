@@ -12,7 +12,7 @@ Parts = tuple[list[Example], list[Example]]  # Those that are left, and those th
 
 
 def hold_out(task: Task, examples: list[Example], share: float | None = None) -> Parts:
-    """A tenth by default. Each class gives up its share, but never its last example.
+    """Hold out a share of the examples, by default a tenth. Each class gives up its share, but never its last example.
 
     A class that is too small for a whole row passes what it owes on to the next, so that the total is right.
     """
@@ -32,7 +32,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
 
 
 def hold_out_before_version_3(task: Task, examples: list[Example]) -> Parts:
-    """As the stored runs of that time did: only exact copies stay together, and each class's share is rounded up."""
+    """The split of runs that were stored before format version 3: only exact copies stay together."""
     strata = [_stratum(task, example) for example in examples]
     room = {stratum: _usual_share(examples) * count for stratum, count in Counter(strata).items()}
     split = _Split(task, examples)

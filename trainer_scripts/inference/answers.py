@@ -1,12 +1,11 @@
 """Answering rows a few hundred at a time, so that memory stays flat and results flow as they are made."""
 
+import logging
 import select
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-
-from transformers.utils import logging
 
 from ..files.progress import progress_bar
 from ..files.table import Row
@@ -93,7 +92,7 @@ def warn_of_truncation(positions: Sequence[int], total: int, encoder: TextEncode
         which = ", ".join(map(str, positions[:MOST_NAMED])) + (" and more" if len(positions) > MOST_NAMED else "")
         log.warning(
             f"{len(positions):,} of {total:,} inputs were truncated to fit {encoder.max_length} tokens, at position(s) "
-            f"{which}.{remedy}"
+            f"{which} (from 0).{remedy}"
         )
 
 

@@ -65,6 +65,8 @@ class Evaluation(Result):
             return (
                 interval(scores["f1" if "recall" in scores else "accuracy"], cases or 1)[0] > scores["lookup_baseline"]
             )
+        if "majority_baseline" not in scores or not {"accuracy", "f1"} & set(scores):
+            return True  # There is nothing to compare with.
         share = scores["accuracy" if "accuracy" in scores else "f1"]
         if (self.accuracy_interval or interval(share, rows))[0] > scores["majority_baseline"]:
             return True
@@ -92,7 +94,7 @@ class Evaluation(Result):
 
 
 def _level_row(level: dict[str, Any]) -> list[str]:
-    threshold = "too few right rows" if level["threshold"] is None else str(level["threshold"])
+    threshold = "too few rows to be sure" if level["threshold"] is None else str(level["threshold"])
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 

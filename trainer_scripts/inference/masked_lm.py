@@ -38,7 +38,7 @@ SCORED_AT_ONCE, QUERIES_AT_ONCE = 32, 1024
 class Candidate(Result):
     token: str
     id: int | None = None
-    ids: list[int] | None = None  # For one of the `targets`, which may have several pieces.
+    ids: list[int] | None = None  # For one of the `targets`, which may have several tokens.
     probability: float
 
 
@@ -185,7 +185,7 @@ class MaskedLM(LoadedModel):
         return [[target(word, place, before[-1:].isspace()) for word in distinct] for place, before in masks]
 
     def queries_for(self, ids: list[int], targets: list[list[Target]]) -> Iterator[Query]:
-        """A word of several pieces gets a mask for each, and they are filled from left to right."""
+        """A word of several tokens gets a mask for each, and they are filled from left to right."""
         for _, pieces, place in itertools.chain.from_iterable(targets):
             for done, piece in enumerate(pieces):
                 masks = [self.encoder.mask] * (len(pieces) - done)

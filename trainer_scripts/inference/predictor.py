@@ -1,11 +1,10 @@
 """A fine-tuned model's predictions and scores."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
-
-from transformers.utils import logging
 
 from tokenization.errors import InputError
 

@@ -86,7 +86,10 @@ def sample_tokens(blocks: "datasets.Dataset", tokens: int) -> NDArray[np.int64]:
 
 
 def word_vectors(ids: NDArray[np.int64], vocab_size: int, width: int) -> Tensor:
-    """[V, width], each of length 1. A token that `ids` lacks gets a random one."""
+    """Word vectors [V, width] of length 1, from counts alone: tokens with the same neighbours get similar ones.
+
+    This is canonical correlation analysis of square-rooted counts (Stratos et al., 2015). An unseen token's is random.
+    """
     counts = np.bincount(ids, minlength=vocab_size)
     vectors = functional.normalize(_leading_directions(_associations(ids, counts), min(width, vocab_size)))
     vectors -= vectors.mean(0)
@@ -96,7 +99,7 @@ def word_vectors(ids: NDArray[np.int64], vocab_size: int, width: int) -> Tensor:
 
 
 def _associations(ids: NDArray[np.int64], counts: NDArray[np.int64]) -> Tensor:
-    """Sparse [V, C]."""
+    """How strongly each token goes with each context, as a sparse [V, C]. A context is a token at an offset."""
     size, parts = len(counts), []
     for distance, weight in WEIGHT_BY_DISTANCE.items():
         pairs, together = np.unique(ids[:-distance] * size + ids[distance:], return_counts=True)

@@ -30,7 +30,7 @@ def starting_model(plan: Plan, data: Prepared, checkpoint: Path | None) -> PreTr
 
 
 def set_dropout(model: nn.Module, share: float) -> None:
-    """On the modules, so that every saved config keeps its dropout for fine-tuning."""
+    """Set dropout on the modules and not in the config, so that the saved model keeps its own for fine-tuning."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = share
@@ -70,7 +70,7 @@ def _loaded(name: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def add_new_tokens(model: PreTrainedModel, old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> None:
-    """Each new token starts as the mean of the pieces that used to spell it."""
+    """Give the model the tokens of an extended tokenizer. Each starts as the mean of those that used to spell it."""
     if len(new) > model.config.vocab_size:
         model.resize_token_embeddings(len(new), mean_resizing=False)
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()

@@ -16,14 +16,14 @@ KEY = "Clock"  # In a checkpoint's `trainer_state.json`, under "stateful_callbac
 
 
 def is_clocked(state: TrainerState) -> bool:
-    """False for a run that was stored with a fixed number of steps, which it keeps."""
+    """Whether a stored run followed the clock. One that was stored with a fixed number of steps keeps that."""
     return KEY in state.stateful_callbacks
 
 
 class Clock(TrainerCallback):
-    """The schedule is `Trainer`'s own, made for `planned` steps. What is left of it is spread over the time left.
+    """Ends a run on time. What is left of `Trainer`'s schedule, made for `planned` steps, is spread over the time left.
 
-    The first `counted` steps move it by one each, for a warm-up that was asked for in steps.
+    The first `counted` steps are not stretched, for a warm-up that was asked for in steps.
     """
 
     def __init__(

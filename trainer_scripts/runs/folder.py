@@ -51,7 +51,7 @@ class RunFolder:
             raise InputError(f"{self.path / name} is damaged or was changed. Restore it, or {again}.")
 
     def checkpoints(self) -> list[Path]:
-        """The whole ones, oldest first."""
+        """The checkpoints that are whole, oldest first."""
         return [path for path in self._numbered() if not self._damage_in(path)]
 
     def latest_checkpoint(self) -> Path | None:
@@ -80,7 +80,7 @@ class RunFolder:
         )
 
     def _damage_in(self, checkpoint: Path) -> str | None:
-        """What a copy or a failing disk has spoilt. Each checkpoint is read through once."""
+        """The name of a damaged file in a checkpoint, if any. Each checkpoint is read through only once."""
         if checkpoint not in self._damaged:
             kind = "adapter_" if (checkpoint / "adapter_config.json").exists() else ""  # LoRA saves only its own.
             names = [*(kind + name for name in MODEL_FILES), "trainer_state.json", "optimizer.pt", "scheduler.pt"]

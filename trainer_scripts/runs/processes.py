@@ -16,7 +16,7 @@ PATIENCE = timedelta(days=2)
 
 
 class Processes:
-    """Create this after `TrainingArguments`, which joins the process group."""
+    """The processes of a run. Create it after `TrainingArguments`, which joins the process group."""
 
     def __init__(self) -> None:
         joined = distributed.is_available() and distributed.is_initialized()

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class Progress(TrainerCallback):
-    """Replaces `Trainer`'s own, which prints every log entry to standard output."""
+    """Shows a bar and the held-out scores, in place of `Trainer`'s own, which prints its log to standard output."""
 
     def __init__(self, show_bar: bool) -> None:
         self.show_bar = show_bar

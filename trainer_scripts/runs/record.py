@@ -40,7 +40,10 @@ class RunRecord(Generic[P]):
     version: int = FORMAT_VERSION
 
     def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
-        """False if this run has nothing to lose to another. `hint` has a {} for the folder of its latest weights."""
+        """Whether `request` is this run again. If it is another, that is an error unless this one has no work to lose.
+
+        `hint` ends that error, and has a {} for the folder of the latest weights.
+        """
         if not (differences := self._differences(request.requested, request.plan)):
             if not folder.holds_model():  # If it was deleted, the checkpoints can make it again.
                 self.results = None
@@ -55,7 +58,7 @@ class RunRecord(Generic[P]):
         )
 
     def _differences(self, requested: dict[str, Any], plan: P) -> list[str]:
-        """A setting differs only if it was typed differently and that makes a difference."""
+        """The settings that were given differently, and that lead to another plan."""
         was, now = self.plan.settings(), plan.settings()
         return [
             CONTENT_DIFFERS.get(name)

@@ -41,7 +41,7 @@ class Safeguards(TrainerCallback):
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """A handler can run in mid-update, so it only leaves a note for the next safe moment."""
+        """Note Ctrl-C and SIGTERM, to act on them at the next safe moment. A handler may run in mid-update."""
 
         def note(number: int, _: object) -> None:
             self.received_signal = number

@@ -36,7 +36,7 @@ LONGEST_HEADER = 2000
 
 
 class Answering:
-    """Parsing, tokenizing and writing the answer have one thread for short requests and another for long ones."""
+    """Answers requests. Parsing, tokenizing and writing have one thread for short requests and another for long."""
 
     def __init__(self, service: Service, batcher: Batcher, most_inputs: int) -> None:
         self.service, self.batcher, self.most_inputs, self.metrics = service, batcher, most_inputs, Metrics(batcher)
@@ -69,7 +69,7 @@ class Answering:
         return [list(itertools.islice(rows, len(item.sequences))) for item in work.encoded]
 
     async def is_healthy(self) -> bool:
-        """After a batch has failed, a text of our own shows whether the model or the input was at fault."""
+        """Whether the model works. After a batch has failed, a text of our own shows if the input was at fault."""
         if self.batcher.is_failing:
             probe = requests.Infer(**self.service.examples["/"])
             await asyncio.gather(self.outputs(self.service.infer(probe)), return_exceptions=True)
@@ -80,7 +80,7 @@ class Answering:
 
 
 def _then_rest(function: Callable[[], T]) -> T:
-    """Parsing holds the interpreter throughout. An equal rest after it lets short requests run between two bodies."""
+    """Call a function that holds the GIL throughout, and then rest as long, so that short requests get to run."""
     started = time.perf_counter()
     try:
         return function()
@@ -89,7 +89,7 @@ def _then_rest(function: Callable[[], T]) -> T:
 
 
 def _ranges(positions: list[int]) -> str:
-    """As in 0-3,7. Proxies refuse a long header, so it may end in an ellipsis."""
+    """Positions as ranges, such as 0-3,7. Proxies refuse a long header, so it may end in an ellipsis."""
     runs = (
         [position for _, position in run] for _, run in itertools.groupby(enumerate(positions), lambda x: x[1] - x[0])
     )
@@ -98,6 +98,8 @@ def _ranges(positions: list[int]) -> str:
 
 
 class Metrics:
+    """What Prometheus reads, under the names that Text Embeddings Inference's dashboards ask for."""
+
     def __init__(self, batcher: Batcher) -> None:
         self.registry = registry = CollectorRegistry()
         counter = partial(Gauge, registry=registry)  # A `Counter` would add _total to its name.

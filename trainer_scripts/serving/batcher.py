@@ -28,7 +28,7 @@ class _Job:
     outputs: list[Any] = field(default_factory=list)
 
     def receive(self, output: Any) -> None:
-        """An output, or the error that took its place."""
+        """Take the output for the next sequence, or the error that took its place."""
         self.outputs.append(output)
         with suppress(InvalidStateError):  # Its client has gone, or it has failed already.
             if isinstance(output, Exception):
@@ -59,7 +59,7 @@ class Batcher:
         return len(self._waiting)
 
     def submit(self, sequences: Sequence[Sized], run: Runner) -> Future[list[Any]]:
-        """Cancelling the future drops what has not run yet."""
+        """Queue a request's sequences. Cancelling the future drops those that have not run yet."""
         with self._changed:
             self._queue(job := _Job(sequences, run), self._share)
             self._changed.notify()
@@ -87,7 +87,7 @@ class Batcher:
                     job.receive(output)
 
     def _next_batches(self) -> Batches | None:
-        """It waits only while it has nothing to run. None once it is closed."""
+        """What to run next, by runner. It waits only while there is nothing, and gives None once it is closed."""
         batches: Batches = defaultdict(list)
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)

@@ -131,7 +131,7 @@ class Filling(Embedding):
         check_count(text.count(self.mask) * (len(asked.targets) or 1), MOST_MASKED_PIECES, "masks, times their targets")
         if not (targets := model.targets_of(text, ids, asked.targets) if asked.targets else []):
             return Work(answer, [Encoded([ids])], self._likeliest)
-        check_count(sum(len(x.pieces) for of_mask in targets for x in of_mask), MOST_MASKED_PIECES, "pieces to score")
+        check_count(sum(len(x.pieces) for of_mask in targets for x in of_mask), MOST_MASKED_PIECES, "tokens to score")
         return Work(answer, [Encoded(list(model.queries_for(ids, targets)))], model.answers)
 
     def _likeliest(self, sequences: list[list[int]]) -> list[Any]:

@@ -72,7 +72,7 @@ class Guard:
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client has gone."""
+    """A request's body, within the limits on its size and time. None if the client has gone."""
     body, declared, has_more = bytearray(), int(Headers(scope=scope).get("content-length", 0)), True
     largest = LARGEST_OPENAI_BODY if scope["path"].startswith(OPENAI_ROUTES) else LARGEST_BODY
     try:

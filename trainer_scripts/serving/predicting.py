@@ -73,7 +73,8 @@ class Predicting(Service):
             inputs = [texts for _, texts in task.input_rows(rows, Columns()).each()]
         except InputError as error:  # Its remedy is a keyword, which a client cannot give.
             cause, example = error.cause.replace("`rows`", "inputs"), json.dumps(self.examples["/"])
-            raise Refusal(422, f"{cause} This model takes, at /: {example}") from None
+            batch = ' At /predict, a batch is [["a"], ["b"]].' if isinstance(request, requests.Predict) else ""
+            raise Refusal(422, f"{cause}{batch} This model takes, at /: {example}") from None
         if None in inputs:
             raise Refusal(400, f"Input {inputs.index(None)} is null. Leave it out.")
         if task.long_texts == "covered" or task.config.windows:

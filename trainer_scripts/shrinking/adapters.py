@@ -248,7 +248,7 @@ class MaskedLMAdapter(ModelAdapter):
         return fmean(true == given for passage in passages for true, given in passage)
 
     def least_agreement(self, wanted: list[Any]) -> float:
-        return 0.5  # At most masks, several pieces are nearly equally likely.
+        return 0.5  # At most masks, several tokens are nearly equally likely.
 
     def labelled(
         self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None

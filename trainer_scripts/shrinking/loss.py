@@ -34,7 +34,7 @@ class Teacher:
     def __init__(self, engine: Engine, encoder: TextEncoder, keeps_states: bool) -> None:
         self.engine, self.encoder, self.kept = engine, encoder, dict[int, Tensor]()
         memory = total_memory(torch.device("cpu")) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self.room = MEMORY_SHARE * memory * keeps_states
+        self.room = MEMORY_SHARE * memory if keeps_states else 0
 
     def states(self, examples: Sequence[DistillationExample]) -> Tensor:
         """[T, D], with the sequences laid end to end."""

@@ -71,7 +71,7 @@ def used_ids(adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, texts: T
 
 
 def unseen_share(texts: Texts) -> float:
-    """Of the tokens in new text, how many a trimmed tokenizer lacks: about as many as occur once (Good, 1953)."""
+    """The share of new text's tokens that a trimmed tokenizer lacks: about that of those seen once (Good, 1953)."""
     distinct = {ids.tobytes(): ids for ids in (*texts.sequences, *texts.held_out_sequences)}
     counts = Counter(number for ids in distinct.values() for number in ids.tolist())
     return sum(count == 1 for count in counts.values()) / counts.total()

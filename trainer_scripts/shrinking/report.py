@@ -79,7 +79,7 @@ class Shrunk(Result):
         if (self.unseen_share or 0) > MOST_UNSEEN:
             found.append(
                 f"up to {self.unseen_share:.0%} of the tokens in new texts are trimmed away, so the model gets "
-                "smaller pieces. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
+                "shorter tokens. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
             )
         if (self.steps or self.agreement < 1) and self.held_out_texts < FEWEST_COMPARED:
             found.append(f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give more.")

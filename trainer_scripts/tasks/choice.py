@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
@@ -29,6 +30,8 @@ class PassageAndQuestion(str):
 
 @dataclass(frozen=True)
 class Chosen(Prediction):
+    """The choice for one row."""
+
     label: str
     choice: str
     probability: float
@@ -54,6 +57,10 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
     text_names = [["text", "premise", "question", "context"], *TEXT_NAMES]
     pair_names = [(name, "question") for name in ("premise", "context", "article", "passage")]
     label_names = [["label", "answer", "answerkey", "correct", "target"]]
+
+    @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        return True
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         choices = [given(table, "`choices`", name) for name in flags.choices or []]

@@ -34,6 +34,8 @@ MULTI_LABEL = "multi_label_classification"
 
 @dataclass(frozen=True)
 class Label(Prediction):
+    """The class of one row."""
+
     label: str
     probability: float
     probabilities: dict[str, float] | None = None
@@ -41,6 +43,8 @@ class Label(Prediction):
 
 @dataclass(frozen=True)
 class Labels(Prediction):
+    """The labels of one row that may have several."""
+
     label: list[str]
     probability: list[float]
     probabilities: dict[str, float] | None = None

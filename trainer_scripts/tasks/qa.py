@@ -2,13 +2,14 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
@@ -29,6 +30,8 @@ CONTEXT_NAMES = ["context", "passage", "paragraph", "text"]
 
 @dataclass(frozen=True)
 class Extract(Prediction):
+    """An answer, with its place in the context. No answer is ""."""
+
     answer: str
     start: int | None
     end: int | None
@@ -36,7 +39,7 @@ class Extract(Prediction):
 
 
 class Context(str):
-    """The model reads a spreadsheet's "\\r\\n" as "\\n", and offsets count in the cell as it was `typed`."""
+    """A context with plain line ends. It remembers how it was `typed`, since offsets count in that."""
 
     typed = ""
 
@@ -69,6 +72,10 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     label_names = [["answers", "answer", "answertext"]]
     weight_decay, long_texts, hub_parameters = 0.01, "covered", ("top_k", "handle_impossible_answer")
     reads_every_token = points_at_tokens = True
+
+    @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
         return super().open_table(argument, replace(options, unnest=unnest_squad), flags, purpose)
@@ -163,9 +170,6 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
             raise InputError("Only the best answer is given. Leave top_k out.")
         may_abstain = parameters.get("handle_impossible_answer", not self.config.always_answers)
         return self.with_config(always_answers=not may_abstain)
-
-    def claims(self, prediction: Extract) -> list[Hashable]:
-        return [prediction.answer]
 
     def target_for_digest(self, target: list[Answer]) -> str:
         return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"

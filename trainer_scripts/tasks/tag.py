@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
@@ -78,6 +79,10 @@ class Tag(Task):
     @property
     def main_score(self) -> str:
         return "f1" if marks_entities(self.labels) else "accuracy"
+
+    @classmethod
+    def fits(cls, config: PreTrainedConfig) -> bool:
+        return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
         return open_tagged(argument, options, flags.text, self.labels if purpose == "predict" else None)
@@ -159,7 +164,7 @@ class Tag(Task):
         )
 
     def _word_by_word(self, inputs: Words) -> tuple[list[int], list[int]]:
-        """The ids, and each word's first token. With its space, a word gets the tokens that it has in running text."""
+        """The ids, and each word's first token. A word is encoded with a space before it, as in running text."""
         words, ids, firsts = [f" {word}" for word in inputs.words()], list[int](), list[int]()
         for start in range(0, len(words), 4096):
             for piece in self.encoder.backend.encode_batch_fast(words[start : start + 4096]):
@@ -272,7 +277,7 @@ class Tag(Task):
 
 
 def _as_words(value: object, row: Row, column: str) -> object:
-    """A line of text may look like a list. A table's cell has no other way to hold one."""
+    """A cell's list of words, if it holds one. A line of plain text may only look like a list, and stays text."""
     return value if column == "text" and not row.is_typed else as_structure(value)
 
 

@@ -28,7 +28,7 @@ def is_unspaced(word: str) -> bool:
 
 
 def marks_entities(tag_set: Sequence[str]) -> bool:
-    """False for tags such as parts of speech, which every word has one of."""
+    """Whether these tags mark entities. Parts of speech do not, since every word has one."""
     return any(tag.upper() == "O" for tag in tag_set) or all(map(PREFIXED.fullmatch, tag_set))
 
 

@@ -51,7 +51,7 @@ def label_text(value: object, row: Row, column: str, table: Table) -> str:
 
 
 def label_key(label: str) -> str:
-    """Equal for spellings of one label. pandas writes 1 as 1.0, but 007 is not 7, and 1,000 is not 1."""
+    """A key that is equal for spellings of one label. pandas writes 1 as 1.0, but 007 is not 7, and 1,000 is not 1."""
     folded = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return re.sub(r"^(-?\d+)[.,](0|00|0000+)$|(?<=\w)\.$", r"\1", folded)
 
@@ -62,7 +62,7 @@ def collect_labels(labels: Iterable[str], notes: list[str]) -> list[str]:
     for label in labels:
         spellings[label_key(label)][label] += 1
     if merged := [" = ".join(map(repr, forms)) for forms in spellings.values() if len(forms) > 1]:
-        notes.append(f"taken as one label: {'; '.join(merged[:5])}{' and more' if merged[5:] else ''}")
+        notes.append(f"taken as one label: {'; '.join(merged[:5])}{' and more' if len(merged) > 5 else ''}")
     numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", key) for key in spellings)
     keys = sorted(spellings, key=lambda key: (float(key) if numeric else 0, key))
     return [
@@ -94,6 +94,8 @@ def unnamed_numbers(place: str, names: Sequence[str]) -> InputError:
 
 
 class LabelIds:
+    """Looks up a label's number, in any spelling."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.ids = {
@@ -173,7 +175,7 @@ def as_matrix(rows: Sequence[LabelSet]) -> NDArray[np.bool_]:
 def read_label_sets(
     rows: list[Row], table: Table, columns: Sequence[str], known: Sequence[str], multi_label: bool | None
 ) -> list[list[str]]:
-    """Each row's labels. `known` are the model's, if it has any yet, and `multi_label` is None if nobody has said."""
+    """Each row's labels. `known` are the model's, if it has any yet. `multi_label` is None if nobody has said."""
     if len(columns) > 1:
         return [[name for name in columns if _is_marked(row, name, table)] for row in rows]
     (column,) = columns
@@ -197,7 +199,7 @@ def read_label_sets(
 
 
 def _without_marks(values: list[Any], rows: list[Row], table: Table, known_labels: int) -> list[Any]:
-    """Lists such as [0, 1, 0] mark labels by position. They become lists of those positions."""
+    """Turn lists such as [0, 1, 0], which mark labels by position, into lists of those positions."""
     lists = [value if isinstance(value, list) else [value] for value in values]
     keys = {text: label_key(text) for text in {str(item) for items in lists for item in items}}
     for row, items in zip(rows, lists, strict=True):

@@ -27,7 +27,7 @@ def majority_share(labels: Sequence[Hashable]) -> float:
 
 
 def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[str]) -> Scores:
-    """`f1` is the second class's if there are two, as in GLUE, and otherwise the mean over classes."""
+    """Accuracy, F1 and Matthews' correlation. `f1` is the second class's of two, as in GLUE, or else the mean."""
     with warnings.catch_warnings(action="ignore"):  # About a class that does not occur.
         per_class = _per_class(true, predicted, names)
         macro = float(metrics.f1_score(true, predicted, average="macro", zero_division=0))
@@ -44,7 +44,7 @@ def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[
 
 
 def _matthews(true: Sequence[int], predicted: Sequence[int], classes: int) -> float:
-    """From the classes' counts (Gorodkin, 2004), since scikit-learn would form the whole confusion matrix."""
+    """Matthews' correlation from the classes' counts (Gorodkin, 2004). scikit-learn would form a confusion matrix."""
     wanted, given = (np.bincount(side, minlength=classes).astype(float) for side in (true, predicted))
     rows, right = len(true), np.equal(true, predicted).sum()
     spread = (rows**2 - wanted @ wanted) * (rows**2 - given @ given)
@@ -52,7 +52,7 @@ def _matthews(true: Sequence[int], predicted: Sequence[int], classes: int) -> fl
 
 
 def label_set_scores(true: NDArray[np.bool_], predicted: NDArray[np.bool_], names: Sequence[str]) -> Scores:
-    """For [rows, labels]. `accuracy` asks for a row's whole set, and `f1` counts all labels together."""
+    """Scores for marks [rows, labels]. `accuracy` asks for a row's whole set, and `f1` counts all labels together."""
     wanted, got = sparse.csr_matrix(true), sparse.csr_matrix(predicted)
     per_class = _per_class(wanted, got, names)
     for name, ((_, wrongly), (missed, found)) in zip(
@@ -76,7 +76,7 @@ def _per_class(true: Any, predicted: Any, names: Sequence[str]) -> dict[str, Sco
 
 
 def number_scores(true: Sequence[float], predicted: Sequence[float]) -> Scores:
-    """A correlation with a constant is given as 0. `baseline_rmse` is the error of always giving the mean."""
+    """Correlations and errors. One with a constant is given as 0. `baseline_rmse` is that of always giving the mean."""
     varied = len(set(true)) > 1 and len(set(predicted)) > 1
     with warnings.catch_warnings(action="ignore"):  # About nearly constant input.
         return {

@@ -41,7 +41,7 @@ def _questions(articles: list[Any]) -> Iterator[Record]:
 
 
 def _parts(level: object, key: str) -> list[dict[str, Any]]:
-    """What is malformed becomes a row without a question, which is then reported with its place."""
+    """The objects under a key. A malformed one becomes a row without a question, which is reported with its place."""
     parts = level.get(key) if isinstance(level, dict) else None
     return [part if isinstance(part, dict) else {} for part in parts] if isinstance(parts, list) else [{}]
 
@@ -60,7 +60,10 @@ def read_answers(row: Row, column: str, context: str, for_training: bool) -> tup
         value = as_structure(value)
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # As the Hub stores SQuAD.
         starts = value["answer_start"] if isinstance(value.get("answer_start"), list) else []
-        value = [{"text": text, "answer_start": (starts[n:] or [None])[0]} for n, text in enumerate(value["text"])]
+        value = [
+            {"text": text, "answer_start": starts[n] if n < len(starts) else None}
+            for n, text in enumerate(value["text"])
+        ]
     answers, corrected = [], False
     for item in value if isinstance(value, list) else [value]:
         fields = item if isinstance(item, dict) else {"text": item, "answer_start": cell(row, "answer_start")}

@@ -184,7 +184,7 @@ class Reader:
         recognised = [plain(cell) in known for cell in cells]
         # In a file without a header, the first row's label may well be "quality".
         if numbers:
-            return all(recognised[int(n) - 1 : int(n)] == [True] for n in numbers.names())
+            return all(1 <= int(n) <= len(cells) and recognised[int(n) - 1] for n in numbers.names())
         return any(recognised) and not self._is_like_training_rows(cells)
 
     def _is_like_training_rows(self, cells: list[str]) -> bool:

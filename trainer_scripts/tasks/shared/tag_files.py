@@ -18,6 +18,8 @@ from ...files.table import Row, Table
 from .entities import Span
 from .labels import label_key
 
+# The prefixes that a word's tag may have, best first, by whether it is its entity's first word and its last.
+PREFIXES = {(False, False): "IM", (True, False): "BI", (False, True): "ELI", (True, True): "SUWBI"}
 CONLL_SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes"}
 WORD_NAMES = ["tokens", "words", "form", "token", "word"]
 SENTENCE_NAMES = {x + y for x in ("sentence", "sent") for y in ("", "id", "idx", "index", "no", "num", "number")}
@@ -29,7 +31,10 @@ Words = Sequence[tuple[int, int]]
 def open_tagged(
     argument: str | Table, options: TableOptions, words: str | None, known_tags: Sequence[str] | None
 ) -> Table:
-    """With `known_tags` the file need not be tagged, and they tell whether it is."""
+    """Open tagged text as a table with a row for each sentence.
+
+    `known_tags` are given for a file that need not be tagged. They tell whether it is.
+    """
     form, path = (
         table_format(argument, options.encoding),
         Path(argument if isinstance(argument, str) else "").expanduser(),
@@ -58,7 +63,7 @@ def _is_table(lines: list[str]) -> bool:
 
 
 def _accepted(table: Table) -> Table:
-    """Prodigy exports the rows that its annotator turned down, too."""
+    """The table without the rows that Prodigy's annotator turned down."""
     if not all(row.values.get("answer") in ("accept", "reject", "ignore") for row in table.sample):
         return table
     if refused := [row.line for row in table.rows() if row.values.get("answer") != "accept"]:
@@ -97,7 +102,7 @@ def _by_sentence(table: Table, words: str | None) -> Table:
 
 
 def unnest_label_studio(document: object) -> Iterator[Record] | None:
-    """Its full export keeps the text under `data`, and each annotator's spans under `annotations`."""
+    """A row for each task of Label Studio's full export, or None for another layout."""
     tasks = document if isinstance(document, list) else []
     if not tasks or not all(isinstance(x, dict) and isinstance(x.get("data"), dict) for x in tasks):
         return None
@@ -116,7 +121,7 @@ def _flat_task(task: dict[str, Any]) -> dict[str, Any]:
 
 
 class Unsettled(str):
-    """Why a task has no one set of spans."""
+    """Stands in for the spans of a task that has no one set of them, and says why."""
 
 
 def holds_spans(value: object) -> bool:
@@ -159,11 +164,11 @@ def word_spans(spans: list[Span], words: Words, text: str, place: str) -> tuple[
 
 
 def tags_of(spans: list[Span], length: int, known: set[str]) -> list[str]:
-    """In the scheme of the tags whose keys are `known`."""
+    """A tag for each word, in the scheme (such as BIO or BIOES) of the tags whose keys are `known`."""
     tags = ["O"] * length
     for kind, first, past in spans:
         for word in range(first, past):
-            prefixes = ["IM", "BI", "ELI", "SUWBI"][(word == first) + 2 * (word == past - 1)]
+            prefixes = PREFIXES[word == first, word == past - 1]
             tags[word] = next((f"{x}-{kind}" for x in prefixes if label_key(f"{x}-{kind}") in known), kind)
     return tags
 

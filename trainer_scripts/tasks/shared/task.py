@@ -106,8 +106,8 @@ class Task(Reader, ABC):
 
     @classmethod
     def fits(cls, config: PreTrainedConfig) -> bool:
-        """Whether a model that has this task's head, and names no task, is for this task."""
-        return True
+        """Whether a model from elsewhere that has this task's head is for this task. Ours name their task."""
+        return False
 
     @classmethod
     def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
@@ -239,7 +239,7 @@ class Task(Reader, ABC):
 
     @abstractmethod
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        """The scores of labelled examples, by name. They include `main_score`, and a baseline."""
+        """The scores of labelled examples, by name. They include `main_score` and, if there is one, a baseline."""
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         """An example's labels. Of each label, at least one example is trained on."""
@@ -333,8 +333,9 @@ class Task(Reader, ABC):
     # For `shrink`.
 
     def claims(self, prediction: Any) -> list[Hashable]:
-        """What a prediction asserts, without its probabilities: by default, its `label`."""
-        return prediction.label if isinstance(prediction.label, list) else [prediction.label]
+        """What a prediction asserts, without its probabilities: by default, the value or values of its first field."""
+        first = next(iter(prediction.as_json().values()))
+        return first if isinstance(first, list) else [first]
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
         """How alike two models' predictions for the same inputs are: the F1 of their claims."""

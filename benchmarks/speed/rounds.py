@@ -30,7 +30,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Race:
+class Comparison:
     title: str
     training: bool
     precision: str
@@ -50,7 +50,7 @@ class Race:
         return "ours, frozen" if "ours, frozen" in self.entries else next(iter(self.entries))
 
 
-def race(work: Work, precision: str, device: str, workers: dict[str, Worker], reference: Worker) -> Race:
+def compare(work: Work, precision: str, device: str, workers: dict[str, Worker], reference: Worker) -> Comparison:
     limit = FIRST_LOSS_LIMIT if work.head else OUTPUT_LIMITS[precision]
     distances = _checked(work, workers, reference, limit)
     for worker in workers.values():
@@ -74,7 +74,7 @@ def race(work: Work, precision: str, device: str, workers: dict[str, Worker], re
         )
         for name, times in seconds.items()
     }
-    return Race(work.title, bool(work.head), precision, peak, entries)
+    return Comparison(work.title, bool(work.head), precision, peak, entries)
 
 
 def _checked(work: Work, workers: dict[str, Worker], reference: Worker, limit: float) -> dict[str, float]:

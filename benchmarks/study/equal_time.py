@@ -26,7 +26,7 @@ STOCK_TRIALS = [(8, 3e-4), (16, 5e-4), (32, 1e-3)]  # Batch size and rate.
 SETS = {"SST-2": ("classify", "accuracy", 2), "WNUT-17": ("tag", "f1", 3), "part of speech": ("tag", "accuracy", 3)}
 
 
-class Race:
+class Experiment:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.models = options, options.out / "models"
         self.folder = StudyFolder(options.out, options.corpus, {"minutes": options.minutes, "jobs": options.jobs})
@@ -90,7 +90,7 @@ def table(outcomes: dict[str, Outcome], scores: dict[str, dict[str, list[float]]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.study.race", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.study.equal_time", description=__doc__)
     add_corpus_and_out(parser)
     for flag in ("--sst2", "--wnut"):
         parser.add_argument(flag, type=Path, nargs=2, metavar=("TRAIN", "DEV"), required=True)
@@ -103,10 +103,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"{missing[0]} is not a file")
 
     use_huge_pages()
-    race = Race(options)
-    trials, models = race.pretrain()
-    report = table(models | trials, race.finetune(list(models)))
-    (options.out / "race.md").write_text(report)
+    experiment = Experiment(options)
+    trials, models = experiment.pretrain()
+    report = table(models | trials, experiment.finetune(list(models)))
+    (options.out / "equal_time.md").write_text(report)
     print(report)
 
 
