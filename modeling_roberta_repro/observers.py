@@ -1,5 +1,7 @@
 """Finding a user's code inside the model. Such code expects stock's shapes, so the model keeps the padding for it."""
 
+from types import MethodType
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -46,7 +48,7 @@ def reads_first_token(reader: nn.Module) -> bool:
     """Whether this is our pooler or classification head, which read nothing but the first column."""
     reader = getattr(reader, "original_module", reader)  # PEFT wraps a head that it trains.
     forward = getattr(reader, "_old_forward", reader.forward)  # Accelerate wraps that of a module that it places.
-    return getattr(forward, "__func__", None) in _READ_FIRST_TOKEN
+    return _function_of(forward) in _READ_FIRST_TOKEN
 
 
 def has_foreign_code(*parts: nn.Module | None) -> bool:
@@ -79,4 +81,9 @@ def _treats_tokens_alone(module: nn.Module) -> bool:
 
 
 def has_other_feed_forward(layer: nn.Module) -> bool:
-    return getattr(layer.feed_forward_chunk, "__func__", None) is not _FEED_FORWARD
+    return _function_of(layer.feed_forward_chunk) is not _FEED_FORWARD
+
+
+def _function_of(method: object) -> object:
+    # Under `torch.compile`, `getattr(method, "__func__", None)` is always None.
+    return method.__func__ if isinstance(method, MethodType) else None

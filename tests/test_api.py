@@ -161,7 +161,7 @@ def test_processes_of_datasets_get_copies(classifier, base):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"task": "sort"}, "`task` is 'sort'. Choose from: classify"),
+        ({"task": "sort"}, "`task` is 'sort'. Choose from: choice, classify"),
         ({"epochs": 0}, "`epochs` is 0"),
         ({"batch_size": "16"}, "`batch_size` is '16'"),
         ({"epoch": 3}, "Did you mean `epochs`"),

@@ -95,7 +95,7 @@ def test_a_mask_that_is_moved_to_the_front_keeps_its_state(base):
     ],
 )
 def test_a_templates_mask_comes_before_the_text(typed, meant):
-    assert Template.parsed(typed).spelt("pair" in typed) == meant and Template.parsed(meant) == Template.parsed(typed)
+    assert Template.parsed(typed).as_text("pair" in typed) == meant and Template.parsed(meant) == Template.parsed(typed)
 
 
 def test_names_become_words_unless_they_mean_nothing():

@@ -15,7 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 from modeling_roberta_repro import cpu as cpu_kernels
-from modeling_roberta_repro import inspection as capabilities
+from modeling_roberta_repro.cpu import features as capabilities
+from modeling_roberta_repro.observers import choose_shapes
 from modeling_roberta_repro import kernels
 from modeling_roberta_repro.cpu import attention, products
 from modeling_roberta_repro.cpu import attention as block_attention
@@ -202,6 +203,12 @@ def test_compiles_to_one_graph_that_serves_other_padding():
     with torch.no_grad():
         for batch in (padded_batch((6, 2)), padded_batch((3, 6), "left")):
             assert_close(compiled(**batch).logits, model(**batch).logits, **CLOSE)
+
+
+def test_compiling_does_not_make_our_own_modules_look_like_a_users():
+    model = our_model("ForSequenceClassification")
+    shapes = torch.compile(lambda x: (x + 1, choose_shapes(model, model.classifier)), backend="eager", fullgraph=True)
+    assert shapes(torch.ones(1))[1] == "flat"
 
 
 def test_compiled_training_matches_stock():

@@ -12,12 +12,12 @@ from torch.nn import functional
 from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
-from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing, frozen_linear
-from modeling_roberta_repro.cpu import frozen as int8_linear
+from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing
+from modeling_roberta_repro.cpu import frozen as cpu_frozen
 from modeling_roberta_repro.kernels import FORCED_SET
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
-needs_int8 = pytest.mark.skipif(not int8_linear.largest_int8_weight(), reason="this torch has no int8 products")
+needs_int8 = pytest.mark.skipif(not cpu_frozen.largest_int8_weight(), reason="this torch has no int8 products")
 PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=needs_int8)]
 
 
@@ -38,11 +38,11 @@ def test_frozen_fp32_gives_the_same_outputs(head):
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
 def test_every_frozen_route_of_the_cpu_set_matches_stock(monkeypatch, route, activation):
     monkeypatch.setenv(FORCED_SET, "cpu")
-    monkeypatch.setattr(frozen_linear, "cpu_has_avx512", lambda: route == "fused")
+    monkeypatch.setattr(cpu_frozen, "cpu_has_avx512", lambda: route == "fused")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", route != "switched off")
     if route == "broken":
-        monkeypatch.setattr(frozen_linear, "onednn_linear", lambda rows, *_: rows)
-        monkeypatch.setattr(frozen_linear, "_packing_works", frozen_linear._packing_works.__wrapped__)
+        monkeypatch.setattr(cpu_frozen, "onednn_linear", lambda rows, *_: rows)
+        monkeypatch.setattr(cpu_frozen, "_packing_works", cpu_frozen._packing_works.__wrapped__)
     (model, stock), batch = twins("ForSequenceClassification", hidden_act=activation), padded_batch()
     assert_close(model.freeze_for_inference()(**batch).logits, stock(**batch).logits, **CLOSE)
     packs = route.endswith("fused") and torch.backends.mkldnn.is_available()
@@ -64,9 +64,9 @@ def test_int8_product_is_off_by_no_more_than_its_rounding(rows, inputs, outputs,
     x[0], weight[0] = x[0].sign(), weight[0].sign()  # Every level at its limit, where sums could overflow.
     x[1:2] = 0
     x_step = x.abs().amax(1, keepdim=True).expand_as(x) / 127
-    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / int8_linear.largest_int8_weight()
+    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / cpu_frozen.largest_int8_weight()
     limit = (x_step @ (weight.abs() + weight_step).T + x.abs() @ weight_step.T) / 2 + 1e-6
-    output = int8_linear.Int8Linear(weight, bias, None)(x)
+    output = cpu_frozen.Int8Linear(weight, bias, None)(x)
     assert ((output - functional.linear(x, weight, bias)).abs() <= limit).all()
 
 
@@ -76,7 +76,7 @@ def test_int8_product_is_off_by_no_more_than_its_rounding(rows, inputs, outputs,
 def test_both_integer_kernels_are_exact(as_convolution, rows):
     x, levels = torch.randint(256, (rows, 40)), torch.randint(-63, 64, (24, 40))
     scales, bias = 2.0 ** torch.randint(-3, 3, (24,)), torch.arange(24.0)
-    output = int8_linear.IntegerProduct(levels.to(torch.int8), scales, bias, as_convolution)(x.to(torch.uint8))
+    output = cpu_frozen.IntegerProduct(levels.to(torch.int8), scales, bias, as_convolution)(x.to(torch.uint8))
     assert torch.equal(output, x @ levels.T * scales + bias) and output.is_contiguous()
 
 
@@ -155,7 +155,7 @@ def test_a_model_that_cannot_be_frozen_is_left_as_it_was(monkeypatch):
         model.freeze_for_inference("fp8")
     monkeypatch.setenv(FORCED_SET, "cpu")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with pytest.raises(ValueError, match="oneDNN"):
+    with pytest.raises(ValueError, match="int8 is not available here"):
         model.freeze_for_inference("int8")
     model.encoder.layer[1].output.dense.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"layer\.1\.output\.dense is wrapped, hooked"):

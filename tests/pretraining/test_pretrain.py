@@ -113,7 +113,7 @@ def test_trainer_fields_pass_through_and_logs_reach_tensorboard(cli, prepared, t
         (["--learning_rate", "fast"], "invalid float"),
         (["--learning_rate", "-1"], "--learning_rate"),
         (["--save_only_model"], "break resuming"),
-        (["--steps", "0"], "at least 1"),
+        (["--steps", "0"], "a whole number from 1"),
         (["--max-length", "64"], "already prepared with --max-length 32"),
         (["--device", "abacus"], "not available"),
         (["--from", "/no/such/model"], "no such folder"),

@@ -45,7 +45,7 @@ def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind
     model = tuned(kind)[0]
     rows = getattr(task_files, f"{kind}_rows")(500)
     texts, file = (write_rows(tmp_path.with_name(f"{kind}-{len(x)}.jsonl"), x) for x in (rows, rows[:24]))
-    flags = ["--eval", file, "--steps", 80, "--trim-vocabulary", "--json"]
+    flags = ["--eval", file, "--steps", 160, "--trim-vocabulary", "--json"]
     result = cli("shrink", model, texts, "--out", tmp_path, *flags).json
     large, small = result["teacher"], result["student"]
     assert list(result) == [
@@ -107,10 +107,10 @@ def test_no_text_goes_through_the_teacher_twice(tuned, tmp_path, teachers_inputs
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 3))
 def test_a_pass_has_every_sequence_and_each_keeps_its_place(count, batch_size, seed):
-    lessons = DistillationExamples([np.array([n]) for n in range(count)], batch_size, seed, None)
-    size = lessons.pass_steps * batch_size
+    examples = DistillationExamples([np.array([n]) for n in range(count)], batch_size, seed, None)
+    size = examples.pass_steps * batch_size
     first, second = (
-        {(item % batch_size, lessons[item]["lesson"].number) for item in range(start, start + size)}
+        {(item % batch_size, examples[item]["example"].number) for item in range(start, start + size)}
         for start in (0, size)
     )
     assert first == second and {number for _, number in first} == set(range(count))

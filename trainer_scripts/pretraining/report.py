@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
 STALL_ADVICE = (
     "masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
-    "not using context yet. Try `recipe` fast if this is another, a lower `learning_rate`, a longer `warmup_steps` "
+    "not using context yet. Try {other_recipe}a lower `learning_rate`, a longer `warmup_steps` "
     "or a larger `batch_size`, and check that the corpus is running text."
 )
 
@@ -118,14 +118,17 @@ def has_stalled(history: Sequence[dict[str, Any]]) -> bool:
 
 
 class PretrainingProgress(Progress):
-    warned = False
+    def __init__(self, show_bar: bool, recipe: str) -> None:
+        super().__init__(show_bar)
+        self.recipe, self.warned = recipe, False
 
     def show_scores(self, state: TrainerState, logs: dict[str, float]) -> None:
         masked, unigram = logs["eval_masked_loss"], logs["eval_unigram_loss"]
         log.info(f"step {state.global_step:,}: masked_loss {masked:.3f}, unigram_loss {unigram:.3f}")
         if not self.warned and has_stalled(state.log_history):
             self.warned = True
-            log.warning(STALL_ADVICE.format(masked=masked, unigram=unigram))
+            other_recipe = "" if self.recipe == "fast" else "`recipe` fast, "
+            log.warning(STALL_ADVICE.format(masked=masked, unigram=unigram, other_recipe=other_recipe))
 
 
 def write_pretraining_card(

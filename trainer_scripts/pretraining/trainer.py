@@ -40,7 +40,7 @@ class Timing:
 
 
 class Pretraining(Training):
-    kept_checkpoints, progress_class = 2, PretrainingProgress
+    kept_checkpoints = 2
     items: MaskedBlocks
 
     def __init__(self, run: Run[Any, Any], plan: Plan, data: Prepared, checkpoint: Path | None) -> None:
@@ -63,6 +63,9 @@ class Pretraining(Training):
     @functools.cached_property
     def held_out(self) -> HeldOut:
         return HeldOut(self.data)
+
+    def progress(self, show_bar: bool) -> PretrainingProgress:
+        return PretrainingProgress(show_bar, self.plan.recipe)
 
     def time_step(self) -> Timing:
         for name in ("activation_checkpointing", "gradient_checkpointing"):  # Transformers 5.17 has only the second.

@@ -44,7 +44,6 @@ class Training(ABC):
     """A model and its data, from the first step or the latest checkpoint to the last step."""
 
     kept_checkpoints: ClassVar[int] = 1
-    progress_class: ClassVar[type[Progress]] = Progress
 
     # A subclass sets these when it is made.
     model: PreTrainedModel
@@ -65,6 +64,10 @@ class Training(ABC):
     @abstractmethod
     def evaluate(self, trainer: "GuardedTrainer") -> dict[str, float]:
         """Score the model on held-out data, and return what `trainer.report` makes of the scores."""
+
+    def progress(self, show_bar: bool) -> Progress:
+        """The callback that tells the user how the run is going."""
+        return Progress(show_bar)
 
     def saves_by_the_clock(self) -> bool:
         return not {"save_steps", "save_strategy"} & set(self.run.fields)
@@ -92,7 +95,7 @@ class Training(ABC):
             minutes, arguments.max_steps = time_limit
             callbacks.append(Clock(60 * minutes, steps, arguments.max_steps, self.counted_warmup, stored, processes))
         if processes.is_first:
-            callbacks.append(self.progress_class(show_bar=not run.fields.get("disable_tqdm")))
+            callbacks.append(self.progress(show_bar=not run.fields.get("disable_tqdm")))
         keep = run.fields.get("save_total_limit", self.kept_checkpoints)
         safeguards = Safeguards(run.folder, processes, keep, self.saves_by_the_clock())
         safeguards.best_step = self.best_step(stored.log_history if stored else [])
