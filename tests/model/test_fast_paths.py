@@ -15,11 +15,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 from modeling_roberta_repro import cpu as cpu_kernels
-from modeling_roberta_repro.cpu import features as capabilities
-from modeling_roberta_repro.observers import choose_shapes
 from modeling_roberta_repro import kernels
 from modeling_roberta_repro.cpu import attention, products
 from modeling_roberta_repro.cpu import attention as block_attention
+from modeling_roberta_repro.cpu import features as capabilities
+from modeling_roberta_repro.observers import choose_shapes
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
