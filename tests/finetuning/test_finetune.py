@@ -12,6 +12,7 @@ from support.task_files import classify_rows, json_lines, write_rows
 from transformers import pipeline
 
 from trainer_scripts.finetuning import trainer as finetuning
+from trainer_scripts.inference.engine import task_logits
 from trainer_scripts.runs.safeguards import Safeguards
 
 KINDS = {
@@ -68,9 +69,9 @@ def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune
     real, seen = finetuning.score_examples, []
 
     def second_is_best(engine, task, examples):
-        scores, model = real(engine, task, examples), engine.model
-        seen.append(model(input_ids=torch.tensor([task.encoder.fitted("The old miller")[0]])).logits.softmax(1).max())
-        return scores | {"matthews": float(len(seen) == 2)}
+        (logits,) = task_logits(engine, task, [task.encoder.fitted("The old miller")[0]])
+        seen.append(torch.tensor(logits).softmax(0).max())
+        return real(engine, task, examples) | {"matthews": float(len(seen) == 2)}
 
     monkeypatch.setattr(finetuning, "score_examples", second_is_best)
     file = write_rows(tmp_path / "dev.csv", classify_rows(30, seed=1))
@@ -126,7 +127,7 @@ def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
     assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
     monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    cli("evaluate", model, file, "--precision", "int8").refused("int8 has no path", "Use fp32")
+    cli("evaluate", model, file, "--precision", "int8").refused("int8 is not available here", "Use fp32")
 
 
 def test_lora_changes_only_the_attention_and_the_head(tune, base, tmp_path):
