@@ -69,7 +69,7 @@ def _smoothings(encoder: PreTrainedModel) -> Iterator[tuple[Smoothing, Smoothing
     """
     ids, mask = _sample(encoder)
     batch = Batch(Inputs(ids, mask, None, None, None), {}, encoder.config.pad_token_id, "flat")
-    layout, read = lay_out(batch, forms_maps=False), list[Tensor]()
+    layout, read = lay_out(batch, forms_attention_maps=False), list[Tensor]()
     hidden = layout.tokens.gather(encoder.embeddings(ids))
     for layer in encoder.encoder.layer:
         with layer.intermediate.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):

@@ -27,7 +27,7 @@ class Layout:
     tokens: Selection  # Where the T tokens lie in the padded batch.
     kernels: "Kernels"
     visible: Tensor | None  # Which keys a query may see. It broadcasts to [S, H, L, L]: bool, or a bias for the scores.
-    forms_maps: bool  # Whether attention is computed step by step, so that its maps exist.
+    forms_attention_maps: bool  # Whether attention is computed step by step, so that its maps exist.
     starts: Tensor | None = None  # [S, L] bool, if a row holds several sequences.
     lengths: Sequence[int] = ()
     rows: Tensor | None = None  # Those of the T tokens whose last state is wanted. None is all.
@@ -104,7 +104,7 @@ class Kernels:
         tokens = layout.tokens
         q, k, v = (tokens.scatter(x).transpose(1, 2) for x in (query, key, value))  # [S, H, L, d]
         bias = layout.score_bias(q)
-        if not layout.forms_maps:
+        if not layout.forms_attention_maps:
             return tokens.gather(functional.scaled_dot_product_attention(q, k, v, bias, dropout).transpose(1, 2)), None
 
         scores = q @ k.transpose(2, 3) * q.shape[-1] ** -0.5
@@ -122,7 +122,7 @@ class Kernels:
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `decoder(rows)`."""
-        return functional.cross_entropy(widened(self.project(decoder, rows)), targets, reduction="sum")
+        return functional.cross_entropy(at_least_fp32(self.project(decoder, rows)), targets, reduction="sum")
 
     def has_int8(self) -> bool:
         return False
@@ -140,7 +140,7 @@ def joined(linears: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
     return torch.cat(weights), torch.cat(biases)
 
 
-def widened(tensor: Tensor) -> Tensor:
+def at_least_fp32(tensor: Tensor) -> Tensor:
     """In fp32 at least, since a sum of many losses would lose most of its digits in 16 bits."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
 
@@ -166,15 +166,15 @@ def choose(device: torch.device) -> Kernels:
     return next(SETS[name] for name in reversed(names) if SETS[name].accepts(device))
 
 
-def lay_out(batch: Batch, forms_maps: bool) -> Layout:
+def lay_out(batch: Batch, forms_attention_maps: bool) -> Layout:
     """The batch's layout. The fast kernels are for real tokens alone, under an ordinary mask and without maps."""
     mask = batch.inputs.attention_mask
     is_custom = mask is not None and mask.ndim == 4
     visible = mask if is_custom else None if batch.real is None else batch.real[:, None, None, :]
     if batch.shapes == "stock":
-        return Layout(Padded(batch.padded.shape), REFERENCE, visible, forms_maps, batch.starts)
+        return Layout(Padded(batch.padded.shape), REFERENCE, visible, forms_attention_maps, batch.starts)
     if batch.shapes == "flat with padding" and batch.real is not None:
-        return Layout(Selection(batch.padded.shape), REFERENCE, visible, forms_maps, batch.starts)
+        return Layout(Selection(batch.padded.shape), REFERENCE, visible, forms_attention_maps, batch.starts)
     lengths = batch.lengths or ()
-    kernels = choose(batch.padded.device) if any(lengths) and not (forms_maps or is_custom) else REFERENCE
-    return Layout(batch.tokens, kernels, visible, forms_maps, batch.starts, lengths)
+    kernels = choose(batch.padded.device) if any(lengths) and not (forms_attention_maps or is_custom) else REFERENCE
+    return Layout(batch.tokens, kernels, visible, forms_attention_maps, batch.starts, lengths)

@@ -35,7 +35,7 @@ class Embeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, width, self.padding_idx)
-        # Only for scripts that read or replace stock's.
+        # These two are unused here. Stock has them, and some scripts read or replace them.
         self.position_ids = nn.Buffer(torch.arange(config.max_position_embeddings)[None], persistent=False)
         self.token_type_ids = nn.Buffer(torch.zeros_like(self.position_ids), persistent=False)
 
@@ -176,10 +176,12 @@ class Attention(nn.Module):
         layout: Layout | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        context, maps = self.self(hidden_states, attention_mask=attention_mask, cache=cache, **if_any(layout), **kwargs)
+        context, maps = self.self(
+            hidden_states, attention_mask=attention_mask, cache=cache, **layout_keyword(layout), **kwargs
+        )
         if layout is not None and layout.rows is not None:  # In the last layer, only the rows that a head reads go on.
             context, hidden_states = context.index_select(0, layout.rows), hidden_states.index_select(0, layout.rows)
-        return self.output(context, hidden_states, **if_any(layout)), maps
+        return self.output(context, hidden_states, **layout_keyword(layout)), maps
 
 
 class Intermediate(nn.Module):
@@ -220,18 +222,18 @@ class EncoderLayer(GradientCheckpointingLayer):
         recorder: Recorder | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        attended, maps = self.attention(hidden_states, attention_mask, cache=cache, **if_any(layout), **kwargs)
+        attended, maps = self.attention(hidden_states, attention_mask, cache=cache, **layout_keyword(layout), **kwargs)
         if recorder is not None:
             recorder.keep_maps(maps)
         if not self.chunk_size_feed_forward:
-            return self.feed_forward_chunk(attended, **if_any(layout))
+            return self.feed_forward_chunk(attended, **layout_keyword(layout))
         # As in stock, the config may ask for a few positions at a time, which saves memory.
         parts = attended.split(self.chunk_size_feed_forward * (layout.tokens.shape[0] if layout else 1), dim=-2)
-        return torch.cat([self.feed_forward_chunk(part, **if_any(layout)) for part in parts], dim=-2)
+        return torch.cat([self.feed_forward_chunk(part, **layout_keyword(layout)) for part in parts], dim=-2)
 
     def feed_forward_chunk(self, attention_output: Tensor, *, layout: Layout | None = None) -> Tensor:
-        widened = self.intermediate(attention_output, **if_any(layout))
-        return self.output(widened, attention_output, **if_any(layout))
+        widened = self.intermediate(attention_output, **layout_keyword(layout))
+        return self.output(widened, attention_output, **layout_keyword(layout))
 
 
 class Encoder(nn.Module):
@@ -268,7 +270,12 @@ class Encoder(nn.Module):
                 hidden_states = layout.kernels.run_layers([layer], hidden_states, layout)
             else:
                 hidden_states = layer(
-                    hidden_states, attention_mask, encoder_hidden_states, cache=cache, **if_any(layout), **kwargs
+                    hidden_states,
+                    attention_mask,
+                    encoder_hidden_states,
+                    cache=cache,
+                    **layout_keyword(layout),
+                    **kwargs,
                 )
         return BaseModelOutputWithPastAndCrossAttentions(hidden_states)
 
@@ -326,7 +333,7 @@ def kernels_of(layout: Layout | None) -> Kernels:
     return REFERENCE if layout is None else layout.kernels
 
 
-def if_any(layout: Layout | None) -> dict[str, Layout]:
+def layout_keyword(layout: Layout | None) -> dict[str, Layout]:
     """The keyword that hands a layout on. Without one, a submodule may be a user's, which takes no such keyword."""
     return {} if layout is None else {"layout": layout}
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from .inputs import IGNORED, Integers, check_labels
 from .inspection import has_values, is_on_host, is_plain, is_plain_linear
-from .kernels import choose, widened
+from .kernels import at_least_fp32, choose
 from .layers import LanguageModelHead
 from .unpadding import on_device_of
 
@@ -32,7 +32,7 @@ def class_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, on
         on_host = labels.long().numpy()
     check_labels(on_host, logits.shape[-1])
     labels = on_device_of(labels if labels.dtype == torch.long else labels.long(), logits).reshape(-1)
-    total = functional.cross_entropy(widened(logits), labels, reduction="sum", ignore_index=IGNORED)
+    total = functional.cross_entropy(at_least_fp32(logits), labels, reduction="sum", ignore_index=IGNORED)
     count = (labels != IGNORED).sum() if on_host is None else int((on_host != IGNORED).sum())
     return mean_loss(total, count, num_items_in_batch)
 
@@ -41,7 +41,7 @@ def choice_loss(logits: Tensor, labels: Tensor, num_items_in_batch: ItemCount, o
     """Cross-entropy over the choices. Like stock's, it also takes a probability for each choice as the label."""
     if not (labels.dtype.is_floating_point and labels.shape == logits.shape):
         return class_loss(logits, labels, num_items_in_batch, on_host)
-    total = functional.cross_entropy(widened(logits), on_device_of(labels, logits), reduction="sum")
+    total = functional.cross_entropy(at_least_fp32(logits), on_device_of(labels, logits), reduction="sum")
     return mean_loss(total * logits.shape[1], labels.numel(), num_items_in_batch)
 
 
@@ -63,7 +63,7 @@ def sequence_loss(
             f"labels has shape {tuple(labels.shape)}, but {config.problem_type} needs {tuple(logits.shape)}. "
             "For one class a row, pass integer labels; for one number a row, set num_labels=1."
         )
-    logits = widened(logits)
+    logits = at_least_fp32(logits)
     loss = functional.mse_loss if config.problem_type == "regression" else functional.binary_cross_entropy_with_logits
     total = loss(logits, labels.to(logits).reshape(logits.shape), reduction="sum")
     return mean_loss(total, labels.numel(), num_items_in_batch)
@@ -78,7 +78,7 @@ def span_loss(logits: Tensor, positions: Tensor, real: Tensor | None, first: Ten
     inside = positions < length
     if real is not None:
         inside = inside & on_device_of(real, logits).gather(1, positions * inside)
-    losses = functional.cross_entropy(widened(logits), torch.where(inside, positions, IGNORED), reduction="none")
+    losses = functional.cross_entropy(at_least_fp32(logits), torch.where(inside, positions, IGNORED), reduction="none")
     return (losses / inside.sum(0).clamp(min=1)).sum() / 2
 
 

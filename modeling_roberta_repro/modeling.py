@@ -54,7 +54,7 @@ else:  # Transformers reads from this annotation what a model takes, such as `ou
 
 
 class RobertaReproModel(RobertaReproPreTrainedModel):
-    """The encoder. Hidden states are zero at padding, which is never computed."""
+    """The encoder. It skips padding unless a user's hook or module needs it. States there are zero."""
 
     _auto_class: str | None = "AutoModel"
 
@@ -97,7 +97,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
 
         config = self.config
         states, maps = option(config, "output_hidden_states", kwargs), bool(option(config, "output_attentions", kwargs))
-        layout = lay_out(batch, forms_maps=maps or config._attn_implementation == "eager")
+        layout = lay_out(batch, forms_attention_maps=maps or config._attn_implementation == "eager")
         recorder = Recorder(layout.tokens, config.num_hidden_layers, states, maps) if states or maps else None
         if batch.shapes == "stock":
             hidden = self._encode_padded(batch, layout, recorder, {**kwargs, "output_attentions": maps})
@@ -118,7 +118,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         ids, _, types, _, embeds = batch.inputs
         hidden = self.embeddings(ids, types, batch.positions, embeds, layout=layout)  # [T, D]
         if recorder is None and self._may_skip_unread_rows(batch):
-            return batch.read.scatter(self.encoder(hidden, layout=layout.with_rows(batch.rows))[0])  # From [R, D].
+            return batch.read.scatter(self.encoder(hidden, layout=layout.with_rows(batch.read_rows))[0])  # From [R, D].
         return layout.tokens.scatter(self.encoder(hidden, layout=layout, recorder=recorder)[0])
 
     def _encode_padded(
@@ -168,7 +168,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
             states = tokens.gather(padded[0])
             return states if wanted is None else states[wanted]
         visible = None if real.all() else mask[:, None, None, :]
-        layout = Layout(tokens, choose(self.device), visible, forms_maps=False, lengths=lengths, rows=wanted)
+        layout = Layout(tokens, choose(self.device), visible, forms_attention_maps=False, lengths=lengths, rows=wanted)
         hidden = tables.add_and_norm(tables.word_embeddings(flat_ids), types, flat_positions, layout)
         return self.encoder(hidden, layout=layout)[0]
 
@@ -183,7 +183,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         """Whether nobody could tell if the last layer computed only the rows that the head reads."""
         is_subclassed = type(self).forward is not RobertaReproModel.forward
         is_watched = is_subclassed or is_hooked(self) or (self.pooler is not None and is_hooked(self.pooler))
-        return batch.shapes == "flat" and batch.rows is not None and len(self.encoder.layer) > 0 and not is_watched
+        return batch.shapes == "flat" and batch.read_rows is not None and len(self.encoder.layer) > 0 and not is_watched
 
 
 class RobertaReproWithHead(RobertaReproPreTrainedModel):

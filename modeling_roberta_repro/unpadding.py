@@ -3,7 +3,8 @@
 A GPU runs behind the program, and each value that the program asks for makes it wait. So all values
 come to the host in one copy, NumPy works out the indices, and they go back in one copy that waits for nothing.
 
-Shapes: S = rows of the batch, L = padded length, T = real tokens laid end to end, N = sequences.
+Shapes: S = rows of the batch, L = padded length, T = real tokens laid end to end, N = sequences. N is S, except in a
+"flattened" batch, which is `DataCollatorWithFlattening`'s word for several sequences in one row.
 """
 
 import itertools
@@ -52,7 +53,7 @@ class Selection:
     def __init__(self, shape: Sequence[int], chosen: Tensor | None = None, index: Tensor | None = None) -> None:
         self.shape = (shape[0], shape[1])
         self.chosen = chosen  # [S, L] bool. None chooses every position.
-        self.index = index  # [T] into the flattened batch. None keeps every position.
+        self.index = index  # [T], counted among the S * L positions. None keeps every position.
 
     def gather(self, padded: Tensor) -> Tensor:
         """[S, L, ...] -> [T, ...]"""
@@ -82,7 +83,18 @@ class Padded(Selection):
 
 
 class Batch:
-    """What one call's inputs hold: which tokens are real, where sequences start, and which states will be read."""
+    """What one call's inputs hold: which tokens are real, where sequences start, and which states will be read.
+
+    For a classifier on two rows of 6 and 5 real tokens, padded on the right:
+
+        real        [S, L] bool, false at [1, 5]; None if there is no padding
+        starts      [S, L] bool, where sequences start; None here, as each row is one
+        lengths     [6, 5]
+        tokens      selects the 11 real positions of the 12, for the layers
+        read        selects the positions whose last states the head reads: 0 and 6 of the 12, the two `<s>`
+        read_rows   the same two, counted among the 11 real tokens; None if all are read
+        first       each sequence's first real position, counted among the 12; None here, as both are in column 0
+    """
 
     def __init__(
         self,
@@ -91,7 +103,7 @@ class Batch:
         pad_token_id: int,
         shapes: Shapes,
         labels: Tensor | None = None,
-        read: Read = "all",
+        head_reads: Read = "all",
         labels_by_token: bool = False,
     ) -> None:
         ids, mask, types, positions, embeds = self.inputs = inputs
@@ -108,8 +120,8 @@ class Batch:
 
         # These hold as they are if the values cannot be looked at, as under tracing.
         self.tokens = self.read = Selection(padded.shape, self.real)
-        self.rows: Tensor | None = None  # Those among the T tokens that are read. None is all.
-        self.first: Tensor | None = None  # [N] into the flattened batch. None is column 0.
+        self.read_rows: Tensor | None = None
+        self.first: Tensor | None = None
         self.lengths: list[int] | None = None
         self.on_host: dict[str, Integers] = {}  # The inputs, copied to the host.
 
@@ -125,7 +137,7 @@ class Batch:
             marks = {"real": self.real, "starts": self.starts}
             classes = None if self.labels is None or self.labels.dtype.is_floating_point else self.labels
             self.on_host = _download({"ids": ids, "types": types, "positions": positions, "labels": classes, **marks})
-            self._find_indices(read)
+            self._find_indices(head_reads)
 
     @property
     def host_labels(self) -> Integers | None:
@@ -175,7 +187,8 @@ class Batch:
         labels = on_device_of(labels, self.padded)
         return labels if self.real is None else torch.where(self.real, labels, IGNORED)
 
-    def _find_indices(self, read: Read) -> None:
+    def _find_indices(self, head_reads: Read) -> None:
+        """Set `lengths`, `tokens`, `read`, `read_rows` and `first` from the values on the host."""
         rows, length = self.tokens.shape
         real = np.flatnonzero(self.on_host["real"]) if self.real is not None else np.arange(rows * length)
         row_starts = np.arange(rows) * length
@@ -191,15 +204,15 @@ class Batch:
         following = np.append(real, rows * length)[np.searchsorted(real, starts)]
         first = np.where(following < np.append(starts[1:], rows * length), following, starts)
 
-        if read == "labelled" and "labels" in self.on_host:
+        if head_reads == "labelled" and "labels" in self.on_host:
             wanted = np.flatnonzero(self.on_host["labels"] != IGNORED)
         else:
-            wanted = first if read == "first" else real
+            wanted = first if head_reads == "first" else real
         among_real = np.flatnonzero(np.isin(real, wanted)) if wanted is not real else None
         if among_real is not None and len(among_real) == len(real):
             among_real = None
 
-        index, self.first, self.rows, read_index = upload(
+        index, self.first, self.read_rows, read_index = upload(
             self.padded.device,
             None if self.real is None else real,
             None if np.array_equal(first, row_starts) else first,

@@ -25,10 +25,10 @@ class Scorer(TrainerCallback):
         self,
         model: PreTrainedModel,
         held_out: HeldOut,
-        tokens_a_step: float,
+        tokens_per_step: float,
         is_due: Callable[[int], bool],
     ) -> None:
-        self.model, self.held_out, self.tokens_a_step = model, held_out, tokens_a_step
+        self.model, self.held_out, self.tokens_per_step = model, held_out, tokens_per_step
         self.is_due = is_due
         self.curve: Curve = []
         self.seconds = 0.0
@@ -41,7 +41,7 @@ class Scorer(TrainerCallback):
         self.seconds += time.perf_counter() - self.started
         if self.is_due(state.global_step):
             loss = self.held_out.masked_loss(self.model, 32, Processes())
-            self.curve.append((round(state.global_step * self.tokens_a_step), self.seconds, loss))
+            self.curve.append((round(state.global_step * self.tokens_per_step), self.seconds, loss))
         self.started = time.perf_counter()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..kernels import widened
+from ..kernels import at_least_fp32
 from .products import product
 
 # How many logits to work on at once: few enough to stay in the processor's cache.
@@ -27,9 +27,9 @@ class VocabularyLoss(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
         ctx.width = width = max(256, BLOCK_LOGITS // len(rows) // 64 * 64)
         slices, peaks, sums = [], [], []
-        target_logits = widened(rows.new_zeros(len(rows)))
+        target_logits = at_least_fp32(rows.new_zeros(len(rows)))
         for start in range(0, len(weight), width):
-            logits = widened(product(rows, weight[start : start + width], bias[start : start + width]))
+            logits = at_least_fp32(product(rows, weight[start : start + width], bias[start : start + width]))
             hits, columns = _targets_within(targets, start, width)
             target_logits[hits] = logits[hits, columns]
             peaks.append(logits.amax(1, keepdim=True).clamp_(min=torch.finfo(logits.dtype).min))
@@ -48,7 +48,7 @@ class VocabularyLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, targets, factors, *slices = ctx.saved_tensors
-        grad_rows = widened(torch.zeros_like(rows))
+        grad_rows = at_least_fp32(torch.zeros_like(rows))
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = weight.new_empty(len(weight))
         with torch.autocast("cpu", enabled=False):

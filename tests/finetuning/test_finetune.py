@@ -69,7 +69,7 @@ def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune
     real, seen = finetuning.score_examples, []
 
     def second_is_best(engine, task, examples):
-        (logits,) = task_logits(engine, task, [task.encoder.fitted("The old miller")[0]])
+        (logits,) = task_logits(engine, task, [task.encoder.encode_truncated("The old miller")[0]])
         seen.append(torch.tensor(logits).softmax(0).max())
         return real(engine, task, examples) | {"matthews": float(len(seen) == 2)}
 

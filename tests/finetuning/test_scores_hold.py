@@ -98,8 +98,8 @@ def test_no_row_has_two_roles_and_rows_of_eval_are_not_trained_on(base, tmp_path
     scored = [row | {"text": row["text"].upper() + "!"} for row in rows[:20]]
     settings = {"task": "classify", "train": rows, "max_steps": 1, "calibrate": True}
     finetune(base, **settings, eval=scored, out=tmp_path / "a", metric_for_best_model="accuracy")
-    trained, choosing = ({x.inputs[0] for x in part} for part in (seen[0].trained, seen[0].choosing))
-    assert len(choosing) >= 30 and trained ^ choosing == {row["text"] for row in rows[20:]}
+    trained, set_aside = ({x.inputs[0] for x in part} for part in (seen[0].trained, seen[0].set_aside))
+    assert len(set_aside) >= 30 and trained ^ set_aside == {row["text"] for row in rows[20:]}
     assert "20 of the 200 rows of `train` are in `eval` too" in caplog.text
     with pytest.raises(InputError, match="Every row of `train` is in `eval`"):
         finetune(base, **settings, eval=rows, out=tmp_path / "b")

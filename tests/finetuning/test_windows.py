@@ -63,7 +63,7 @@ def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
 def test_windows_fit_and_hold_every_token_of_the_longer_text(tokenizer, lengths):
     encoder = TextEncoder(tokenizer, RobertaReproConfig(), TextSettings(max_length=32))
     texts = ["".join(chr(0x21 + n) for n in range(length)) for length in lengths]
-    sequences, is_cut = encoder.covered(*texts)
+    sequences, is_cut = encoder.encode_windows(*texts)
     parts = [encoder.encode(text).ids for text in texts]
     assert max(map(len, sequences)) <= 32 and set(max(parts, key=len)) <= {x for ids in sequences for x in ids}
     assert is_cut == (len(parts) == 2 and min(map(len, parts)) > 14 and sum(map(len, parts)) > 28)

@@ -57,7 +57,7 @@ def test_the_rows_that_are_said_to_fit_keep_about_the_memory_allowed(monkeypatch
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model.train()(ids, labels=ids.masked_fill(torch.rand(ids.shape) > 0.15, -100))
-    allowed = micro_batches.MEMORY_SHARE * 2e8 - micro_batches.BYTES_A_PARAMETER * model.num_parameters()
+    allowed = micro_batches.MEMORY_SHARE * 2e8 - micro_batches.BYTES_PER_PARAMETER * model.num_parameters()
     assert 0.4 * allowed < sum(kept.values()) < allowed
 
 

@@ -196,7 +196,7 @@ def test_a_poor_student_gets_a_plain_warning(cli, tuned, tmp_path):
     model, file, _ = tuned("classify")
     fresh = write_rows(tmp_path.with_name("fresh.csv"), FRESH_ROWS)
     outcome = cli("shrink", model, file, "--eval", fresh, "--steps", 4, "--learning_rate", 1, "--out", tmp_path)
-    assert "much worse than its teacher" in outcome.err and "matthews falls from" in outcome.err
+    assert "much worse than its teacher" in outcome.err and "matthews goes from" in outcome.err
     assert "Mind the warnings" in outcome.err + outcome.out and "much worse" in (tmp_path / "README.md").read_text()
 
 
@@ -256,5 +256,5 @@ def test_mistakes_in_naming_the_texts_are_explained(cli, tuned, tmp_path, monkey
 def test_texts_that_are_scored_are_not_learned_from(tuned, tmp_path, teachers_inputs):
     predictor, scored = Predictor(tuned("classify")[0]), classify_rows(20)
     shrink(predictor.name, [text.lower() for text in SENTENCES], eval=scored, out=tmp_path, steps=12)
-    barred = {tuple(predictor.encoder.fitted(row["text"].lower())[0]) for row in scored}
+    barred = {tuple(predictor.encoder.encode_truncated(row["text"].lower())[0]) for row in scored}
     assert teachers_inputs and barred.isdisjoint(teachers_inputs)

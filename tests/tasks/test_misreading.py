@@ -126,7 +126,10 @@ def test_evaluate_scores_the_answers_that_predict_gives(cli, tuned, tmp_path):
 def test_only_the_start_of_a_huge_text_is_encoded(encoder, monkeypatch):
     text, sizes, encode = "The old miller sang. " * 50_000, [], encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda text: sizes.append(len(text)) or encode(text))
-    assert encoder.fitted(text, text) == encoder.fitted(text[:999], text[:999]) and max(sizes) < 100_000
+    assert (
+        encoder.encode_truncated(text, text) == encoder.encode_truncated(text[:999], text[:999])
+        and max(sizes) < 100_000
+    )
 
 
 def test_a_text_that_is_read_whole_has_a_limit(predicted):

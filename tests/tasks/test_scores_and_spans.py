@@ -107,7 +107,7 @@ def test_windows_answer_for_every_token_once(length, room):
 
 @given(st.lists(WORDS, min_size=1, max_size=30).map(" ".join), st.none() | st.lists(WORDS, min_size=1).map(" ".join))
 def test_texts_are_cut_to_fit_and_control_tokens_stay_text(encoder, text, pair):
-    ids, truncated = encoder.fitted(text, pair)
+    ids, truncated = encoder.encode_truncated(text, pair)
     whole = encoder.joined(encoder.encode(text).ids, pair and encoder.encode(pair).ids)
     assert len(ids) == min(len(whole), 32) and truncated == (len(whole) > 32)
     assert (ids.count(0), ids.count(2)) == (1, 3 if pair else 1)
@@ -132,7 +132,9 @@ def test_pairs_and_words_get_the_official_tokenizers_ids(download, name):
     words, config = ["Zoë", "doesn't", "visit", "東京", "."], AutoConfig.from_pretrained(download(name, weights=False))
     tokenizer, spaced = AutoTokenizer.from_pretrained(name), AutoTokenizer.from_pretrained(name, add_prefix_space=True)
     encoder = TextEncoder(tokenizer, config)
-    assert encoder.fitted(" ".join(words), "Why not?")[0] == tokenizer(" ".join(words), "Why not?")["input_ids"]
+    assert (
+        encoder.encode_truncated(" ".join(words), "Why not?")[0] == tokenizer(" ".join(words), "Why not?")["input_ids"]
+    )
     expected, encoded = spaced(words, is_split_into_words=True), Tag(encoder).encode(Words.joined(words))
     assert encoded.sequences == [expected["input_ids"]]
     assert encoded.layout == [[expected.word_ids().index(number) for number in range(len(words))]]

@@ -4,6 +4,8 @@
 | made elsewhere | is kept | are its tokenizer's |
 | trained here, from version 3 | is stripped | are its tokenizer's |
 | trained here before | is stripped | are RoBERTa's: markers are text, and the end is cut |
+
+Markers are a tokenizer's added tokens, such as [E1], where a text spells them out.
 """
 
 from pathlib import Path

@@ -18,7 +18,7 @@ import numpy as np
 from tokenization.errors import InputError
 from tokenization.paragraphs import DOCUMENT_END, DocumentRule, Paragraphs, sentence_ends
 
-from ..files.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, plain, text_column
+from ..files.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, normalized_name, text_column
 from ..files.json_rows import without_half_pairs
 from ..files.layouts import format_of
 from ..files.lines import LONGEST_RECORD, BinaryFileError, encoding_named, read_lines, too_long
@@ -215,8 +215,10 @@ def _open_table(source: Source, form: str, wanted: str | None, encoding: str | N
     if isinstance(source, HubSource):
         return of_hub(source)
     by_number = (wanted or "").isdecimal()
-    known = {plain(wanted)} if wanted else {name for group in TEXT_NAMES for name in group}
-    options = TableOptions(encoding, lambda cells: not known.isdisjoint(map(plain, cells)), lambda _: by_number)
+    known = {normalized_name(wanted)} if wanted else {name for group in TEXT_NAMES for name in group}
+    options = TableOptions(
+        encoding, lambda cells: not known.isdisjoint(map(normalized_name, cells)), lambda _: by_number
+    )
     return open_table(str(source), replace(options, lists_are_rows=by_number), form)
 
 

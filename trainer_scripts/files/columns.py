@@ -63,7 +63,7 @@ class Columns:
         )
 
 
-def plain(name: str) -> str:
+def normalized_name(name: str) -> str:
     """A column's name without letter case, spaces and punctuation, for comparing."""
     return re.sub(r"[\W_]", "", name.casefold()) or name
 
@@ -74,20 +74,20 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(repr(name[:40]) for name in names[:most]) + (" and more" if len(names) > most else "")
 
 
-def named(table: Table, wanted: str) -> str | None:
+def find_column(table: Table, wanted: str) -> str | None:
     """The column that a flag means: by its name, in any letter case, or by its number from 1."""
     if wanted in table.columns:
         return wanted
-    if len(matches := [name for name in table.columns if plain(name) == plain(wanted)]) == 1:
+    if len(matches := [name for name in table.columns if normalized_name(name) == normalized_name(wanted)]) == 1:
         return matches[0]
     if wanted.isdecimal() and 1 <= int(wanted) <= len(table.columns):
         return table.columns[int(wanted) - 1]
     return None
 
 
-def given(table: Table, flag: str, wanted: str) -> str:
+def require_column(table: Table, flag: str, wanted: str) -> str:
     """The column that the user named with `flag`. It is an error if the table has none."""
-    name = named(table, wanted)
+    name = find_column(table, wanted)
     if (
         name is None and table.form.startswith(("JSON", "rows")) and not table.is_stream
     ):  # A key may first occur in any row.
@@ -97,10 +97,10 @@ def given(table: Table, flag: str, wanted: str) -> str:
     return name
 
 
-def obvious(table: Table, usual: Names, taken: Sequence[str | None] = ()) -> str | None:
+def guess_column(table: Table, usual: Names, taken: Sequence[str | None] = ()) -> str | None:
     """The one column that has a usual name and is not `taken`, if there is exactly one."""
     for group in usual:
-        if matches := [name for name in table.columns if plain(name) in group and name not in taken]:
+        if matches := [name for name in table.columns if normalized_name(name) in group and name not in taken]:
             return matches[0] if len(matches) == 1 else None
     return None
 
@@ -124,9 +124,11 @@ def only_other(table: Table, taken: Sequence[str | None], holding_text: bool) ->
 
 def text_column(table: Table, wanted: str | None, taken: Sequence[str | None] = (), usual: Names = TEXT_NAMES) -> str:
     if wanted:
-        return given(table, "`text`", wanted)
-    labels = [name for name in table.columns if any(plain(name).removeprefix("predicted") in x for x in LABEL_NAMES)]
-    name = obvious(table, usual, taken) or only_other(table, [*taken, *labels], holding_text=True)
+        return require_column(table, "`text`", wanted)
+    labels = [
+        name for name in table.columns if any(normalized_name(name).removeprefix("predicted") in x for x in LABEL_NAMES)
+    ]
+    name = guess_column(table, usual, taken) or only_other(table, [*taken, *labels], holding_text=True)
     if name is None:
         raise not_found(table, "`text`", "has no obvious text column")
     return name
@@ -153,7 +155,9 @@ def is_paragraphs(value: object) -> TypeGuard[list[str]]:
 def cell(row: Row, column: str) -> Any:
     """A row's value in a column. The keys of JSON objects may change their spelling from row to row."""
     if column not in row.values:
-        return next((value for name, value in row.values.items() if plain(name) == plain(column)), None)
+        return next(
+            (value for name, value in row.values.items() if normalized_name(name) == normalized_name(column)), None
+        )
     if isinstance(value := row.values[column], CellError):
         raise InputError(f"{row.place}: column {column!r} {value.reason}")
     return value

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenization.errors import InputError
 
-from .columns import TEXT_NAMES, is_paragraphs, plain
+from .columns import TEXT_NAMES, is_paragraphs, normalized_name
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .excel import as_sample, check_expansion, read_sheet
 from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document, split_of
@@ -234,7 +234,7 @@ def _objects_of(document: object, is_header: Callable[[list[str]], bool]) -> lis
 def _is_an_envelope(document: dict[str, Any], is_header: Callable[[list[str]], bool]) -> bool:
     """Whether a JSON object only wraps its rows, as a web service does: one list, beside a `message` or the like."""
     lists = [value for value in document.values() if isinstance(value, list) and value]
-    usual = [plain(name) for name in document if is_header([name]) and plain(name) != "message"]
+    usual = [normalized_name(name) for name in document if is_header([name]) and normalized_name(name) != "message"]
     if len(lists) != 1 or len(usual) > 1 or any(name in group for name in usual for group in TEXT_NAMES):
         return False
     return not usual or (isinstance(lists[0][0], dict) and is_header(list(lists[0][0])))

@@ -27,14 +27,14 @@ from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_versio
 log = logging.getLogger(__name__)
 
 FEWEST_CALIBRATING = 30
-FEW_ROWS_A_CLASS, MOST_FEW_SHOT_ROWS = 50, 5000
+FEW_ROWS_PER_CLASS, MOST_FEW_SHOT_ROWS = 50, 5000
 
 
 @dataclass(frozen=True)
 class FinetuningData:
     task: Task
     trained: list[Example]
-    choosing: list[Example]  # For an epoch or a temperature, if one is chosen.
+    set_aside: list[Example]  # For an epoch or a temperature, if one is chosen.
     scored: list[Example]
     train_digest: str
     eval_digest: str | None
@@ -47,7 +47,9 @@ class FinetuningData:
 def read_data(task: Task, settings: FinetuneSettings, earlier: Task | None, chooses_epoch: bool) -> FinetuningData:
     """Read the rows, and part them by use. `earlier` is the task of a head that is to be trained further."""
     train, columns = located(settings.train, "train"), Columns.of(settings)
-    task = replace(task.with_label_settings(settings.labels, settings.multi_label), takes_single_rows=settings.few_shot)
+    task = replace(
+        task.with_label_settings(settings.labels, settings.multi_label), allows_single_row_classes=settings.few_shot
+    )
     task, examples = task.read(train, columns, settings.encoding, earlier)
     report, is_current = {"train": _public_name(train)}, task.encoder.version == FORMAT_VERSION
     trained, scored, assumed, eval_digest = list(examples), list[Example](), examples.assumed, None
@@ -61,15 +63,15 @@ def read_data(task: Task, settings: FinetuneSettings, earlier: Task | None, choo
         report["eval"] = "held out of the training file"
         if not scored:
             raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
-    choosing = [] if is_current else scored
+    set_aside = [] if is_current else scored
     if is_current and settings.few_shot and settings.calibrate:  # Its own few rows are all needed.
-        scored, choosing = _set_aside(task, scored, "`eval`", FEWEST_CALIBRATING, share=0.5)
+        scored, set_aside = _set_aside(task, scored, "`eval`", FEWEST_CALIBRATING, share=0.5)
     elif is_current and (settings.calibrate or chooses_epoch):
-        trained, choosing = _set_aside(task, trained, "`train`", FEWEST_CALIBRATING if settings.calibrate else 1)
+        trained, set_aside = _set_aside(task, trained, "`train`", FEWEST_CALIBRATING if settings.calibrate else 1)
     task = replace(task, trained_on=trained)
     train_digest = examples_digest(task, examples, with_labels=True)
     return encoded_for(
-        task, FinetuningData(task, trained, choosing, scored, train_digest, eval_digest, report, assumed)
+        task, FinetuningData(task, trained, set_aside, scored, train_digest, eval_digest, report, assumed)
     )
 
 
@@ -89,14 +91,14 @@ def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, shar
     """Split off rows to choose an epoch or a temperature on. They are neither trained on nor scored."""
     if not share and HELD_OUT_SHARE * len(examples) < 1.2 * fewest:
         share = min(1.2 * fewest / len(examples), 0.5)  # With a margin for copies, which move together.
-    kept, choosing = hold_out(task, examples, share)
-    if len(choosing) < fewest:
+    kept, set_aside = hold_out(task, examples, share)
+    if len(set_aside) < fewest:
         setting = "calibrate" if fewest > 1 else "metric_for_best_model"
         raise InputError(
-            f"`{setting}` needs {fewest} row(s) of its own, and {name} can spare {len(choosing)}. Add rows, or "
+            f"`{setting}` needs {fewest} row(s) of its own, and {name} can spare {len(set_aside)}. Add rows, or "
             "leave it out."
         )
-    return kept, choosing
+    return kept, set_aside
 
 
 def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:
@@ -119,7 +121,7 @@ def check_row_count(data: FinetuningData, few_shot: bool) -> None:
     if (
         not (few_shot or task.keeps_head)
         and task.has_one_class
-        and count < min(FEW_ROWS_A_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS)
+        and count < min(FEW_ROWS_PER_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS)
     ):
         log.info(f"{count:,} rows are few for {len(task.labels):,} classes. `few_shot` may do much better.")
 
@@ -136,8 +138,10 @@ def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> dict[str, Tens
         values = [row[name] for row in rows]
         if isinstance(values[0], LabelSet):
             batch[name] = torch.from_numpy(as_matrix(values)).float()
+        elif isinstance(values[0], list) and not any(isinstance(x, float) for row in values for x in row):
+            batch[name] = padded(values, IGNORED)  # A class for each token.
         else:
-            batch[name] = padded(values, IGNORED) if isinstance(values[0], list) else torch.tensor(values)
+            batch[name] = torch.tensor(values)
     return batch
 
 

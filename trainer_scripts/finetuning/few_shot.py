@@ -121,7 +121,7 @@ def _states(
 ) -> Tensor:
     """The state at the mask for each example, [N, D]. The tokenizer puts the mask first, and here it is moved back."""
     encoder, place = TextEncoder(template.built_into(tokenizer), model.config), template.mask_place(tokenizer) + 1
-    fitted = (encoder.fitted(*example.inputs)[0] for example in examples)
+    fitted = (encoder.encode_truncated(*example.inputs)[0] for example in examples)
     sequences = [[*ids[1:place], ids[0], *ids[place:]] for ids in fitted]
     states = run_sequences(TorchEngine(model), encoder, sequences, "states", [[place - 1]] * len(sequences))
     return torch.from_numpy(np.concatenate(states))

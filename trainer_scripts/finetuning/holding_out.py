@@ -14,7 +14,7 @@ Parts = tuple[list[Example], list[Example]]  # Those that are left, and those th
 def hold_out(task: Task, examples: list[Example], share: float | None = None) -> Parts:
     """Hold out a share of the examples, by default a tenth. Each class gives up its share, but never its last example.
 
-    A class that is too small for a whole row passes what it owes on to the next, so that the total is right.
+    If a class's share is less than a row, that fraction carries over to the next class, so that the total is right.
     """
     share = share or _usual_share(examples)
     strata = defaultdict[Hashable, list[list[int]]](list)
@@ -24,10 +24,10 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
     for groups in strata.values():
         room = min(room, 1.0) + share * sum(map(len, groups))
         for group in groups:
-            if len(group) <= 2 * room and split.takes(group):
+            if len(group) <= 2 * room and split.try_holding_out(group):
                 room -= len(group)
     if not split.held:
-        any(map(split.takes, sorted((group for groups in strata.values() for group in groups), key=len)))
+        any(map(split.try_holding_out, sorted((group for groups in strata.values() for group in groups), key=len)))
     return split.parts()
 
 
@@ -37,7 +37,7 @@ def hold_out_before_version_3(task: Task, examples: list[Example]) -> Parts:
     room = {stratum: _usual_share(examples) * count for stratum, count in Counter(strata).items()}
     split = _Split(task, examples)
     for group in _groups(examples, task.exact_group_of):
-        if room[strata[group[0]]] > 0 and split.takes(group):
+        if room[strata[group[0]]] > 0 and split.try_holding_out(group):
             room[strata[group[0]]] -= len(group)
     return split.parts()
 
@@ -47,7 +47,7 @@ class _Split:
         self.task, self.examples, self.held = task, examples, set[int]()
         self.left = Counter(label for example in examples for label in task.classes_of(example))
 
-    def takes(self, group: list[int]) -> bool:
+    def try_holding_out(self, group: list[int]) -> bool:
         """Hold the group out, unless that would leave too little to learn from."""
         taken = Counter(label for number in group for label in self.task.classes_of(self.examples[number]))
         is_too_large = len(group) > (len(self.examples) - len(self.held)) // 2

@@ -11,6 +11,7 @@ from ..checkpoints.card import draw_curve, fenced, markdown_table, markdown_text
 from ..inference.evaluation import Evaluation
 from ..results import FLAT, UNPRINTED, Result, list_fields, rounded
 from ..runs.trainer import History
+from ..tasks.shared.metrics import lower_is_better
 from .trainer import Finetuning
 
 FEWEST_SCORED = 30
@@ -75,9 +76,10 @@ class Finetuned(Result):
                 "labels, or try more `epochs` or a larger model."
             )
         for name, before in (self.scores_before or {}).items():
-            if (after := evaluation.scores[name]) < before - 1e-4:
+            after = evaluation.scores[name]
+            if (after - before if lower_is_better(name) else before - after) > 1e-4:
                 found.append(
-                    f"the model ended worse than it began: {name} fell from {before:.4f} to {after:.4f}. Keep the "
+                    f"the model ended worse than it began: {name} went from {before:.4f} to {after:.4f}. Keep the "
                     "model that it started from, or try a lower `learning_rate`."
                 )
         return found
@@ -95,7 +97,7 @@ def write_finetuning_card(
     task, plan, evaluation = training.task, training.plan, result.evaluation
     results = ["No rows were scored, so there is no estimate of how good it is."]
     if evaluation:
-        chose = training.data.choosing is training.data.scored and (training.chooses_epoch or plan.calibrate)
+        chose = training.data.set_aside is training.data.scored and (training.chooses_epoch or plan.calibrate)
         results = ["These rows also chose the epoch or the temperature, so new rows may score lower."] if chose else []
         results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
         results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]

@@ -115,8 +115,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         own |= {"scores_before": self.scores_before, "assumed": data.assumed}
         scored_step, scores = training.latest
         if plan.calibrate:
-            own["temperature"] = calibrate(model, task, data.choosing)
-        if data.scored and (plan.calibrate or scored_step != step or training.watched is not data.scored):
+            own["temperature"] = calibrate(model, task, data.set_aside)
+        if data.scored and (plan.calibrate or scored_step != step or training.scored_each_epoch is not data.scored):
             scores = score_examples(TorchEngine(model), task, data.scored)
         fold_in_target_scale(model, task)
         save_model(model, training.tokenizer, staging, plan.save_as)

@@ -19,7 +19,7 @@ from ..inference.torch_engine import TorchEngine
 from ..runs.batches import BatchSplit, Epochs, rows_that_fit, split_evenly
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
-from ..tasks.shared.metrics import TASK_SCORES, Scores
+from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
 from ..tasks.shared.task import Example, Task
 from .data import FinetuningData, collate
 from .plan import FinetuningPlan
@@ -38,21 +38,21 @@ class Finetuning(Training):
         self.plan, self.task, self.data, self.model, self.tokenizer = plan, data.task, data, model, tokenizer
         self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
         self.items = Epochs(data.rows, self.epoch_steps * plan.batch_size, plan.seed)
-        self.collate, self.passes_a_step = partial(collate, encoder=data.task.encoder), 1 / self.epoch_steps
+        self.collate, self.passes_per_step = partial(collate, encoder=data.task.encoder), 1 / self.epoch_steps
         self.split = self._split()
         if self.task.config.windows:
             pool_windows(model, self.task, rows_that_fit(model, plan.max_length, run.device))
         self.chooses_epoch = plan.chooses_epoch and not plan.few_shot
-        self.watched = data.choosing if self.chooses_epoch else data.scored  # They are scored after each epoch.
-        self.latest: tuple[int, Scores] = 0, {}  # The step at which they last were, and their scores.
-        if plan.chosen_by != self.task.main_score and self.watched:
-            known = [name for name in self._scores(self.watched[:2]) if name in TASK_SCORES]
+        self.scored_each_epoch = data.set_aside if self.chooses_epoch else data.scored
+        self.latest: tuple[int, Scores] = 0, {}  # The last step that was scored, and its scores.
+        if plan.chosen_by != self.task.main_score and self.scored_each_epoch:
+            known = [name for name in self._scores(self.scored_each_epoch[:2]) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
     def best_step(self, history: History) -> int | None:
         """The step with the best score, if an epoch is chosen. Of equal scores, the later wins."""
-        name, sign = f"eval_{self.plan.chosen_by}", -1 if self.plan.chosen_by == "rmse" else 1
+        name, sign = f"eval_{self.plan.chosen_by}", -1 if lower_is_better(self.plan.chosen_by) else 1
         scored = [(sign * entry[name], entry["step"]) for entry in history if name in entry and entry["step"]]
         return max(scored)[1] if scored and self.chooses_epoch else None
 
@@ -73,11 +73,11 @@ class Finetuning(Training):
         return fields
 
     def evaluate(self, trainer: GuardedTrainer) -> dict[str, float]:
-        if not self.watched:
+        if not self.scored_each_epoch:
             return trainer.report({})
         step = trainer.state.global_step
         try:
-            scores = self.processes.on_first(lambda: self._scores(self.watched))
+            scores = self.processes.on_first(lambda: self._scores(self.scored_each_epoch))
         except NotFiniteError:
             raise trainer.safeguards.diverged(step) from None
         shown = (*TASK_SCORES, self.task.main_score)
@@ -113,7 +113,7 @@ def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
 
     def pooled(logits: Tensor) -> Tensor:
         """As `Task.logits` does it in NumPy."""
-        return logits.logsumexp(0) - math.log(len(logits)) if task.one_window_decides else logits.mean(0)
+        return logits.logsumexp(0) - math.log(len(logits)) if task.pools_by_log_mean_exp else logits.mean(0)
 
     def forward(windows: Tensor | None = None, **inputs: Any) -> Any:
         if windows is None:

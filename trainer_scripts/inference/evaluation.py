@@ -10,7 +10,7 @@ from ..files.columns import listed
 from ..files.progress import in_chunks
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
 from ..tasks.shared.confidence import interval
-from ..tasks.shared.metrics import Scores
+from ..tasks.shared.metrics import Scores, lower_is_better
 from ..tasks.shared.task import Encoded, Example, Task
 from .engine import Engine, by_example, task_logits
 
@@ -56,10 +56,9 @@ class Evaluation(Result):
     def beats_baseline(self) -> bool:
         """Whether the lead over the best baseline is more than chance would give."""
         scores, rows = self.scores, self.examples
-        if "rmse" in scores:
-            return (
-                scores["rmse"] < scores["baseline_rmse"] and scores["pearson"] * math.sqrt(rows - 1) > SURE_DEVIATIONS
-            )
+        if errors := [name for name in scores if lower_is_better(name) and f"baseline_{name}" in scores]:
+            is_correlated = "pearson" not in scores or scores["pearson"] * math.sqrt(rows - 1) > SURE_DEVIATIONS
+            return is_correlated and all(scores[name] < scores[f"baseline_{name}"] for name in errors)
         if "lookup_baseline" in scores:
             cases = int(sum(counts["examples"] for counts in (self.classes or {}).values()))  # Entities, or words.
             return (

@@ -174,7 +174,7 @@ class MaskedLM(LoadedModel):
 
         def target(word: str, place: int, follows_space: bool) -> Target:
             token = f" {word}" if follows_space else word  # The mask swallowed that space.
-            pieces = self.encoder.opening(token)
+            pieces = self.encoder.encode_enough(token)
             if not word or not pieces or len(ids) - 1 + len(pieces) > self._longest:
                 raise InputError(f"The target {word[:40]!r} is empty, or makes the text too long. Leave it out.")
             return Target(token, pieces, place)

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 FREQUENCIES, FASTEST, SLOWEST = 8, 1.7, 0.05  # In radians a token.
 RESERVED = 2 * FREQUENCIES  # The first hidden dimensions hold a cosine and a sine of each.
 # Five times the usual length at size small, so that the first noisy updates do not wash the counts out.
-WORD_LENGTH = 1.5
-POSITION_TO_WORD_LENGTH = 0.6
+WORD_VECTOR_NORM = 1.5
+POSITION_TO_WORD_NORM = 0.6
 OFFSETS = (-1, 1, -2, 2)
 PEAK_LOGIT = 9.0
 VALUE_GAIN = 0.64  # What the value and output projections each do to a length.
@@ -46,7 +46,7 @@ def start_with_neighbours(model: RobertaReproForMaskedLM, data: Prepared) -> Non
 
     ids = sample_tokens(data.blocks["train"], int(data.token_counts.sum()))
     words = embeddings.word_embeddings.weight.zero_()
-    words[:, RESERVED:] = WORD_LENGTH * word_vectors(ids, config.vocab_size, config.hidden_size - RESERVED)
+    words[:, RESERVED:] = WORD_VECTOR_NORM * word_vectors(ids, config.vocab_size, config.hidden_size - RESERVED)
     words[config.pad_token_id] = 0
 
     frequencies = torch.logspace(math.log10(FASTEST), math.log10(SLOWEST), FREQUENCIES)
@@ -54,10 +54,10 @@ def start_with_neighbours(model: RobertaReproForMaskedLM, data: Prepared) -> Non
     waves = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) / math.sqrt(FREQUENCIES)  # Length 1.
     embeddings.token_type_embeddings.weight.zero_()
     embeddings.position_embeddings.weight.zero_()
-    embeddings.position_embeddings.weight[:, :RESERVED] = POSITION_TO_WORD_LENGTH * WORD_LENGTH * waves
+    embeddings.position_embeddings.weight[:, :RESERVED] = POSITION_TO_WORD_NORM * WORD_VECTOR_NORM * waves
 
     # Layer norm makes a hidden state's squared length `hidden_size`. This much of that is position.
-    position_energy = config.hidden_size * POSITION_TO_WORD_LENGTH**2 / (1 + POSITION_TO_WORD_LENGTH**2)
+    position_energy = config.hidden_size * POSITION_TO_WORD_NORM**2 / (1 + POSITION_TO_WORD_NORM**2)
     head_width = config.hidden_size // config.num_attention_heads
     gain = math.sqrt(PEAK_LOGIT * math.sqrt(head_width) / position_energy)
     for attention in (module for module in model.modules() if isinstance(module, Attention)):

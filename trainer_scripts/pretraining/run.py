@@ -160,8 +160,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "processes": split.processes,
             "micro_batch": split.micro_batch,
             "accumulation": split.accumulation,
-            "tokens": round(steps * training.tokens_a_step),
-            "passes": round(steps * training.passes_a_step, 3),
+            "tokens": round(steps * training.tokens_per_step),
+            "passes": round(steps * training.passes_per_step, 3),
             "device": self.device.type,
             "precision": self.precision,
         }

@@ -51,9 +51,9 @@ class Pretraining(Training):
         self.items = MaskedBlocks(
             data.blocks["train"], Masker(data.tokenizer, plan.mask_share, plan.masking), plan.seed
         )
-        self.passes_a_step = plan.batch_size / len(data.blocks["train"])
-        self.tokens_a_step = self.passes_a_step * int(data.token_counts.sum())
-        self.most_steps = math.ceil(plan.most_passes / self.passes_a_step) if plan.most_passes else MOST_STEPS
+        self.passes_per_step = plan.batch_size / len(data.blocks["train"])
+        self.tokens_per_step = self.passes_per_step * int(data.token_counts.sum())
+        self.most_steps = math.ceil(plan.most_passes / self.passes_per_step) if plan.most_passes else MOST_STEPS
         most_rows, accumulation = (
             self.most_rows(self.model, plan.max_length),
             run.fields.get("gradient_accumulation_steps"),
@@ -81,7 +81,7 @@ class Pretraining(Training):
         if plan.steps:
             return plan.steps
         if not plan.minutes:
-            return math.ceil(plan.arguments["num_train_epochs"] / self.passes_a_step)
+            return math.ceil(plan.arguments["num_train_epochs"] / self.passes_per_step)
         steps = max(1, round(60 * plan.minutes / (timing or self.time_step()).step_seconds))
         return min(steps, self.most_steps)
 
@@ -98,7 +98,7 @@ class Pretraining(Training):
 
     def arguments(self, steps: int, given: dict[str, Any], stored: TrainerState | None) -> dict[str, Any]:
         # Scoring a token costs a third of training on it, so this keeps evaluation near 1% of the time.
-        affordable = math.ceil(28 * self.held_out.tokens / self.tokens_a_step)
+        affordable = math.ceil(28 * self.held_out.tokens / self.tokens_per_step)
         defaults = {
             "eval_strategy": "steps",
             "eval_steps": max(affordable, min(steps // 20, 1000), 20),

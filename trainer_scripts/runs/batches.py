@@ -26,7 +26,7 @@ MOST_TOKENS = {"cpu": 4096}
 MOST_ACCELERATOR_TOKENS = 65_536
 MEMORY_SHARE = 0.6
 # Weights, gradients, Adam's two moments and a working copy, all in fp32.
-BYTES_A_PARAMETER = 20
+BYTES_PER_PARAMETER = 20
 # For each attention score. Without a fused kernel for training, as on MPS, torch keeps the softmax, the dropout's
 # mask and their product.
 SCORE_BYTES = {"cpu": 1, "cuda": 1}
@@ -122,8 +122,9 @@ def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device)
         memory /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     scores = config.num_attention_heads * max_length * SCORE_BYTES.get(device.type, STORED_SCORE_BYTES)
     layer_bytes = 4 * (12 * config.hidden_size + 2 * config.intermediate_size) + scores
+    # The masked 15% of the tokens have logits, of 4 bytes each, and the loss and its gradient take up to 4 copies.
     logit_bytes = 0.15 * 4 * 4 * config.vocab_size
-    tokens = (memory - BYTES_A_PARAMETER * model.num_parameters()) / (
+    tokens = (memory - BYTES_PER_PARAMETER * model.num_parameters()) / (
         config.num_hidden_layers * layer_bytes + logit_bytes
     )
     return max(1, int(min(tokens, MOST_TOKENS.get(device.type, MOST_ACCELERATOR_TOKENS)) // max_length))

@@ -51,7 +51,7 @@ class Training(ABC):
     items: Items  # Endless training rows.
     collate: Callable[..., dict[str, Any]]
     split: BatchSplit
-    passes_a_step: float  # The share of the data that one step sees.
+    passes_per_step: float  # The share of the data that one step sees.
     custom_loss: Callable[[nn.Module, dict[str, Any]], Tensor] | None = None  # In place of the model's own.
 
     def __init__(self, run: "Run[Any, Any]", batch_size: int, seed: int) -> None:
@@ -88,7 +88,7 @@ class Training(ABC):
         if stored and stored.global_step >= stored.max_steps:
             return list(stored.log_history)
 
-        fields = self.arguments(steps, in_steps(run.fields, math.ceil(round(1 / self.passes_a_step, 6))), stored)
+        fields = self.arguments(steps, in_steps(run.fields, math.ceil(round(1 / self.passes_per_step, 6))), stored)
         arguments = _complete_arguments(fields, run.folder, steps, self.seed, self.split)
         callbacks: list[TrainerCallback] = []
         if time_limit and (stored is None or is_clocked(stored)):
@@ -203,7 +203,7 @@ class GuardedTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log with our count of epochs. To `Trainer`, the whole run is one."""
-        self.state.epoch = self.state.global_step * self.training.passes_a_step
+        self.state.epoch = self.state.global_step * self.training.passes_per_step
         super().log(logs, start_time)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:

@@ -47,7 +47,7 @@ class Batcher:
         self.most_tokens, self.budget = most_tokens, min(FIRST_BUDGET, most_tokens)
         self.is_failing = False  # Whether nothing in the last batch could be run.
         self.on_batch: Callable[[list[Sized]], None] = lambda sequences: None
-        # Each job waits under the share of tokens at which its next sequence would be done.
+        # Fair queueing: a heap of jobs by virtual finish time, which is counted in tokens.
         self._waiting: list[tuple[float, int, _Job]] = []
         self._share, self._order = 0.0, itertools.count()
         self._recent_tokens, self._recent_seconds = 0.0, 0.0

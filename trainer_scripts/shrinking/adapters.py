@@ -228,7 +228,7 @@ class MaskedLMAdapter(ModelAdapter):
         return list(map(" ".join, passages))
 
     def encode(self, item: str) -> Encoded:
-        return Encoded(*self.loaded.encoder.covered(item))
+        return Encoded(*self.loaded.encoder.encode_windows(item))
 
     def masker(self) -> Masker:
         return Masker(self.loaded.tokenizer)

@@ -66,7 +66,7 @@ class Loss:
         variances = states.var(0)
         self.feature_weights = 1 / (variances + 0.1 * variances.mean() + 1e-6)
         outputs = self.adapter.head_outputs(self.model, states, real, asked)
-        self.tokens, self.outputs = len(states) / len(sample), max(len(outputs), 1) / len(sample)
+        self.mean_tokens, self.mean_outputs = len(states) / len(sample), max(len(outputs), 1) / len(sample)
         self.output_variance = 1.0 if self.adapter.gives_distributions else float(outputs.var(0).mean()) or 1.0
 
     def summed(self, encoder: nn.Module, examples: Sequence[DistillationExample]) -> Tensor:
@@ -75,11 +75,11 @@ class Loss:
         batch = padded_batch([example.ids for example in examples], self.teacher.encoder)
         batch = {name: tensor.to(self.model.device) for name, tensor in batch.items()}
         got = encoder(**batch).last_hidden_state[real].float()  # [T, D]
-        of_states = ((got - wanted).square() * self.feature_weights).mean(1).sum() / self.tokens
+        state_loss = ((got - wanted).square() * self.feature_weights).mean(1).sum() / self.mean_tokens
         true, given = (self.adapter.head_outputs(self.model, states, real, asked) for states in (wanted, got))
-        return of_states + self._of_outputs(true, given) / self.outputs
+        return state_loss + self._output_loss(true, given) / self.mean_outputs
 
-    def _of_outputs(self, true: Tensor, given: Tensor) -> Tensor:
+    def _output_loss(self, true: Tensor, given: Tensor) -> Tensor:
         if not self.adapter.gives_distributions:
             return (given - true).square().mean(1).sum() / self.output_variance
         true, given = ((logits / TEMPERATURE).log_softmax(1) for logits in (true, given))

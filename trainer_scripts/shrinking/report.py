@@ -9,6 +9,7 @@ from ..checkpoints.card import draw_curve, markdown_table, markdown_text, public
 from ..files.progress import in_chunks
 from ..results import UNPRINTED, Result, aligned, list_fields
 from ..runs.trainer import History
+from ..tasks.shared.metrics import lower_is_better
 from .adapters import ModelAdapter
 from .plan import ShrinkingPlan
 
@@ -71,15 +72,16 @@ class Shrunk(Result):
         if (large := self.teacher.scores) and (small := self.student.scores):
             name = next(iter(large))
             least = LEAST_KEPT_MATTHEWS if name == "matthews" else LEAST_KEPT
-            if large[name] > 0 and small[name] < least * large[name]:
-                signs.append(f"{name} falls from {large[name]:.3f} to {small[name]:.3f}")
+            lower, higher = (large[name], small[name]) if lower_is_better(name) else (small[name], large[name])
+            if higher > 0 and lower < least * higher:
+                signs.append(f"{name} goes from {large[name]:.3f} to {small[name]:.3f}")
         if signs:
             remedy = "Give it more texts, `minutes` or `layers`" if self.steps else "Give more texts"
             found.append(f"the student is much worse than its teacher: {', and '.join(signs)}. {remedy}.")
         if (self.unseen_share or 0) > MOST_UNSEEN:
             found.append(
-                f"up to {self.unseen_share:.0%} of the tokens in new texts are trimmed away, so the model gets "
-                "shorter tokens. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
+                f"up to {self.unseen_share:.0%} of the tokens in new texts are trimmed away, so those words are "
+                "split up. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
             )
         if (self.steps or self.agreement < 1) and self.held_out_texts < FEWEST_COMPARED:
             found.append(f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give more.")

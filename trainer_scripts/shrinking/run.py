@@ -174,7 +174,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if plan.steps == 0:
             return described
         return described | {
-            "starts_from_layers": " ".join(str(number + 1) for number in plan.kept_layers),
+            "copied_teacher_layers": " ".join(str(number + 1) for number in plan.kept_layers),
             f"train_{self.teacher.item_name}": len(self.texts.trained),
             "minutes": plan.minutes,
             "most_steps" if plan.minutes else "steps": plan.steps,

@@ -32,7 +32,7 @@ class Distillation(Training):
         super().__init__(run, plan.batch_size, plan.seed)
         self.plan, self.texts, self.model, encoder = plan, texts, student.base_model, adapter.reader.encoder
         self.items = DistillationExamples(texts.sequences, plan.batch_size, plan.seed, adapter.masker())
-        self.collate, self.passes_a_step = partial(collate, encoder=encoder), 1 / self.items.pass_steps
+        self.collate, self.passes_per_step = partial(collate, encoder=encoder), 1 / self.items.pass_steps
         # On a CPU, padding takes no room.
         length = round(texts.mean_length) if run.device.type == "cpu" else max(map(len, texts.sequences))
         accumulation = run.fields.get("gradient_accumulation_steps")

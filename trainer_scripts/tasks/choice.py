@@ -12,7 +12,18 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..arrays import Floats, softmax
-from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, given, listed, not_found, obvious, plain
+from ..files.columns import (
+    TEXT_NAMES,
+    Columns,
+    as_structure,
+    as_text,
+    cell,
+    guess_column,
+    listed,
+    normalized_name,
+    not_found,
+    require_column,
+)
 from ..files.table import Row, Table
 from .shared.confidence import confidence_scores
 from .shared.labels import label_key, label_text
@@ -63,13 +74,13 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         return True
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
-        choices = [given(table, "`choices`", name) for name in flags.choices or []]
-        numbered = [name for name in table.columns if CHOICE_NAME.fullmatch(plain(name))]
-        letters = [name for name in table.columns if re.fullmatch("[a-h]", plain(name))]
+        choices = [require_column(table, "`choices`", name) for name in flags.choices or []]
+        numbered = [name for name in table.columns if CHOICE_NAME.fullmatch(normalized_name(name))]
+        letters = [name for name in table.columns if re.fullmatch("[a-h]", normalized_name(name))]
         numbered = numbered or (letters if len(letters) > 1 else [])
         # The labels count by these names, in whatever order the columns stand.
-        choices = choices or sorted(numbered, key=lambda name: (len(plain(name)), plain(name)))
-        choices = choices or list(filter(None, [obvious(table, [["choices", "options", "endings"]])]))
+        choices = choices or sorted(numbered, key=lambda name: (len(normalized_name(name)), normalized_name(name)))
+        choices = choices or list(filter(None, [guess_column(table, [["choices", "options", "endings"]])]))
         if not choices:
             raise not_found(table, "`choices`", "has no obvious columns of choices")
         return super().find_columns(table, replace(flags, choices=choices), labelled)
@@ -136,7 +147,9 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
 
     def encode(self, inputs: tuple[str, list[str]]) -> Encoded:
         ending = getattr(inputs[0], "ending", "")
-        sequences, cuts = zip(*(self.encoder.fitted(inputs[0], choice, ending) for choice in inputs[1]), strict=True)
+        sequences, cuts = zip(
+            *(self.encoder.encode_truncated(inputs[0], choice, ending) for choice in inputs[1]), strict=True
+        )
         return Encoded(list(sequences), any(cuts))
 
     def as_first_released(self, inputs: tuple[str, list[str]]) -> tuple[str, list[str]]:

@@ -53,7 +53,7 @@ class Labels(Prediction):
 @dataclass(frozen=True)
 class Classify(SequenceTask):
     name, roles = "classify", ("text_pair", "labels")
-    gives_probabilities = has_named_labels = can_few_shot = one_window_decides = True
+    gives_probabilities = has_named_labels = can_few_shot = pools_by_log_mean_exp = True
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
 
     multi_label: bool | None = None  # None until the user or the training file has said.
@@ -112,7 +112,7 @@ class Classify(SequenceTask):
         single = [name for name in labels if counts[label_key(name)] == 1]
         if says_total(rows[-1]) and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1]):
             raise total_row(rows[-1])
-        if len(single) > max(20, len(rows) / 2) and not self.takes_single_rows:
+        if len(single) > max(20, len(rows) / 2) and not self.allows_single_row_classes:
             raise InputError(
                 f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
                 f"{listed(single, 3)}. Check `label`. Use `task` regress for numbers, or `few_shot` for one "

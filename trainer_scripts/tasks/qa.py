@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..arrays import Floats, log_sum_exp
-from ..files.columns import Columns, as_text, cell, not_found, obvious, text_in
+from ..files.columns import Columns, as_text, cell, guess_column, not_found, text_in
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from .shared.encoding import windows
@@ -82,7 +82,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         if not flags.text_pair:
-            context = obvious(table, [[name] for name in CONTEXT_NAMES], flags.names())
+            context = guess_column(table, [[name] for name in CONTEXT_NAMES], flags.names())
             if context is None or len(table.columns) < 2:
                 raise not_found(table, "`text_pair`", "needs a question and a context in each row")
             flags = replace(flags, text_pair=context)
@@ -118,7 +118,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         return replace(self, labels=("start", "end")).with_config(always_answers=all(x.target for x in examples))
 
     def encode(self, inputs: list[str]) -> Encoded:
-        question, context = self.encoder.opening(inputs[0]), self.encoder.encode(inputs[1])
+        question, context = self.encoder.encode_enough(inputs[0]), self.encoder.encode(inputs[1])
         room, (before, between, _) = self.encoder.room(is_pair=True), self.encoder.around_two
         asked, ids = question[: min(LONGEST_QUESTION, room // 2)], context.ids
         parts = [seen for seen, _ in windows(len(ids), room - len(asked))]

@@ -15,7 +15,7 @@ from tokenization.errors import InputError
 
 from ..arrays import Floats, softmax
 from ..checkpoints.card import usage_example
-from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, is_blank, listed, obvious
+from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, guess_column, is_blank, listed
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from ..results import Result
@@ -91,8 +91,8 @@ class Tag(Task):
         # Beside spans of characters, as in Prodigy's files, the words are not the text.
         spans = [name for name in table.columns if any(holds_spans(row.values.get(name)) for row in table.sample)]
         if spans and not flags.text:
-            flags = replace(flags, text=obvious(table, TEXT_NAMES))
-        if labelled and not flags.label and len(spans) == 1 and not obvious(table, self.label_names):
+            flags = replace(flags, text=guess_column(table, TEXT_NAMES))
+        if labelled and not flags.label and len(spans) == 1 and not guess_column(table, self.label_names):
             flags = replace(flags, label=spans)
         return super().find_columns(table, flags, labelled)
 

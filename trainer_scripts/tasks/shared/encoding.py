@@ -15,7 +15,7 @@ from tokenization.tokenizer_files import literal_encoder
 from ...checkpoints.provenance import FORMAT_VERSION
 from ...checkpoints.sentence_modules import TextSettings
 
-CHARACTERS_A_TOKEN = 6  # A first guess, on the high side.
+CHARACTERS_PER_TOKEN = 6  # A first guess, on the high side.
 COMPARED_CHARACTERS = 1 << 16
 # From this many characters, encoding lets other threads run.
 LONG_TEXT = 1 << 13
@@ -79,7 +79,7 @@ class TextEncoder:
         """How many tokens of text fit one sequence."""
         return self.max_length - sum(map(len, self.around_two if is_pair else self.around_one))
 
-    def fitted(self, text: str, pair: str | None = None, ending: str = "") -> tuple[list[int], bool]:
+    def encode_truncated(self, text: str, pair: str | None = None, ending: str = "") -> tuple[list[int], bool]:
         """One sequence for a text or a pair, and whether it was cut.
 
         The longer of a pair is cut first. If `text` is cut, it still closes with its `ending`.
@@ -89,7 +89,7 @@ class TextEncoder:
         if pair and room % 2 and min(len(first), len(second)) > room:  # The odd token goes to the longer.
             is_longer = len(self.encode(text[:COMPARED_CHARACTERS])) > len(self.encode(pair[:COMPARED_CHARACTERS]))
         kept = min(len(first), max(room - len(second), (room + is_longer) // 2))
-        last = self.opening(ending)[:kept] if kept < len(first) and not self.cuts_start else []
+        last = self.encode_enough(ending)[:kept] if kept < len(first) and not self.cuts_start else []
         ids = self.joined(
             self._cut(first, kept - len(last)) + last, None if pair is None else self._cut(second, room - kept)
         )
@@ -98,11 +98,11 @@ class TextEncoder:
     def sequences(self, text: str, *pair: str, whole: bool) -> tuple[list[list[int]], bool]:
         """The sequences for a text or a pair, and whether it was cut: windows over the `whole` of it, or else one."""
         if whole:
-            return self.covered(self.prompt + text, *pair)
-        ids, is_cut = self.fitted(self.prompt + text, *pair)
+            return self.encode_windows(self.prompt + text, *pair)
+        ids, is_cut = self.encode_truncated(self.prompt + text, *pair)
         return [ids], is_cut
 
-    def covered(self, *texts: str) -> tuple[list[list[int]], bool]:
+    def encode_windows(self, *texts: str) -> tuple[list[list[int]], bool]:
         """Windows over a text or the longer of a pair, and whether the shorter had to be cut to half a window."""
         parts, room = [list(self.encode(text).ids) for text in texts], self.room(len(texts) > 1)
         if sum(map(len, parts)) <= room:
@@ -113,16 +113,16 @@ class TextEncoder:
         cuts = ([ids[seen.start : seen.stop] if ids is longer else ids[: room // 2] for ids in parts] for seen in spans)
         return [self.joined(*cut) for cut in cuts], any(len(ids) > room // 2 for ids in others)
 
-    def opening(self, text: str, from_end: bool = False) -> list[int]:
+    def encode_enough(self, text: str, from_end: bool = False) -> list[int]:
         """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
         enough = 2 * self.max_length
-        size = CHARACTERS_A_TOKEN * enough
+        size = CHARACTERS_PER_TOKEN * enough
         while len(ids := self.encode(text[-size:] if from_end else text[:size]).ids) < enough and size < len(text):
             size *= 4
         return list(ids)
 
     def _kept_side(self, text: str) -> list[int]:
-        return self.opening(text, from_end=self.cuts_start)
+        return self.encode_enough(text, from_end=self.cuts_start)
 
     def _cut(self, ids: list[int], count: int) -> list[int]:
         return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]

@@ -21,6 +21,11 @@ MOST_CONFUSED_CLASSES = 200
 NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]", regex.V1)
 
 
+def lower_is_better(score: str) -> bool:
+    """Whether the score of this name is an error. For all others, higher is better."""
+    return score in ("rmse", "mse", "mae") or score.endswith(("error", "loss", "distance"))
+
+
 def majority_share(labels: Sequence[Hashable]) -> float:
     """The accuracy of always giving the commonest label."""
     return max(Counter(labels).values()) / len(labels)
@@ -76,7 +81,7 @@ def _per_class(true: Any, predicted: Any, names: Sequence[str]) -> dict[str, Sco
 
 
 def number_scores(true: Sequence[float], predicted: Sequence[float]) -> Scores:
-    """Correlations and errors. One with a constant is given as 0. `baseline_rmse` is that of always giving the mean."""
+    """Correlations, which are 0 if either side is constant, and the errors of the model and of the mean."""
     varied = len(set(true)) > 1 and len(set(predicted)) > 1
     with warnings.catch_warnings(action="ignore"):  # About nearly constant input.
         return {

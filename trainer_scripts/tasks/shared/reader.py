@@ -14,12 +14,12 @@ from ...files.columns import (
     TEXT_NAMES,
     Columns,
     Names,
-    given,
-    named,
+    find_column,
+    guess_column,
+    normalized_name,
     not_found,
-    obvious,
     only_other,
-    plain,
+    require_column,
     text_column,
     text_in,
 )
@@ -58,7 +58,7 @@ class InputRows(NamedTuple):
 class TaskConfig:
     """What a task learned from its training file, beyond the labels. It is stored in the model's config.json."""
 
-    task: str | None = None  # Earlier models are told by their head.
+    task: str | None = None  # None in an older model, whose task follows from its head's class.
     columns: dict[str, Any] = field(default_factory=dict)
     numbered_columns: int | None = None  # How many columns the file had, if it had no header.
     choice_labels: list[str] | None = None
@@ -91,7 +91,9 @@ class Reader:
             raise InputError("Labelled rows cannot come from standard input. Save them to a file.")
         usual = [*self.text_names, *self.pair_names, *self.label_names]
         typed = [*flags.names(), *Columns(**self.config.columns).names()]
-        known = {name for group in usual for name in group} | {plain(name) for name in typed if not name.isdecimal()}
+        known = {name for group in usual for name in group} | {
+            normalized_name(name) for name in typed if not name.isdecimal()
+        }
         by_number = bool(flags.names()) and all(name.isdecimal() for name in flags.names())
         options = TableOptions(
             encoding,
@@ -150,10 +152,10 @@ class Reader:
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         """Settle each column that `flags` leaves open, or say that the table has no obvious one."""
-        label = [given(table, "`label`", name) for name in flags.label or []] if labelled else []
+        label = [require_column(table, "`label`", name) for name in flags.label or []] if labelled else []
         taken = [*label, *(flags.choices or [])]
-        usual_label = None if label else obvious(table, self.label_names, [*taken, *flags.names()])
-        stored_labels = [named(table, name) for name in flags.label or []]
+        usual_label = None if label else guess_column(table, self.label_names, [*taken, *flags.names()])
+        stored_labels = [find_column(table, name) for name in flags.label or []]
         text, pair = self._find_texts(table, flags, [*taken, *stored_labels, usual_label])
         if labelled and not label:
             found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
@@ -181,7 +183,7 @@ class Reader:
             numbers and len(cells) > 1 and cells == list(map(str, range(len(cells))))
         ):  # As pandas heads unnamed columns.
             return True
-        recognised = [plain(cell) in known for cell in cells]
+        recognised = [normalized_name(cell) in known for cell in cells]
         # In a file without a header, the first row's label may well be "quality".
         if numbers:
             return all(1 <= int(n) <= len(cells) and recognised[int(n) - 1] for n in numbers.names())
@@ -201,20 +203,20 @@ class Reader:
         gaps: dict[str, Any] = {}
         for roles in [("text", "text_pair"), ("label",), ("choices",)]:
             part = {role: getattr(stored, role) for role in roles}
-            if not getattr(flags, roles[0]) and all(named(table, name) for name in Columns(**part).names()):
+            if not getattr(flags, roles[0]) and all(find_column(table, name) for name in Columns(**part).names()):
                 gaps |= {role: getattr(flags, role) or part[role] for role in roles}
         return replace(flags, **gaps)
 
     def _find_texts(self, table: Table, flags: Columns, taken: list[str | None]) -> tuple[str, str | None]:
-        text = given(table, "`text`", flags.text) if flags.text else None
-        pair = given(table, "`text_pair`", flags.text_pair) if flags.text_pair else None
+        text = require_column(table, "`text`", flags.text) if flags.text else None
+        pair = require_column(table, "`text_pair`", flags.text_pair) if flags.text_pair else None
         trained_on = self.config.columns
         if not text and not pair and (not trained_on or trained_on["text_pair"]):
-            pairs = ([obvious(table, [[name]], taken) for name in names] for names in self.pair_names)
+            pairs = ([guess_column(table, [[name]], taken) for name in names] for names in self.pair_names)
             text, pair = next(filter(all, pairs), (None, None))
         if not text:
             text = text_column(table, None, [*taken, pair], self.text_names)
-            if not any(plain(text) in names for names in self.text_names) and self.holds_labels(table, text):
+            if not any(normalized_name(text) in names for names in self.text_names) and self.holds_labels(table, text):
                 raise not_found(table, "`text`", f"has no obvious text column, since {text!r} holds the model's labels")
         if pair is None and trained_on.get("text_pair"):
             raise not_found(table, "`text_pair`", "has no obvious second text, and the model takes pairs")

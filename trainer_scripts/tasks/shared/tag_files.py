@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenization.errors import InputError
 
-from ...files.columns import as_structure, cell, is_blank, named, obvious, plain
+from ...files.columns import as_structure, cell, find_column, guess_column, is_blank, normalized_name
 from ...files.conll import open_conll
 from ...files.json_rows import Record, numbered_items, without_half_pairs
 from ...files.lines import read_lines
@@ -59,7 +59,7 @@ def _is_table(lines: list[str]) -> bool:
     has_lists = any(
         x.lstrip('"').startswith(("['", '["', "[[", "[{")) and "]" in x for row in rows[:5] for x in row[1:]
     )
-    return has_lists or (len(header) > 2 and not SENTENCE_NAMES.isdisjoint(map(plain, header)))
+    return has_lists or (len(header) > 2 and not SENTENCE_NAMES.isdisjoint(map(normalized_name, header)))
 
 
 def _accepted(table: Table) -> Table:
@@ -73,14 +73,18 @@ def _accepted(table: Table) -> Table:
 
 def _by_sentence(table: Table, words: str | None) -> Table:
     """Join the rows of a table that has one for each word. A blank id is the one above it."""
-    column = named(table, words) if words else obvious(table, [WORD_NAMES])
+    column = find_column(table, words) if words else guess_column(table, [WORD_NAMES])
     cells = [as_structure(row.values.get(column or "")) for row in table.sample]
     if not column or table.is_stream or 2 * sum(isinstance(x, list) or " " in str(x) for x in cells) > len(cells):
         return table
-    keys = [name for name in table.columns if plain(name) in GROUP_NAMES and name != column]
+    keys = [name for name in table.columns if normalized_name(name) in GROUP_NAMES and name != column]
     # An id that changes with every row counts the words.
     keys = [key for key in keys if len({str(row.values.get(key)) for row in table.sample}) < len(table.sample)]
-    keys = [key for key in keys if plain(key) != "id"] if SENTENCE_NAMES & set(map(plain, keys)) else keys
+    keys = (
+        [key for key in keys if normalized_name(key) != "id"]
+        if SENTENCE_NAMES & set(map(normalized_name, keys))
+        else keys
+    )
     if not keys:
         return table
 

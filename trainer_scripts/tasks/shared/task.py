@@ -89,7 +89,7 @@ class Task(Reader, ABC):
     roles: ClassVar[tuple[str, ...]] = ("text_pair",)  # The column settings that it takes, beyond one text and label.
     # Whether a long text is always "covered" by windows, is "pooled" over windows on request, or is always "cut".
     long_texts: ClassVar[Literal["covered", "pooled", "cut"]] = "cut"
-    one_window_decides: ClassVar[bool] = False  # Whether windows are pooled by log-mean-exp, and not by their mean.
+    pools_by_log_mean_exp: ClassVar[bool] = False  # Otherwise, windows are pooled by their mean.
     gives_probabilities: ClassVar[bool] = False  # Whether a prediction can list one for each label.
     has_named_labels: ClassVar[bool] = False  # Whether its head has a row for each label in the files.
     can_few_shot: ClassVar[bool] = False
@@ -100,9 +100,39 @@ class Task(Reader, ABC):
     labels: Sequence[str] = ()
     is_foreign: bool = False  # Whether the model was fine-tuned elsewhere.
     number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
-    takes_single_rows: bool = False  # Whether one row for each class is to be expected.
+    allows_single_row_classes: bool = False  # Otherwise, mostly unique labels are refused as a wrong column.
     trained_on: Sequence[Example] = field(default=(), repr=False)  # While training, for a baseline to learn from.
     keeps_head: bool = False  # Whether training goes on from a head that was trained before.
+
+    # What every task implements.
+
+    @property
+    @abstractmethod
+    def main_score(self) -> str:
+        """The name of the score that stands for the model's quality."""
+
+    @property
+    @abstractmethod
+    def predicts(self) -> type[Prediction]:
+        """The class of what `decode` returns."""
+
+    @abstractmethod
+    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
+        """Set each example's target, and return the task that knows their labels."""
+
+    @abstractmethod
+    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
+        """The prediction for one example."""
+
+    @abstractmethod
+    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
+        """The scores of labelled examples, by name. They include `main_score`.
+
+        The name says which way a score is better: see `metrics.lower_is_better`. To have a poor model warned of, add
+        `majority_baseline` beside `accuracy` or `f1`, or `baseline_NAME` beside the error NAME.
+        """
+
+    # For loading, reading, encoding and training.
 
     @classmethod
     def fits(cls, config: PreTrainedConfig) -> bool:
@@ -115,16 +145,6 @@ class Task(Reader, ABC):
         stored.pop("format_version", None)
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
         return cls(encoder, labels, is_foreign=not stored, config=TaskConfig(**stored))
-
-    @property
-    @abstractmethod
-    def main_score(self) -> str:
-        """The name of the score that stands for the model's quality."""
-
-    @property
-    @abstractmethod
-    def predicts(self) -> type[Prediction]:
-        """The class of what `decode` returns."""
 
     @property
     def has_one_class(self) -> bool:
@@ -191,10 +211,6 @@ class Task(Reader, ABC):
     def with_config(self, **facts: Any) -> Self:
         return replace(self, config=replace(self.config, **facts))
 
-    @abstractmethod
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
-        """Set each example's target, and return the task that knows their labels."""
-
     def encode(self, inputs: Any) -> Encoded:
         """The token ids for an example's inputs."""
         return Encoded(*self.encoder.sequences(*inputs, whole=self.config.windows))
@@ -221,10 +237,10 @@ class Task(Reader, ABC):
         if len(outputs) == 1:
             return outputs[0]
         windows = np.stack(outputs, axis=-1)
-        return log_sum_exp(windows) - math.log(len(outputs)) if self.one_window_decides else windows.mean(-1)
+        return log_sum_exp(windows) - math.log(len(outputs)) if self.pools_by_log_mean_exp else windows.mean(-1)
 
     def as_first_released(self, inputs: Any) -> Any:
-        """The inputs in the form in which format version 1 cut them, so that its unfinished runs resume."""
+        """The inputs as format version 1 truncated them, so that its runs resume. A new task can ignore this."""
         return inputs
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
@@ -232,14 +248,6 @@ class Task(Reader, ABC):
         if self.config.windows:
             return [{"input_ids": encoded.sequences, "labels": example.target, "windows": len(encoded.sequences)}]
         return [{"input_ids": encoded.sequences[0], "labels": example.target}]
-
-    @abstractmethod
-    def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
-        """The prediction for one example."""
-
-    @abstractmethod
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        """The scores of labelled examples, by name. They include `main_score` and, if there is one, a baseline."""
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         """An example's labels. Of each label, at least one example is trained on."""
@@ -272,7 +280,7 @@ class Task(Reader, ABC):
         return self.copy_key(example)
 
     def exact_group_of(self, example: Example) -> str:
-        """The group in a run that began before format version 3."""
+        """The group in a run that began before format version 3. A new task can ignore this."""
         return self.inputs_for_digest(example.inputs)
 
     def could_be_label(self, text: str) -> bool:
@@ -292,7 +300,7 @@ class Task(Reader, ABC):
         return learned_single_texts or super().refuses_pairs()
 
     def config_fields(self) -> dict[str, Any]:
-        """What the model's config.json has to hold for this task."""
+        """What the model's config.json has to hold for this task. `problem_type` chooses a sequence head's loss."""
         stored = {"format_version": self.encoder.version, **asdict(self.config), "task": self.name}
         return {
             "id2label": dict(enumerate(self.labels)),
