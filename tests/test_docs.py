@@ -26,11 +26,12 @@ def files(corpus, tmp_path, monkeypatch):
     shutil.copytree(corpus, tmp_path / "my-text")
     write_rows(tmp_path / "reviews.csv", classify_rows(16))
     write_rows(tmp_path / "more-reviews.csv", classify_rows(4, seed=1))
+    write_rows(tmp_path / "unlabelled.csv", [{"text": row["text"]} for row in classify_rows(40, seed=2)])
     shutil.copy(corpus / "00.txt", tmp_path / "lines.txt")
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readmes_examples_run_in_order(cli, files, download, capsys):
+def test_the_readmes_examples_run_in_order(cli, files, base, download, capsys):
     download("FacebookAI/roberta-base")
     assert {language for language, _ in examples("README.md")} == {"bash", "python"}
     for language, code in examples("README.md"):
@@ -38,7 +39,7 @@ def test_the_readmes_examples_run_in_order(cli, files, download, capsys):
             exec(code, {})
             continue
         code = code.replace("--minutes 10", "--steps 1 --batch-size 2").replace("--task", "--max_steps 1 --task")
-        code = code.replace("FacebookAI/roberta-base", "my-model").replace(" verify", " verify my-model")
+        code = code.replace("FacebookAI/roberta-base", str(base)).replace(" verify", " verify my-model")
         for line in code.splitlines():
             program, *arguments = shlex.split(line)
             outcome = cli(*arguments)
