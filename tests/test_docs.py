@@ -36,7 +36,7 @@ def test_the_readmes_examples_run_in_order(cli, files, base, download, capsys):
     assert {language for language, _ in examples("README.md")} == {"bash", "python"}
     for language, code in examples("README.md"):
         if language == "python":
-            exec(code, {})
+            exec(code.replace('finetune("FacebookAI/roberta-base"', f"finetune({str(base)!r}"), {})
             continue
         code = code.replace("--minutes 10", "--steps 1 --batch-size 2").replace("--task", "--max_steps 1 --task")
         code = code.replace("FacebookAI/roberta-base", str(base)).replace(" verify", " verify my-model")

@@ -47,7 +47,7 @@ def test_a_threshold_as_it_is_printed_gives_the_share_that_it_promises(seed, cou
     assert scores["calibration_error"] == pytest.approx(float(expected), abs=1e-5)
     [table] = Evaluation("", count, 0, {}, automation=scores["automation"]).tables()
     for level, line in zip(scores["automation"], table.splitlines()[1:], strict=True):
-        accepted = sure.double() >= (2 if "too few" in line else float(line.split()[-1]))
+        accepted = sure.double() >= (2 if "none" in line else float(line.split()[-1]))
         assert level["share"] == pytest.approx(float(accepted.double().mean()))
         assert not (best == true)[accepted].double().mean() < level["accuracy"]
 
@@ -76,3 +76,9 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     assert (
         "(automation.png)" in (tmp_path / "True/README.md").read_text() and (tmp_path / "True/automation.png").exists()
     )
+
+
+def test_a_level_without_a_threshold_does_not_blame_the_number_of_rows():
+    levels = [{"accuracy": 0.9, "share": 0.0, "threshold": None}]
+    [table] = Evaluation("classify", 5000, 0, {}, automation=levels).tables()
+    assert table.endswith("none is sure enough")

@@ -93,7 +93,7 @@ class Evaluation(Result):
 
 
 def _level_row(level: dict[str, Any]) -> list[str]:
-    threshold = "too few rows to be sure" if level["threshold"] is None else str(level["threshold"])
+    threshold = "none is sure enough" if level["threshold"] is None else str(level["threshold"])
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
