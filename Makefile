@@ -8,7 +8,7 @@ WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODU
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	roberta_kernels/src/module.cpp
 
-.PHONY: install quickstart test test-emulated test-sanitized test-installs test-upstream test-oldest test-ray lint bench bench-serving check-gpu
+.PHONY: install quickstart test test-emulated test-sanitized test-arm test-installs test-upstream test-oldest test-ray lint bench bench-jobs bench-serving check-gpu
 
 install: .venv/has-dev
 
@@ -26,8 +26,11 @@ test-sanitized: build/sanitized/built
 	KERNEL_BUILDS=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(KERNEL_TESTS)
 
+test-arm: .venv/has-dev
+	bash .ci/test-arm
+
 test-installs:
-	for way in wheel sdist git no-compiler; do bash .ci/try-install $$way || exit 1; done
+	for way in wheel sdist git light no-compiler; do bash .ci/try-install $$way || exit 1; done
 
 # Transformers' tests for every model, from the source distribution of the installed release.
 test-upstream: .venv/has-dev
@@ -58,6 +61,10 @@ lint: .venv/has-dev
 # BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
 bench: .venv/has-core .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.speed --peers .venv-peers/bin/python $(BENCH)
+
+# make bench-jobs BENCH="classifier sentences.txt"
+bench-jobs: .venv/has-dev .venv-peers/has-peers
+	$(BIN)/python -m benchmarks.jobs --peers .venv-peers/bin/python $(BENCH)
 
 # make bench-serving BENCH=sentences.txt
 bench-serving: .venv/has-dev .venv-infinity/has-peers

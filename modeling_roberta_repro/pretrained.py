@@ -16,6 +16,7 @@ from .configuration import RobertaReproConfig
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import logger
+from .kernels import MISSING
 from .layers import Embeddings, LanguageModelHead
 
 AUTO_CLASSES = {
@@ -77,6 +78,8 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
                 f"{pretrained_model_name_or_path} holds no pooler, so pooler_output is random until you train it. "
                 "Use last_hidden_state, and pass add_pooling_layer=False to leave the pooler out."
             )
+        for reason in MISSING if model.device.type == "cpu" else ():
+            logger.warning_once(reason)
         return (model, info) if info_wanted else model
 
     def train(self, mode: bool = True) -> Self:

@@ -1,35 +1,53 @@
-"""The compiled CPU kernels, with a build for each instruction set. The C++ is in `src/`.
+"""The compiled CPU kernels, with a build for each instruction set. The C++ is in `src/`, and model.py calls it.
 
 This package imports neither torch nor any other package of ours, and has no public names.
 """
 
+import ctypes
 import functools
 import importlib
+import importlib.util
 import os
-from collections.abc import Mapping
+import platform
+import sys
+from pathlib import Path
 from types import ModuleType
 
 CAP = "ROBERTA_REPRO_MAX_ISA"
+REINSTALL = "Then, in the project's folder, run: pip install --no-cache-dir --force-reinstall --no-deps ."
 
-_AVX2 = ("avx2", "fma3")
-_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
-# From narrowest to widest, with what each needs, under torch's names. CMakeLists.txt builds a module for each.
+_AVX2 = {"avx2", "fma"}
+_AVX512 = {*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# From narrowest to widest, with what each needs, under Linux's names. CMakeLists.txt builds a module for each.
 FEATURES = {
+    "neon": {"asimddp"},
     "avx2": _AVX2,
-    "avx2_vnni": (*_AVX2, "avx_vnni"),
+    "avx2_vnni": {*_AVX2, "avx_vnni"},
     "avx512": _AVX512,
-    "avx512_vnni": (*_AVX512, "avx512_vnni"),
-    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": {*_AVX512, "avx512_vnni"},
+    "avx512_bf16": {*_AVX512, "avx512_vnni", "avx512_bf16"},
 }
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20  # From <sys/auxv.h>.
 
 
 class Unavailable(Exception):
     """Says why there are no compiled kernels, and what to do about it."""
 
 
-def supported(features: Mapping[str, object]) -> list[str]:
-    """The builds that a processor with these `features` can run."""
-    return [name for name, needed in FEATURES.items() if all(map(features.get, needed))]
+@functools.cache
+def processor_features() -> frozenset[str]:
+    """What Linux says that this processor can do. Nothing on other systems."""
+    if sys.platform != "linux":
+        return frozenset()
+    if platform.machine() == "aarch64":  # Under emulation, /proc/cpuinfo describes the host.
+        return frozenset(["asimddp"] if ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP else [])
+    with Path("/proc/cpuinfo").open() as lines:
+        return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def supported() -> list[str]:
+    """The builds that this machine could run."""
+    return [name for name, needed in FEATURES.items() if needed <= processor_features()]
 
 
 def allowed() -> list[str]:
@@ -41,27 +59,39 @@ def allowed() -> list[str]:
     return names[: names.index(cap) + 1]
 
 
-def load(features: Mapping[str, object]) -> ModuleType:
+def load() -> ModuleType:
     """The widest build that the processor runs and the cap allows."""
-    if not (names := [name for name in allowed() if name in supported(features)]):
-        raise Unavailable("The compiled kernels need an x86 processor with AVX2.")
+    if not (names := [name for name in allowed() if name in supported()]):
+        raise Unavailable("The compiled kernels need Linux, on x86-64 with AVX2 or on ARM with the dot product.")
     for name in reversed(names):
         try:
             return load_build(name)
         except ModuleNotFoundError:  # An older compiler builds only some.
             continue
         except ImportError as error:
-            raise Unavailable(f"The kernels were compiled, but this system cannot load them: {error}") from None
-    raise Unavailable(
-        "The kernels were not compiled. On x86-64 Linux, install g++ and Python's headers, then install this package "
-        "again with `pip install --no-cache-dir --force-reinstall --no-deps`."
-    )
+            remedy = "Install it, as with `apt install libgomp1`." if "libgomp" in str(error) else REINSTALL
+            raise Unavailable(f"The kernels were compiled, but cannot be loaded: {error}. {remedy}") from None
+    raise Unavailable(f"The kernels were not compiled, since {_why_not_built()} {REINSTALL}")
 
 
 @functools.cache
 def load_build(name: str) -> ModuleType:
-    # If torch is imported by now, the module finds torch's OpenMP runtime and loads no second one.
+    _load_torchs_openmp()
     build = importlib.import_module(f"._{name}", __package__)
     # A child would wait for ever for its parent's threads. They start again when they are needed.
     os.register_at_fork(before=build.end_threads)
     return build
+
+
+def _load_torchs_openmp() -> None:
+    """Share torch's threads, even if torch is imported later. Two OpenMP runtimes in a process are very slow."""
+    torch = importlib.util.find_spec("torch")
+    for library in Path(torch.origin).parent.glob("lib/libgomp*.so*") if torch and torch.origin else ():
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def _why_not_built() -> str:
+    """The cause that CMakeLists.txt has noted. It notes none if the compiler itself failed."""
+    notes = (Path(folder, "why_not_built.txt") for folder in __path__)
+    unknown = "compiling them failed. `pip install --verbose` shows the compiler's message: mend what it names."
+    return next((note.read_text() for note in notes if note.is_file()), unknown)

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, RobertaTokenizer
 
 from .errors import InputError
-from .tokenizer_files import literal_encoder
+from .literal import literal_encoder
 
 log = logging.getLogger(__name__)
 

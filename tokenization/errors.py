@@ -1,6 +1,8 @@
 """The error that the command line shows without a traceback, and how to tell the causes of others."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # safetensors, tokenizers, Arrow and torch each report these with a type of their own, so only the text tells.
 NO_ROOM = r"No space left|Disk quota exceeded|File too large|not enough space|PytorchStreamWriter|unexpected pos "
@@ -15,6 +17,19 @@ class InputError(Exception):
         # A remedy is given apart where the server needs the cause alone, since its clients have no keywords.
         super().__init__(f"{message} {remedy}".rstrip())
         self.cause = message
+
+
+@contextmanager
+def needs_full_install(what: str) -> Iterator[None]:
+    """Around imports of the libraries that the light install leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        library = str(error.name).partition(".")[0]
+        raise InputError(
+            f"{what} needs {library}, which is not installed. For the full install, run this in the project's folder: "
+            "pip install ."
+        ) from None
 
 
 def first_line(error: BaseException) -> str:

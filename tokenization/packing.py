@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from .literal import literal_encoder
 from .paragraphs import DOCUMENT_END, sentence_ends
-from .tokenizer_files import literal_encoder
 
 Packing = Literal["full", "doc"]
 

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from .errors import InputError
-from .tokenizer_files import TOKENIZER_MARKER, load_tokenizer
+from .model_files import TOKENIZER_MARKER
+from .tokenizer_files import load_tokenizer
 
 BYTE_LEVEL_SPACES = set("ĠĊĉč")
 

@@ -1,21 +1,13 @@
-"""Choosing the device, the kernels and the precision."""
-
-import logging
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+"""Choosing torch's device and precision, and measuring its memory."""
 
 import psutil
 import torch
 
-import roberta_kernels
-from modeling_roberta_repro.cpu.features import cpu_features, cpu_has_bf16
+from modeling_roberta_repro.cpu.features import cpu_has_bf16
 from modeling_roberta_repro.kernels import choose
 from tokenization.errors import InputError
 
-log = logging.getLogger(__name__)
-
-OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+from .machine import memory_limits, why_no_compiled_kernels
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -32,27 +24,11 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def _check_kernel_settings() -> None:
+    why_no_compiled_kernels()  # It refuses a misspelt cap.
     try:
-        roberta_kernels.allowed()
         choose(torch.device("cpu"))
-    except (ValueError, roberta_kernels.Unavailable) as error:
+    except ValueError as error:
         raise InputError(str(error)) from None
-
-
-def warn_of_missing_kernels(device: torch.device) -> None:
-    """Warn if the compiled kernels are missing on a machine that could run them."""
-    is_wanted = device.type == "cpu" and sys.platform == "linux" and roberta_kernels.supported(cpu_features())
-    if is_wanted and (reason := why_no_compiled_kernels()):
-        log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
-
-
-def why_no_compiled_kernels() -> str:
-    """Why the compiled kernels are missing, with the remedy. It is empty if they are there."""
-    try:
-        roberta_kernels.load(cpu_features())
-    except roberta_kernels.Unavailable as reason:
-        return str(reason)
-    return ""
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -83,22 +59,4 @@ def wait_for(device: torch.device) -> None:
 
 def usable_memory() -> int:
     """The machine's memory, or less if a container or a job scheduler has set a limit."""
-    return min([int(psutil.virtual_memory().total), *_memory_limits()])
-
-
-def _memory_limits() -> Iterator[int]:
-    """The limits of this process's control group and of those above it, in either version of cgroups."""
-    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        for folder in (Path(group), *Path(group).parents):
-            file = GROUPS / controllers / folder.relative_to("/") / name
-            if file.exists() and (limit := file.read_text().strip()).isdigit():
-                yield int(limit)
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    import joblib
-
-    return int(joblib.cpu_count())
+    return min([int(psutil.virtual_memory().total), *memory_limits()])

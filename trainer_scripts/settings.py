@@ -252,8 +252,8 @@ class LoadSettings(Device):
     model: ModelName
     """The folder or the Hub name of the model."""
     _: KW_ONLY
-    precision: Precision = "fp32"
-    """The precision to run in. int8 is the fastest, and runs on the CPU."""
+    precision: Precision | None = None
+    """The precision to run in. int8 is the fastest, and runs on the CPU. Default: fp32, or int8 for an int8 export."""
 
 
 @dataclass(frozen=True)
@@ -334,8 +334,9 @@ class ExportSettings(Settings):
     model: ModelName
     """The folder or the Hub name of the model."""
     _: KW_ONLY
-    to: Literal["roberta", "onnx", "onnx-encoder"]
-    """A plain checkpoint for Transformers, an ONNX graph, or one of the encoder without its head."""
+    to: Literal["roberta", "onnx", "onnx-encoder", "int8"]
+    """A plain checkpoint for Transformers, an ONNX graph, one of the encoder without its head, or a model of a quarter
+    of the size for our own commands."""
     out: Folder
     """A new or empty folder for the result."""
 

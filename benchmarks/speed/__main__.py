@@ -2,9 +2,7 @@
 
 import argparse
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -57,17 +55,6 @@ class Benchmark:
             )
             for name in names:
                 yield name, compare(getattr(self.works, name)(), precision, self.options.device, workers, reference)
-
-    def first_answers(self, precision: str) -> str:
-        def seconds(start: Callable[[], Worker]) -> float:
-            started = time.perf_counter()
-            with start() as worker:
-                worker.ask("seconds", sentence)
-                return time.perf_counter() - started
-
-        sentence, starts = self.works.sentence().warm_up[:1], self._encoders(precision).items()
-        medians = (f"{name} {statistics.median(seconds(start) for _ in range(3)):.1f}" for name, start in starts)
-        return f"seconds from starting Python to the first answer: {'; '.join(medians)}"
 
     def memory_over_shapes(self, precision: str) -> str:
         """One layer is enough, since every layer uses the same scratch memory."""
@@ -153,8 +140,6 @@ def run(options: argparse.Namespace) -> None:
     for precision in options.precision:
         for name, result in benchmark.inference(precision):
             say(results.add_comparison(name, result))
-        if benchmark.runs("start"):
-            say(results.add_line("start", precision, benchmark.first_answers(precision)))
         if benchmark.runs("shapes"):
             say(results.add_line("shapes", precision, benchmark.memory_over_shapes(precision)))
         if precision == "int8":

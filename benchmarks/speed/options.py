@@ -10,7 +10,7 @@ from trainer_scripts.hardware import choose_device, has_bf16
 
 INFERENCE = ("mixed", "sorted", "sentence", "long")
 TRAINING = ("base", "small", "mrpc")
-WORKS = (*INFERENCE, "start", "shapes", *TRAINING, "memory")
+WORKS = (*INFERENCE, "shapes", *TRAINING, "memory")
 PRECISIONS = ("fp32", "bf16", "int8")
 # For ours, torch, OpenVINO and CTranslate2. ONNX Runtime has no such setting.
 AVX2_ONLY = {

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer_scripts.checkpoints.saving import MODEL_MARKER, save_model
+from tokenization.model_files import MODEL_MARKER
+from trainer_scripts.checkpoints.saving import save_model
 from trainer_scripts.corpus.prepared import Prepared
 from trainer_scripts.files.folders import new_folder
 from trainer_scripts.pretraining.data import HeldOut, RowPadder

@@ -13,7 +13,7 @@ import roberta_kernels
 
 from .. import kernels
 from ..cpu import CpuKernels
-from ..cpu.features import compute_dtype, cpu_features, cpu_has_amx
+from ..cpu.features import compute_dtype, cpu_has_amx
 from ..frozen_linear import FrozenLinear, Smoothing
 from ..inspection import is_exact_gelu, is_plain_linear
 from ..kernels import Layout, joined
@@ -80,8 +80,8 @@ class NativeKernels(CpuKernels):
     def run_layers(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout) -> Tensor:
         with suppress(Unsupported):
             check_needs_no_gradient(hidden)
-            precision = self._precision(compute_dtype(hidden))
-            whole = [as_kernel_layer(layer, precision) for layer in layers]
+            self._precision(dtype := compute_dtype(hidden))
+            whole = [as_kernel_layer(self.build, layer, dtype) for layer in layers]
             return operators.encode(self.build, whole, hidden, layout.lengths, layout.rows).to(hidden.dtype)
         return super().run_layers(layers, hidden, layout)
 
@@ -97,7 +97,7 @@ class NativeKernels(CpuKernels):
     def freeze(
         self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
     ) -> FrozenLinear:
-        if precision not in self.precisions or not operators.fits(*linears[0].weight.shape[::-1]):
+        if precision not in self.precisions or not operators.fits(self.build, linears[0].weight):
             return super().freeze(linears, precision, smoothing, gelu)
         frozen = NativeLinear(self.build, *joined(linears), precision, smoothing, gelu)
         for linear in linears:
@@ -130,8 +130,15 @@ def _mask_for(dropout: Any) -> DropoutMask:
 
 
 def register() -> None:
-    """Add the `native` set, if the kernels were compiled and this processor can run them."""
+    """Add the `native` set, if the kernels were compiled and this processor can run them.
+
+    ARM's build does not train, so there this model keeps the `cpu` set.
+    """
+    kernels.SETS.pop(NativeKernels.name, None)
+    kernels.MISSING.clear()
     try:
-        kernels.register(NativeKernels(roberta_kernels.load(cpu_features())))
-    except roberta_kernels.Unavailable:
-        kernels.SETS.pop(NativeKernels.name, None)
+        if (build := roberta_kernels.load()).TRAINS:
+            kernels.register(NativeKernels(build))
+    except roberta_kernels.Unavailable as reason:
+        if roberta_kernels.supported():
+            kernels.MISSING.append(f"This model runs without the compiled kernels, and so more slowly. {reason}")

@@ -6,7 +6,6 @@ Shapes: I = input width, O = output width.
 import ctypes
 import mmap
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..frozen_linear import FrozenLinear, Smoothing
-from .operators import Weights, project
+from .operators import call, linear, project
 
 FROM_A_FILE = 1 << 61  # In /proc/self/pagemap. A page that was written to no longer has it.
 
@@ -25,33 +24,18 @@ class NativeLinear(FrozenLinear):
         self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, smoothing: Smoothing | None, gelu: bool
     ) -> None:
         super().__init__(gelu)
-        self.build, self.dtype = build, weight.dtype
+        self.dtype, threads = weight.dtype, torch.get_num_threads()
         steps = factors = None
         if smoothing is not None:
             weight, bias, factors = smoothing.folded_into(weight, bias)
         if precision == "int8":
-            scales = _int8_scales(weight, build.HAS_VNNI)
-            levels = (weight / scales[:, None]).round_()
-            weight, steps = levels.to(torch.int8), torch.stack([scales, scales * levels.sum(1)])
-        self.weights = Weights(precision, weight, bias, steps, factors, packed_by=build)
+            levels, steps = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(2, len(weight))
+            call(build.quantize, threads, weight, False, levels, steps)
+            weight = levels
+        self.weights = linear(build, weight.dtype, weight, bias, steps, factors).packed(threads)
 
     def apply_to(self, rows: Tensor) -> Tensor:
-        return project(self.build, self.weights, rows, self.gelu).to(self.dtype)
-
-
-def _int8_scales(weight: Tensor, has_vnni: bool) -> Tensor:
-    """[O]: the finest step at which each row's levels multiply exactly."""
-    if has_vnni:
-        return weight.abs().amax(1).clamp_(min=1e-20) / 127
-    # Of every eight weights, the tile sums numbers 0, 1, 4 and 5 in 16 bits, and so the other four. Inputs are at most
-    # 255, so the levels of one sign may add up to 128, of which rounding can take 2. That is finer than 7 bits.
-    eights = weight.unflatten(1, (-1, 8))
-    sums = [
-        reduce(torch.add, (eights[..., first + i].mul(sign).clamp_(min=0) for i in (0, 1, 4, 5))).amax(1)
-        for first in (0, 2)
-        for sign in (1, -1)
-    ]
-    return torch.stack(sums).amax(0).clamp_(min=1e-20) / 126
+        return project(self.weights, rows, self.gelu).to(self.dtype)
 
 
 def let_go_of_mapped_pages(weight: Tensor) -> None:

@@ -1,9 +1,10 @@
-"""The callers of the compiled code for training, and for single modules. As in operators.py, every check is here.
+"""The callers of the compiled code for training, and for single modules. It trusts addresses, so every check is here.
 
 `dtype` is what products round their operands to. Tensors may be in fp32 or bf16.
 Shapes: T = rows, D = hidden size, H = heads, d = head width, V = vocabulary.
 """
 
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .operators import PRECISION_OF, Unsupported, checked, settings, starts_of
+from .operators import PRECISION_OF, PRECISIONS, Unsupported, checked
 
 NORM_PARTS = 64  # The norm's gradient is summed in this many parts, however many threads there are.
 
@@ -147,7 +148,13 @@ def _pass_attention(
         raise Unsupported("Attention needs a query, a key and a value of one shape and type.")
     views = [_view(x.flatten(1)) for x in tensors]
     address = _written(softmax, torch.float32, heads, rows, 2).data_ptr()
-    build.attend(*_settings(tensors[0].dtype), starts_of(lengths, rows), heads, width, views, mask, address)
+    build.attend(*_settings(tensors[0].dtype), _starts(lengths, rows), heads, width, views, mask, address)
+
+
+def _starts(lengths: Sequence[int], rows: int) -> list[int]:
+    if sum(lengths) != rows or min(lengths) < 0:
+        raise Unsupported(f"The sequences' lengths do not add up to the {rows} tokens.")
+    return [0, *itertools.accumulate(length for length in lengths if length)]
 
 
 def _dense(tensor: Tensor, dimensions: int) -> Tensor:
@@ -181,4 +188,4 @@ def _view(matrix: Tensor) -> tuple[int, int, bool]:
 def _settings(dtype: torch.dtype) -> tuple[int, int]:
     if dtype not in PRECISION_OF:
         raise Unsupported(f"There are no kernels for {dtype}.")
-    return settings(PRECISION_OF[dtype])
+    return torch.get_num_threads(), PRECISIONS.index(PRECISION_OF[dtype])

@@ -1,5 +1,6 @@
 """Encoder layers as the kernels read them, unless someone could tell that their modules were not called."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from ..inspection import is_exact_gelu, is_hooked, is_plain
 from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
 from ..observers import has_other_feed_forward
+from . import operators
 from .frozen import NativeLinear
-from .operators import STORED_AS, Layer, Norm, Unsupported, Weights
+from .operators import Unsupported
 
 _KINDS = (EncoderLayer, Attention, SelfAttention, AddAndNorm, Intermediate, NativeLinear)
 # As they were at import, so that a patched class is noticed too.
@@ -18,18 +20,18 @@ _FORWARDS: dict[type, object] = {
 }
 
 
-def as_kernel_layer(layer: nn.Module, precision: str) -> Layer:
+def as_kernel_layer(build: ModuleType, layer: nn.Module, dtype: torch.dtype) -> Any:
     """A layer's weights for the kernels. Raises `Unsupported` if its modules have to be called.
 
-    `precision` is for weights that are not frozen.
+    `dtype` is for weights that are not frozen.
     """
     try:
-        return _as_kernel_layer(layer, precision)
+        return _as_kernel_layer(build, layer, dtype)
     except KeyError as name:
         raise Unsupported(f"{name} is no longer a module.") from None
 
 
-def _as_kernel_layer(layer: Any, precision: str) -> Layer:
+def _as_kernel_layer(build: ModuleType, layer: Any, dtype: torch.dtype) -> Any:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
     own, expansion, activation = attention["self"], intermediate["dense"], intermediate["intermediate_act_fn"]
@@ -42,13 +44,13 @@ def _as_kernel_layer(layer: Any, precision: str) -> Layer:
     if not (is_plain(activation, nn.Identity) if gelu_is_fused else is_exact_gelu(activation)):
         raise Unsupported("The activation is not GELU.")
     names = ("joined",) if "joined" in projections else ("query", "key", "value")
-    weights = [_weights(projections[name], precision) for name in names]
-    return Layer(
+    weights = [_weights(build, projections[name], dtype) for name in names]
+    return build.Layer(
         sum(part.outputs for part in weights) // (3 * own.attention_head_size),
         weights,
-        *_add_and_norm(attention["output"], precision),
-        _weights(expansion, precision),
-        *_add_and_norm(parts["output"], precision),
+        *_add_and_norm(build, attention["output"], dtype),
+        _weights(build, expansion, dtype),
+        *_add_and_norm(build, parts["output"], dtype),
     )
 
 
@@ -62,26 +64,26 @@ def check_needs_no_gradient(*tensors: Tensor | None) -> None:
         raise Unsupported("A gradient is wanted.")
 
 
-def _add_and_norm(block: nn.Module, precision: str) -> tuple[Weights, Norm]:
+def _add_and_norm(build: ModuleType, block: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     parts = _parts(block, AddAndNorm)
-    weights, norm, dropout = _weights(parts["dense"], precision), parts["LayerNorm"], parts["dropout"]
+    weights, norm, dropout = _weights(build, parts["dense"], dtype), parts["LayerNorm"], parts["dropout"]
     check_is_plain(norm, nn.LayerNorm)
     check_is_plain(dropout, nn.Dropout)
     if dropout.training and dropout.p:
         raise Unsupported("Dropout is on.")
     check_needs_no_gradient(*norm._parameters.values())
-    return weights, Norm(norm, weights.outputs)
+    return weights, operators.norm(build, norm, weights.outputs)
 
 
-def _weights(linear: Any, precision: str) -> Weights:
+def _weights(build: ModuleType, linear: Any, dtype: torch.dtype) -> Any:
     if type(linear) is NativeLinear and not is_hooked(linear):
         return linear.weights
     check_is_plain(linear, nn.Linear)
     weight, bias = linear.weight, linear.bias
     check_needs_no_gradient(weight, bias)
-    if weight.dtype != STORED_AS[precision] and not torch.is_autocast_enabled("cpu"):
+    if weight.dtype != dtype and not torch.is_autocast_enabled("cpu"):
         raise Unsupported("The types differ, which is for torch to report.")
-    return Weights(precision, weight, bias)
+    return operators.linear(build, dtype, weight, bias)
 
 
 def _parts(module: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ struct Job {
     const float* hidden;     // [T, D]
     std::vector<long> read;  // The rows to return, ascending.
     float* out;              // [read, D]
+    float* halfway;          // [read, D]: what the last feed-forward network reads. May be null.
 };
 
 // Runs one chunk at a time. `Format` is that of the linear layers, and `ScoreFormat` that of attention.
@@ -57,6 +58,10 @@ class Encoder {
             operand.encode_all(team, context.matrix(), rows, layer.attention_output);
             project(team, layer.attention_output, context, rows, hidden.matrix(), ADD);
             normalise_for(team, layer.attention_norm, rows, layer.intermediate);
+            if (is_last && job.halfway) {
+                team.share_rows(
+                    rows, [&](long row) { std::copy_n(hidden[row], width, job.halfway + (first_read + row) * width); });
+            }
 
             project(team, layer.intermediate, hidden, rows, wide.matrix(), WRITE_GELU);
             operand.encode_all(team, wide.matrix(), rows, layer.output);

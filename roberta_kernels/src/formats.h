@@ -11,6 +11,11 @@
 
 #include "vectors.h"
 
+enum Precision { FP32, BF16, INT8 };
+
+// A tile reads int8 eight values at a time, and sums no more of them than fit 32 bits.
+constexpr long INPUT_MULTIPLE = 8, MOST_INPUTS = 1 << 16;
+
 // A value is its level times `step`, plus `origin`.
 struct Scale {
     float step = 1, origin = 0;
@@ -50,6 +55,7 @@ struct Bf16 {
 using Bf16 = Fp32;  // The weights are widened a panel at a time, so only half as many bytes are read.
 #endif
 
+#if HAS_DOT_SHORTS
 // For attention in an int8 model. Each row and column is scaled to a Euclidean length of 32,000, so that every value
 // fits 16 bits and, by Cauchy-Schwarz, every sum fits 32, however long the text is.
 struct Int16 {
@@ -77,8 +83,12 @@ struct Int16 {
         return {step, 0};
     }
 };
+using Int8Scores = Int16;
+#else
+using Int8Scores = Fp32;
+#endif
 
-// Unsigned rows, each over its own range, times signed weights.
+// Rows, each over its own range, times signed weights.
 struct Int8 {
     static constexpr int PER_WORD = 4;
     using Sums = Ints;
@@ -91,7 +101,7 @@ struct Int8 {
     static constexpr int STEP = 2, ROWS = 4;
 
     // Four products share 16 bits before they are widened, which takes three multiplications where the usual way
-    // takes four. The weights' scales are chosen so that no such sum can overflow: see `_int8_scales` in frozen.py.
+    // takes four. The weights' steps are chosen so that no such sum can overflow: see quantize.h.
     static Sums add(Sums sums, const Ints* row, const Ints* panel) {
         Ints shorts = add_shorts(byte_pairs(row[0], panel[0]), byte_pairs(row[1], panel[1]));
         return dot_shorts(sums, shorts, Ints{} + 0x10001);
@@ -107,7 +117,7 @@ struct Int8 {
         float lowest = across_lanes(low, smaller), highest = across_lanes(high, larger);
         // Zero gets a level of its own: GELU leaves many values there, and they would all be off in one direction.
         float step = (highest - lowest + 1e-30f) / 254 + sum_of(nans), inverse = 1 / step;
-        float zero = std::ceil(-lowest * inverse);
+        float zero = std::ceil(-lowest * inverse) + LOWEST_BYTE;
         for_vectors(width, [&](long i, long n) INLINED {
             store_bytes(words + i / 4, rounded(multiply_add(load(row + i, n), splat(inverse), splat(zero))));
         });

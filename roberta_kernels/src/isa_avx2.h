@@ -2,8 +2,12 @@
 #pragma once
 #include <immintrin.h>
 
+#define TRAINS 1
+#define HAS_DOT_SHORTS 1
+
 constexpr int LANES = 8;
-constexpr int VECTORS = 2;  // Across a tile. With six rows, its sums take twelve registers.
+constexpr int VECTORS = 2;      // Across a tile. With six rows, its sums take twelve registers.
+constexpr int LOWEST_BYTE = 0;  // `dot_bytes` takes its first side as unsigned.
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int __attribute__((vector_size(32)));

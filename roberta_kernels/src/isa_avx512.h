@@ -2,8 +2,12 @@
 #pragma once
 #include <immintrin.h>
 
+#define TRAINS 1
+#define HAS_DOT_SHORTS 1
+
 constexpr int LANES = 16;
-constexpr int VECTORS = 4;  // Across a tile. With six rows, its sums take twenty-four registers.
+constexpr int VECTORS = 4;      // Across a tile. With six rows, its sums take twenty-four registers.
+constexpr int LOWEST_BYTE = 0;  // `dot_bytes` takes its first side as unsigned.
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int __attribute__((vector_size(64)));

@@ -2,7 +2,7 @@
 #pragma once
 #include "team.h"
 
-// Frozen weights are stored as panels. Others stay in torch's rows, and become a panel just before it is used.
+// Packed weights are stored as panels. Others stay in a checkpoint's rows, and become a panel just before it is used.
 struct Linear {
     const float* weight;
     const float* bias;

@@ -1,4 +1,4 @@
-// Threads, from torch's own OpenMP runtime, and the scratch memory of one call.
+// Threads, from OpenMP, and the scratch memory of one call.
 #pragma once
 #include <omp.h>
 

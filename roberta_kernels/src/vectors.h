@@ -85,7 +85,15 @@ inline void convert(const From* from, long width, To* to) {
 
 template <class Join>
 inline float across_lanes(Floats x, Join join) {
-    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) x = join(x, __builtin_shuffle(x, lane_numbers() ^ gap));
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) {
+#if __clang__
+        Floats others;
+        UNROLLED for (int lane = 0; lane < LANES; lane++) others[lane] = x[lane ^ gap];
+#else
+        const Floats others = __builtin_shuffle(x, lane_numbers() ^ gap);
+#endif
+        x = join(x, others);
+    }
     return x[0];
 }
 

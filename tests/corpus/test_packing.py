@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.text import prose
 from transformers import AutoTokenizer
 
+from tokenization.literal import literal_encoder
 from tokenization.packing import Packer, ParagraphEncoder
-from tokenization.tokenizer_files import literal_encoder
 from trainer_scripts.corpus import split as holdout
 from trainer_scripts.corpus import text as corpus_module
 from trainer_scripts.corpus.prepared import write_prepared

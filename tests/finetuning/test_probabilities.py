@@ -69,8 +69,8 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     predictor = Predictor.from_pretrained(result.out)
     after = predictor.evaluate(noisy).scores
     assert after == pytest.approx(result.evaluation.scores, abs=1e-5) and result.temperature > 1
-    for parameter in predictor.engine.model.classifier.out_proj.parameters():
-        parameter *= result.temperature
+    calibrated = predictor.engine.run
+    predictor.engine.run = lambda *batch: calibrated(*batch) * result.temperature
     before = predictor.evaluate(noisy).scores
     assert after["accuracy"] == before["accuracy"] and after["calibration_error"] < before["calibration_error"] / 2
     assert (

@@ -12,7 +12,7 @@ from support.task_files import classify_rows, regress_rows, tag_rows, write_rows
 
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
-from trainer_scripts.checkpoints.loading import saved_head
+from trainer_scripts.checkpoints.heads import saved_head
 
 UNMOVED = {"max_steps": 1, "learning_rate": 0.0}
 TEXTS = [row["text"] for row in classify_rows(9, seed=4)]

@@ -10,11 +10,10 @@ import torch
 
 import roberta_kernels
 from modeling_roberta_repro import kernels
-from modeling_roberta_repro.cpu.features import cpu_features
 from modeling_roberta_repro.native import NativeKernels
 
 FOLDER = os.environ.get("KERNEL_BUILDS")
-BUILDS = list(roberta_kernels.FEATURES) if FOLDER else roberta_kernels.supported(cpu_features())
+BUILDS = [name for name in (roberta_kernels.FEATURES if FOLDER else roberta_kernels.supported()) if name != "neon"]
 
 
 @functools.cache

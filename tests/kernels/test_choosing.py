@@ -1,6 +1,9 @@
 """Which set and which build run, and what happens around them in a process."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +12,12 @@ from support.models import our_model
 from support.processes import run_python
 
 import roberta_kernels
-from modeling_roberta_repro import kernels, native
+from modeling_roberta_repro import RobertaReproForMaskedLM, kernels, native, pretrained
 from modeling_roberta_repro.native.frozen import let_go_of_mapped_pages
-from trainer_scripts import hardware
 
 CPU = torch.device("cpu")
-HASWELL = ["avx2", "fma3"]
-SKYLAKE = [*HASWELL, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"]
+HASWELL = ["avx2", "fma"]
+SKYLAKE = [*HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
 ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16"]
 
 
@@ -25,8 +27,7 @@ def pretend(monkeypatch, features, cap="", built=roberta_kernels.FEATURES):
             raise ModuleNotFoundError(name)
         return name
 
-    for module in (native, hardware):
-        monkeypatch.setattr(module, "cpu_features", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(roberta_kernels, "processor_features", lambda: set(features))
     monkeypatch.setattr(roberta_kernels, "load_build", load_build)
     monkeypatch.setenv(roberta_kernels.CAP, cap)
 
@@ -41,25 +42,54 @@ def pretend(monkeypatch, features, cap="", built=roberta_kernels.FEATURES):
         ([*SKYLAKE, "avx512_vnni"], "", "avx512_vnni"),
         (ZEN_5, "", "avx512_bf16"),
         (ZEN_5, "AVX2", "avx2"),
+        (["asimddp"], "", "neon"),
     ],
 )
 def test_the_widest_build_that_is_allowed_runs(monkeypatch, features, cap, expected):
     pretend(monkeypatch, features, cap)
-    assert roberta_kernels.load(native.cpu_features()) == expected
+    assert roberta_kernels.load() == expected
 
 
 def test_a_build_that_an_old_compiler_left_out_is_passed_over(monkeypatch):
     pretend(monkeypatch, ZEN_5, built=["avx2", "avx512"])
-    assert roberta_kernels.load(native.cpu_features()) == "avx512"
+    assert roberta_kernels.load() == "avx512"
 
 
-@pytest.mark.parametrize(("features", "remedy"), [(HASWELL, "install g++"), (["neon"], "need an x86 processor")])
-def test_without_kernels_the_cpu_set_runs_and_verify_says_why(cli, pretrained, monkeypatch, features, remedy):
-    pretend(monkeypatch, features, built=[])
-    monkeypatch.setattr(kernels, "SETS", dict(kernels.SETS))
-    native.register()
-    outcome = cli("verify", pretrained[0], "--json")
-    assert (outcome.json["kernels"], outcome.json["instruction_set"]) == ("cpu", None) and remedy in outcome.err
+@pytest.fixture
+def without_kernels(monkeypatch, tmp_path):
+    def remove(features):
+        pretend(monkeypatch, features, built=[])
+        (tmp_path / "why_not_built.txt").write_text("Python's headers are missing.")
+        monkeypatch.setattr(roberta_kernels, "__path__", [str(tmp_path)])
+        monkeypatch.setattr(kernels, "SETS", dict(kernels.SETS))
+        native.register()
+
+    yield remove
+    kernels.MISSING.clear()
+
+
+@pytest.mark.parametrize(("features", "cause"), [(HASWELL, "headers are missing"), (["sse2"], "x86-64 with AVX2")])
+def test_without_kernels_the_cpu_set_runs_and_verify_says_why(cli, base, without_kernels, features, cause):
+    without_kernels(features)
+    outcome = cli("verify", base, "--json")
+    assert (outcome.json["kernels"], outcome.json["instruction_set"]) == ("cpu", None) and cause in outcome.err
+
+
+def test_a_build_without_kernels_gives_its_cause_when_a_model_loads(cli, base, without_kernels, monkeypatch):
+    without_kernels(HASWELL)
+    outcome = cli("fill-mask", base, "<mask>")
+    assert outcome.code == 0 and outcome.err.count("since Python's headers are missing") == 1
+    monkeypatch.setattr(pretrained.logger, "warning_once", (said := []).append)
+    RobertaReproForMaskedLM.from_pretrained(base)
+    assert "since Python's headers are missing" in said[0]
+
+
+def test_a_failed_build_notes_its_cause(tmp_path):
+    cmake = [Path(sys.executable).with_name("cmake"), "-S", Path(__file__).parents[2], "-B", tmp_path]
+    if not cmake[0].exists():
+        pytest.skip("cmake is not installed")
+    subprocess.run(cmake, env=os.environ | {"CXX": "/no/compiler"}, check=True, capture_output=True)
+    assert "no working C++ compiler" in (tmp_path / "why_not_built.txt").read_text()
 
 
 def test_a_set_can_be_forced_and_other_devices_get_reference(monkeypatch):
@@ -70,9 +100,9 @@ def test_a_set_can_be_forced_and_other_devices_get_reference(monkeypatch):
 
 
 @pytest.mark.parametrize(("variable", "choice"), [(kernels.FORCED_SET, "reference"), (roberta_kernels.CAP, "avx2")])
-def test_a_misspelt_setting_is_refused(cli, pretrained, monkeypatch, variable, choice):
+def test_a_misspelt_setting_is_refused(cli, base, monkeypatch, variable, choice):
     monkeypatch.setenv(variable, "fastest")
-    cli("fill-mask", pretrained[0], "<mask>").refused(variable, "'fastest'", choice)
+    cli("fill-mask", base, "<mask>").refused(variable, "'fastest'", choice)
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="only CI must have a compiler")

@@ -65,7 +65,7 @@ def test_int8_product_is_off_by_no_more_than_its_rounding(native, rows, eights, 
 
 def test_gelu_is_as_exact_as_fp32_allows(native):
     x = torch.linspace(-12, 12, 8 * 3001).view(-1, 8)
-    output = operators.project(native.build, operators.Weights("fp32", torch.eye(8), None), x, gelu=True)
+    output = operators.project(operators.linear(native.build, torch.float32, torch.eye(8), None), x, gelu=True)
     assert_close(output.double(), functional.gelu(x.double()), atol=2e-7, rtol=2e-7)
 
 

@@ -1,5 +1,7 @@
 """The compiled kernels take a call only when its shapes are right and nobody could tell."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from modeling_roberta_repro import layers
 from modeling_roberta_repro.native import operators, training_operators
-from modeling_roberta_repro.native.operators import Unsupported, Weights
+from modeling_roberta_repro.native.operators import Unsupported
 from modeling_roberta_repro.native.whole_layers import as_kernel_layer
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -131,7 +133,8 @@ def test_a_broken_layer_raises_torchs_own_error(native, breakage):
     dtype=st.sampled_from([torch.float32, torch.float32, torch.int8, torch.float64]),
 )
 def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows, dtype):
-    layer, x = as_kernel_layer(our_model("Model").encoder.layer[0], "fp32"), torch.ones(shape, dtype=dtype)
+    layer = as_kernel_layer(native.build, our_model("Model").encoder.layer[0], torch.float32)
+    x, linear = torch.ones(shape, dtype=dtype), partial(operators.linear, native.build, torch.float32, bias=None)
     read = None if rows is None else torch.tensor(rows, dtype=torch.long)
     mask = training_operators.DropoutMask(0.1, 0)
     for call in (
@@ -145,8 +148,8 @@ def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows
         lambda: training_operators.drop(native.build, x, mask),
         lambda: training_operators.add_and_norm(native.build, x, torch.ones(5, 32), *torch.ones(2, 32), 0.1, mask)[0],
         lambda: training_operators.cross_entropy_(native.build, x, torch.tensor(lengths)),
-        lambda: operators.project(native.build, layer.intermediate, x, gelu=False),
-        lambda: operators.project(native.build, Weights("fp32", x, None), torch.ones(2, 32), gelu=False),
+        lambda: operators.project(linear(torch.ones(48, 32)), x, gelu=False),
+        lambda: operators.project(linear(x), torch.ones(2, 32), gelu=False),
     ):
         try:
             assert call().isfinite().all()
@@ -154,11 +157,11 @@ def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows
             continue
 
 
-def test_tensors_without_memory_are_refused():
+def test_tensors_without_memory_are_refused(native):
     freed = torch.ones(8, 8)
     freed.untyped_storage().resize_(0)
     shrunk = torch.ones(8, 8)
     shrunk.untyped_storage().resize_(16)
     for weight in (freed, shrunk, torch.ones(8, 8, device="meta"), torch.ones(8, 8).to_sparse()):
         with pytest.raises(Unsupported):
-            Weights("fp32", weight, None)
+            operators.linear(native.build, torch.float32, weight, None)

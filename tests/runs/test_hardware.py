@@ -21,6 +21,8 @@ def test_int8_chooses_the_cpu_where_there_is_a_gpu(monkeypatch, tokenizer, tmp_p
     our_model("Model", padding_free=False, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    assert Embedder(tmp_path, precision="int8").device == "cpu" and Embedder(tmp_path).device == "cuda"
+    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
     model = Embedder.from_pretrained(tmp_path, precision="int8").engine.model
     assert model.device.type == "cpu" and model.config.padding_free
 

@@ -4,11 +4,21 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import pytest
+
 from modeling_roberta_repro.kernels import FORCED_SET
+from trainer_scripts.machine import why_no_compiled_kernels
+
+needs_kernels = pytest.mark.skipif(bool(why_no_compiled_kernels()), reason="the kernels were not compiled")
 
 
 def on_reference():
     return patch.dict(os.environ, {FORCED_SET: "reference"})
+
+
+def on_torch():
+    """A model that loads meanwhile takes the torch engine."""
+    return patch.dict(os.environ, {FORCED_SET: "cpu"})
 
 
 @contextmanager

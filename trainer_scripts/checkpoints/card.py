@@ -4,9 +4,6 @@ import re
 from pathlib import Path
 from typing import Any, cast
 
-from huggingface_hub import ModelCardData
-from matplotlib.figure import Figure
-
 from tokenization.errors import printable
 
 from ..files.sources import path_and_part
@@ -18,6 +15,8 @@ OLDER_RELEASES = "\n`trust_remote_code` needs Transformers 5.4 or later. For an 
 
 def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str, str], **metadata: Any) -> None:
     """Write the README. The section whose title is empty comes first, without a heading."""
+    from huggingface_hub import ModelCardData  # Tasks import this file, and must start quickly.
+
     base_model = origin if origin and not Path(origin).is_dir() else None
     tags = ["roberta", "roberta-repro"]
     header = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **metadata).to_yaml()
@@ -28,6 +27,8 @@ def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str,
 
 def draw_curve(folder: Path, history: list[dict[str, Any]], scores: list[str], are_losses: bool) -> str:
     """The training loss and the held-out `scores`, by step. Returns the picture's Markdown."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     losses = figure.subplots()
     losses.set(xlabel="step", ylabel="loss")

@@ -1,14 +1,12 @@
 """Which head a checkpoint holds. Its weights decide, since its config may name any class, or none."""
 
-import json
 import logging
 import re
 
-from transformers import PreTrainedConfig
-from transformers.modeling_utils import load_state_dict
+from tokenization.errors import InputError
 
-from tokenization.errors import NO_MEMORY, InputError, cause_like, first_line
-from tokenization.tokenizer_files import find_file
+from .config import Config, read_config
+from .weights import stored_shapes
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +26,16 @@ KNOWN_CLASS = re.compile(rf"(RobertaRepro|Roberta|XLMRoberta|Camembert)({'|'.joi
 Shapes = dict[str, tuple[int, ...]]
 
 
-def head_of(name: str, config: PreTrainedConfig) -> str:
+def saved_head(name: str) -> str:
+    return head_of(name, read_config(name))
+
+
+def head_of(name: str, config: Config) -> str:
     """The name of a checkpoint's head, as a key of `HEAD_MODULES`.
 
     Trained weights that this head would not read are an error, unless Transformers' own class passes them over too.
     """
-    shapes, named = stored_shapes(name), (config.architectures or [""])[0]
+    shapes, named = stored_shapes(name, config), (config.architectures or [""])[0]
     modules = {key.rpartition(".")[0] for key in shapes}
     present = [head for head, needed in HEAD_MODULES.items() if needed <= modules and _fits(head, named, shapes)]
     head = next((head for head in present if head != "Model" and named.endswith(head)), present[0])
@@ -52,32 +54,15 @@ def task_weights(shapes: Shapes) -> list[str]:
     return sorted(key for key in shapes if not PRETRAINED.match(key))
 
 
-def stored_shapes(name: str) -> Shapes:
-    """The shape of each weight. None is read into memory."""
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        files = [find_file(name, whole)]
-        try:
-            if files == [None] and (index := find_file(name, f"{whole}.index.json")):
-                files = [find_file(name, part) for part in set(json.loads(index.read_bytes())["weight_map"].values())]
-            if None not in files:
-                parts = (load_state_dict(str(file), map_location="meta") for file in files)
-                return {key: tuple(weight.shape) for part in parts for key, weight in part.items()}
-        except Exception as error:  # safetensors and pickle each have their own types.
-            if isinstance(error, InputError) or cause_like(NO_MEMORY, error):
-                raise
-            raise unreadable_weights(name, first_line(error)) from None
-    raise unreadable_weights(name, "it has no model.safetensors")
-
-
-def unreadable_weights(name: str, cause: str) -> InputError:
-    return InputError(f"Cannot load the weights of {name}: {cause}. Copy or download it again.")
-
-
 def _fits(head: str, named: str, shapes: Shapes) -> bool:
     """Tell apart the heads that are one layer called `classifier`: for tokens, for choices, or the user's own."""
     if HEAD_MODULES[head] != {"classifier"} or named.endswith(head):
         return True
     if "Sequence" in named:
         return False
-    has_pooler = any(".pooler." in key for key in shapes)
-    return has_pooler and shapes["classifier.weight"][0] == 1 if head == "ForMultipleChoice" else not has_pooler
+    has_pooler = any(key.startswith(("pooler.", "roberta.pooler.")) for key in shapes)
+    return (
+        has_pooler and shapes.get("classifier.weight", ())[:1] == (1,)
+        if head == "ForMultipleChoice"
+        else not has_pooler
+    )

@@ -1,39 +1,29 @@
-"""Loading a model, with a short error for whatever it lacks."""
+"""Loading a model in torch, with a short error for whatever it lacks."""
 
-from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproConfig, modeling
-from modeling_roberta_repro.configuration import SIZES, UnsupportedModelError
+from modeling_roberta_repro.configuration import SIZES
+from roberta_kernels.int8 import dequantized
 from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line
-from tokenization.tokenizer_files import check_folder_or_hub_name
 
-from .heads import head_of, unreadable_weights
+from .config import Config, check_is_not_int8, read_config
+from .heads import saved_head
+from .shapes import check_none_missing, checked_weights
+from .weights import read_weights, unreadable_weights, weight_files
 
 
 def load_config(name: str) -> RobertaReproConfig:
-    check_folder_or_hub_name(name)
+    check_is_not_int8(name, read_config(name))
     try:
-        fields, _ = RobertaReproConfig.get_config_dict(name)
-        if not fields:
-            raise OSError("it has no config.json")
-        return RobertaReproConfig.from_dict(fields)
-    except UnsupportedModelError as error:
-        raise InputError(str(error)) from None
-    except (OSError, ValueError, TypeError) as error:
-        where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
-        raise InputError(
-            f"Cannot load {name}{where}: {first_line(error)}. Give a finished model's folder, or a Hub name such as "
-            "FacebookAI/roberta-base."
-        ) from None
-
-
-def saved_head(name: str) -> str:
-    return head_of(name, load_config(name))
+        return RobertaReproConfig.from_pretrained(name)
+    except Exception as error:  # The Hub's client checks the fields' types, and has its own errors.
+        raise InputError(f"Cannot load {name}: {first_line(error)}. Correct its config.json.") from None
 
 
 def nearest_size(config: RobertaReproConfig) -> str:
@@ -46,11 +36,6 @@ def load_model(name: str, head: str | None = None, **options: Any) -> PreTrained
     model, missing = load_weights(name, head or saved_head(name), **options)
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
-    elif missing and all(key.startswith("lm_head.") for key in missing):
-        raise InputError(
-            f"{name} has no language-model head among its weights, so it cannot predict masked tokens. Use the "
-            "pretrained model that it was made from."
-        )
     else:
         check_none_missing(name, missing)
     return model
@@ -68,9 +53,19 @@ def load_weights(name: str, head: str, **options: Any) -> tuple[PreTrainedModel,
     return model, sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])])
 
 
-def check_none_missing(name: str, missing: list[str]) -> None:
-    if missing:
-        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+def load_widened(name: str, config: Config, head: str) -> PreTrainedModel:
+    """An int8 export as an ordinary model in fp32."""
+    weights = dequantized(checked_weights(name, read_weights(name, weight_files(name, config)).arrays, config, head))
+    fields = {field: value for field, value in vars(config).items() if field not in ("model_type", "dtype")}
+    own = RobertaReproConfig(**fields | {"tie_word_embeddings": False, "padding_free": True})
+    model = getattr(modeling, f"RobertaRepro{head}")(own, **({"add_pooling_layer": False} if head == "Model" else {}))
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            parameter.copy_(
+                torch.tensor(weights[key.removeprefix("roberta.").replace("head.bias", "head.decoder.bias")])
+            )
+    model.name_or_path = name
+    return model
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:

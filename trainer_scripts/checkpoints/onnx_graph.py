@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 # Optimum and transformers.js look for a large model's weights under the second name.
-GRAPH_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx_data"
+WEIGHTS_FILE = "model.onnx_data"
 INPUT_NAMES = ["input_ids", "attention_mask", "token_type_ids"]
 # As a share of the largest output. Both sides are fp32, and only their kernels differ.
 LIMIT = 1e-4

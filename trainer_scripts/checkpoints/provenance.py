@@ -10,47 +10,56 @@ Markers are a tokenizer's added tokens, such as [E1], where a text spells them o
 
 from pathlib import Path
 
-from transformers import PreTrainedConfig
-
-from modeling_roberta_repro import RobertaReproConfig
 from tokenization.errors import InputError
 
+from .config import OUR_TYPE, Config, read_config
 from .sentence_modules import has_modules
 
 FORMAT_VERSION = 3
 # The fields of a config that hold the `format_version`. The second also holds what `predict` needs.
-PRETRAINING, FINETUNING = "pretraining", "finetuning"
+PRETRAINING, FINETUNING, QUANTIZATION = "pretraining", "finetuning", "quantization"
 
 
-def finetuned_under(name: str, config: PreTrainedConfig) -> int | None:
+def finetuned_under(name: str, config: Config) -> int | None:
     """The format version under which `finetune` made this model. None if it did not."""
     return _version_in(FINETUNING, name, config)
 
 
-def trained_under(name: str, config: PreTrainedConfig) -> int | None:
-    """The format version under which we trained this model. None if we did not, or if it is now someone's embedder."""
+def trained_under(name: str, config: Config) -> int | None:
+    """The format version under which we trained this model. None if we did not, or if it is now someone's embedder.
+
+    `config` is from `read_config`, which keeps the stored model type.
+    """
     if has_modules(name):
         return None
     if version := finetuned_under(name, config) or _version_in(PRETRAINING, name, config):
         return version
     # Before version 3, only its type or the record of its run told that a pretrained model was ours.
-    model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
-    return 2 if model_type == RobertaReproConfig.model_type or Path(name, "_work/run.json").is_file() else None
+    return 2 if config.model_type == OUR_TYPE or Path(name, "_work/run.json").is_file() else None
 
 
-def keep_provenance(name: str, config: PreTrainedConfig) -> None:
+def pretrained_under(name: str, config: Config) -> int | None:
+    """As `trained_under`, but None for a model that `finetune` made, whose config says so already."""
+    return None if finetuned_under(name, config) else trained_under(name, config)
+
+
+def keep_provenance(name: str, copys_config: Config) -> None:
     """Let a copy of the model, under another type or in another folder, read texts as the model does."""
-    if not finetuned_under(name, config) and (version := trained_under(name, config)):
-        mark_as_pretrained(config, version)
+    if version := pretrained_under(name, read_config(name)):
+        mark_as_pretrained(copys_config, version)
 
 
-def mark_as_pretrained(config: PreTrainedConfig, version: int) -> None:
+def check_int8_version(name: str, config: Config) -> None:
+    _version_in(QUANTIZATION, name, config)
+
+
+def mark_as_pretrained(config: Config, version: int) -> None:
     setattr(config, PRETRAINING, {"format_version": version})
 
 
-def _version_in(field: str, name: str, config: PreTrainedConfig) -> int | None:
+def _version_in(field: str, name: str, config: Config) -> int | None:
     stored = getattr(config, field, None)
     version: int | None = stored.get("format_version") if isinstance(stored, dict) else None
     if version and version > FORMAT_VERSION:
-        raise InputError(f"{name} was trained by a later release. Upgrade roberta-repro.")
+        raise InputError(f"{name} was written by a later release. Upgrade roberta-repro.")
     return version

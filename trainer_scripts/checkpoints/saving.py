@@ -8,8 +8,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from modeling_roberta_repro import auto
 from tokenization.tokenizer_files import save_tokenizer
 
-# `from_pretrained` finds nothing in a folder without this file.
-MODEL_MARKER = "config.json"
 OUR_FIELDS = ("model_type", "architectures", "auto_map", "sparse_prediction", "padding_free")
 
 

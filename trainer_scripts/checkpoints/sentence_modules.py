@@ -4,7 +4,6 @@ The arithmetic takes an array library `xp`: NumPy for inference, or torch where 
 Shapes: S = texts, L = their length, D = hidden size.
 """
 
-import json
 import math
 import shutil
 from collections.abc import Callable
@@ -13,20 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig
-from transformers.modeling_utils import load_state_dict
 
-from tokenization.errors import InputError, first_line
-from tokenization.tokenizer_files import find_file
+from roberta_kernels.model import as_fp32
+from tokenization.errors import InputError
+from tokenization.model_files import find_file, read_json
 
 from ..arrays import Floats, sigmoid
+from .config import Config
+from .weights import PICKLED, SAFETENSORS, read_weights
 
 Array = Any  # Of NumPy or of torch.
 Step = Callable[[Array, Any], Array]  # It takes vectors [S, D] and their library.
 
 MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
 ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+WEIGHTS = (SAFETENSORS, PICKLED)
 # From states [S, L, D], which are zero where the mask [S, L, 1] is. Older checkpoints join them in this order.
 POOLINGS: dict[str, Callable[[Array, Array, Any], Array]] = {
     "cls": lambda states, mask, xp: states[:, 0],
@@ -91,7 +91,7 @@ def load_modules(name: str) -> SentenceModules:
     pooled = kinds[:2] == ["Transformer", "Pooling"] and not listed[0]["path"]
     if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
         raise _cannot_run(name, f"the modules {', '.join(kinds)}")
-    own, pooling = _settings(name, OWN_SETTINGS), _module_settings(name, listed[1])
+    own, pooling = read_json(name, OWN_SETTINGS), _module_settings(name, listed[1])
     marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
     modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
     modes = [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else named
@@ -105,8 +105,8 @@ def load_modules(name: str) -> SentenceModules:
 def text_settings(name: str) -> TextSettings:
     if not has_modules(name):
         return TextSettings()
-    own = _settings(name, OWN_SETTINGS)
-    encoder: dict[str, Any] = next(filter(None, (_settings(name, file) for file in ENCODER_SETTINGS)), {})
+    own = read_json(name, OWN_SETTINGS)
+    encoder: dict[str, Any] = next(filter(None, (read_json(name, file) for file in ENCODER_SETTINGS)), {})
     saved = encoder.get("processing_kwargs") or {}
     for_tokenizer = {**saved.get("text", {}), **saved.get("common", {})}
     max_length = for_tokenizer.pop("max_length", None) or encoder.get("max_seq_length")
@@ -117,9 +117,9 @@ def text_settings(name: str) -> TextSettings:
     return TextSettings(max_length, bool(encoder.get("do_lower_case")), prompt)
 
 
-def score_activation(name: str, config: PreTrainedConfig) -> Callable[[Floats], Floats]:
+def score_activation(name: str, config: Config) -> Callable[[Floats], Floats]:
     """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
-    own, in_config = _settings(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
+    own, in_config = read_json(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
     older = getattr(config, "sbert_ce_default_activation_function", None)
     path = own.get("activation_fn") or in_config.get("activation_fn") or older
     activation = _activation(name, path or "torch.nn.Sigmoid")
@@ -150,7 +150,7 @@ def _step(name: str, module: dict[str, str]) -> Step:
         return normalized
     if not (file := next(filter(None, (find_file(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
         raise InputError(f"{name} lacks the weights of its module {module['path']}. Copy or download it again.")
-    weights = {key: weight.float().numpy() for key, weight in load_state_dict(str(file)).items()}
+    weights = {key: as_fp32(weight).copy() for key, weight in read_weights(name, [file]).arrays.items()}
 
     def layer_norm(vectors: Array, xp: Any) -> Array:
         centred = vectors - vectors.mean(1)[:, None]
@@ -182,7 +182,7 @@ def _kind(module: dict[str, str]) -> str:
 
 
 def _listed(name: str) -> list[dict[str, str]]:
-    listed = list(_settings(name, MODULES))
+    listed: list[dict[str, str]] = read_json(name, MODULES, list)
     for module in listed:
         path = module.get("path") if isinstance(module, dict) and isinstance(module.get("type"), str) else None
         if not isinstance(path, str) or Path(path).anchor or ".." in Path(path).parts:
@@ -191,17 +191,10 @@ def _listed(name: str) -> list[dict[str, str]]:
 
 
 def _module_settings(name: str, module: dict[str, str]) -> Any:
-    settings = _settings(name, file := f"{module['path']}/config.json")
+    settings = read_json(name, file := f"{module['path']}/config.json")
     if not settings and _kind(module) in ("Pooling", "Dense", "LayerNorm"):
         raise InputError(f"{name} lacks {file}, which its {MODULES} lists. Copy or download it again.")
     return settings
-
-
-def _settings(name: str, file: str) -> Any:
-    try:
-        return json.loads(found.read_bytes()) if (found := find_file(name, file)) else {}
-    except ValueError as error:
-        raise InputError(f"{name}: {file} is damaged ({first_line(error)}). Copy or download it again.") from None
 
 
 def _cannot_run(name: str, what: str) -> InputError:

@@ -21,7 +21,8 @@ from ..hardware import choose_device
 from ..isolation import own_random_numbers, quiet
 from ..results import UNPRINTED, Result, aligned
 from ..settings import VerifySettings
-from .loading import load_model, saved_head
+from .heads import saved_head
+from .loading import load_model
 from .saving import plain_config
 from .verify_texts import PASSAGE, SENTENCES
 

@@ -1,142 +1,78 @@
-"""The commands. Each takes its settings, calls the code behind the Python API, and shows the result."""
+"""The commands that run or export a model. Each takes its settings, calls the Python API, and shows the result.
+
+Their imports are most of the time to a first answer, so each command imports what only it needs.
+"""
 
 from collections.abc import Callable
 from shlex import quote
 from typing import Any
 
-from torch import distributed
+from tokenization.errors import needs_full_install
 
-from tokenization.errors import InputError
-
-from ..checkpoints.card import fill_mask_example
-from ..checkpoints.export import export
-from ..checkpoints.loading import saved_head
-from ..checkpoints.upload import UploadFailed
-from ..checkpoints.verify import verify
-from ..finetuning.report import Finetuned
-from ..finetuning.run import FinetuningRun
-from ..hardware import choose_device, why_no_compiled_kernels
-from ..inference.masked_lm import MaskedLM
-from ..inference.predictor import Predictor
-from ..isolation import quiet
-from ..pretraining.prepare import prepare, train_tokenizer
-from ..pretraining.report import Pretrained
-from ..pretraining.run import PretrainingRun
-from ..settings import (
-    CorpusSettings,
-    EvaluateSettings,
-    ExportSettings,
-    FillSettings,
-    FinetuneSettings,
-    LoadSettings,
-    PrepareSettings,
-    PretrainSettings,
-    ShrinkSettings,
-    TokenizerSettings,
-    VerifySettings,
-)
-from ..shrinking.report import Shrunk
-from ..shrinking.run import ShrinkingRun
-from ..tasks.shared.registry import load_task
+from ..settings import EvaluateSettings, ExportSettings, FillSettings, LoadSettings, PredictorSettings, ServeSettings
 from .console import Console
 from .parser import settings_of
-from .process import fit_threads_to_cores, forget_old_kernels, keep_freed_memory
-from .quickstart import quickstart
-from .serve import serve
-from .streaming import embed_rows, predict_rows, score_rows
-from .trainer_flags import parse_trainer_flags
+from .process import fit_threads_to_cores, forget_old_kernels, leave_blas_one_thread
 
 
 def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: list[str]) -> None:
     fit_threads_to_cores()
-    training_arguments = parse_trainer_flags(trainer_flags, command) if trainer_flags else None
-    try:
-        HANDLERS[command](console, *settings_of(command, flags | {"training_arguments": training_arguments}))
-    except UploadFailed as failure:
-        console.show(failure.result)
-        raise
-    finally:
-        if distributed.is_available() and distributed.is_initialized():
-            distributed.destroy_process_group()
-
-
-def _tokenizer(console: Console, settings: TokenizerSettings) -> None:
-    report = train_tokenizer(*settings.corpus, **_keywords(settings))
-    start = f" --from {quote(settings.extend)}" if settings.extend else ""
-    console.show(report, f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {quote(report.out)} --out MODEL")
-
-
-def _prepare(console: Console, settings: PrepareSettings) -> None:
-    report = prepare(*settings.corpus, **_keywords(settings))
-    console.show(report, f"Next: roberta-repro pretrain {quote(report.out)} --out MODEL")
-
-
-def _pretrain(console: Console, settings: PretrainSettings) -> None:
-    result, advice = PretrainingRun(settings, keep_freed_memory).train_or_estimate(), ""
-    if isinstance(result, Pretrained):
-        command = f'roberta-repro fill-mask {quote(result.out)} "This is a <mask>."'
-        advice = _next_step(result, "Try it", command, fill_mask_example(result.out, settings.save_as or ""))
-    console.show(result, advice)
-
-
-def _finetune(console: Console, settings: FinetuneSettings) -> None:
-    result = FinetuningRun(settings, keep_freed_memory).carry_out()
-    with quiet():
-        code = load_task(result.out).example_code(result.out, settings.save_as or "")
-    console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
-
-
-def _shrink(console: Console, settings: ShrinkSettings) -> None:
-    result = ShrinkingRun(settings, keep_freed_memory).carry_out()
-    console.show(result, _next_step(result, "Serve it", f"roberta-repro serve {quote(result.out)}"))
+    if command in HANDLERS:
+        leave_blas_one_thread()
+        HANDLERS[command](console, *settings_of(command, flags))
+        return
+    with needs_full_install(command):
+        from . import training
+    training.run(command, console, flags, trainer_flags)
 
 
 def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> None:
+    from ..inference.predictor import Predictor
+
     forget_old_kernels()
     console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
 
 
 def _fill_mask(console: Console, model: LoadSettings, text: FillSettings) -> None:
+    from ..inference.masked_lm import MaskedLM
+
     console.show(MaskedLM(**vars(model)).fill(**vars(text)))
 
 
-def _verify(console: Console, settings: VerifySettings) -> None:
-    result = verify(**vars(settings))
-    console.show(result, why_no_compiled_kernels() if choose_device(settings.device).type == "cpu" else "")
-    if not result.passed:
-        raise InputError(result.failure)
+def _streaming(function: str) -> Callable[..., None]:
+    def handle(*arguments: Any) -> None:
+        from . import streaming
+
+        getattr(streaming, function)(*arguments)
+
+    return handle
+
+
+def _serve(console: Console, model: PredictorSettings, settings: ServeSettings) -> None:
+    from .serve import serve
+
+    serve(console, model, settings)
 
 
 def _export(console: Console, settings: ExportSettings) -> None:
+    from ..checkpoints.export import export
+    from ..checkpoints.heads import saved_head
+
     result, advice = export(**vars(settings)), ""
     if result.format == "roberta":
         auto_class = "AutoModel" + saved_head(result.out).removeprefix("Model")
         advice = f"Transformers alone loads it, with {auto_class}.from_pretrained({result.out!r})."
+    if result.format == "int8":
+        advice = f"Give it to any command that runs a model, as in: roberta-repro serve {quote(result.out)}"
     console.show(result, advice)
 
 
-def _keywords(settings: CorpusSettings) -> dict[str, Any]:
-    return {name: value for name, value in vars(settings).items() if name != "corpus"}
-
-
-def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, code: str = "") -> str:
-    lead = "Mind the warnings above. To try it as it is" if result.doubts() else lead
-    return f"{lead}:\n\n{command}" + (f"\n\nOr in Python:\n\n{code}" if code else "")
-
-
 HANDLERS: dict[str, Callable[..., None]] = {
-    "quickstart": quickstart,
-    "finetune": _finetune,
     "evaluate": _evaluate,
-    "predict": predict_rows,
-    "serve": serve,
-    "shrink": _shrink,
-    "embed": embed_rows,
-    "pretrain": _pretrain,
-    "tokenizer": _tokenizer,
-    "prepare": _prepare,
+    "predict": _streaming("predict_rows"),
+    "serve": _serve,
+    "embed": _streaming("embed_rows"),
     "fill-mask": _fill_mask,
-    "score": score_rows,
-    "verify": _verify,
+    "score": _streaming("score_rows"),
     "export": _export,
 }

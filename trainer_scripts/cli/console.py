@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 
-from tqdm.auto import tqdm
-
 from tokenization.errors import printable
 
 from ..results import Result
@@ -49,7 +47,11 @@ class Console(logging.Handler):
             self.say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
     def say(self, message: str) -> None:
-        tqdm.write(printable(self.with_flags(message), "\n\t"), sys.stderr)
+        text = printable(self.with_flags(message), "\n\t")
+        if bars := sys.modules.get("tqdm"):  # One may be on the screen, and has to make room.
+            bars.tqdm.write(text, sys.stderr)
+        else:
+            print(text, file=sys.stderr)
 
     def with_flags(self, message: str) -> str:
         """The message with each `keyword` spelled as its flag."""

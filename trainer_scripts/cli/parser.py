@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from importlib.metadata import version
 from inspect import Parameter
 from typing import Any, NoReturn
 
@@ -32,13 +31,19 @@ COMMANDS: dict[str, tuple[str, list[type[Settings]]]] = {
     "fill-mask": ("Show the likeliest tokens for each <mask>.", [settings.LoadSettings, settings.FillSettings]),
     "score": ("Give each text's pseudo-log-likelihood.", [settings.LoadSettings, settings.RowSettings]),
     "verify": ("Compare outputs and gradients with those of Transformers' own RoBERTa.", [settings.VerifySettings]),
-    "export": ("Write a model as a plain roberta checkpoint or as ONNX.", [settings.ExportSettings]),
+    "export": ("Write a model as a plain roberta checkpoint, as ONNX or in int8.", [settings.ExportSettings]),
 }
 TRAINER_HELP = "Other flags go to TrainingArguments, as in --learning_rate 5e-5 or --report_to tensorboard."
 
 
 class Parser(argparse.ArgumentParser):
     commands: dict[str, "Parser"]
+
+    @property
+    def version(self) -> str:
+        from importlib.metadata import version  # It is slow, so only --version imports it.
+
+        return version("roberta-repro")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
@@ -47,7 +52,7 @@ class Parser(argparse.ArgumentParser):
 def build_parser() -> Parser:
     description = "Pretrain, fine-tune and run RoBERTa encoders."
     parser = Parser(prog="roberta-repro", description=description, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("roberta-repro"))
+    parser.add_argument("--version", action="version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parser.commands = commands.choices
     for name, (summary, classes) in COMMANDS.items():

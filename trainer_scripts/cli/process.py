@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from ..machine import available_cores, threads
+
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
 
@@ -32,7 +34,7 @@ def forget_old_kernels() -> None:
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing large buffers back to the system, which then has to clear them for each step."""
-    if platform.libc_ver()[0] == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
@@ -64,9 +66,11 @@ def let_threads_take_turns() -> None:
 
 def fit_threads_to_cores() -> None:
     """Use no more threads than a container's quota. Others would be stopped in turn, and hold up the rest."""
-    import torch
+    if available_cores() < (os.cpu_count() or 1):
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads()))  # torch reads this when it is imported.
 
-    from ..hardware import available_cores
 
-    if "OMP_NUM_THREADS" not in os.environ and available_cores() < torch.get_num_threads():
-        torch.set_num_threads(available_cores())
+def leave_blas_one_thread() -> None:
+    """Keep NumPy from starting threads of its own, which spin while ours work. Inference gives it no large product."""
+    if "numpy" not in sys.modules and sys.platform == "linux" and platform.machine() == "x86_64":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Elsewhere, torch may use that library too.

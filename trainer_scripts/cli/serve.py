@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tokenization.errors import InputError, first_line
 
-from ..inference.torch_engine import batch_tokens
+from ..inference.engine import batch_tokens
 from ..results import Result
 from ..settings import PredictorSettings, ServeSettings
 from .console import Console

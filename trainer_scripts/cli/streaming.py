@@ -12,9 +12,10 @@ from numpy.lib import format as npy
 
 from tokenization.errors import InputError, printable
 
+from ..files.cells import json_line
 from ..files.folders import new_file
 from ..files.table import Row
-from ..files.writers import RowWriter, json_line
+from ..files.writers import RowWriter
 from ..inference.embedder import Embedder
 from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import MaskedLM

@@ -17,7 +17,7 @@ from tokenization.packing import Packer, Packing
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..files.folders import read_record, write_record
-from ..hardware import available_cores
+from ..machine import available_cores
 from .sources import PREPARED_RECORD
 from .split import Shard, plan_shards
 from .text import PARALLEL_FROM, CorpusText

@@ -26,7 +26,7 @@ from ..files.opening import TableOptions, of_hub, open_table
 from ..files.progress import dataset_bars
 from ..files.sources import FileSource, HubSource
 from ..files.table import NoRowsError, Table
-from ..hardware import available_cores
+from ..machine import available_cores
 from .sources import Corpus, Source
 
 if TYPE_CHECKING:

@@ -14,10 +14,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
-import pyarrow
 import webencodings
 
-from tokenization.errors import InputError, first_line
+from tokenization.errors import InputError, first_line, needs_full_install
 
 # In characters. text8, the best-known corpus on a single line, has 100 million.
 LONGEST_RECORD = 128_000_000
@@ -53,6 +52,8 @@ def open_bytes(path: Path | None) -> Iterator[Any]:
             elif magic.startswith(b"\xfd7zXZ\x00"):
                 yield lzma.LZMAFile(raw)  # noqa: SIM115 (closing `raw` is enough)
             elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
+                with needs_full_install(f"{path or STREAM}, which is compressed with zstd,"):
+                    import pyarrow
                 yield io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
             else:
                 yield raw

@@ -8,17 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, needs_full_install
 
 from .columns import TEXT_NAMES, is_paragraphs, normalized_name
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
-from .excel import as_sample, check_expansion, read_sheet
 from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document, split_of
 from .layouts import WIKI, WIKI_START, check_labels_are_in_a_column, first_lines, format_of, no_labels, wiki_records
 from .lines import STREAM, encoding_named, read_lines
-from .parquet import ROWS_AT_ONCE, open_parquet, read_batches
 from .sources import HubSource, check_readable, load_from_hub, path_and_part
-from .table import Row, Table
+from .table import ROWS_AT_ONCE, Row, Table
 
 if TYPE_CHECKING:
     import datasets
@@ -138,6 +136,8 @@ def _opens_with_a_header(lines: list[str], options: TableOptions) -> bool:
 
 
 def _of_excel(path: Path, sheet: str | None, options: TableOptions) -> Table:
+    from .excel import as_sample, check_expansion, read_sheet  # openpyxl is slow to import.
+
     check_expansion(path)
     notes: list[str] = []
     read = partial(read_sheet, path, sheet, options.is_header, notes)
@@ -248,6 +248,9 @@ def _of_records(records: Iterable[Record], source: str) -> Iterator[Row]:
 
 
 def _of_parquet(path: Path) -> Table:
+    with needs_full_install(f"{path} is Parquet, which"):
+        from .parquet import open_parquet, read_batches
+
     def rows(*names: str) -> Iterator[Row]:
         with open_parquet(path) as file:
             if file is not None:
@@ -260,7 +263,8 @@ def _of_parquet(path: Path) -> Table:
     if len(table.schema) > len(table.columns):
         raise InputError(f"{path} has two columns of one name. Rename one.")
     if b"huggingface" in (table.schema.metadata or {}):
-        import datasets  # It wrote this file, and knows the classes' names.
+        with needs_full_install(str(path)):
+            import datasets  # It wrote this file, and knows the classes' names.
 
         table.class_names = _class_names(datasets.Features.from_arrow_schema(table.schema))
     return table

@@ -13,8 +13,7 @@ from pyarrow.parquet import ParquetFile
 from tokenization.errors import InputError, first_line
 
 from .lines import LONGEST_RECORD, open_bytes, too_long
-
-ROWS_AT_ONCE = 64
+from .table import ROWS_AT_ONCE
 
 
 @contextmanager

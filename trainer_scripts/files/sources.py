@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenization.errors import InputError, first_line
+from tokenization.errors import InputError, first_line, needs_full_install
 
 from .lines import COMPRESSION_SUFFIXES
 
@@ -78,7 +78,8 @@ def load_from_hub(argument: str, preferred: Sequence[str]) -> HubSource:
     path = Path(argument.partition("@")[0])
     if not named or path.parent.is_dir() or path.suffix.lower() in (*FORMATS, *COMPRESSION_SUFFIXES, *TASK_SUFFIXES):
         raise InputError(f"{argument}: no such file or folder. Check the path; a Hub data set is named owner/name.")
-    import datasets
+    with needs_full_install(f"{argument} is no file, and a data set from the Hub"):
+        import datasets
 
     name, configuration, split = named.groups()
     try:

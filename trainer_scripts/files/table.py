@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tokenization.errors import InputError
 
 SAMPLE_ROWS = 64
+ROWS_AT_ONCE = 64  # From a table that is stored by columns.
 
 
 class NoRowsError(InputError):

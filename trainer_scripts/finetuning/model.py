@@ -16,8 +16,11 @@ from transformers import PreTrainedModel
 from tokenization.errors import InputError
 
 from ..arrays import Floats
-from ..checkpoints.heads import stored_shapes, task_weights
-from ..checkpoints.loading import check_none_missing, load_config, load_weights, weights_digest
+from ..checkpoints.config import read_config
+from ..checkpoints.heads import task_weights
+from ..checkpoints.loading import load_config, load_weights, weights_digest
+from ..checkpoints.shapes import check_none_missing
+from ..checkpoints.weights import stored_shapes
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
@@ -43,7 +46,7 @@ def earlier_task(name: str) -> Task | None:
 
 
 def warn_of_lost_head(name: str) -> None:
-    if task_weights(stored_shapes(name)):
+    if task_weights(stored_shapes(name, read_config(name))):
         log.warning(f"the head of {name} is for another task, or for none of these labels. A new one takes its place.")
 
 

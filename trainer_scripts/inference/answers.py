@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ..files.progress import progress_bar
+from ..files.progress import row_bar
 from ..files.table import Row
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.reader import InputRows, log_how_read
@@ -45,8 +45,8 @@ class Answers(Generic[Chunk]):
         self.truncated: list[int] = []  # The positions of those that were cut.
 
     def __iter__(self) -> Iterator[tuple[list[Row], Chunk]]:
-        blank, first_blank, is_short = 0, "", self.total is not None and self.total <= self.chunk_rows
-        with progress_bar(self.total, None, "row", hidden=is_short, delay=2, leave=False) as bar:
+        blank, first_blank = 0, ""
+        with row_bar(self.total, self.chunk_rows) as bar:
             for rows, inputs in self._chunks():
                 answers, were_cut = self.answer(inputs)
                 self.truncated += [self.count + position for position in marked(were_cut)]

@@ -6,15 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokenization.tokenizer_files import load_tokenizer
-
 from ..arrays import Floats
-from ..checkpoints.loading import load_config
 from ..checkpoints.provenance import FINETUNING, trained_under
 from ..checkpoints.sentence_modules import SentenceModules, load_modules, normalized
+from ..checkpoints.tokenizer import tokenizer_of
 from ..declarations import takes
 from ..files.columns import Columns
-from ..isolation import quiet
 from ..settings import EmbedderSettings, EmbedSettings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.reader import SingleTexts, WholeTexts
@@ -29,15 +26,14 @@ class Embedder(LoadedModel):
 
     head = "Model"
 
-    @quiet()
     @takes(EmbedderSettings)
     def __init__(self, settings: EmbedderSettings) -> None:
         super().__init__(settings)
-        config, self.normalize = load_config(self.name), settings.normalize
+        config, self.normalize = self.config, settings.normalize
         self.windows = settings.windows or bool(getattr(config, FINETUNING, {}).get("windows"))
         self.modules = _plain_pooling(settings.pooling) or load_modules(self.name)
         version = trained_under(self.name, config)
-        self.encoder = TextEncoder(load_tokenizer(self.name), config, self.modules.text, version)
+        self.encoder = TextEncoder(tokenizer_of(self.name, self.config), config, self.modules.text, version)
 
     @classmethod
     @takes(EmbedderSettings)

@@ -19,6 +19,8 @@ from ..tasks.shared.task import Encoded, Task
 Integers = NDArray[np.int64]
 Output = Literal["states", "logits"]  # The encoder's last hidden states, or what the model's head makes of them.
 Positions = Sequence[Sequence[int]]  # For each sequence, the tokens whose output is wanted, in ascending order.
+# On a CPU, larger batches only fall out of the cache.
+CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 32_768
 
 
 class NotFiniteError(InputError):
@@ -38,6 +40,10 @@ class Engine(Protocol):
 
         `token_types` and `rows` count through all the sequences, laid end to end.
         """
+
+
+def batch_tokens(device: str) -> int:
+    return CPU_BATCH_TOKENS if device == "cpu" else ACCELERATOR_BATCH_TOKENS
 
 
 def run_batches(

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats, log_sum_exp, softmax
-from ..checkpoints.loading import load_config
+from ..checkpoints.config import longest_sequence
 from ..checkpoints.provenance import trained_under
+from ..checkpoints.tokenizer import tokenizer_of
 from ..declarations import takes
 from ..files.columns import Columns
 from ..files.json_rows import without_half_pairs
-from ..isolation import quiet
 from ..results import UNPRINTED, Result
 from ..settings import FillSettings, LoadSettings, RowSettings
 from ..tasks.shared.encoding import TextEncoder, windows
@@ -93,12 +91,12 @@ class MaskedLM(LoadedModel):
 
     head = "ForMaskedLM"
 
-    @quiet()
     @takes(LoadSettings)
     def __init__(self, settings: LoadSettings) -> None:
         super().__init__(settings)
-        config, self.tokenizer = load_config(self.name), load_tokenizer(self.name)
-        self.encoder = TextEncoder(self.tokenizer, config, version=trained_under(self.name, config))
+        config, tokenizer = self.config, tokenizer_of(self.name, self.config)
+        self.backend, self.mask_token = tokenizer.backend_tokenizer, tokenizer.special_tokens_map["mask_token"]
+        self.encoder = TextEncoder(tokenizer, config, version=trained_under(self.name, config))
         self._longest = longest_sequence(config)
 
     @classmethod
@@ -142,7 +140,7 @@ class MaskedLM(LoadedModel):
 
     def ids_of(self, text: str) -> list[int]:
         """The ids of a text whose `<mask>` is a mask. One without a mask, or one that is too long, is refused."""
-        ids, mask = list(self.tokenizer(_valid(text), verbose=False)["input_ids"]), self.tokenizer.mask_token
+        ids, mask = list(self.backend.encode(_valid(text)).ids), self.mask_token
         if self.encoder.mask not in ids:
             raise InputError(f'The text has no {mask}. Put one in, as in "It is a {mask}."')
         if len(ids) > self._longest:
@@ -165,7 +163,10 @@ class MaskedLM(LoadedModel):
 
     def candidates(self, likeliest: Likeliest, top: int) -> list[list[Candidate]]:
         return [
-            [Candidate(token=self.tokenizer.decode([i]), id=i, probability=p) for i, p in row[:top]]
+            [
+                Candidate(token=self.backend.decode([i], skip_special_tokens=False), id=i, probability=p)
+                for i, p in row[:top]
+            ]
             for row in likeliest
         ]
 
@@ -181,7 +182,7 @@ class MaskedLM(LoadedModel):
 
         distinct = dict.fromkeys(_valid(word).strip() for word in words)
         places = [place for place, token in enumerate(ids) if token == self.encoder.mask]
-        masks = zip(places, text.split(self.tokenizer.mask_token), strict=False)
+        masks = zip(places, text.split(self.mask_token), strict=False)
         return [[target(word, place, before[-1:].isspace()) for word in distinct] for place, before in masks]
 
     def queries_for(self, ids: list[int], targets: list[list[Target]]) -> Iterator[Query]:

@@ -1,18 +1,18 @@
 """A fine-tuned model's predictions and scores."""
 
+import importlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, needs_full_install
 
 from ..declarations import takes
 from ..files.columns import Columns
 from ..files.in_memory import located
 from ..files.table import Row
-from ..isolation import quiet
 from ..settings import EvaluateSettings, PredictorSettings, PredictSettings
 from ..tasks.shared.reader import RowList
 from ..tasks.shared.registry import load_task, tasks_that
@@ -28,11 +28,10 @@ log = logging.getLogger(__name__)
 class Predictor(LoadedModel):
     """Runs any RoBERTa that is fine-tuned for one of the tasks, here or elsewhere."""
 
-    @quiet()
     @takes(PredictorSettings)
     def __init__(self, settings: PredictorSettings) -> None:
         super().__init__(settings)
-        self.task = load_task(self.name).with_windows(settings.windows)
+        self.task = load_task(self.name, config=self.config).with_windows(settings.windows)
         self.encoder = self.task.encoder
 
     @classmethod
@@ -50,6 +49,8 @@ class Predictor(LoadedModel):
     @takes(EvaluateSettings)
     def evaluate(self, settings: EvaluateSettings) -> Evaluation:
         """Score the model on labelled rows."""
+        with needs_full_install("Scoring"):  # Now, and not after the model has run.
+            importlib.import_module("sklearn.metrics")
         task = self.task.with_windows(settings.windows).with_label_settings(settings.labels)
         _, examples = task.read(located(settings.rows, "rows"), Columns.of(settings), settings.encoding)
         encoded, outputs = run_examples(self.engine, task, examples)

@@ -11,13 +11,12 @@ from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
 
 from ..arrays import Floats
-from ..checkpoints.loading import load_model
-from ..hardware import choose_device, warn_of_missing_kernels
+from ..checkpoints.config import INT8_TYPE, Config
+from ..checkpoints.loading import load_model, load_widened
+from ..hardware import choose_device
 from ..isolation import quiet
-from .engine import Integers, Output
-
-# On a CPU, larger batches only fall out of the cache.
-CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 32_768
+from ..machine import warn_of_missing_kernels
+from .engine import Integers, Output, batch_tokens
 
 
 class TorchEngine:
@@ -25,15 +24,18 @@ class TorchEngine:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper has this.
-        self.name, self.batch_tokens = self.model.name_or_path, batch_tokens(self.model.device)
+        self.name, self.batch_tokens = self.model.name_or_path, batch_tokens(self.model.device.type)
 
     @classmethod
-    def load(cls, name: str, head: str | None, device: torch.device, precision: str) -> Self:
-        """Load a model with this head, or else its own, and freeze it."""
+    def load(cls, name: str, config: Config, head: str, device: str, precision: str) -> Self:
+        """Load a model with this head, and freeze it."""
         warn_of_missing_kernels(device)
         with quiet():
-            options = {"add_pooling_layer": False} if head == "Model" else {}
-            model = load_model(name, head, dtype=DTYPES[precision], padding_free=True, **options)
+            if config.model_type == INT8_TYPE:
+                model, precision = load_widened(name, config, head), "fp32"
+            else:
+                options = {"add_pooling_layer": False} if head == "Model" else {}
+                model = load_model(name, head, dtype=DTYPES[precision], padding_free=True, **options)
         return cls(model.to(device).freeze_for_inference(precision))
 
     @torch.inference_mode()
@@ -47,13 +49,9 @@ class TorchEngine:
 
 def device_for(name: str | None, precision: str) -> torch.device:
     """The device to load a model on. A precision that it cannot run is refused before any weight is read."""
-    device = choose_device(name or ("cpu" if precision == "int8" else None))
+    device = choose_device(name)
     try:
         check_can_freeze(precision, device)
     except ValueError as error:
         raise InputError(f"`precision` {error}") from None
     return device
-
-
-def batch_tokens(device: torch.device) -> int:
-    return CPU_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_BATCH_TOKENS

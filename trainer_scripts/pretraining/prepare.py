@@ -10,7 +10,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization import bpe
-from tokenization.tokenizer_files import TOKENIZER_MARKER, load_tokenizer, save_tokenizer
+from tokenization.model_files import TOKENIZER_MARKER
+from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..corpus.prepared import write_prepared
 from ..corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus

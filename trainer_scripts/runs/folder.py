@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tokenization.errors import InputError
+from tokenization.model_files import MODEL_MARKER
 
-from ..checkpoints.saving import MODEL_MARKER
 from ..files import folders
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from tokenization.errors import InputError
 
 from ..checkpoints.provenance import FORMAT_VERSION
 from ..checkpoints.upload import UploadFailed, check_can_upload, upload
-from ..hardware import warn_of_missing_kernels
 from ..isolation import own_random_numbers, quiet
+from ..machine import warn_of_missing_kernels
 from ..results import Result, list_fields
 from ..settings import TrainingSettings
 from .folder import RunFolder
@@ -101,7 +101,7 @@ class Run(ABC, Generic[P, R]):
 
     def begin(self, record: RunRecord[P], checkpoint: Path | None, description: dict[str, Any]) -> None:
         """Store the record, and say what is about to be trained."""
-        warn_of_missing_kernels(self.device)
+        warn_of_missing_kernels(self.device.type)
         self.processes.on_first(lambda: record.write(self.folder))
         log.info(f"Resuming from {checkpoint}." if checkpoint else list_fields(description))
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from tokenization.errors import InputError
 
-from ..checkpoints.loading import saved_head
+from ..checkpoints.heads import saved_head
 from ..checkpoints.sentence_modules import has_modules
 from ..inference.embedder import Embedder
 from ..inference.engine import NotFiniteError

@@ -96,7 +96,7 @@ class Filling(Embedding):
 
     def __init__(self, loaded: MaskedLM, embedder: Embedder) -> None:
         super().__init__(loaded, embedder)
-        self.mask = loaded.tokenizer.mask_token
+        self.mask = loaded.mask_token
         self.examples["/"] = {"inputs": f"She opened the {self.mask}."}
 
     def infer(self, request: requests.Infer) -> Work:

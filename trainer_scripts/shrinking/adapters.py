@@ -22,7 +22,8 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats
 from ..checkpoints.card import fill_mask_example, usage_example
-from ..checkpoints.loading import load_config, saved_head
+from ..checkpoints.heads import saved_head
+from ..checkpoints.loading import load_config
 from ..checkpoints.sentence_modules import has_modules, normalized
 from ..files.columns import Columns
 from ..files.in_memory import Rows, located
@@ -212,7 +213,7 @@ class MaskedLMAdapter(ModelAdapter):
     def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
         self.loaded = MaskedLM(name, device=device, precision=precision)
         if as_of:
-            self.loaded.encoder = TextEncoder(self.loaded.tokenizer, load_config(name), version=as_of)
+            self.loaded.encoder = TextEncoder(load_tokenizer(name), load_config(name), version=as_of)
         self.reader = WholeTexts(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
@@ -231,7 +232,7 @@ class MaskedLMAdapter(ModelAdapter):
         return Encoded(*self.loaded.encoder.encode_windows(item))
 
     def masker(self) -> Masker:
-        return Masker(self.loaded.tokenizer)
+        return Masker(load_tokenizer(self.loaded.name))
 
     def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
         return model.logits_of(states[asked[real]])
@@ -241,7 +242,7 @@ class MaskedLMAdapter(ModelAdapter):
         encoded = [self._masked(self.encode(item)) for item in items]
         passages = by_example(encoded, lambda sequences: self.loaded.likeliest(sequences, top=1))
         ids = ([best for window in windows for [(best, _)] in window] for windows in passages)
-        return list(map(self.loaded.tokenizer.convert_ids_to_tokens, ids))
+        return [list(map(self.loaded.backend.id_to_token, passage)) for passage in ids]
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
         passages = (zip(*sides, strict=True) for sides in zip(wanted, got, strict=True))

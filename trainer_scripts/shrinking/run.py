@@ -10,12 +10,13 @@ import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenization.errors import InputError
+from tokenization.model_files import MODEL_MARKER
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
 
 from ..checkpoints.loading import load_config, weights_digest
 from ..checkpoints.provenance import keep_provenance
-from ..checkpoints.saving import MODEL_MARKER, save_model
+from ..checkpoints.saving import save_model
 from ..checkpoints.sentence_modules import copy_modules
 from ..declarations import takes
 from ..files.columns import Columns

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
 from ..arrays import Floats, softmax
+from ..checkpoints.config import Config
 from ..files.columns import (
     TEXT_NAMES,
     Columns,
@@ -70,7 +70,7 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
     label_names = [["label", "answer", "answerkey", "correct", "target"]]
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         return True
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
 from ..arrays import Floats, sigmoid, softmax
+from ..checkpoints.config import Config
 from ..files.columns import Columns, listed
 from ..files.table import Row, Table
 from .shared.confidence import as_choices, calibration_error, confidence_scores
@@ -59,11 +59,11 @@ class Classify(SequenceTask):
     multi_label: bool | None = None  # None until the user or the training file has said.
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         return bool(config.num_labels > 1)
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
         if config.problem_type == "regression":
             raise InputError(
                 f"{name} predicts {config.num_labels} numbers, not one. Use it through the model's own class."

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
 from ..arrays import Floats, log_sum_exp
+from ..checkpoints.config import Config
 from ..files.columns import Columns, as_text, cell, guess_column, not_found, text_in
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
@@ -74,7 +74,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     reads_every_token = points_at_tokens = True
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:

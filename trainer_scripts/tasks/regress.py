@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from transformers import PreTrainedConfig
-
 from tokenization.errors import InputError
 
 from ..arrays import Floats
+from ..checkpoints.config import Config
 from ..checkpoints.sentence_modules import score_activation
 from ..files.columns import LABEL_NAMES, Columns, cell
 from ..files.table import Row, Table
@@ -44,11 +43,11 @@ class Regress(SequenceTask):
     pipeline_function: str = "none"  # What Transformers' pipeline applies to the logit.
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         return bool(config.num_labels == 1)
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
         task = super().of_model(encoder, config, name)
         if not task.is_foreign:
             return task

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from transformers import PreTrainedConfig
 
-from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 
 from ..arrays import Floats, softmax
 from ..checkpoints.card import usage_example
+from ..checkpoints.config import Config
 from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, guess_column, is_blank, listed
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
@@ -26,6 +25,8 @@ from .shared.metrics import Scores, class_scores, overlap_scores
 from .shared.reader import whole
 from .shared.tag_files import WORD_NAMES, character_spans, holds_spans, open_tagged, tags_of, was_annotated, word_spans
 from .shared.task import Encoded, Example, Prediction, Task
+
+IGNORED = -100  # The label of a token that the loss passes over.
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Tag(Task):
         return "f1" if marks_entities(self.labels) else "accuracy"
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import optimize, stats
 
 from ...arrays import Floats, log_sum_exp, softmax
 from .metrics import Scores
@@ -50,6 +49,8 @@ def _confidence_and_rightness(logits: Floats, true: ArrayLike) -> tuple[NDArray[
 
 def interval(share: float, count: int) -> list[float]:
     """Clopper and Pearson's 95% interval for a share of `count` rows."""
+    from scipy import stats
+
     right = share * count
     low = stats.beta.ppf(RISK / 2, right, count - right + 1) if share > 0 else 0.0
     high = stats.beta.ppf(1 - RISK / 2, right + 1, count - right) if share < 1 else 1.0
@@ -58,6 +59,8 @@ def interval(share: float, count: int) -> list[float]:
 
 def _threshold(sure: NDArray[np.float64], right: NDArray[np.bool_], accuracy: float) -> float | None:
     """The lowest of a few thresholds whose accuracy has a lower confidence bound of at least `accuracy`."""
+    from scipy import stats
+
     risk = RISK / CANDIDATES
     fewest = math.ceil(math.log(risk) / math.log(accuracy))  # Even if all of them are right.
     if len(sure) < fewest:
@@ -82,6 +85,7 @@ def as_choices(logits: Floats, marks: NDArray[np.bool_]) -> tuple[Floats, NDArra
 
 def fitted_temperature(logits_at: Callable[[float], tuple[Floats, ArrayLike]]) -> float:
     """The temperature with the least cross-entropy. `logits_at` gives a temperature's logits, and the true classes."""
+    from scipy import optimize
 
     def loss(logarithm: float) -> float:
         logits, true = logits_at(math.exp(logarithm))

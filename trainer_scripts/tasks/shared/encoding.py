@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, normalizers
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from modeling_roberta_repro.configuration import longest_sequence
 from tokenization.errors import InputError
-from tokenization.tokenizer_files import literal_encoder
+from tokenization.literal import literal_encoder
+from tokenization.saved_tokenizer import control_id
 
+from ...checkpoints.config import Config, longest_sequence
 from ...checkpoints.provenance import FORMAT_VERSION
 from ...checkpoints.sentence_modules import TextSettings
+from ...checkpoints.tokenizer import AnyTokenizer
 
 CHARACTERS_PER_TOKEN = 6  # A first guess, on the high side.
 COMPARED_CHARACTERS = 1 << 16
@@ -26,13 +27,13 @@ class TextEncoder:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
-        config: PreTrainedConfig,
+        tokenizer: AnyTokenizer,
+        config: Config,
         settings: TextSettings | None = None,
         version: int | None = FORMAT_VERSION,
     ) -> None:
         """`version` is the one that we trained the model under, or None. provenance.py says what it changes."""
-        if len(tokenizer) > config.vocab_size:
+        if tokenizer.backend_tokenizer.get_vocab_size() > config.vocab_size:
             raise InputError(
                 f"The tokenizer of {tokenizer.name_or_path} has more tokens than its model. Save them together."
             )
@@ -44,16 +45,17 @@ class TextEncoder:
             self.backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         self.max_length = int(min(settings.max_length or tokenizer.model_max_length, longest_sequence(config)))
         self.cuts_start = follows_tokenizer and tokenizer.truncation_side == "left"
-        self.mask, self.unknown = tokenizer.mask_token_id, tokenizer.unk_token_id
-        self.end, self.pad = tokenizer.sep_token_id, tokenizer.pad_token_id
+        roles = ("mask", "unk", "sep", "pad")
+        self.mask, self.unknown, self.end, self.pad = (control_id(tokenizer, role) for role in roles)
+        one, two = self._laid_out(tokenizer, "a"), self._laid_out(tokenizer, "a", "b")
         # A few-shot model's tokenizer puts its template around each text.
-        self.has_template = tokenizer("a")["input_ids"][0] == self.mask
-        self.around_one, self.around_two = _added(tokenizer, "a"), _added(tokenizer, "a", "b")
+        self.has_template = one.ids[0] == self.mask
+        self.around_one, self.around_two = _added(one), _added(two)
         if not follows_tokenizer and not self.has_template:
-            start, end = tokenizer.cls_token_id, self.end
+            start, end = control_id(tokenizer, "cls"), self.end
             self.around_one, self.around_two = [[start], [end]], [[start], [end, end], [end]]
-        has_types = follows_tokenizer and config.type_vocab_size > 1
-        self.ends_of_first = _ends_of_first_text(tokenizer) if has_types else 0
+        has_types = follows_tokenizer and config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
+        self.ends_of_first = _ends_of_first_text(two, self.end, tokenizer.name_or_path) if has_types else 0
         self.has_token_types = self.ends_of_first > 0  # Whether it tells the texts of a pair apart by type.
 
     def encode(self, text: str) -> Encoding:
@@ -121,6 +123,12 @@ class TextEncoder:
             size *= 4
         return list(ids)
 
+    def _laid_out(self, tokenizer: AnyTokenizer, text: str, pair: str | None = None) -> Encoding:
+        """A text or a pair with all that the tokenizer puts around it."""
+        if (processor := tokenizer.backend_tokenizer.post_processor) is None:
+            return self.backend.encode(text, pair)
+        return processor.process(self.encode(text), pair and self.encode(pair))
+
     def _kept_side(self, text: str) -> list[int]:
         return self.encode_enough(text, from_end=self.cuts_start)
 
@@ -128,23 +136,21 @@ class TextEncoder:
         return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
 
 
-def _ends_of_first_text(tokenizer: PreTrainedTokenizerBase) -> int:
+def _ends_of_first_text(pair: Encoding, end: int, name: str) -> int:
     """How many separators have the type of a pair's first text. 0 if the tokenizer gives no types."""
-    pair = tokenizer("a", "b")
-    if not any(types := pair.get("token_type_ids", ())):
+    if not any(types := pair.type_ids):
         return 0
-    first = pair["input_ids"][: types.index(1)] if 1 in types else []
-    if first[-1:] != [tokenizer.sep_token_id] or set(types[: len(first)]) != {0} or set(types[len(first) :]) != {1}:
+    first = pair.ids[: types.index(1)] if 1 in types else []
+    if first[-1:] != [end] or set(types[: len(first)]) != {0} or set(types[len(first) :]) != {1}:
         raise InputError(
-            f"The tokenizer of {tokenizer.name_or_path} gives a pair the token types {types}, which cannot be followed "
+            f"The tokenizer of {name} gives a pair the token types {types}, which cannot be followed "
             "here. Use our model classes directly, with that tokenizer."
         )
-    return int(first.count(tokenizer.sep_token_id))
+    return int(first.count(end))
 
 
-def _added(tokenizer: PreTrainedTokenizerBase, *texts: str) -> list[list[int]]:
-    """The ids that the tokenizer puts before, between and after these texts."""
-    encoding = tokenizer(*texts).encodings[0]
+def _added(encoding: Encoding) -> list[list[int]]:
+    """The ids that the tokenizer has put before, between and after the texts."""
     runs = itertools.groupby(zip(encoding.ids, encoding.sequence_ids, strict=True), lambda token: token[1])
     parts: list[list[int]] = [[]]
     for text, run in runs:

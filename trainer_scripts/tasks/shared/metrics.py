@@ -1,4 +1,7 @@
-"""Scores, as fractions. Their cost follows the rows, and not the square of the classes."""
+"""Scores, as fractions. Their cost follows the rows, and not the square of the classes.
+
+SciPy and scikit-learn are imported where they are used: they take a second, and predicting needs neither.
+"""
 
 import re
 import string
@@ -10,8 +13,6 @@ from typing import Any
 import numpy as np
 import regex
 from numpy.typing import NDArray
-from scipy import sparse, stats
-from sklearn import metrics
 
 from .entities import UNSPACED
 
@@ -33,6 +34,8 @@ def majority_share(labels: Sequence[Hashable]) -> float:
 
 def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[str]) -> Scores:
     """Accuracy, F1 and Matthews' correlation. `f1` is the second class's of two, as in GLUE, or else the mean."""
+    from sklearn import metrics
+
     with warnings.catch_warnings(action="ignore"):  # About a class that does not occur.
         per_class = _per_class(true, predicted, names)
         macro = float(metrics.f1_score(true, predicted, average="macro", zero_division=0))
@@ -58,6 +61,9 @@ def _matthews(true: Sequence[int], predicted: Sequence[int], classes: int) -> fl
 
 def label_set_scores(true: NDArray[np.bool_], predicted: NDArray[np.bool_], names: Sequence[str]) -> Scores:
     """Scores for marks [rows, labels]. `accuracy` asks for a row's whole set, and `f1` counts all labels together."""
+    from scipy import sparse
+    from sklearn import metrics
+
     wanted, got = sparse.csr_matrix(true), sparse.csr_matrix(predicted)
     per_class = _per_class(wanted, got, names)
     for name, ((_, wrongly), (missed, found)) in zip(
@@ -73,6 +79,8 @@ def label_set_scores(true: NDArray[np.bool_], predicted: NDArray[np.bool_], name
 
 
 def _per_class(true: Any, predicted: Any, names: Sequence[str]) -> dict[str, Scores]:
+    from sklearn import metrics
+
     columns = metrics.precision_recall_fscore_support(true, predicted, labels=list(range(len(names))), zero_division=0)
     return {
         name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "examples": int(count)}
@@ -82,6 +90,9 @@ def _per_class(true: Any, predicted: Any, names: Sequence[str]) -> dict[str, Sco
 
 def number_scores(true: Sequence[float], predicted: Sequence[float]) -> Scores:
     """Correlations, which are 0 if either side is constant, and the errors of the model and of the mean."""
+    from scipy import stats
+    from sklearn import metrics
+
     varied = len(set(true)) > 1 and len(set(predicted)) > 1
     with warnings.catch_warnings(action="ignore"):  # About nearly constant input.
         return {

@@ -3,14 +3,13 @@
 import importlib
 from collections.abc import Callable
 
-from transformers import PreTrainedConfig
-
 from tokenization.errors import InputError
-from tokenization.tokenizer_files import load_tokenizer
 
-from ...checkpoints.loading import load_config, saved_head
+from ...checkpoints.config import Config, read_config
+from ...checkpoints.heads import head_of
 from ...checkpoints.provenance import FINETUNING, finetuned_under
 from ...checkpoints.sentence_modules import text_settings
+from ...checkpoints.tokenizer import tokenizer_of
 from .. import TASK_NAMES
 from .encoding import TextEncoder
 from .task import Task
@@ -30,19 +29,19 @@ def tasks_that(has_ability: Callable[[type[Task]], bool]) -> str:
     return f"the task{'s' if len(names) > 1 else ''} {' and '.join(names)}"
 
 
-def load_task(name: str, as_of: int | None = None) -> Task:
+def load_task(name: str, as_of: int | None = None, config: Config = None) -> Task:
     """The task of a fine-tuned model. `as_of` is an earlier format version, for a run that was stored under that."""
-    config = load_config(name)
+    config = config or read_config(name)
     version = finetuned_under(name, config)
     stored_name = getattr(config, FINETUNING)["task"] if version and "task" in getattr(config, FINETUNING) else None
     kind = task_named(stored_name) if stored_name else _task_by_head(name, config)
     settings = text_settings(name) if version is None and not as_of else None
-    return kind.of_model(TextEncoder(load_tokenizer(name), config, settings, as_of or version), config, name)
+    return kind.of_model(TextEncoder(tokenizer_of(name, config), config, settings, as_of or version), config, name)
 
 
-def _task_by_head(name: str, config: PreTrainedConfig) -> type[Task]:
+def _task_by_head(name: str, config: Config) -> type[Task]:
     """For a model whose config names no task. Of tasks that share a head, the most general is taken."""
-    head = saved_head(name)
+    head = head_of(name, config)
     fitting = [kind for kind in map(task_named, TASK_NAMES) if kind.head == head and kind.fits(config)]
     if not fitting:
         raise InputError(f"{name} is not fine-tuned for a task. Fine-tune it, or use it to embed, score or fill masks.")

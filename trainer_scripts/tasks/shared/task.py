@@ -13,12 +13,12 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import regex
-from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
 from ...arrays import Floats, log_sum_exp, sigmoid, softmax
 from ...checkpoints.card import usage_example
+from ...checkpoints.config import Config
 from ...checkpoints.provenance import FINETUNING
 from ...files.columns import Columns, is_blank, listed
 from ...files.table import Row, Table
@@ -135,12 +135,12 @@ class Task(Reader, ABC):
     # For loading, reading, encoding and training.
 
     @classmethod
-    def fits(cls, config: PreTrainedConfig) -> bool:
+    def fits(cls, config: Config) -> bool:
         """Whether a model from elsewhere that has this task's head is for this task. Ours name their task."""
         return False
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: PreTrainedConfig, name: str) -> Self:
+    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
         stored = dict(getattr(config, FINETUNING, None) or {})
         stored.pop("format_version", None)
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))

@@ -1,0 +1,87 @@
+"""A whole `predict` job on another runtime, as a careful user would write it: lines in, JSON Lines out.
+
+    python peer.py RUNTIME MODELS PRECISION TUNING THREADS IN OUT
+
+TUNING is `start`, for the quickest first answer, or `rate`, for the most rows a second. This file imports nothing of
+ours, and as little else as it can.
+"""
+
+import json
+import os
+import sys
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+sys.modules.update(torch=None, transformers=None, nncf=None)  # type: ignore[call-overload]  # As if not installed.
+
+from collections.abc import Callable  # noqa: E402
+from typing import Any  # noqa: E402
+
+import numpy as np  # noqa: E402
+from tokenizers import Tokenizer  # noqa: E402
+
+BATCH_TOKENS = 512  # Of 256 to 4,096, about the best for all three.
+Run = Callable[[list[list[int]]], Any]  # From token ids to logits.
+
+
+def padded(rows: list[list[int]], dtype: str) -> dict[str, Any]:
+    ids = np.array([row + [1] * (len(rows[0]) - len(row)) for row in rows], dtype)
+    return {"input_ids": ids, "attention_mask": (ids != 1).astype(dtype)}
+
+
+def onnx_runtime(models: str, precision: str, for_start: bool, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # The file is optimised.
+    options.add_session_config_entry("session.disable_prepacking", str(int(for_start)))
+    session = onnxruntime.InferenceSession(f"{models}/{precision}.optimised.onnx", options, ["CPUExecutionProvider"])
+    return lambda rows: session.run(None, padded(rows, "int32"))[0]
+
+
+def openvino(models: str, precision: str, for_start: bool, threads: int) -> Run:
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    if precision == "fp32":
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    if for_start:
+        settings["CACHE_DIR"] = f"{models}/compiled"
+    request = openvino.Core().compile_model(f"{models}/{precision}.xml", "CPU", settings).create_infer_request()
+    return lambda rows: request.infer(padded(rows, "int64"))[0]
+
+
+def ctranslate2(models: str, precision: str, for_start: bool, threads: int) -> Run:
+    os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = str(int(not for_start))
+    import ctranslate2
+
+    folder = f"{models}/ctranslate2{'-int8' * (precision == 'int8')}"
+    model = ctranslate2.Encoder(folder, compute_type=precision.replace("fp", "float"), intra_threads=threads)
+    dense, offset, out, bias = (np.load(f"{models}/head{n}.npy", mmap_mode="r") for n in range(4))  # It has no heads.
+    return lambda rows: (
+        np.tanh(np.asarray(model.forward_batch(rows).last_hidden_state)[:, 0] @ dense.T + offset) @ out.T + bias
+    )
+
+
+def main(runtime: str, models: str, precision: str, tuning: str, threads: str, source: str, out: str) -> None:
+    run = globals()[runtime](models, precision, tuning == "start", int(threads))
+    tokenizer = Tokenizer.from_file(f"{models}/tokenizer.json")
+    tokenizer.enable_truncation(512)
+    with open(source, encoding="utf-8") as lines:  # noqa: PTH123 (pathlib is one more import)
+        texts = lines.read().splitlines()
+    ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+    order, found = sorted(range(len(ids)), key=lambda number: -len(ids[number])), {}
+    while order:
+        size = max(1, BATCH_TOKENS // len(ids[order[0]]))
+        batch, order = order[:size], order[size:]
+        logits = run([ids[number] for number in batch])
+        exponentials = np.exp(logits - logits.max(1, keepdims=True))
+        found.update(zip(batch, exponentials / exponentials.sum(1, keepdims=True), strict=True))
+    with open(out, "w", encoding="utf-8") as stream:  # noqa: PTH123
+        for number, text in enumerate(texts):
+            row = {"text": text, "label": int(found[number].argmax()), "probability": float(found[number].max())}
+            stream.write(json.dumps(row) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

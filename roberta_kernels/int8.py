@@ -1,0 +1,94 @@
+"""Rounding a model to int8, and back. A linear layer NAME then has these arrays, which an export stores as they are:
+
+    NAME.weight      int8 [O, I]   levels
+    NAME.steps       fp32 [2, O]   each row's step, and that times the sum of its levels
+    NAME.bias        fp32 [O]
+    NAME.smoothing   fp32 [2, I]   what to multiply the input by, and then to add. Not every layer has it
+
+A few of RoBERTa's features are far larger than the rest, and would take up a token's whole range. So smoothing first
+centres and shrinks them, and the weight and the bias make up for that (Xiao et al., 2023, SmoothQuant).
+"""
+
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from .model import LINEARS, PROJECTIONS, Floats, Model, Weights, as_fp32
+
+SMOOTHED = (*PROJECTIONS, "intermediate.dense")  # These read normalised states.
+SAMPLE_LENGTHS = (16, 48, 192)
+
+
+def quantized_layers(model: Model, portable: bool) -> Iterator[Weights]:
+    """The linear layers of each encoder layer in turn. `portable` levels are coarser, and run on every processor."""
+    sample = _sample(model)
+    hidden, lengths = model.embed(sample, None), list(map(len, sample))
+    for number in range(model.config.num_hidden_layers):
+        after, halfway = np.empty_like(hidden), np.empty_like(hidden)
+        model.build.encode(model.threads(), [model.layer(number)], hidden, lengths, None, after, halfway)
+        inputs = dict.fromkeys(PROJECTIONS, _centre_and_shrink(hidden))
+        inputs["intermediate.dense"] = _centre_and_shrink(halfway)
+        layer: Weights = {}
+        for name in LINEARS:
+            layer |= _quantized_linear(model, f"encoder.layer.{number}.{name}", inputs.get(name), portable)
+        yield layer
+        hidden = after
+
+
+@np.errstate(invalid="ignore")  # NaN shows in the steps.
+def quantized_table(model: Model, name: str) -> Weights:
+    """An embedding table, with a step for each row. It enters no product of bytes, so it has all 8 bits."""
+    table = as_fp32(model.weights[f"{name}.weight"])
+    steps = np.maximum(np.maximum(table.max(1), -table.min(1)), 1e-20) / 127
+    levels = np.empty(table.shape, np.int8)
+    for start in range(0, len(table), 4096):  # A copy of the whole table in floats could take a gigabyte.
+        part = slice(start, start + 4096)
+        levels[part] = np.rint(table[part] / steps[part, None])
+    return {f"{name}.weight": levels, f"{name}.steps": steps[None]}
+
+
+def dequantized(weights: Weights) -> Weights:
+    """Ordinary weights in fp32 that compute what these do, for a machine without the kernels."""
+    plain = {key: as_fp32(array) for key, array in weights.items() if not key.endswith((".steps", ".smoothing"))}
+    for name in (key.removesuffix(".steps") for key in weights if key.endswith(".steps")):
+        weight = plain[f"{name}.weight"] * weights[f"{name}.steps"][0, :, None]
+        if (smoothing := weights.get(f"{name}.smoothing")) is not None:
+            plain[f"{name}.bias"] = plain[f"{name}.bias"] + weight @ smoothing[1]
+            weight *= smoothing[0]
+        plain[f"{name}.weight"] = weight
+    return plain
+
+
+def _quantized_linear(model: Model, name: str, inputs: tuple[Floats, Floats] | None, portable: bool) -> Weights:
+    weight, parts = as_fp32(model.weights[f"{name}.weight"]), {"bias": as_fp32(model.weights[f"{name}.bias"])}
+    if inputs is not None:
+        centre, shrink = inputs
+        weight, parts["bias"] = weight * shrink, model.project(model.linear(name), centre[None])[0]
+        parts["smoothing"] = np.stack([1 / shrink, -centre / shrink])
+    levels, steps = np.empty(weight.shape, np.int8), np.empty((2, len(weight)), np.float32)
+    model.build.quantize(model.threads(), weight, portable, levels, steps)
+    arrays: Weights = {"weight": levels, "steps": steps, **parts}
+    return {f"{name}.{part}": array for part, array in arrays.items()}
+
+
+@np.errstate(all="ignore")  # Damaged weights are reported when the model runs.
+def _centre_and_shrink(rows: Floats) -> tuple[Floats, Floats]:
+    centre = rows.mean(0)
+    reach = np.abs(rows - centre).max(0)
+    typical = np.sort(reach)[(len(reach) - 1) // 2]
+    # The root shares a large feature evenly between the input and the weights.
+    return centre, np.sqrt(np.nan_to_num(reach / typical, nan=1.0, posinf=1.0).clip(min=1))
+
+
+def _sample(model: Model) -> list[list[int]]:
+    """Sequences to measure on. The large features belong to the weights, not to the text, so any tokens do."""
+    config, chance = model.config, random.Random(0)
+    longest = config.max_position_embeddings - config.pad_token_id - 1
+
+    def token() -> int:  # Low ids are the frequent tokens, so this is close to Zipf's law.
+        return min(int(4 * math.exp(chance.random() * math.log(config.vocab_size / 4))), config.vocab_size - 1)
+
+    ends = [min(end or 0, config.vocab_size - 1) for end in (config.bos_token_id, config.eos_token_id)]
+    return [[ends[0], *(token() for _ in range(length - 2)), ends[1]][:longest] for length in SAMPLE_LENGTHS]

@@ -1,0 +1,99 @@
+"""Reading a checkpoint's config.json, without Transformers."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tokenization.errors import InputError
+from tokenization.model_files import MODEL_MARKER, check_folder_or_hub_name, read_json
+
+OUR_TYPE, INT8_TYPE = "roberta-repro", "roberta-repro-int8"
+MODEL_TYPES = ("roberta", "xlm-roberta", "camembert", OUR_TYPE)
+SIZES = {
+    "vocab_size": 50265,
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+    "max_position_embeddings": 514,
+    "type_vocab_size": 1,
+    "pad_token_id": 1,
+}
+# Those of `RobertaReproConfig`, which cannot be imported without torch.
+DEFAULTS = SIZES | {
+    "model_type": OUR_TYPE,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-5,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "tie_word_embeddings": True,
+    "architectures": None,
+    "problem_type": None,
+}
+MAY_BE_ZERO = ("num_hidden_layers", "pad_token_id")
+
+Config = Any  # What `read_config` returns, or a model's own config. Both have their fields as attributes.
+
+
+def read_config(name: str) -> Config:
+    """The config of a folder or a Hub repository. One that no RoBERTa could have is refused."""
+    check_folder_or_hub_name(name)
+    if not (fields := read_json(name, MODEL_MARKER)):
+        where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
+        raise InputError(
+            f"Cannot load {name}{where}: it has no {MODEL_MARKER}. Give a finished model's folder, or a Hub name such "
+            "as FacebookAI/roberta-base."
+        )
+    _check_architecture(name, fields := DEFAULTS | fields)
+    if field := _impossible_field(fields):
+        raise InputError(
+            f"Cannot load {name}: {MODEL_MARKER} has the {field} {fields[field]!r:.60}, which cannot be. Correct it, "
+            "or copy the model again."
+        )
+    named = fields.get("id2label") or {number: f"LABEL_{number}" for number in range(fields.get("num_labels", 2))}
+    labels = {int(number): label for number, label in named.items()}
+    return SimpleNamespace(**fields | {"id2label": labels, "num_labels": len(labels)})
+
+
+def check_is_not_int8(name: str, config: Config) -> None:
+    if config.model_type == INT8_TYPE:
+        raise InputError(
+            f"{name} is an int8 export, which can only be run. To train, export or verify, use the model that it was "
+            "exported from."
+        )
+
+
+def longest_sequence(config: Config) -> int:
+    """How many tokens fit the position table, whose rows up to the padding id are not positions."""
+    return int(config.max_position_embeddings - config.pad_token_id - 1)
+
+
+def _check_architecture(name: str, fields: dict[str, Any]) -> None:
+    if (kind := fields["model_type"]) not in (*MODEL_TYPES, INT8_TYPE):
+        raise InputError(
+            f"{name} is a {kind!r} model, which is not RoBERTa's architecture. Use a checkpoint of type "
+            f"{', '.join(MODEL_TYPES)}."
+        )
+    usual = {"is_decoder": False, "add_cross_attention": False, "position_embedding_type": "absolute"}
+    if other := next((field for field, value in usual.items() if (fields.get(field) or value) != value), None):
+        raise InputError(
+            f"{name} has {other}={fields[other]!r}, which is not supported: RoBERTa is an encoder with absolute "
+            "positions. Load it with the code that it was trained with."
+        )
+
+
+def _impossible_field(fields: dict[str, Any]) -> str | None:
+    for field in SIZES:
+        if type(fields[field]) is not int or fields[field] < (field not in MAY_BE_ZERO):
+            return field
+    labels, count, classes = fields.get("id2label") or {}, fields.get("num_labels", 2), fields["architectures"] or []
+    holds = {
+        "num_attention_heads": fields["hidden_size"] % fields["num_attention_heads"] == 0,
+        "pad_token_id": fields["pad_token_id"] < min(fields["vocab_size"], fields["max_position_embeddings"] - 2),
+        "layer_norm_eps": type(fields["layer_norm_eps"]) in (int, float) and 0 <= fields["layer_norm_eps"] < 1,
+        "id2label": isinstance(labels, dict) and set(labels) == set(map(str, range(len(labels)))),
+        "num_labels": type(count) is int and 0 <= count < 1 << 24,
+        "architectures": isinstance(classes, list) and all(isinstance(x, str) for x in classes),
+        **{field: type(fields[field] or 0) is int for field in ("bos_token_id", "eos_token_id")},
+    }
+    return next((field for field, is_possible in holds.items() if not is_possible), None)

@@ -1,0 +1,108 @@
+"""The commands that need the full install: those that train or prepare for it, and `verify`."""
+
+from collections.abc import Callable
+from shlex import quote
+from typing import Any
+
+from torch import distributed
+
+from tokenization.errors import InputError
+
+from ..checkpoints.card import fill_mask_example
+from ..checkpoints.upload import UploadFailed
+from ..checkpoints.verify import verify
+from ..finetuning.report import Finetuned
+from ..finetuning.run import FinetuningRun
+from ..hardware import choose_device
+from ..isolation import quiet
+from ..machine import why_no_compiled_kernels
+from ..pretraining.prepare import prepare, train_tokenizer
+from ..pretraining.report import Pretrained
+from ..pretraining.run import PretrainingRun
+from ..settings import (
+    CorpusSettings,
+    FinetuneSettings,
+    PrepareSettings,
+    PretrainSettings,
+    ShrinkSettings,
+    TokenizerSettings,
+    VerifySettings,
+)
+from ..shrinking.report import Shrunk
+from ..shrinking.run import ShrinkingRun
+from ..tasks.shared.registry import load_task
+from .console import Console
+from .parser import settings_of
+from .process import keep_freed_memory
+from .quickstart import quickstart
+from .trainer_flags import parse_trainer_flags
+
+
+def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: list[str]) -> None:
+    training_arguments = parse_trainer_flags(trainer_flags, command) if trainer_flags else None
+    try:
+        HANDLERS[command](console, *settings_of(command, flags | {"training_arguments": training_arguments}))
+    except UploadFailed as failure:
+        console.show(failure.result)
+        raise
+    finally:
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+def _tokenizer(console: Console, settings: TokenizerSettings) -> None:
+    report = train_tokenizer(*settings.corpus, **_keywords(settings))
+    start = f" --from {quote(settings.extend)}" if settings.extend else ""
+    console.show(report, f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {quote(report.out)} --out MODEL")
+
+
+def _prepare(console: Console, settings: PrepareSettings) -> None:
+    report = prepare(*settings.corpus, **_keywords(settings))
+    console.show(report, f"Next: roberta-repro pretrain {quote(report.out)} --out MODEL")
+
+
+def _pretrain(console: Console, settings: PretrainSettings) -> None:
+    result, advice = PretrainingRun(settings, keep_freed_memory).train_or_estimate(), ""
+    if isinstance(result, Pretrained):
+        command = f'roberta-repro fill-mask {quote(result.out)} "This is a <mask>."'
+        advice = _next_step(result, "Try it", command, fill_mask_example(result.out, settings.save_as or ""))
+    console.show(result, advice)
+
+
+def _finetune(console: Console, settings: FinetuneSettings) -> None:
+    result = FinetuningRun(settings, keep_freed_memory).carry_out()
+    with quiet():
+        code = load_task(result.out).example_code(result.out, settings.save_as or "")
+    console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
+
+
+def _shrink(console: Console, settings: ShrinkSettings) -> None:
+    result = ShrinkingRun(settings, keep_freed_memory).carry_out()
+    console.show(result, _next_step(result, "Serve it", f"roberta-repro serve {quote(result.out)}"))
+
+
+def _verify(console: Console, settings: VerifySettings) -> None:
+    result = verify(**vars(settings))
+    console.show(result, why_no_compiled_kernels() if choose_device(settings.device).type == "cpu" else "")
+    if not result.passed:
+        raise InputError(result.failure)
+
+
+def _keywords(settings: CorpusSettings) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if name != "corpus"}
+
+
+def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, code: str = "") -> str:
+    lead = "Mind the warnings above. To try it as it is" if result.doubts() else lead
+    return f"{lead}:\n\n{command}" + (f"\n\nOr in Python:\n\n{code}" if code else "")
+
+
+HANDLERS: dict[str, Callable[..., None]] = {
+    "quickstart": quickstart,
+    "finetune": _finetune,
+    "shrink": _shrink,
+    "pretrain": _pretrain,
+    "tokenizer": _tokenizer,
+    "prepare": _prepare,
+    "verify": _verify,
+}

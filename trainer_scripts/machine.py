@@ -1,0 +1,91 @@
+"""What this machine offers a process, found without torch: cores, memory limits, kernels and perhaps a GPU."""
+
+import functools
+import importlib.util
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import roberta_kernels
+from tokenization.errors import InputError
+
+log = logging.getLogger(__name__)
+
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# The device files of NVIDIA's, AMD's and Windows' drivers. Intel's are on most desktops, so there torch's build tells.
+GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def threads() -> int:
+    """The threads for one call of the kernels. In a process that has torch, its setting holds for both."""
+    torch: Any = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if hasattr(torch, "get_num_threads") else _default_threads()
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = [text.split() for text in _group_settings("cpu.max")]
+    quotas += map(list, zip(_group_settings("cpu.cfs_quota_us"), _group_settings("cpu.cfs_period_us"), strict=False))
+    return min([allowed, *(math.ceil(int(time) / int(period)) for time, period in quotas if time.isdigit())])
+
+
+def memory_limits() -> list[int]:
+    """Those that a container or a job scheduler has set, in bytes."""
+    limits = [*_group_settings("memory.max"), *_group_settings("memory.limit_in_bytes")]
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def may_have_accelerator() -> bool:
+    """False if torch would surely find none. Importing it to ask takes seconds."""
+    if not (torch := importlib.util.find_spec("torch")) or not torch.origin:
+        return False
+    if "torch" in sys.modules or sys.platform != "linux":
+        return True
+    libraries = Path(torch.origin).with_name("lib")
+    if (libraries / "libtorch_xpu.so").exists():
+        return True
+    is_built_for_one = (libraries / "libtorch_cuda.so").exists() or (libraries / "libtorch_hip.so").exists()
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return is_built_for_one and not is_hidden and any(Path(file).exists() for file in GPU_FILES)
+
+
+def why_no_compiled_kernels() -> str:
+    """Why the compiled kernels are missing, with the remedy. It is empty if they are there."""
+    try:
+        roberta_kernels.allowed()
+    except roberta_kernels.Unavailable as misspelt:
+        raise InputError(str(misspelt)) from None
+    try:
+        roberta_kernels.load()
+    except roberta_kernels.Unavailable as reason:
+        return str(reason)
+    return ""
+
+
+def warn_of_missing_kernels(device_type: str) -> None:
+    """Warn if the compiled kernels are missing on a machine that could run them."""
+    if device_type == "cpu" and roberta_kernels.supported() and (reason := why_no_compiled_kernels()):
+        log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
+
+
+@functools.cache
+def _default_threads() -> int:
+    """As torch chooses: OpenMP's setting, or else one thread for each physical core."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal() and int(asked):
+        return int(asked)
+    files = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in os.sched_getaffinity(0)]
+    return min(available_cores(), len({file.read_text() if file.exists() else file for file in files}))
+
+
+def _group_settings(name: str) -> Iterator[str]:
+    """A setting of this process's control group and of those above it, in either version of cgroups."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        for folder in (Path(group), *Path(group).parents):
+            if (file := GROUPS / controllers / folder.relative_to("/") / name).exists():
+                yield file.read_text().strip()
