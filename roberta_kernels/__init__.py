@@ -85,9 +85,10 @@ def load_build(name: str) -> ModuleType:
 
 def _load_torchs_openmp() -> None:
     """Share torch's threads, even if torch is imported later. Two OpenMP runtimes in a process are very slow."""
-    torch = importlib.util.find_spec("torch")
-    for library in Path(torch.origin).parent.glob("lib/libgomp*.so*") if torch and torch.origin else ():
-        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        for folder in (Path(torch.origin).parents[1] / name for name in ("torch/lib", "torch.libs")):
+            for library in folder.glob("libgomp*.so*"):
+                ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def _why_not_built() -> str:

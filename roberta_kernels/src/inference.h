@@ -18,6 +18,7 @@ namespace nb = nanobind;
 // A process may load several builds, whose classes must then have different names.
 namespace MODULE_NAME {
 
+// One that Python gave as None is not valid, and its data is null.
 template <int N, class Value>
 using Array = nb::ndarray<Value, nb::ndim<N>, nb::c_contig, nb::device::cpu>;
 template <int N>
@@ -32,7 +33,7 @@ inline void require(bool holds, const char* message) {
 template <class Any, class... Sizes>
 bool has_shape(const Any& array, Sizes... sizes) {
     size_t axis = 0;
-    return ((long(array.shape(axis++)) == long(sizes)) && ...);
+    return array.is_valid() && ((long(array.shape(axis++)) == long(sizes)) && ...);
 }
 
 // Calls work(format, score_format) with the formats of the linear layers and of attention.
@@ -50,22 +51,21 @@ class CheckedLinear {
     Linear linear;
 
     // `weight` [O, I] is in fp32, in int8, or in bf16, which NumPy holds as uint16. linear.h describes the rest.
-    CheckedLinear(Array<2, nb::ro> weight, std::optional<Input<1>> bias, std::optional<Input<2>> steps,
-                  std::optional<Input<2>> smoothing)
+    CheckedLinear(Array<2, nb::ro> weight, Input<1> bias, Input<2> steps, Input<2> smoothing)
         : precision(precision_of(weight.dtype())), weight(weight), bias(bias), steps(steps), smoothing(smoothing) {
         const long outputs = weight.shape(0), inputs = weight.shape(1);
         require(outputs > 0 && inputs > 0 && inputs <= MOST_INPUTS && inputs % INPUT_MULTIPLE == 0,
                 "The kernels cannot take a weight of this shape.");
-        require(!bias || has_shape(*bias, outputs), "The bias does not fit the weight.");
-        require(precision == INT8 ? steps && has_shape(*steps, 2, outputs) : !steps,
+        require(!bias.is_valid() || has_shape(bias, outputs), "The bias does not fit the weight.");
+        require(precision == INT8 ? has_shape(steps, 2, outputs) : !steps.is_valid(),
                 "The steps do not fit the weight.");
-        require(!smoothing || (steps && has_shape(*smoothing, 2, inputs)), "The smoothing does not fit the weight.");
-        auto data = [](const auto& array) { return array ? array->data() : nullptr; };
+        require(!smoothing.is_valid() || (precision == INT8 && has_shape(smoothing, 2, inputs)),
+                "The smoothing does not fit the weight.");
         const bool widened = precision == BF16 && IS_FP32<Bf16>;
         linear = {static_cast<const float*>(weight.data()),
-                  data(bias),
-                  data(steps),
-                  data(smoothing),
+                  bias.data(),
+                  steps.data(),
+                  smoothing.data(),
                   outputs,
                   inputs,
                   false,
@@ -97,8 +97,8 @@ class CheckedLinear {
 
   private:
     Array<2, nb::ro> weight;
-    std::optional<Input<1>> bias;
-    std::optional<Input<2>> steps, smoothing;
+    Input<1> bias;
+    Input<2> steps, smoothing;
     std::shared_ptr<float> panels;
 
     static Precision precision_of(nb::dlpack::dtype type) {
@@ -181,7 +181,7 @@ struct CheckedLayer {
 // as the last layer's feed-forward network reads them.
 inline void encode(int threads, const std::vector<CheckedLayer*>& layers, Input<2> hidden,
                    const std::vector<long>& lengths, std::optional<std::vector<long>> read, Output<2> out,
-                   std::optional<Output<2>> halfway) {
+                   Output<2> halfway) {
     const long tokens = hidden.shape(0), width = hidden.shape(1);
     require(!layers.empty() && tokens > 0, "The encoder needs at least one layer and one token.");
     std::vector<long> starts{0};
@@ -198,10 +198,9 @@ inline void encode(int threads, const std::vector<CheckedLayer*>& layers, Input<
         require((*read)[i] > (i ? (*read)[i - 1] : -1) && (*read)[i] < tokens,
                 "The rows to read must ascend, and lie among the tokens.");
     }
-    require(has_shape(out, read->size(), width) && (!halfway || has_shape(*halfway, read->size(), width)),
+    require(has_shape(out, read->size(), width) && (!halfway.is_valid() || has_shape(halfway, read->size(), width)),
             "The result does not fit the rows to read.");
-    Job job{{},    0,          {starts.data(), long(starts.size()) - 1}, hidden.data(),
-            *read, out.data(), halfway ? halfway->data() : nullptr};
+    Job job{{}, 0, {starts.data(), long(starts.size()) - 1}, hidden.data(), *read, out.data(), halfway.data()};
     for (const CheckedLayer* layer : layers) {
         require(layer, "A layer is missing.");
         job.layers.push_back(layer->checked(*layers[0], width));
@@ -245,12 +244,11 @@ inline void add_inference(nb::module_& module) {
     auto array = [](const char* name) { return nb::arg(name).noconvert(); };
     auto maybe = [](const char* name) { return nb::arg(name).noconvert().none() = nb::none(); };
     const nb::arg threads("threads");
-    using Optional = std::optional<Input<2>>;
     module.attr("INPUT_MULTIPLE") = INPUT_MULTIPLE;
     module.attr("MOST_INPUTS") = MOST_INPUTS;
     nb::class_<CheckedLinear>(module, "Linear")
-        .def(nb::init<Array<2, nb::ro>, std::optional<Input<1>>, Optional, Optional>(), array("weight"), maybe("bias"),
-             maybe("steps"), maybe("smoothing"))
+        .def(nb::init<Array<2, nb::ro>, Input<1>, Input<2>, Input<2>>(), array("weight"), maybe("bias"), maybe("steps"),
+             maybe("smoothing"))
         .def_prop_ro("outputs", [](const CheckedLinear& self) { return self.linear.outputs; })
         .def("packed", &CheckedLinear::packed, threads)
         .def("apply", &CheckedLinear::apply, threads, array("rows"), array("out"), nb::arg("gelu") = false);

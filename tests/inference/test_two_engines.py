@@ -253,7 +253,7 @@ predictor.predict(["A text."])
 import torch
 torch.ones(999, 999).sum()
 maps = open("/proc/self/maps").read()
-print(re.findall(r" (r...) .*model.safetensors", maps), len(set(re.findall(r"\\S*torch\\S*libgomp\\S*|/\\S*libgomp\\S*", maps))))
+print(re.findall(r" (r...) .*model.safetensors", maps), len(set(re.findall(r"\\S*libgomp\\S*", maps))))
 """
     assert run_python(code, tuned("classify")[0], cwd=tmp_path).stdout == "['r--s'] 1\n"
 

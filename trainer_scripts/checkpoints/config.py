@@ -30,6 +30,7 @@ DEFAULTS = SIZES | {
     "architectures": None,
     "problem_type": None,
 }
+FINETUNING = "finetuning"  # The field in which `finetune` keeps what `predict` needs.
 MAY_BE_ZERO = ("num_hidden_layers", "pad_token_id")
 
 Config = Any  # What `read_config` returns, or a model's own config. Both have their fields as attributes.
@@ -87,13 +88,16 @@ def _impossible_field(fields: dict[str, Any]) -> str | None:
         if type(fields[field]) is not int or fields[field] < (field not in MAY_BE_ZERO):
             return field
     labels, count, classes = fields.get("id2label") or {}, fields.get("num_labels", 2), fields["architectures"] or []
+    act = fields["hidden_act"]
     holds = {
         "num_attention_heads": fields["hidden_size"] % fields["num_attention_heads"] == 0,
         "pad_token_id": fields["pad_token_id"] < min(fields["vocab_size"], fields["max_position_embeddings"] - 2),
         "layer_norm_eps": type(fields["layer_norm_eps"]) in (int, float) and 0 <= fields["layer_norm_eps"] < 1,
+        "hidden_act": act == "gelu" or (isinstance(act, str) and fields["model_type"] != INT8_TYPE),
         "id2label": isinstance(labels, dict) and set(labels) == set(map(str, range(len(labels)))),
         "num_labels": type(count) is int and 0 <= count < 1 << 24,
         "architectures": isinstance(classes, list) and all(isinstance(x, str) for x in classes),
         **{field: type(fields[field] or 0) is int for field in ("bos_token_id", "eos_token_id")},
+        FINETUNING: isinstance(fields.get(FINETUNING) or {}, dict),
     }
     return next((field for field, is_possible in holds.items() if not is_possible), None)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from tokenization.errors import InputError
 
-from .config import OUR_TYPE, Config, read_config
+from .config import FINETUNING, OUR_TYPE, Config, read_config
 from .sentence_modules import has_modules
 
 FORMAT_VERSION = 3
-# The fields of a config that hold the `format_version`. The second also holds what `predict` needs.
-PRETRAINING, FINETUNING, QUANTIZATION = "pretraining", "finetuning", "quantization"
+# These fields of a config hold the `format_version`, and so does `FINETUNING`.
+PRETRAINING, QUANTIZATION = "pretraining", "quantization"
 
 
 def finetuned_under(name: str, config: Config) -> int | None:
@@ -60,6 +60,6 @@ def mark_as_pretrained(config: Config, version: int) -> None:
 def _version_in(field: str, name: str, config: Config) -> int | None:
     stored = getattr(config, field, None)
     version: int | None = stored.get("format_version") if isinstance(stored, dict) else None
-    if version and version > FORMAT_VERSION:
+    if version and version not in range(FORMAT_VERSION + 1):
         raise InputError(f"{name} was written by a later release. Upgrade roberta-repro.")
     return version

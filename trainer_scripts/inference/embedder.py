@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..arrays import Floats
-from ..checkpoints.provenance import FINETUNING, trained_under
+from ..checkpoints.config import FINETUNING
+from ..checkpoints.provenance import trained_under
 from ..checkpoints.sentence_modules import SentenceModules, load_modules, normalized
 from ..checkpoints.tokenizer import tokenizer_of
 from ..declarations import takes

@@ -12,6 +12,7 @@ from tokenization.errors import InputError, needs_full_install
 from ..checkpoints.config import INT8_TYPE, read_config
 from ..checkpoints.heads import head_of
 from ..checkpoints.provenance import check_int8_version
+from ..checkpoints.shapes import checked_weights
 from ..checkpoints.weights import is_pickled, read_weights, weight_files
 from ..machine import may_have_accelerator, why_no_compiled_kernels
 from ..settings import LoadSettings
@@ -41,8 +42,11 @@ class LoadedModel:
     def engine(self) -> Engine:
         name, config = self.name, self.config
         head, files = self.head or head_of(name, config), weight_files(name, config)
-        if self.device == "cpu" and not self._why_torch() and not is_pickled(files[0]):
-            return NativeEngine(name, read_weights(name, files), config, head, self.precision)
+        if not is_pickled(files[0]):
+            stored = read_weights(name, files)
+            stored.arrays = checked_weights(name, stored.arrays, config, head)  # Also for torch's sake.
+            if self.device == "cpu" and not self._why_torch():
+                return NativeEngine(name, stored, config, head, self.precision)
         with needs_full_install(f"{name}, whose weights are a pickle and not safetensors,"):
             from .torch_engine import TorchEngine
         return TorchEngine.load(name, config, head, self.device, self.precision)

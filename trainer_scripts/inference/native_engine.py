@@ -12,7 +12,7 @@ from roberta_kernels.int8 import quantized_layers
 from roberta_kernels.model import Floats, Model, as_fp32
 
 from ..checkpoints.config import INT8_TYPE, Config
-from ..checkpoints.shapes import DECODER, checked_weights
+from ..checkpoints.shapes import DECODER
 from ..checkpoints.weights import StoredWeights
 from ..machine import threads
 from .engine import CPU_BATCH_TOKENS, Integers, Output
@@ -29,8 +29,9 @@ class NativeEngine:
     batch_tokens = CPU_BATCH_TOKENS
 
     def __init__(self, name: str, stored: StoredWeights, config: Config, head: str, precision: str) -> None:
+        """`stored` holds the arrays that `checked_weights` gives."""
         self.name, self.head, self.stored = name, head, stored
-        self.model = Model(roberta_kernels.load(), checked_weights(name, stored.arrays, config, head), config, threads)
+        self.model = Model(roberta_kernels.load(), stored.arrays, config, threads)
         self.linear = functools.cache(self.model.linear)
         self.is_packed, self._short_batches, self._packing = False, 0, threading.Lock()
         numbers = range(config.num_hidden_layers)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from tokenization.errors import InputError
 
-from ...checkpoints.config import Config, read_config
+from ...checkpoints.config import FINETUNING, Config, read_config
 from ...checkpoints.heads import head_of
-from ...checkpoints.provenance import FINETUNING, finetuned_under
+from ...checkpoints.provenance import finetuned_under
 from ...checkpoints.sentence_modules import text_settings
 from ...checkpoints.tokenizer import tokenizer_of
 from .. import TASK_NAMES

@@ -8,18 +8,18 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import regex
 
 from tokenization.errors import InputError
+from tokenization.model_files import MODEL_MARKER, damaged
 
 from ...arrays import Floats, log_sum_exp, sigmoid, softmax
 from ...checkpoints.card import usage_example
-from ...checkpoints.config import Config
-from ...checkpoints.provenance import FINETUNING
+from ...checkpoints.config import FINETUNING, Config
 from ...files.columns import Columns, is_blank, listed
 from ...files.table import Row, Table
 from ...results import Result
@@ -143,6 +143,8 @@ class Task(Reader, ABC):
     def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
         stored = dict(getattr(config, FINETUNING, None) or {})
         stored.pop("format_version", None)
+        if unknown := stored.keys() - {part.name for part in fields(TaskConfig)}:
+            raise damaged(name, MODEL_MARKER, f"{FINETUNING} has the unknown field {min(unknown)!r}")
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
         return cls(encoder, labels, is_foreign=not stored, config=TaskConfig(**stored))
 
