@@ -1,6 +1,9 @@
 """The error that the command line shows without a traceback, and how to tell the causes of others."""
 
+import importlib.util
 import re
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,9 +29,10 @@ def needs_full_install(what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         library = str(error.name).partition(".")[0]
+        pip = "pip" if importlib.util.find_spec("pip") else f"pip --python {shlex.quote(sys.prefix)}"
         raise InputError(
             f"{what} needs {library}, which is not installed. For the full install, run this in the project's folder: "
-            "pip install ."
+            f"{pip} install ."
         ) from None
 
 

@@ -4,16 +4,16 @@ A setting is a field of a `Settings` dataclass (see settings.py). Its annotation
 string under it is its help. `takes` turns the fields into a function's arguments, and cli/parser.py into flags.
 """
 
-import ast
 import functools
 import inspect
+import re
 import sys
 import textwrap
 import typing
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from inspect import Parameter
-from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, dataclass_transform, overload
 
 from tokenization.errors import InputError
 
@@ -60,6 +60,18 @@ class Setting:
             return Parameter(self.name, Parameter.VAR_POSITIONAL if self.is_positional else Parameter.VAR_KEYWORD)
         position = Parameter.POSITIONAL_OR_KEYWORD if self.is_positional else Parameter.KEYWORD_ONLY
         return Parameter(self.name, position, default=self.default)
+
+
+@dataclass_transform(frozen_default=True)
+def arguments(settings: type[S]) -> type[S]:
+    """Make a `Settings` class a frozen dataclass. Each method that is generated costs every command's start."""
+    return dataclass(frozen=True, eq=False, repr=False)(settings)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def keywords(settings: type[S]) -> type[S]:
+    """As `arguments`, for a class whose own settings are all keywords."""
+    return dataclass(frozen=True, eq=False, repr=False, kw_only=True)(settings)
 
 
 @dataclass(frozen=True)
@@ -160,14 +172,6 @@ def _parts_of(annotation: Any) -> list[Any]:
 @functools.cache
 def _helps(module: str) -> dict[str, dict[str, str]]:
     """For each class of a module, the string under each field. Python keeps those only in the source."""
-    classes = (
-        node for node in ast.parse(inspect.getsource(sys.modules[module])).body if isinstance(node, ast.ClassDef)
-    )
-    return {
-        node.name: {
-            ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
-            for field, below in zip(node.body, node.body[1:], strict=False)
-            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
-        }
-        for node in classes
-    }
+    classes = re.findall(r"(?ms)^class (\w+)(.*?)(?=^[^\s#]|\Z)", inspect.getsource(sys.modules[module]))
+    field = re.compile(r'(?m)^    (\w+): .*\n    """((?s:.*?))"""')
+    return {name: {key: " ".join(text.split()) for key, text in field.findall(body)} for name, body in classes}

@@ -23,7 +23,7 @@ GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 def threads() -> int:
     """The threads for one call of the kernels. In a process that has torch, its setting holds for both."""
     torch: Any = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if hasattr(torch, "get_num_threads") else _default_threads()
+    return int(torch.get_num_threads()) if hasattr(torch, "get_num_threads") else default_threads()
 
 
 def available_cores() -> int:
@@ -74,7 +74,7 @@ def warn_of_missing_kernels(device_type: str) -> None:
 
 
 @functools.cache
-def _default_threads() -> int:
+def default_threads() -> int:
     """As torch chooses: OpenMP's setting, or else one thread for each physical core."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal() and int(asked):
         return int(asked)

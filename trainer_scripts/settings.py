@@ -6,13 +6,13 @@ declarations.py says how these become keywords and flags. In a help text, `name`
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal
 
 from tokenization.errors import InputError
 
-from .declarations import Kind, Settings
+from .declarations import Kind, Settings, arguments, keywords
 
 MOST_INPUTS = 2048  # In one request to the server, as in OpenAI's API.
 
@@ -67,7 +67,7 @@ ModelType = Literal["roberta-repro", "roberta"]
 # Settings that several commands share.
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TextColumn(Settings):
     text: Column | None = None
     """The column with the text, the words or the question: its name, or its number from 1. Default: the obvious one."""
@@ -75,7 +75,7 @@ class TextColumn(Settings):
     """The encoding of files that have no byte order mark, such as cp1252. Default: UTF-8."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class InputColumns(TextColumn):
     text_pair: Column | None = None
     """The column with the second text, or with the context of a question."""
@@ -83,7 +83,7 @@ class InputColumns(TextColumn):
     """A column for each choice, or one column that holds a list of them."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class LabelColumns(InputColumns):
     label: Annotated[Sequence[str], Kind("COLUMN", _label_columns, several="flags")] | None = None
     """The column with the label. Give several for columns of 1 and 0. Default: the obvious one."""
@@ -91,19 +91,19 @@ class LabelColumns(InputColumns):
     """The names that the labels 0, 1 and so on stand for."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class WindowSettings(Settings):
     windows: bool = False
     """Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class Device(Settings):
     device: str | None = None
     """Such as cpu, cuda, cuda:1 or mps. Default: the accelerator, if there is one."""
 
 
-@dataclass(frozen=True)
+@arguments
 class CorpusSettings(TextColumn):
     corpus: Annotated[Sequence[Any], Kind("CORPUS", several="args")] = ()
     """Files, folders, quoted globs or Hub data sets (owner/name[:configuration]). In Python, also a list of texts, a
@@ -115,13 +115,13 @@ class CorpusSettings(TextColumn):
     """What makes a document. Default: a file, or a row of a table."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PackingSettings(Settings):
     packing: Literal["full", "doc"] | None = None
     """Whether a block may run on into the next document (full, the default) or not (doc)."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class Budget(Settings):
     steps: Count | None = None
     """Train for this many optimizer steps."""
@@ -129,7 +129,7 @@ class Budget(Settings):
     """Train for this long, counted across resumes."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TrainingSettings(Device):
     out: Folder
     """The folder for the model. If it holds this run unfinished, the run is resumed."""
@@ -151,7 +151,7 @@ class TrainingSettings(Device):
 # The settings of each command.
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class TokenizerSettings(CorpusSettings):
     vocab_size: Count | None = None
     """The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has."""
@@ -159,7 +159,7 @@ class TokenizerSettings(CorpusSettings):
     """Learn new merges on top of this tokenizer, and keep all its ids."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PrepareSettings(CorpusSettings, PackingSettings):
     tokenizer: TokenizerName
     """The folder or the Hub name of a tokenizer or a model."""
@@ -167,7 +167,7 @@ class PrepareSettings(CorpusSettings, PackingSettings):
     """The most tokens in a block."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings):
     size: Literal["tiny", "small", "base", "large"] | None = None
     """The size of a new model. Default: small, or base for the paper's recipe."""
@@ -194,7 +194,7 @@ class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings
                 raise InputError(f"Give only one of `{one}` and `{other}`.")
 
 
-@dataclass(frozen=True)
+@arguments
 class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     model: ModelName
     """The folder or the Hub name of the model to start from."""
@@ -231,7 +231,7 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
             raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
 
 
-@dataclass(frozen=True)
+@arguments
 class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
     model: ModelName
     """The folder or the Hub name of the teacher."""
@@ -247,7 +247,7 @@ class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
     """Labelled rows to score both models on. For an embedder, pairs with their similarity."""
 
 
-@dataclass(frozen=True)
+@arguments
 class LoadSettings(Device):
     model: ModelName
     """The folder or the Hub name of the model."""
@@ -256,12 +256,12 @@ class LoadSettings(Device):
     """The precision to run in. int8 is the fastest, and runs on the CPU. Default: fp32, or int8 for an int8 export."""
 
 
-@dataclass(frozen=True)
+@arguments
 class PredictorSettings(LoadSettings, WindowSettings):
     """Those of `from_pretrained`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class Pooling(WindowSettings):
     pooling: Literal["mean", "first"] | None = None
     """Take the mean over all tokens, or the first token. Default: the model's own pooling, or else the mean."""
@@ -269,38 +269,38 @@ class Pooling(WindowSettings):
     """Scale each vector to length 1."""
 
 
-@dataclass(frozen=True)
+@arguments
 class EmbedderSettings(LoadSettings, Pooling):
     """Those of `from_pretrained`."""
 
 
-@dataclass(frozen=True)
+@arguments
 class RowSettings(TextColumn):
     rows: RowSource
     """A file with a text on each line, a table, a Hub data set, or - for standard input. In Python, also a DataFrame, a
     Dataset, or a list whose items are texts, tuples for pairs, or mappings."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PredictSettings(RowSettings, InputColumns, WindowSettings):
     probabilities: bool = False
     """Also give the probability of every label."""
 
 
-@dataclass(frozen=True)
+@arguments
 class EvaluateSettings(LabelColumns, WindowSettings):
     rows: RowSource
     """Labelled rows, in any form that finetune trains on."""
 
 
-@dataclass(frozen=True)
+@arguments
 class EmbedSettings(RowSettings, Pooling):
     _: KW_ONLY
     normalize: bool | None = None  # type: ignore[assignment]
     """Scale each vector to length 1. Default: as the model was loaded."""
 
 
-@dataclass(frozen=True)
+@arguments
 class FillSettings(Settings):
     text: Annotated[str, Kind("TEXT")]
     """A text with <mask> in one place or more."""
@@ -311,7 +311,7 @@ class FillSettings(Settings):
     """Rank these words instead of the whole vocabulary."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class ServeSettings(Settings):
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -323,13 +323,13 @@ class ServeSettings(Settings):
     """Let other machines in without a key. The key is the value of ROBERTA_REPRO_API_KEY."""
 
 
-@dataclass(frozen=True)
+@arguments
 class VerifySettings(Device):
     model: ModelName = "FacebookAI/roberta-base"
     """The folder or the Hub name of the model."""
 
 
-@dataclass(frozen=True)
+@arguments
 class ExportSettings(Settings):
     model: ModelName
     """The folder or the Hub name of the model."""
@@ -341,19 +341,19 @@ class ExportSettings(Settings):
     """A new or empty folder for the result."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class QuickstartSettings(Settings):
     out: Folder = "quickstart-model"
     """The folder for the model."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class PredictionsFile(Settings):
     out: Annotated[Any, Kind("FILE", _path)] = None
     """A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Default: JSON Lines on standard output."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@keywords
 class VectorsFile(Settings):
     out: Annotated[Any, Kind("FILE.npy", _path)]
     """A new file for the vectors, as a NumPy array."""

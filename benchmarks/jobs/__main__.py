@@ -61,6 +61,7 @@ def timed(command: list[object], out: Path) -> tuple[float, float, list[float]]:
 def compare(options: argparse.Namespace, model: Path, precision: str, rows: int) -> Job:
     """The contenders take turns. Each peer runs with both its tunings, and its better one counts."""
     (source := options.out / "in.txt").write_text("\n".join(options.lines[:rows]) + "\n", encoding="utf-8")
+    (first := options.out / "first.txt").write_text(f"{options.lines[0]}\n", encoding="utf-8")
     commands: dict[tuple[str, str], list[object]] = {(OURS, ""): [options.program, "predict", model, source, "--out"]}
     script = [options.peers, Path(__file__).with_name("peer.py")]
     for name, runtime in PEERS.items():
@@ -69,8 +70,8 @@ def compare(options: argparse.Namespace, model: Path, precision: str, rows: int)
     runs = {key: list[tuple[float, float, list[float]]]() for key in commands}
     for _ in range(SHORT_JOB_ROUNDS if rows == 1 else options.rounds):
         for key, command in commands.items():
-            if rows == 1:  # So that its files are in the page cache, and OpenVINO's own cache is filled.
-                timed(command, options.out / "out.jsonl")
+            # One row first, so that its files are in the page cache, and OpenVINO's own cache is filled.
+            timed([first if word == source else word for word in command], options.out / "out.jsonl")
             runs[key].append(timed(command, options.out / "out.jsonl"))
     job = Job(precision, rows, {}, {})
     for (name, _), found in runs.items():

@@ -69,7 +69,7 @@ def main(runtime: str, models: str, precision: str, tuning: str, threads: str, s
     tokenizer.enable_truncation(512)
     with open(source, encoding="utf-8") as lines:  # noqa: PTH123 (pathlib is one more import)
         texts = lines.read().splitlines()
-    ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+    ids = [encoding.ids for encoding in tokenizer.encode_batch_fast([text.strip() for text in texts])]
     order, found = sorted(range(len(ids)), key=lambda number: -len(ids[number])), {}
     while order:
         size = max(1, BATCH_TOKENS // len(ids[order[0]]))

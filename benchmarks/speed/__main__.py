@@ -108,6 +108,8 @@ class Benchmark:
 
         in_torch = partial(starter, maker="torch_models.encoder", device=self.options.device)
         starters = {"ours, frozen": in_torch(sys.executable, ours=True, frozen=True)}
+        if self.options.device == "cpu":
+            starters["ours, native engine"] = starter(sys.executable, "runtimes.native_engine")
         if precision != "int8":
             starters |= {"ours": in_torch(sys.executable, ours=True), "stock": in_torch(self.peers or sys.executable)}
         if self.peers:

@@ -4,7 +4,26 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .worker import Batch, Run
+import numpy as np
+
+from .worker import OFFICIAL, Batch, Run
+
+
+def native_engine(precision: str, threads: int) -> Run:
+    """Ours, as the commands run it."""
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    from trainer_scripts import Embedder
+
+    engine = Embedder.from_pretrained(OFFICIAL, device="cpu", precision=precision).engine
+
+    def run(batch: Batch) -> Any:
+        real = batch["attention_mask"] == 1
+        states = engine.run(_unpadded(batch), None, None, "states")
+        padded = np.zeros((*real.shape, states.shape[1]), np.float32)
+        padded[real] = states
+        return padded
+
+    return run
 
 
 def onnx_runtime(models: Path, precision: str, threads: int) -> Run:
@@ -36,8 +55,8 @@ def ctranslate2(models: Path, precision: str, threads: int) -> Run:
     compute_type = precision.replace("fp", "float")
     model = ctranslate2.Encoder(str(models / "ctranslate2"), compute_type=compute_type, intra_threads=threads)
 
-    def run(batch: Batch) -> Any:
-        rows = [ids[real == 1].tolist() for ids, real in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
-        return model.forward_batch(rows).last_hidden_state
+    return lambda batch: model.forward_batch(_unpadded(batch)).last_hidden_state
 
-    return run
+
+def _unpadded(batch: Batch) -> list[list[int]]:
+    return [ids[real == 1].tolist() for ids, real in zip(batch["input_ids"], batch["attention_mask"], strict=True)]

@@ -3,11 +3,13 @@
 import errno
 import io
 import json
+import mmap
 import shutil
 import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
+from support.kernel_sets import on_torch
 from transformers import PreTrainedModel, Trainer
 
 from tokenization import bpe
@@ -95,6 +97,9 @@ def test_a_failure_in_training_has_its_own_cause(cli, prepared, tmp_path, monkey
 
 def test_no_memory_for_loading_is_not_blamed_on_the_download(cli, finished, monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", raising(MemoryError()))
+    with on_torch():
+        cli("fill-mask", finished, "<mask>").refused("Out of memory")
+    monkeypatch.setattr(mmap, "mmap", raising(OSError(errno.ENOMEM, "Cannot allocate memory")))
     cli("fill-mask", finished, "<mask>").refused("Out of memory")
 
 

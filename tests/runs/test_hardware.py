@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from support.models import our_model
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from tokenization.errors import InputError
-from trainer_scripts import Embedder
+from trainer_scripts import Embedder, machine
 from trainer_scripts import hardware as container
 from trainer_scripts.cli import process
 from trainer_scripts.pretraining import trainer as training
@@ -74,19 +75,18 @@ def test_a_containers_memory_limit_counts(own, files, tmp_path, monkeypatch):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(container, "OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(container, "GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "GROUPS", tmp_path)
     assert container.usable_memory() == 1000
 
 
 def test_a_quota_of_cores_limits_the_threads(monkeypatch):
-    chosen = []
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(machine, "_group_settings", lambda name: ["100000 100000"] * (name == "cpu.max"))
+    monkeypatch.setattr(process, "default_threads", machine.default_threads.__wrapped__)
     process.fit_threads_to_cores()
-    assert chosen == [1]
+    assert os.environ["OMP_NUM_THREADS"] == "1"
 
 
 def test_no_module_imports_datasets_before_it_reads_data():

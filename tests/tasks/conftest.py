@@ -24,7 +24,7 @@ def read(encoder, tmp_path):
         parser = build_parser()
         options, console = (
             parser.parse_args(["evaluate", "model", str(tmp_path / name), *flags]),
-            Console(parser, False),
+            Console(False),
         )
         try:
             with console.listening():

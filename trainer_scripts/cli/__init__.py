@@ -1,5 +1,7 @@
 """The entry point: runs one command, and turns bad input into a short message."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -16,10 +18,24 @@ from .process import noting_interruptions, use_huge_pages
 TRACEBACK = "ROBERTA_REPRO_TRACEBACK"
 
 
+def program() -> NoReturn:
+    """`main` as a whole process, without the collecting and clearing up that would be a tenth of a short job."""
+    gc.set_threshold(100_000)
+    try:
+        main()
+    except SystemExit as end:
+        if end.code or "torch" in sys.modules:
+            raise
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    parser = build_parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = build_parser(*arguments[:1])
     options, others = parser.parse_known_args(arguments)
-    flags, command, console = vars(options), options.command, Console(parser, options.json)
+    flags, command, console = vars(options), options.command, Console(options.json)
     if others and not parser.commands[command].epilog:  # Only the training commands pass other flags on.
         parser.error(f"{command} does not take {' '.join(others)}")
     interruptions: list[int] = []

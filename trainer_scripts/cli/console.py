@@ -1,5 +1,6 @@
 """Text out: results on standard output, and all else on standard error, with flags in place of keywords."""
 
+import functools
 import io
 import json
 import logging
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from tokenization.errors import printable
 
 from ..results import Result
-from .parser import Parser
+from .parser import build_parser
 
 LOGGERS = ("trainer_scripts", "tokenization")
 POSITIONAL = {"model": "MODEL", "corpus": "CORPUS", "texts": "TEXTS"}
@@ -21,15 +22,18 @@ POSITIONAL = {"model": "MODEL", "corpus": "CORPUS", "texts": "TEXTS"}
 class Console(logging.Handler):
     """Shows a command's results, and the log of the functions that it calls."""
 
-    def __init__(self, parser: Parser, as_json: bool) -> None:
+    def __init__(self, as_json: bool) -> None:
         super().__init__()
         self.as_json, self.stdout = as_json, sys.stdout
         # Of the processes of a distributed run, the first speaks for all, except of their errors.
         self.speaks = os.environ.get("RANK", "0") == "0"
-        actions = (action for command in parser.commands.values() for action in command._actions)
-        self.flags = POSITIONAL | {action.dest: action.option_strings[0] for action in actions if action.option_strings}
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # File names may be in no encoding.
+
+    @functools.cached_property
+    def flags(self) -> dict[str, str]:
+        actions = (action for command in build_parser().commands.values() for action in command._actions)
+        return POSITIONAL | {action.dest: action.option_strings[0] for action in actions if action.option_strings}
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -49,13 +49,15 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-def build_parser() -> Parser:
+def build_parser(first_word: str = "") -> Parser:
+    """If the `first_word` is a command, the parser knows no other, which is quicker to build."""
     description = "Pretrain, fine-tune and run RoBERTa encoders."
     parser = Parser(prog="roberta-repro", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parser.commands = commands.choices
-    for name, (summary, classes) in COMMANDS.items():
+    for name in [first_word] if first_word in COMMANDS else COMMANDS:
+        summary, classes = COMMANDS[name]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for setting in (setting for kind in classes for setting in declared(kind)):
             _add(command, setting)

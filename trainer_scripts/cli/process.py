@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from ..machine import available_cores, threads
+from ..machine import available_cores, default_threads
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
@@ -67,7 +67,7 @@ def let_threads_take_turns() -> None:
 def fit_threads_to_cores() -> None:
     """Use no more threads than a container's quota. Others would be stopped in turn, and hold up the rest."""
     if available_cores() < (os.cpu_count() or 1):
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads()))  # torch reads this when it is imported.
+        os.environ.setdefault("OMP_NUM_THREADS", str(default_threads()))  # torch reads this when it is imported.
 
 
 def leave_blas_one_thread() -> None:

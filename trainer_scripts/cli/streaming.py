@@ -1,4 +1,4 @@
-"""The commands that write an answer for each row, as the models stream them."""
+"""The commands that write an answer for each row, as the models stream them. Each imports only its own model."""
 
 import signal
 import sys
@@ -16,10 +16,7 @@ from ..files.cells import json_line
 from ..files.folders import new_file
 from ..files.table import Row
 from ..files.writers import RowWriter
-from ..inference.embedder import Embedder
 from ..inference.loaded import LoadedModel
-from ..inference.masked_lm import MaskedLM
-from ..inference.predictor import Predictor
 from ..results import Result
 from ..settings import (
     EmbedderSettings,
@@ -60,6 +57,8 @@ class ColumnAdder:
 
 
 def predict_rows(console: Console, model: LoadSettings, file: PredictionsFile, settings: PredictSettings) -> None:
+    from ..inference.predictor import Predictor
+
     writer = RowWriter(Path(file.out)) if file.out else None
     predictor = Predictor(**vars(model))
     task = predictor.task
@@ -91,6 +90,8 @@ def predict_rows(console: Console, model: LoadSettings, file: PredictionsFile, s
 
 
 def embed_rows(console: Console, model: EmbedderSettings, file: VectorsFile, rows: RowSettings) -> None:
+    from ..inference.embedder import Embedder
+
     if (out := Path(file.out)).suffix.lower() != ".npy":
         raise InputError(f"--out {out}: the vectors are written as a NumPy array. End the name in .npy.")
     embedder, width = Embedder(**vars(model)), 0
@@ -109,6 +110,8 @@ def embed_rows(console: Console, model: EmbedderSettings, file: VectorsFile, row
 
 
 def score_rows(console: Console, model: LoadSettings, settings: RowSettings) -> None:
+    from ..inference.masked_lm import MaskedLM
+
     scorer = MaskedLM(**vars(model))
     answers = scorer.stream(settings)
     add_columns = ColumnAdder(answers.column_names)

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import xxhash
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from tokenization.errors import InputError, first_line
@@ -91,6 +90,8 @@ def check_unused(out: Path, allowed: set[str]) -> None:
 @contextmanager
 def locked(lock_file: Path, out: Path) -> Iterator[None]:
     """Hold a lock. The system releases it when its process dies, so a killed run leaves none behind."""
+    from filelock import FileLock, Timeout  # It is slow to import, and a command that only prints needs none.
+
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(lock_file)

@@ -1,6 +1,6 @@
 """Scores, as fractions. Their cost follows the rows, and not the square of the classes.
 
-SciPy and scikit-learn are imported where they are used: they take a second, and predicting needs neither.
+Libraries are imported where they are used: they take a second, and predicting needs none of them.
 """
 
 import re
@@ -11,15 +11,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import regex
 from numpy.typing import NDArray
-
-from .entities import UNSPACED
 
 Scores = dict[str, Any]
 TASK_SCORES = ("accuracy", "f1", "matthews", "precision", "recall", "pearson", "spearman", "rmse", "exact_match")
 MOST_CONFUSED_CLASSES = 200
-NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]", regex.V1)
 
 
 def lower_is_better(score: str) -> bool:
@@ -122,7 +118,12 @@ def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]
 
 
 def _answer_words(answer: str) -> list[str]:
+    import regex
+
+    from .entities import UNSPACED
+
     bare = answer.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
-    if NOT_LATIN.search(bare):  # SQuAD's rule knows only ASCII's punctuation, and words between spaces.
+    # SQuAD's rule knows only ASCII's punctuation, and words between spaces.
+    if regex.search(r"[\p{L}--\p{Latin}]", bare, regex.V1):
         bare = regex.sub(rf"{UNSPACED}\p{{M}}*", r" \g<0> ", regex.sub(r"\p{P}", "", bare))
     return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()

@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-import regex
 
 from tokenization.errors import InputError
 from tokenization.model_files import MODEL_MARKER, damaged
@@ -29,12 +28,13 @@ from .metrics import Scores, overlap_scores
 from .reader import Reader, RowList, TaskConfig, log_how_read
 
 QUESTION, SENTENCE = "Where does Ada live?", "Ada lives in London."
-NOT_IN_KEYS = regex.compile(r"[\p{P}\p{Z}\p{Cc}\p{Cf}]+")
 
 
 def folded(text: str) -> str:
     """A text without its letter case, spaces and punctuation, by which copies are recognised."""
-    return NOT_IN_KEYS.sub("", unicodedata.normalize("NFKC", text).casefold())
+    import regex  # It is slow to import, and predicting does not need it.
+
+    return regex.sub(r"[\p{P}\p{Z}\p{Cc}\p{Cf}]+", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 @dataclass
