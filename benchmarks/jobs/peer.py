@@ -19,7 +19,7 @@ from typing import Any  # noqa: E402
 import numpy as np  # noqa: E402
 from tokenizers import Tokenizer  # noqa: E402
 
-BATCH_TOKENS = 512  # Of 256 to 4,096, about the best for all three.
+BATCH_TOKENS = 512  # Of 256, 512 and 2,048, the best for all three.
 Run = Callable[[list[list[int]]], Any]  # From token ids to logits.
 
 

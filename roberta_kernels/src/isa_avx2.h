@@ -36,9 +36,9 @@ inline void store_bytes(void* to, Ints x) {
 inline Ints load_shorts(const void* from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
 
 // Four columns of LANES rows, each as a vector.
-inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];
-    for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
+    UNROLLED for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
     Floats low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
     Floats high[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
     columns[0] = _mm256_shuffle_ps(low[0], low[1], 0x44), columns[1] = _mm256_shuffle_ps(low[0], low[1], 0xee);

@@ -32,9 +32,9 @@ inline Ints load_shorts(const void* from) {
 }
 
 // Four columns of LANES rows, each as a vector.
-inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];
-    for (int i = 0; i < 4; i++) {
+    UNROLLED for (int i = 0; i < 4; i++) {
         rows[i] = _mm512_broadcast_f32x4(_mm_loadu_ps(from + i * stride));
         rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps(from + (i + 4) * stride), 1);
         rows[i] = _mm512_insertf32x4(rows[i], _mm_loadu_ps(from + (i + 8) * stride), 2);

@@ -45,9 +45,9 @@ inline Ints load_shorts(const void* from) {
 }
 
 // Four columns of LANES rows, each as a vector.
-inline void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
     Floats rows[4];
-    for (int i = 0; i < 4; i++) std::memcpy(&rows[i], from + i * stride, sizeof rows[i]);
+    UNROLLED for (int i = 0; i < 4; i++) std::memcpy(&rows[i], from + i * stride, sizeof rows[i]);
     Floats low[] = {vzip1q_f32(rows[0], rows[2]), vzip1q_f32(rows[1], rows[3])};
     Floats high[] = {vzip2q_f32(rows[0], rows[2]), vzip2q_f32(rows[1], rows[3])};
     columns[0] = vzip1q_f32(low[0], low[1]), columns[1] = vzip2q_f32(low[0], low[1]);

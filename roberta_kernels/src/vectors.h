@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include ISA_HEADER
-
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINED __attribute__((always_inline))
+
+#include ISA_HEADER
 
 using Bits = unsigned __attribute__((vector_size(sizeof(Floats))));
 
