@@ -8,7 +8,7 @@ WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -Wall -Wextra -Werror -DMODU
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	roberta_kernels/src/module.cpp
 
-.PHONY: install quickstart test test-emulated test-sanitized test-arm test-installs test-upstream test-oldest test-ray lint bench bench-jobs bench-serving check-gpu
+.PHONY: install quickstart test test-emulated test-sanitized test-arm test-installs test-upstream test-oldest test-ray lint bench bench-embedding bench-jobs bench-serving check-gpu
 
 install: .venv/has-dev
 
@@ -66,6 +66,10 @@ bench: .venv/has-core .venv-peers/has-peers
 bench-jobs: .venv/has-dev .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.jobs --peers .venv-peers/bin/python $(BENCH)
 
+# make bench-embedding BENCH="STS-B/dev.tsv novel.txt"
+bench-embedding: .venv/has-core .venv-embedders/has-peers
+	$(BIN)/python -m benchmarks.embedding --peers .venv-embedders/bin/python $(BENCH)
+
 # make bench-serving BENCH=sentences.txt
 bench-serving: .venv/has-dev .venv-infinity/has-peers
 	$(BIN)/python -m benchmarks.serving --infinity .venv-infinity/bin/infinity_emb $(BENCH)
@@ -85,7 +89,8 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 
 .venv-peers/has-peers: benchmarks/speed/peers.txt
 .venv-infinity/has-peers: benchmarks/serving/peers.txt
-.venv-peers/has-peers .venv-infinity/has-peers:
+.venv-embedders/has-peers: benchmarks/embedding/peers.txt
+.venv-peers/has-peers .venv-infinity/has-peers .venv-embedders/has-peers:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

@@ -5,8 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-# These checkpoints hold RoBERTa's architecture under another name.
-COMPATIBLE_MODEL_TYPES = ("roberta", "xlm-roberta", "camembert")
+from .families import CLASS_PREFIXES, OUR_TYPE, with_family_defaults
 
 SIZES: dict[str, dict[str, Any]] = {
     name: {
@@ -31,16 +30,17 @@ class UnsupportedModelError(ValueError):
 class RobertaReproConfig(PreTrainedConfig):
     """The fields of Transformers' own RoBERTa ("stock"), with roberta-base's values as defaults.
 
-    Two fields are new.
+    Three fields are new.
 
     Args:
         sparse_prediction: A masked language model that is in training mode and is given labels scores the target
             positions alone, and returns no logits.
         padding_free: Submodules work on the real tokens laid end to end, as [tokens, hidden], unless a hook or a
             module of the user's could tell. If false, each always takes and returns stock's shapes, at stock's speed.
+        encoder_family: "bert" for a model that was loaded from a BERT checkpoint, and is saved as one.
     """
 
-    model_type = "roberta-repro"
+    model_type = OUR_TYPE
 
     vocab_size: int = 50265
     hidden_size: int = 768
@@ -64,6 +64,7 @@ class RobertaReproConfig(PreTrainedConfig):
     add_cross_attention: bool = False
     sparse_prediction: bool = True
     padding_free: bool = True
+    encoder_family: str = "roberta"
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -75,14 +76,14 @@ class RobertaReproConfig(PreTrainedConfig):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         fields, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         model_type = fields.get("model_type", cls.model_type)
-        if model_type not in (cls.model_type, *COMPATIBLE_MODEL_TYPES):
+        if model_type not in (cls.model_type, *CLASS_PREFIXES):
             raise UnsupportedModelError(
                 f"{pretrained_model_name_or_path} is a {model_type!r} model, which is not RoBERTa's "
-                f"architecture. Use a checkpoint of type {', '.join(COMPATIBLE_MODEL_TYPES)} "
+                f"architecture. Use a checkpoint of type {', '.join(CLASS_PREFIXES)} "
                 f"or {cls.model_type}."
             )
         if "model_type" in fields:
-            fields["model_type"] = cls.model_type
+            fields = with_family_defaults(fields) | {"model_type": cls.model_type}
         return fields, unused
 
 
@@ -105,8 +106,3 @@ def check_config(config: PreTrainedConfig) -> None:
             f"hidden_size={config.hidden_size} cannot be split over {config.num_attention_heads} "
             "attention heads. Make it a multiple of num_attention_heads."
         )
-
-
-def longest_sequence(config: PreTrainedConfig) -> int:
-    """How many tokens fit the position table, whose rows up to the padding id are not positions."""
-    return int(config.max_position_embeddings - config.pad_token_id - 1)

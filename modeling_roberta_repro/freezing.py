@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .configuration import longest_sequence
+from .families import end_tokens, longest_sequence, position_origin
 from .frozen_linear import FrozenLinear, Smoothing, refuse_frozen
 from .inspection import is_exact_gelu, is_plain_linear
 from .kernels import choose, lay_out
@@ -68,7 +68,7 @@ def _smoothings(encoder: PreTrainedModel) -> Iterator[tuple[Smoothing, Smoothing
     A layer is run only when its turn has come, so that the fp32 weights need not all be in memory together.
     """
     ids, mask = _sample(encoder)
-    batch = Batch(Inputs(ids, mask, None, None, None), {}, encoder.config.pad_token_id, "flat")
+    batch = Batch(Inputs(ids, mask, None, None, None), {}, position_origin(encoder.config), "flat")
     layout, read = lay_out(batch, forms_attention_maps=False), list[Tensor]()
     hidden = layout.tokens.gather(encoder.embeddings(ids))
     for layer in encoder.encoder.layer:
@@ -85,5 +85,5 @@ def _sample(encoder: PreTrainedModel) -> tuple[Tensor, Tensor]:
     # Low ids are the frequent tokens, so this is close to Zipf's law.
     ids = (torch.rand(mask.shape, generator=generator, device="cpu") * math.log(config.vocab_size / 4)).exp() * 4
     ids = ids.long().clamp(max=config.vocab_size - 1)
-    ids[:, 0], ids[range(len(ids)), lengths - 1] = config.bos_token_id or 0, config.eos_token_id or 0
+    ids[:, 0], ids[range(len(ids)), lengths - 1] = end_tokens(config)
     return ids, mask

@@ -88,24 +88,24 @@ def check_token_types(token_type_ids: Integers, rows: int | None) -> None:
         )
 
 
-def check_positions(positions: Integers, rows: int | None, pad_token_id: int, given: bool) -> None:
+def check_positions(positions: Integers, rows: int | None, origin: int, given: bool) -> None:
     if not rows or (bad := first_outside(positions, rows)) is None:
         return
-    limit = rows - pad_token_id - 1
+    limit = rows - origin - 1
     if given:
         raise ValueError(
             f"position_ids holds {bad}, but this model has positions 0 to {rows - 1}, "
             f"enough for {limit} tokens. Shorten the input, or leave position_ids out."
         )
     raise ValueError(
-        f"Got a sequence of {bad - pad_token_id} tokens, but this model has positions for only {limit}, "
+        f"Got a sequence of {bad - origin} tokens, but this model has positions for only {limit}, "
         f"counting <s> and </s>. Split the text, or tokenize it with truncation=True, max_length={limit}."
     )
 
 
-def warn_of_positions_from_zero(pad_token_id: int) -> None:
+def warn_of_positions_from_zero(origin: int) -> None:
     logger.warning_once(
-        f"position_ids start at 0, but RoBERTa was trained with positions from {pad_token_id + 1}. Leave position_ids "
+        f"position_ids start at 0, but RoBERTa was trained with positions from {origin + 1}. Leave position_ids "
         "out to get those."
     )
 

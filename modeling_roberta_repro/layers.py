@@ -17,6 +17,7 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
+from .families import is_bert, position_origin
 from .inputs import refuse_decoding
 from .kernels import REFERENCE, Kernels, Layout, choose
 from .stock_shapes import Recorder, custom_attention, padded_layout
@@ -34,7 +35,8 @@ class Embeddings(nn.Module):
         self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width)
         self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        self.position_embeddings = nn.Embedding(config.max_position_embeddings, width, self.padding_idx)
+        unused_position = None if is_bert(config) else self.padding_idx
+        self.position_embeddings = nn.Embedding(config.max_position_embeddings, width, unused_position)
         # These two are unused here. Stock has them, and some scripts read or replace them.
         self.position_ids = nn.Buffer(torch.arange(config.max_position_embeddings)[None], persistent=False)
         self.token_type_ids = nn.Buffer(torch.zeros_like(self.position_ids), persistent=False)
@@ -53,12 +55,12 @@ class Embeddings(nn.Module):
         """[S, L] -> [S, L, D], or [T, D] with a `layout`."""
         if position_ids is None and input_ids is not None:
             skipped = cache_length + past_key_values_length
-            position_ids = self.create_position_ids_from_input_ids(input_ids, self.padding_idx, skipped)
+            position_ids = self.create_position_ids_from_input_ids(input_ids, position_origin(self.config), skipped)
         if inputs_embeds is None:
             # Looked up before unpadding: NEFTune and attribution tools hook this and expect [S, L, D].
             inputs_embeds = self.word_embeddings(input_ids)
         if position_ids is None:
-            position_ids = self.create_position_ids_from_inputs_embeds(inputs_embeds, self.padding_idx)
+            position_ids = self.create_position_ids_from_inputs_embeds(inputs_embeds, position_origin(self.config))
 
         tokens = Padded(inputs_embeds.shape) if layout is None else layout.tokens
         positions = tokens.gather(position_ids.expand(tokens.shape))
@@ -300,13 +302,15 @@ class LanguageModelHead(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.activation = config.hidden_act if is_bert(config) else "gelu"
         self.layer_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
         # Checkpoints store the decoder's bias under this name. The two are tied.
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def transform(self, rows: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
-        return self.layer_norm(functional.gelu(kernels.project(self.dense, rows)))
+        activate = functional.gelu if self.activation == "gelu" else ACT2FN[self.activation]
+        return self.layer_norm(activate(kernels.project(self.dense, rows)))
 
     def forward(self, features: Tensor, **kwargs: Any) -> Tensor:
         """[..., D] -> [..., vocabulary]"""
@@ -321,11 +325,12 @@ class ClassificationHead(nn.Module):
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
         self.dropout = classifier_dropout(config)
+        self.drops_input = not is_bert(config)
         self.out_proj = nn.Linear(config.hidden_size, config.num_labels)
 
     def forward(self, features: Tensor, **kwargs: Any) -> Tensor:
         """[S, L, D] -> [S, labels]"""
-        first = self.dropout(features[:, 0])
+        first = self.dropout(features[:, 0]) if self.drops_input else features[:, 0]
         return self.out_proj(self.dropout(choose(first.device).project(self.dense, first).tanh()))
 
 

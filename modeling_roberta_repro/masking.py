@@ -24,6 +24,7 @@ SPAN_END_CHANCE, LONGEST_SPAN = 0.2, 10
 # Byte-level BPE writes a space, newline, tab and return as these letters. SentencePiece has its own mark.
 BYTE_LEVEL_SPACES = ("Ġ", "Ċ", "ĉ", "č")
 SENTENCEPIECE_SPACE = "▁"
+WORDPIECE_CONTINUES = "##"  # It marks the pieces that do not open a word.
 # How byte-level BPE writes 0x80 to 0xBF, the bytes that continue a UTF-8 character.
 CONTINUATION_BYTES = frozenset(map(chr, [*range(0xA1, 0xAD), *range(0xAE, 0xC0), *range(0x122, 0x144)]))
 
@@ -52,6 +53,8 @@ class Masker:
         byte_level = SENTENCEPIECE_SPACE not in vocabulary and "Ġ" in vocabulary
         spaces = BYTE_LEVEL_SPACES if byte_level else (SENTENCEPIECE_SPACE,)
         self.opens_word = np.array([token.startswith(spaces) for token in tokens])
+        if sum(token.startswith(WORDPIECE_CONTINUES) for token in tokens) > self.opens_word.sum():
+            self.opens_word = np.array([not token.startswith(WORDPIECE_CONTINUES) for token in tokens])
         self.closes_word = np.array([token.endswith(spaces[1:]) for token in tokens])
         self.continues_character = np.array([byte_level and token[:1] in CONTINUATION_BYTES for token in tokens])
 

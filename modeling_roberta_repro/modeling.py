@@ -25,6 +25,7 @@ from transformers.utils import TransformersKwargs
 
 from .configuration import check_config
 from .cuda_kernels import CudaKernels  # noqa: F401 (importing it registers it)
+from .families import position_origin
 from .inputs import (
     Integers,
     check_positions,
@@ -148,12 +149,12 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
             rows: The tokens whose states are wanted, in ascending order and counted through all the sequences. The
                 last layer computes no others. Default: all.
         """
-        pad, lengths, tables = self.config.pad_token_id, list(map(len, sequences)), self.embeddings
+        origin, lengths, tables = position_origin(self.config), list(map(len, sequences)), self.embeddings
         host_types, host_rows = (None if x is None else np.asarray(x, np.int64) for x in (token_type_ids, rows))
         check_sequences(lengths, host_types, host_rows)
-        ids, positions, real = lay_end_to_end(sequences, pad)
+        ids, positions, real = lay_end_to_end(sequences, origin)
         check_token_ids(ids, rows_of(tables.word_embeddings))
-        check_positions(positions, rows_of(tables.position_embeddings), pad, given=False)
+        check_positions(positions, rows_of(tables.position_embeddings), origin, given=False)
         if host_types is not None:
             check_token_types(host_types, rows_of(tables.token_type_embeddings))
         arrays = ids, positions, real.ravel().astype(np.int64), np.flatnonzero(real), host_types, host_rows
@@ -174,9 +175,9 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
 
     def _batch_of(self, inputs: Inputs, prepared: Batch | None, options: dict[str, Any]) -> Batch:
         if prepared is None:
-            return Batch(inputs, options, self.config.pad_token_id, choose_shapes(self), options.get("labels"))
+            return Batch(inputs, options, position_origin(self.config), choose_shapes(self), options.get("labels"))
         if is_hooked(self) or not prepared.is_of(inputs):  # A hook or a subclass may have changed the inputs.
-            return Batch(inputs, options, self.config.pad_token_id, prepared.shapes, prepared.labels)
+            return Batch(inputs, options, position_origin(self.config), prepared.shapes, prepared.labels)
         return prepared
 
     def _may_skip_unread_rows(self, batch: Batch) -> bool:
@@ -259,7 +260,7 @@ class RobertaReproForMaskedLM(RobertaReproWithHead):
             sparse_prediction = self.training and getattr(self.config, "sparse_prediction", False) and returns_dict
         sparse = sparse_prediction and labels is not None and shapes != "stock"
         read: Read = "labelled" if sparse else "all"
-        batch = Batch(inputs, kwargs, self.config.pad_token_id, shapes, labels, read, labels_by_token=True)
+        batch = Batch(inputs, kwargs, position_origin(self.config), shapes, labels, read, labels_by_token=True)
         encoded, extras = self._encode(batch, kwargs)
 
         scored = Padded(batch.padded.shape) if shapes == "stock" else batch.read
@@ -302,7 +303,7 @@ class RobertaReproForSequenceClassification(RobertaReproWithHead):
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         shapes, count = choose_shapes(self, self.classifier), kwargs.get("num_items_in_batch")
         read: Read = "all" if any(map(is_hooked, self.classifier.modules())) else "first"
-        batch = Batch(inputs, kwargs, self.config.pad_token_id, shapes, labels, read)
+        batch = Batch(inputs, kwargs, position_origin(self.config), shapes, labels, read)
         encoded, extras = self._encode(batch, kwargs)
         logits = _on_first_tokens(self.classifier, encoded[0], batch)  # [S, labels]
         loss = None if labels is None else sequence_loss(logits, labels, self.config, count, batch.host_labels)
@@ -336,7 +337,7 @@ class RobertaReproForTokenClassification(RobertaReproWithHead):
         **kwargs: Options,
     ) -> TokenClassifierOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        batch = Batch(inputs, kwargs, self.config.pad_token_id, choose_shapes(self), labels, labels_by_token=True)
+        batch = Batch(inputs, kwargs, position_origin(self.config), choose_shapes(self), labels, labels_by_token=True)
         encoded, extras = self._encode(batch, kwargs)
         logits = self.logits_of(encoded[0])  # [S, L, labels]
         loss = None
@@ -372,7 +373,7 @@ class RobertaReproForQuestionAnswering(RobertaReproWithHead):
         **kwargs: Options,
     ) -> QuestionAnsweringModelOutput:
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        batch = Batch(inputs, kwargs, self.config.pad_token_id, choose_shapes(self))
+        batch = Batch(inputs, kwargs, position_origin(self.config), choose_shapes(self))
         encoded, extras = self._encode(batch, kwargs)
         logits, real = self.qa_outputs(encoded[0]), batch.real  # [S, L, 2]
         if real is not None:
@@ -423,7 +424,7 @@ class RobertaReproForMultipleChoice(RobertaReproWithHead):
         )
         embeds = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)
         inputs = Inputs(ids, mask, types, positions, embeds)  # [S * choices, L]
-        batch = Batch(inputs, kwargs, self.config.pad_token_id, choose_shapes(self), labels, "first")
+        batch = Batch(inputs, kwargs, position_origin(self.config), choose_shapes(self), labels, "first")
         batch.refuse_flattened("Multiple choice")
         encoded, extras = self._encode(batch, kwargs)
         choices = next(x for x in (input_ids, inputs_embeds) if x is not None).shape[1]

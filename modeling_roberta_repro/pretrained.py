@@ -1,18 +1,21 @@
 """The models' base class: first weights, freezing, and saving with the code that loads a checkpoint anywhere."""
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, initialization
+from transformers import BertConfig, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ModelOutput
 
 from .configuration import RobertaReproConfig
+from .families import bert_key_mapping, from_bert, is_bert, to_bert
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import logger
@@ -28,6 +31,8 @@ AUTO_CLASSES = {
     "AutoModelForMultipleChoice": "RobertaReproForMultipleChoice",
 }
 CONFIG_ENTRY = {"AutoConfig": "configuration.RobertaReproConfig"}
+OUR_FIELDS = ("model_type", "architectures", "auto_map", "sparse_prediction", "padding_free", "encoder_family")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 MODEL_ENTRIES = {auto_class: f"modeling.{name}" for auto_class, name in AUTO_CLASSES.items()}
 
 
@@ -41,7 +46,7 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ["Embeddings", "EncoderLayer"]
     # Official checkpoints hold these whether or not the loaded head uses them.
-    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\."]
+    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\.", r"^cls\."]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -71,6 +76,8 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         info_wanted = kwargs.pop("output_loading_info", False)
+        if _holds_bert(pretrained_model_name_or_path, kwargs):
+            kwargs["key_mapping"] = bert_key_mapping(_head_of(cls)) | (kwargs.get("key_mapping") or {})
         model, info = super().from_pretrained(pretrained_model_name_or_path, *args, output_loading_info=True, **kwargs)
         # Only the bare encoder has weights under this name.
         if any(key.startswith("pooler.") for key in info["missing_keys"]):
@@ -95,16 +102,21 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
                 refuse_frozen("change its device or dtype")
         return super()._apply(fn, *args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if is_frozen(self):
             refuse_frozen("take new weights")
-        super()._load_from_state_dict(*args, **kwargs)
+        if is_bert(self.config) and not prefix:  # `Trainer` resumes from a saved file's own names.
+            state_dict.update({from_bert(key, _head_of(type(self))): state_dict.pop(key) for key in list(state_dict)})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         if is_frozen(self):
             refuse_frozen("be saved")
+        if is_bert(self.config):
+            return _save_as_bert(self, save_directory, *args, **kwargs)
         prepare_to_save(self, save_directory, kwargs.get("is_main_process", True))
         super().save_pretrained(save_directory, *args, **kwargs)
+        return None
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
         """The files that `push_to_hub=True` takes for old and skips. Our code is left out, so that it is uploaded."""
@@ -136,6 +148,36 @@ def prepare_to_save(model: PreTrainedModel, folder: str | os.PathLike[str], writ
     if writes:
         Path(folder).mkdir(parents=True, exist_ok=True)
         custom_object_save(RobertaReproConfig if is_registered else base, folder)
+
+
+def stock_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    return {name: value for name, value in config.to_dict().items() if name not in OUR_FIELDS}
+
+
+def _head_of(kind: type) -> str:
+    """The name of the class of ours that `kind` is, or is made from."""
+    return next((base.__name__ for base in kind.__mro__ if base.__name__ in AUTO_CLASSES.values()), "")
+
+
+def _holds_bert(name: Any, options: dict[str, Any]) -> bool:
+    if isinstance(config := options.get("config"), PreTrainedConfig):
+        return is_bert(config)
+    with suppress(OSError):  # Loading the model says what is wrong.
+        hub = {option: options[option] for option in HUB_OPTIONS if option in options}
+        return RobertaReproConfig.get_config_dict(config or name, **hub)[0].get("encoder_family") == "bert"
+    return False
+
+
+def _save_as_bert(model: PreTrainedModel, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """Write a stock BERT checkpoint, through a stand-in that has stock's class name and config."""
+    head, weights = _head_of(type(model)), dict(kwargs.pop("state_dict", None) or model.state_dict())
+    for tied in model.all_tied_weights_keys:
+        weights.pop(tied, None)
+    stand_in = copy.copy(model)
+    stand_in.__class__ = type(head.replace("RobertaRepro", "Bert"), (type(model),), {})
+    stand_in.config, stand_in._auto_class = BertConfig(**stock_fields(model.config)), None
+    kwargs |= {"state_dict": {to_bert(key, head): x for key, x in weights.items()}, "save_original_format": False}
+    PreTrainedModel.save_pretrained(stand_in, folder, *args, **kwargs)
 
 
 def is_our_code(name: str) -> bool:

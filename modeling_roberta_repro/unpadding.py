@@ -100,7 +100,7 @@ class Batch:
         self,
         inputs: Inputs,
         options: Mapping[str, Any],
-        pad_token_id: int,
+        origin: int,
         shapes: Shapes,
         labels: Tensor | None = None,
         head_reads: Read = "all",
@@ -108,13 +108,13 @@ class Batch:
     ) -> None:
         ids, mask, types, positions, embeds = self.inputs = inputs
         padded = self.padded = padded_input(ids, embeds, mask)
-        self.pad_token_id, self.shapes = pad_token_id, shapes
+        self.origin, self.shapes = origin, shapes
         self.real = None if mask is None or mask.ndim == 4 else mask.to(padded.device) != 0  # None: all are.
         self.starts = sequence_starts(padded, mask, positions, options)
         if positions is None:
-            positions = number_positions(padded, pad_token_id, self.real, self.starts)
+            positions = number_positions(padded, origin, self.real, self.starts)
         elif mask is None and padded.shape[0] == 1 and self.starts is not None:
-            positions = from_flattened(positions, self.starts, labels, options, pad_token_id)
+            positions = from_flattened(positions, self.starts, labels, options, origin)
         self.positions = positions
         self.labels = self._token_labels(labels) if labels_by_token and labels is not None else labels
 
@@ -162,15 +162,15 @@ class Batch:
         given = self.inputs.position_ids is not None
         if not self.on_host:
             if self.lengths and not given and self.inputs.input_ids is None:
-                check_positions(np.array([self.lengths[0] + self.pad_token_id]), positions, self.pad_token_id, given)
+                check_positions(np.array([self.lengths[0] + self.origin]), positions, self.origin, given)
             return
         if "ids" in self.on_host:
             check_token_ids(self.on_host["ids"], words)
         if "types" in self.on_host:
             check_token_types(self._computed("types"), types)
-        check_positions(self._computed("positions"), positions, self.pad_token_id, given)
-        if given and not self.on_host["positions"][..., 0].any():
-            warn_of_positions_from_zero(self.pad_token_id)
+        check_positions(self._computed("positions"), positions, self.origin, given)
+        if given and self.origin >= 0 and not self.on_host["positions"][..., 0].any():
+            warn_of_positions_from_zero(self.origin)
 
     def _computed(self, name: str) -> Integers:
         """The values at the positions that go through the layers."""
@@ -241,16 +241,14 @@ def upload(device: torch.device, *arrays: Integers | None) -> list[Tensor | None
     return [None if array is None else next(parts) for array in arrays]
 
 
-def lay_end_to_end(
-    sequences: Sequence[Sequence[int]], pad_token_id: int
-) -> tuple[Integers, Integers, NDArray[np.bool_]]:
+def lay_end_to_end(sequences: Sequence[Sequence[int]], origin: int) -> tuple[Integers, Integers, NDArray[np.bool_]]:
     """The ids [T] and positions [T] of unpadded sequences, and where they would lie if padded, as [N, L] bool."""
     lengths = np.array(list(map(len, sequences)))
     ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
-    counted = ids != pad_token_id  # As in `number_positions`.
+    counted = ids != origin  # As in `number_positions`.
     counts = counted.cumsum()
     before_sequence = np.append(0, counts)[lengths.cumsum() - lengths]
-    positions = (counts - before_sequence.repeat(lengths)) * counted + pad_token_id
+    positions = (counts - before_sequence.repeat(lengths)) * counted + origin
     return ids, positions, np.arange(lengths.max()) < lengths[:, None]
 
 
@@ -277,24 +275,24 @@ def sequence_starts(
     return None
 
 
-def number_positions(padded: Tensor, pad_token_id: int, real: Tensor | None, starts: Tensor | None) -> Tensor:
-    """Position ids [S, L]. The released weights count from just past the padding id, and skip padding."""
+def number_positions(padded: Tensor, origin: int, real: Tensor | None, starts: Tensor | None) -> Tensor:
+    """Position ids [S, L]. They count from just past the `position_origin`, and skip a token that has that id."""
     if padded.ndim == 2:
-        counted = padded != pad_token_id
-    elif real is None:
+        counted = padded != origin
+    elif real is None or origin < 0:
         counted = torch.ones_like(padded[:, :, 0], dtype=torch.bool)
     else:  # A masked token within a text keeps its place, as its id would.
         counted = real.long().cumsum(1) > 0
     counts = counted.long().cumsum(1)
     if starts is not None:
         counts = counts - ((counts - counted.long()) * starts).cummax(1).values
-    return counts * counted + pad_token_id
+    return counts * counted + origin
 
 
 def from_flattened(
-    positions: Tensor, starts: Tensor, labels: Tensor | None, options: Mapping[str, Any], pad_token_id: int
+    positions: Tensor, starts: Tensor, labels: Tensor | None, options: Mapping[str, Any], origin: int
 ) -> Tensor:
-    """`DataCollatorWithFlattening` counts each sequence from 0, and these weights need RoBERTa's count.
+    """`DataCollatorWithFlattening` counts each sequence from 0, and RoBERTa's weights need another count.
 
     Positions from 0 for a single sequence may be the caller's own wish. They are the collator's if they come with its
     other outputs: offsets, or a label for each token that opens with the separator.
@@ -304,7 +302,7 @@ def from_flattened(
         is_flattened = starts.any()
     elif labels is not None and labels.shape == starts.shape:
         is_flattened = is_flattened | (labels[0, 0] == IGNORED).to(starts.device)
-    return positions + (is_flattened & ((positions == 0) == starts).all()) * (pad_token_id + 1)
+    return positions + (is_flattened & ((positions == 0) == starts).all()) * (origin + 1)
 
 
 def _jumps(numbers: Tensor, step: int) -> Tensor:

@@ -21,9 +21,9 @@ SMOOTHED = (*PROJECTIONS, "intermediate.dense")  # These read normalised states.
 SAMPLE_LENGTHS = (16, 48, 192)
 
 
-def quantized_layers(model: Model, portable: bool) -> Iterator[Weights]:
+def quantized_layers(model: Model, end_tokens: tuple[int, int], portable: bool) -> Iterator[Weights]:
     """The linear layers of each encoder layer in turn. `portable` levels are coarser, and run on every processor."""
-    sample = _sample(model)
+    sample = _sample(model, end_tokens)
     hidden, lengths = model.embed(sample, None), list(map(len, sample))
     for number in range(model.config.num_hidden_layers):
         after, halfway = np.empty_like(hidden), np.empty_like(hidden)
@@ -82,13 +82,12 @@ def _centre_and_shrink(rows: Floats) -> tuple[Floats, Floats]:
     return centre, np.sqrt(np.nan_to_num(reach / typical, nan=1.0, posinf=1.0).clip(min=1))
 
 
-def _sample(model: Model) -> list[list[int]]:
+def _sample(model: Model, ends: tuple[int, int]) -> list[list[int]]:
     """Sequences to measure on. The large features belong to the weights, not to the text, so any tokens do."""
     config, chance = model.config, random.Random(0)
-    longest = config.max_position_embeddings - config.pad_token_id - 1
+    longest = config.max_position_embeddings - model.origin - 1
 
     def token() -> int:  # Low ids are the frequent tokens, so this is close to Zipf's law.
         return min(int(4 * math.exp(chance.random() * math.log(config.vocab_size / 4))), config.vocab_size - 1)
 
-    ends = [min(end or 0, config.vocab_size - 1) for end in (config.bos_token_id, config.eos_token_id)]
     return [[ends[0], *(token() for _ in range(length - 2)), ends[1]][:longest] for length in SAMPLE_LENGTHS]

@@ -28,19 +28,22 @@ class Model:
         build: The kernels of one instruction set.
         weights: Those of the encoder and the head.
         config: An object with the fields of a RoBERTa config.
+        origin: The number before the first position. A token that has this id takes no position.
         threads: Gives the number of threads for a call.
     """
 
-    def __init__(self, build: ModuleType, weights: Weights, config: Any, threads: Callable[[], int]) -> None:
-        self.build, self.weights, self.config, self.threads = build, weights, config, threads
+    def __init__(
+        self, build: ModuleType, weights: Weights, config: Any, origin: int, threads: Callable[[], int]
+    ) -> None:
+        self.build, self.weights, self.config, self.origin, self.threads = build, weights, config, origin, threads
 
     def embed(self, sequences: Sequence[Sequence[int]], token_types: Integers | None) -> Floats:
         """[T, D]: the sum of word, token-type and position vectors, normalised."""
-        ids, pad = np.fromiter(itertools.chain.from_iterable(sequences), np.int64), self.config.pad_token_id
-        # Positions count from just past the padding id, and a padding token takes none.
-        lengths, is_counted = np.array(list(map(len, sequences))), ids != pad
+        ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
+        lengths, is_counted = np.array(list(map(len, sequences))), ids != self.origin
         counts = is_counted.cumsum()
-        positions = (counts - np.append(0, counts)[lengths.cumsum() - lengths].repeat(lengths)) * is_counted + pad
+        before_sequence = np.append(0, counts)[lengths.cumsum() - lengths].repeat(lengths)
+        positions = (counts - before_sequence) * is_counted + self.origin
         hidden = self.rows_of(WORDS, ids)
         hidden += self.rows_of("embeddings.token_type_embeddings", [0] if token_types is None else token_types)
         hidden += self.rows_of("embeddings.position_embeddings", positions)

@@ -37,5 +37,5 @@ def test_the_code_in_a_checkpoint_is_flat_and_needs_only_torch_and_transformers(
     entry = ROOT / "modeling_roberta_repro/modeling.py"
     files = {entry, *map(Path, get_relative_import_files(entry))}
     assert {file.stem for file in files} == {"modeling", *get_relative_imports(entry)}
-    assert len(files) <= 14
+    assert len(files) <= 15
     assert set().union(*map(imported, files)) == {"numpy", "torch", "transformers"}  # It brings NumPy.

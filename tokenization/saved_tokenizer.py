@@ -17,7 +17,7 @@ TOKENIZER_FILE = "tokenizer.json"
 CONTROL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ROBERTAS_CONTROLS = dict(zip(CONTROL_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 BERTS_CONTROLS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-CLASS_OF_MODEL_TYPE = {"xlm-roberta": "XLMRobertaTokenizer", "camembert": "CamembertTokenizer"}
+CLASS_OF_MODEL_TYPE = {"xlm-roberta": "XLMRobertaTokenizer", "camembert": "CamembertTokenizer", "bert": "BertTokenizer"}
 TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 NO_LIMIT = int(1e30)
 
@@ -72,7 +72,7 @@ def check_tokenizer(name: str, tokenizer: Any) -> None:
         raise no_tokenizer_files(name)
     if any(control_id(tokenizer, role) is None for role in ("cls", "sep", "pad", "mask")):
         raise InputError(
-            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>. Train one, "
+            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>, or the like. Train one, "
             "or use FacebookAI/roberta-base."
         )
 

@@ -16,9 +16,9 @@ BYTE_LEVEL_SPACES = set("ĠĊĉč")
 
 
 def check_can_be_trimmed(tokenizer: PreTrainedTokenizerBase) -> None:
-    if (kind := type(tokenizer.backend_tokenizer.model).__name__) not in ("BPE", "Unigram"):
+    if (kind := type(tokenizer.backend_tokenizer.model).__name__) not in ("BPE", "Unigram", "WordPiece"):
         raise InputError(
-            f"The tokenizer of {tokenizer.name_or_path} is {kind}, and only BPE and Unigram can be trimmed. Leave out "
+            f"The tokenizer of {tokenizer.name_or_path} is {kind}, which cannot be trimmed. Leave out "
             "`trim_vocabulary`."
         )
 
@@ -29,7 +29,8 @@ def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[
     # RoBERTa counts positions from the id of <pad>, so that must stay.
     ids = {*used, *tokenizer.added_tokens_decoder, *range(tokenizer.pad_token_id + 1)}
     ids |= {*tokenizer.all_special_ids, *tokenizer("a")["input_ids"], *tokenizer("a", "a")["input_ids"]}
-    waiting = [piece for piece, number in vocabulary.items() if number in ids or _is_basic(piece)]
+    prefix = model.get("continuing_subword_prefix") or ""
+    waiting = [piece for piece, number in vocabulary.items() if number in ids or _is_basic(piece.removeprefix(prefix))]
     parts, kept = defaultdict[str, list[str]](list), set[str]()
     for pair in model.get("merges", []):
         parts[_merged(pair, model)] += pair
@@ -48,6 +49,7 @@ def trimmed(tokenizer: PreTrainedTokenizerBase, kept: list[int], scratch: Path) 
         model["unk_id"] = new_ids.get(model["unk_id"])
     else:
         model["vocab"] = {piece: new_ids[number] for piece, number in model["vocab"].items() if number in new_ids}
+    if model["type"] == "BPE":
         model["merges"] = [pair for pair in model["merges"] if _merged(pair, model) in model["vocab"]]
     for token in spec["added_tokens"]:
         token["id"] = new_ids[token["id"]]

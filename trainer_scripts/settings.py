@@ -241,10 +241,18 @@ class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
     _: KW_ONLY
     layers: Count | None = None
     """The student's layers. Default: half of the teacher's, or all with `trim_vocabulary` alone."""
+    student: ModelName | None = None
+    """Teach this small pretrained model, instead of some of the teacher's layers. For classify and regress."""
     trim_vocabulary: bool = False
     """Drop the tokens that the texts never use."""
     eval: RowSource = None
     """Labelled rows to score both models on. For an embedder, pairs with their similarity."""
+
+    def check(self) -> None:
+        if self.student and (self.layers or self.trim_vocabulary):
+            raise InputError(
+                "`student` is taken whole. Leave out `layers` and `trim_vocabulary`, or shrink it afterwards."
+            )
 
 
 @arguments
@@ -267,6 +275,8 @@ class Pooling(WindowSettings):
     """Take the mean over all tokens, or the first token. Default: the model's own pooling, or else the mean."""
     normalize: bool = False
     """Scale each vector to length 1."""
+    prompt_name: str | None = None
+    """Put this one of the model's own prompts, such as query, before each text. Default: its default prompt, if any."""
 
 
 @arguments

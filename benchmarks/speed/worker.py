@@ -64,7 +64,7 @@ class Worker:
 
 class _Contender:
     def start(self, maker: str, settings: dict[str, Any]) -> None:
-        module, function = maker.split(".")
+        module, function = maker.rsplit(".", 1)
         self.run = getattr(importlib.import_module(f".{module}", __package__), function)(**settings)
 
     def seconds(self, batches: list[Batch]) -> float:
@@ -79,6 +79,9 @@ class _Contender:
             return np.array(self.run.loss(batch))
         states = self.run(batch)
         return np.asarray(states.float().cpu() if hasattr(states, "cpu") else states)[batch["attention_mask"] == 1]
+
+    def result(self, batch: Any) -> np.ndarray:
+        return np.asarray(self.run(batch))
 
     def peak_bytes(self) -> int:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

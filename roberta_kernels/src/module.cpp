@@ -5,6 +5,7 @@
 #endif
 
 NB_MODULE(MODULE_NAME, module) {
+    nb::set_leak_warnings(false);  // A model that lives as long as its process is no leak.
     module.attr("HAS_VNNI") = bool(HAS_VNNI);
     module.attr("TRAINS") = bool(TRAINS);
     module.def("end_threads", [] { omp_pause_resource_all(omp_pause_soft); });

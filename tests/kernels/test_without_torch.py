@@ -49,8 +49,8 @@ def random_model(build, width, heads, inner, threads=2):
         for name in ("attention.output", "output"):
             add(f"{layer}.{name}.LayerNorm", width, mean=1)
     config = SimpleNamespace(num_attention_heads=heads, num_hidden_layers=2, layer_norm_eps=1e-5, vocab_size=50)
-    vars(config).update(pad_token_id=1, bos_token_id=0, eos_token_id=2, max_position_embeddings=70)
-    return Model(build, weights, config, lambda: threads)
+    vars(config).update(max_position_embeddings=70)
+    return Model(build, weights, config, 1, lambda: threads)
 
 
 def sequences():
@@ -82,7 +82,9 @@ def in_plain_numpy(weights, heads, ids):
 
 def layers_in(model, precision):
     if precision in ("int8", "portable"):
-        return [model.layer(n, x) for n, x in enumerate(quantized_layers(model, portable=precision == "portable"))]
+        return [
+            model.layer(n, x) for n, x in enumerate(quantized_layers(model, (0, 2), portable=precision == "portable"))
+        ]
     return [model.layer(number, precision=precision) for number in range(2)]
 
 
@@ -104,7 +106,9 @@ def test_the_encoder_computes_roberta_packed_or_not_on_any_threads(build, sizes,
 def test_widened_int8_weights_compute_what_the_first_ones_did(build):
     model = random_model(build, 24, 4, 40)
     model.weights["embeddings.LayerNorm.weight"][5] *= 9  # So that smoothing has work to do.
-    rounded = model.weights | {key: x for layer in quantized_layers(model, portable=True) for key, x in layer.items()}
+    rounded = model.weights | {
+        key: x for layer in quantized_layers(model, (0, 2), portable=True) for key, x in layer.items()
+    }
     assert rounded["encoder.layer.0.attention.self.key.smoothing"][0].min() < 0.5
     assert distance(*(in_plain_numpy(x, 4, sequences()[-1]) for x in (dequantized(rounded), model.weights))) < 0.05
 
@@ -153,7 +157,7 @@ def test_the_compiled_code_refuses_every_shape_that_does_not_fit(build):
     ]
 
     def random_with(key, array):
-        changed = Model(build, model.weights | {key: array}, model.config, model.threads)
+        changed = Model(build, model.weights | {key: array}, model.config, 1, model.threads)
         changed.encode([changed.layer(0)], hidden, LENGTHS, None)
 
     for call in calls:

@@ -44,12 +44,13 @@ def draw_curve(folder: Path, history: list[dict[str, Any]], scores: list[str], a
 
 
 def usage_example(name: str, model_type: str, imports: str, code: str, library: str = "transformers") -> str:
-    plugin = "" if model_type == "roberta" else PLUGIN
+    plugin = PLUGIN if model_type == "roberta-repro" else ""
     return f"{plugin}from {library} import {imports}\n\n{model_line(name)}\n{code}"
 
 
 def fill_mask_example(name: str, model_type: str) -> str:
-    return usage_example(name, model_type, "pipeline", 'print(pipeline("fill-mask", model=name)("This is a <mask>."))')
+    code = 'fill = pipeline("fill-mask", model=name)\nprint(fill(f"This is a {fill.tokenizer.mask_token}."))'
+    return usage_example(name, model_type, "pipeline", code)
 
 
 def model_line(name: str) -> str:

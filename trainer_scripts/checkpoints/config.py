@@ -1,14 +1,23 @@
 """Reading a checkpoint's config.json, without Transformers."""
 
+import importlib.util
+import runpy
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenization.errors import InputError
 from tokenization.model_files import MODEL_MARKER, check_folder_or_hub_name, read_json
 
-OUR_TYPE, INT8_TYPE = "roberta-repro", "roberta-repro-int8"
-MODEL_TYPES = ("roberta", "xlm-roberta", "camembert", OUR_TYPE)
+if TYPE_CHECKING:
+    from modeling_roberta_repro import families
+else:  # Read by its path, since importing the model's package would import torch.
+    _PACKAGE = Path(importlib.util.find_spec("modeling_roberta_repro").origin)
+    families = SimpleNamespace(**runpy.run_path(str(_PACKAGE.with_name("families.py"))))
+
+OUR_TYPE, INT8_TYPE = families.OUR_TYPE, "roberta-repro-int8"
+MODEL_TYPES = (*families.CLASS_PREFIXES, OUR_TYPE)
+longest_sequence = families.longest_sequence
 SIZES = {
     "vocab_size": 50265,
     "hidden_size": 768,
@@ -22,6 +31,7 @@ SIZES = {
 # Those of `RobertaReproConfig`, which cannot be imported without torch.
 DEFAULTS = SIZES | {
     "model_type": OUR_TYPE,
+    "encoder_family": "roberta",
     "hidden_act": "gelu",
     "layer_norm_eps": 1e-5,
     "bos_token_id": 0,
@@ -45,7 +55,7 @@ def read_config(name: str) -> Config:
             f"Cannot load {name}{where}: it has no {MODEL_MARKER}. Give a finished model's folder, or a Hub name such "
             "as FacebookAI/roberta-base."
         )
-    _check_architecture(name, fields := DEFAULTS | fields)
+    _check_architecture(name, fields := DEFAULTS | families.with_family_defaults(fields))
     if field := _impossible_field(fields):
         raise InputError(
             f"Cannot load {name}: {MODEL_MARKER} has the {field} {fields[field]!r:.60}, which cannot be. Correct it, "
@@ -62,11 +72,6 @@ def check_is_not_int8(name: str, config: Config) -> None:
             f"{name} is an int8 export, which can only be run. To train, export or verify, use the model that it was "
             "exported from."
         )
-
-
-def longest_sequence(config: Config) -> int:
-    """How many tokens fit the position table, whose rows up to the padding id are not positions."""
-    return int(config.max_position_embeddings - config.pad_token_id - 1)
 
 
 def _check_architecture(name: str, fields: dict[str, Any]) -> None:

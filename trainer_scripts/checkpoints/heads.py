@@ -5,7 +5,7 @@ import re
 
 from tokenization.errors import InputError
 
-from .config import Config, read_config
+from .config import Config, families, read_config
 from .weights import stored_shapes
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ HEAD_MODULES = {
     "ForMaskedLM": {"lm_head.dense"},
     "Model": set[str](),
 }
-PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.")
-KNOWN_CLASS = re.compile(rf"(RobertaRepro|Roberta|XLMRoberta|Camembert)({'|'.join(HEAD_MODULES)})")
+PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.|cls\.seq_relationship\.")
+KNOWN_CLASS = re.compile(rf"(RobertaRepro|{'|'.join(families.CLASS_PREFIXES.values())})({'|'.join(HEAD_MODULES)})")
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,7 +35,7 @@ def head_of(name: str, config: Config) -> str:
 
     Trained weights that this head would not read are an error, unless Transformers' own class passes them over too.
     """
-    shapes, named = stored_shapes(name, config), (config.architectures or [""])[0]
+    shapes, named = weight_shapes(name, config), (config.architectures or [""])[0]
     modules = {key.rpartition(".")[0] for key in shapes}
     present = [head for head, needed in HEAD_MODULES.items() if needed <= modules and _fits(head, named, shapes)]
     head = next((head for head in present if head != "Model" and named.endswith(head)), present[0])
@@ -47,6 +47,17 @@ def head_of(name: str, config: Config) -> str:
             )
         log.warning(f"{name} has weights that {named} does not read, such as {unread[0]}. They are left out.")
     return head
+
+
+def weight_shapes(name: str, config: Config) -> Shapes:
+    """The shape of each stored weight, by the name that it has here."""
+    shapes, named = stored_shapes(name, config), (config.architectures or [""])[0]
+    if not families.is_bert(config):
+        return shapes
+    # Three of BERT's heads are one layer called `classifier`. Where no class is named, a pooler tells the commonest.
+    is_unnamed_classifier = not named and {"classifier.weight", "bert.pooler.dense.weight"} <= shapes.keys()
+    head = "ForSequenceClassification" if is_unnamed_classifier else named
+    return {families.from_bert(key, head): shape for key, shape in shapes.items()}
 
 
 def task_weights(shapes: Shapes) -> list[str]:

@@ -14,7 +14,7 @@ from tokenization.model_files import MODEL_MARKER, TOKENIZER_MARKER, read_json
 from tokenization.saved_tokenizer import TOKENIZER_FILE
 
 from ..machine import threads
-from .config import INT8_TYPE, Config, check_is_not_int8, read_config
+from .config import INT8_TYPE, Config, check_is_not_int8, families, read_config
 from .heads import head_of
 from .provenance import FORMAT_VERSION, PRETRAINING, QUANTIZATION, pretrained_under
 from .sentence_modules import copy_modules
@@ -32,7 +32,8 @@ def write_int8(name: str, folder: Path) -> None:
     copy_modules(name, folder)
     # Under a type of its own, Transformers refuses it instead of misreading it.
     fields = {field: value for field, value in read_json(name, MODEL_MARKER).items() if field != "auto_map"}
-    fields |= {"model_type": INT8_TYPE, QUANTIZATION: {"format_version": FORMAT_VERSION}}
+    fields |= {"model_type": INT8_TYPE, "encoder_family": config.encoder_family}
+    fields[QUANTIZATION] = {"format_version": FORMAT_VERSION}
     if version := pretrained_under(name, config):
         fields[PRETRAINING] = {"format_version": version}
     (folder / MODEL_MARKER).write_text(json.dumps(fields, indent=2))
@@ -48,13 +49,15 @@ def _int8_weights(name: str, config: Config) -> Weights:
     if unfit := why_unfit(build, config):
         raise InputError(f"{name} cannot be exported to int8, since {unfit}. Run it as it is, with `precision` int8.")
     stored = read_weights(name, weight_files(name, config)).arrays
-    model = Model(build, checked_weights(name, stored, config, head_of(name, config)), config, threads)
+    weights = checked_weights(name, stored, config, head_of(name, config))
+    model = Model(build, weights, config, families.position_origin(config), threads)
     tables = [WORDS]
     if (decoder := model.weights.get(f"{DECODER}.weight")) is not None:
         is_tied = config.tie_word_embeddings and np.array_equal(decoder, model.weights[f"{WORDS}.weight"])
         model.weights.pop(f"{DECODER}.weight") if is_tied else tables.append(DECODER)
     rounded: Weights = {}
-    for part in [*(quantized_table(model, table) for table in tables), *quantized_layers(model, portable=True)]:
+    layers = quantized_layers(model, families.end_tokens(config), portable=True)
+    for part in [*(quantized_table(model, table) for table in tables), *layers]:
         rounded |= part
     rounded |= {key: as_fp32(array) for key, array in model.weights.items() if key not in rounded}
     if damaged := [key for key, array in rounded.items() if array.dtype != np.int8 and not np.isfinite(array).all()]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproForMultipleChoice
-from modeling_roberta_repro.configuration import longest_sequence
+from modeling_roberta_repro.families import longest_sequence
 from tokenization.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -31,7 +31,7 @@ def write_onnx(name: str, head: str | None, graph: Path) -> dict[str, Any]:
     takes_types = model.config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
     checked = export_and_check(model, graph, takes_types)
     keep_provenance(name, config := plain_config(model.config))
-    config.architectures = [type(model).__name__.replace("Repro", "")]
+    config.architectures = [type(model).__name__.replace("RobertaRepro", type(config).__name__.removesuffix("Config"))]
     config.save_pretrained(graph.parent)
     copy_modules(name, graph.parent)
     # For programs that open tokenizer.json without Transformers.

@@ -3,20 +3,28 @@
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, RobertaConfig
+from transformers import BertConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, RobertaConfig
 
 from modeling_roberta_repro import auto
+from modeling_roberta_repro.families import OUR_TYPE, is_bert
+from modeling_roberta_repro.pretrained import stock_fields
+from tokenization.errors import InputError
 from tokenization.tokenizer_files import save_tokenizer
 
-OUR_FIELDS = ("model_type", "architectures", "auto_map", "sparse_prediction", "padding_free")
+
+def plain_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    return (BertConfig if is_bert(config) else RobertaConfig)(**stock_fields(config))
 
 
-def plain_config(config: PreTrainedConfig) -> RobertaConfig:
-    return RobertaConfig(**{name: value for name, value in config.to_dict().items() if name not in OUR_FIELDS})
+def type_to_save(asked: str | None, config: PreTrainedConfig | None, default: str = OUR_TYPE) -> str:
+    """The model type of what is trained from a model with this `config`. "roberta" stands for any plain checkpoint."""
+    if is_bert(config) and asked == OUR_TYPE:
+        raise InputError("What is trained from a BERT model is saved as a plain bert. Leave out `save_as`.")
+    return "roberta" if is_bert(config) else asked or default
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path, model_type: str) -> None:
-    if model_type == "roberta":
+    if model_type == "roberta" and not is_bert(model.config):  # A BERT always saves as a plain one.
         plain_class = getattr(auto, type(model).__name__.replace("Repro", ""))
         with torch.device("meta"):
             plain = plain_class(plain_config(model.config)).to(model.dtype)

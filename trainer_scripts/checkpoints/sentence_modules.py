@@ -26,6 +26,8 @@ Step = Callable[[Array, Any], Array]  # It takes vectors [S, D] and their librar
 
 MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
 ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
+# Where a cross-encoder's config may name its activation, in newer and in older releases.
+ACTIVATION_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
 WEIGHTS = (SAFETENSORS, PICKLED)
 # From states [S, L, D], which are zero where the mask [S, L, 1] is. Older checkpoints join them in this order.
 POOLINGS: dict[str, Callable[[Array, Array, Any], Array]] = {
@@ -44,6 +46,13 @@ ACTIVATIONS: dict[str, Step] = {
     "GELU": lambda x, xp: x * (1 + (np.vectorize(math.erf, "f") if xp is np else xp.erf)(x / math.sqrt(2))) / 2,
     "SiLU": lambda x, xp: x * ACTIVATIONS["Sigmoid"](x, xp),
 }
+# From a vector [D] and others [S, D], to a number for each of those.
+SIMILARITIES: dict[str, Callable[[Floats, Floats], Floats]] = {
+    "cosine": lambda one, others: (normalized(one) * normalized(others)).sum(1),
+    "dot": lambda one, others: (one * others).sum(1),
+    "euclidean": lambda one, others: -np.linalg.vector_norm(one - others, axis=1),
+    "manhattan": lambda one, others: -np.abs(one - others).sum(1),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,8 @@ class TextSettings:
 
     max_length: int | None = None
     lower_case: bool = False
-    prompt: str = ""
+    prompt: str = ""  # The default one.
+    prompts: dict[str, str] = field(default_factory=dict)  # All that the model declares, by name.
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,18 @@ class SentenceModules:
     steps: list[Step] = field(default_factory=list)
     text: TextSettings = TextSettings()
     dimensions: int | None = None
+    pools_prompt: bool = True  # Whether a prompt's own tokens count in the pooling.
+    similarity: str = "cosine"
 
     def pool(self, states: Array, mask: Array, xp: Any = np) -> Array:
         """States [S, L, D], and a mask [S, L] of ones and zeros, to a vector for each text."""
         return xp.concat([POOLINGS[name](states, mask[:, :, None], xp) for name in self.poolings], axis=1)
+
+    def pool_one(self, states: Floats, skipped: int) -> Floats:
+        """One text's states [L, D] to its vector [1, ...], without its first `skipped` tokens."""
+        kept = states[None, skipped:]
+        vector: Floats = self.pool(kept, np.ones(kept.shape[:2], np.float32))
+        return vector
 
     def project(self, vectors: Array, xp: Any = np) -> Array:
         """Pooled vectors through the modules that follow."""
@@ -96,10 +114,12 @@ def load_modules(name: str) -> SentenceModules:
     modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
     modes = [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else named
     text = text_settings(name)
-    if not set(modes) <= set(POOLINGS) or (text.prompt and not pooling.get("include_prompt", True)):
+    weighs_by_place = "weightedmean" in modes and text.prompts and not pooling.get("include_prompt", True)
+    if not set(modes) <= set(POOLINGS) or weighs_by_place:
         raise _cannot_run(name, f"a Pooling module with {pooling}")
     steps = [_step(name, module) for module in listed[2:] if _kind(module) != "Dropout"]
-    return SentenceModules(modes, steps, text, own.get("truncate_dim"))
+    similarity = own["similarity_fn_name"] if own.get("similarity_fn_name") in SIMILARITIES else "cosine"
+    return SentenceModules(modes, steps, text, own.get("truncate_dim"), pooling.get("include_prompt", True), similarity)
 
 
 def text_settings(name: str) -> TextSettings:
@@ -113,15 +133,15 @@ def text_settings(name: str) -> TextSettings:
     is_cut_as_usual = for_tokenizer.pop("truncation", True) in (True, "longest_first")
     if not is_cut_as_usual or for_tokenizer.keys() - {"padding", "pad_to_multiple_of", "return_tensors"}:
         raise _cannot_run(name, f"the processing_kwargs {saved}")
-    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
-    return TextSettings(max_length, bool(encoder.get("do_lower_case")), prompt)
+    prompts = {key: prompt or "" for key, prompt in (own.get("prompts") or {}).items()}
+    default = prompts.get(own.get("default_prompt_name"), "")
+    return TextSettings(max_length, bool(encoder.get("do_lower_case")), default, prompts)
 
 
 def score_activation(name: str, config: Config) -> Callable[[Floats], Floats]:
     """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
-    own, in_config = read_json(name, OWN_SETTINGS), getattr(config, "sentence_transformers", None) or {}
-    older = getattr(config, "sbert_ce_default_activation_function", None)
-    path = own.get("activation_fn") or in_config.get("activation_fn") or older
+    newer, older = (getattr(config, field, None) for field in ACTIVATION_FIELDS)
+    path = read_json(name, OWN_SETTINGS).get("activation_fn") or (newer or {}).get("activation_fn") or older
     activation = _activation(name, path or "torch.nn.Sigmoid")
     return lambda logits: activation(logits, np)
 

@@ -9,7 +9,7 @@ from roberta_kernels.int8 import SMOOTHED
 from roberta_kernels.model import LINEARS, WORDS, Weights
 from tokenization.errors import InputError
 
-from .config import INT8_TYPE, Config
+from .config import INT8_TYPE, Config, families
 from .weights import unreadable_weights
 
 DECODER = "lm_head.decoder"
@@ -18,7 +18,7 @@ Needed = Iterator[tuple[str, tuple[int, ...]]]  # Names, with their shapes.
 
 def checked_weights(name: str, stored: Weights, config: Config, head: str) -> Weights:
     """The weights of the encoder and this head, by the names that `roberta_kernels` reads. Others are left out."""
-    stored, is_int8 = _with_usual_names(stored, config), config.model_type == INT8_TYPE
+    stored, is_int8 = _with_usual_names(stored, config, head), config.model_type == INT8_TYPE
     if config.num_hidden_layers > len(stored):
         raise unreadable_weights(name, f"its config asks for {config.num_hidden_layers:,} layers, and it has fewer")
     needed = dict([*_encoder(config, is_int8), *_head(config, head, is_int8)])
@@ -42,8 +42,10 @@ def check_none_missing(name: str, missing: list[str]) -> None:
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
 
 
-def _with_usual_names(stored: Weights, config: Config) -> Weights:
+def _with_usual_names(stored: Weights, config: Config, head: str) -> Weights:
     """Without the encoder's prefix or TensorFlow's names, and with both names of a weight that is tied."""
+    if families.is_bert(config):
+        stored = {families.from_bert(key, head): array for key, array in stored.items()}
     renamed = {
         re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key)).removeprefix("roberta."): array
         for key, array in stored.items()

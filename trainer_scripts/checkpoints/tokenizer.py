@@ -5,13 +5,14 @@ from typing import Any
 from tokenization.errors import needs_full_install
 from tokenization.saved_tokenizer import SavedTokenizer, check_tokenizer, read_tokenizer
 
-from .config import Config
+from .config import Config, families
 
 AnyTokenizer = Any  # A `SavedTokenizer`, or one of Transformers', which has the same attributes.
 
 
 def tokenizer_of(name: str, config: Config) -> SavedTokenizer:
-    if tokenizer := read_tokenizer(name, config.model_type, getattr(config, "tokenizer_class", None)):
+    model_type = "bert" if families.is_bert(config) else config.model_type
+    if tokenizer := read_tokenizer(name, model_type, getattr(config, "tokenizer_class", None)):
         check_tokenizer(name, tokenizer)
         return tokenizer
     with needs_full_install(f"The tokenizer of {name}, which is not saved as a tokenizer.json of a usual class,"):

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput
 
-from modeling_roberta_repro.configuration import longest_sequence
+from modeling_roberta_repro.families import CLASS_PREFIXES, from_bert, is_bert, longest_sequence
 from modeling_roberta_repro.kernels import choose
 from tokenization.tokenizer_files import load_tokenizer
 
@@ -34,7 +34,6 @@ OFFICIAL_LIMITS = {"hidden": 1e-4, "logits": 1e-3}
 # Everything else is held to these shares of the largest value in the reference.
 RELATIVE_LIMITS = {"hidden": 2e-5, "logits": 2e-5, "loss": 2e-5, "gradients": 1e-3}
 
-STOCK_PREFIXES = {"xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 WITHOUT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
 
 Measured = dict[tuple[str, str], Tensor]  # By kind and name.
@@ -76,7 +75,7 @@ class Verification(Result):
 
 @takes(VerifySettings)
 def verify(settings: VerifySettings) -> Verification:
-    """Compare every layer, the logits, the loss and the gradients with those of Transformers' own RoBERTa.
+    """Compare every layer, the logits, the loss and the gradients with those of Transformers' own RoBERTa or BERT.
 
     A mismatch raises nothing: see the result's `passed`.
     """
@@ -112,7 +111,7 @@ def _verified(name: str, device: torch.device) -> Verification:
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
     """Load Transformers' own model. It reads the files itself, so that a fault in our loading shows too."""
     model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
-    stock_class = getattr(transformers, STOCK_PREFIXES.get(model_type, "Roberta") + head)
+    stock_class = getattr(transformers, CLASS_PREFIXES.get(model_type, "Roberta") + head)
     settings = {"config": plain_config(ours.config)} if model_type == ours.config.model_type else WITHOUT_DROPOUT
     return stock_class.from_pretrained(name, dtype=torch.float32, **settings)
 
@@ -164,7 +163,12 @@ def _compared(
     fp32 is, within a factor of two.
     """
     real = inputs["attention_mask"].bool().flatten(0, -2)
-    expected, mine = _of_stock(stock, inputs, real), _of_ours(ours, frozen, inputs, real)
+
+    def of_stock(model: PreTrainedModel) -> Measured:
+        rename = functools.partial(from_bert, head=type(model).__name__) if is_bert(ours.config) else str
+        return {(kind, rename(name)): x for (kind, name), x in _of_stock(model, inputs, real).items()}
+
+    expected, mine = of_stock(stock), _of_ours(ours, frozen, inputs, real)
     # Some gradients, such as the key bias's, are zero but for rounding. They are judged on the others' scale.
     floors = {"logits": 1.0, "loss": 1.0, "hidden": 0.0}
     floors["gradients"] = 0.01 * max(x.abs().max().item() for (kind, _), x in expected.items() if kind == "gradients")
@@ -172,7 +176,7 @@ def _compared(
     @functools.cache
     def exact() -> Measured:
         log.info("Comparing again with stock in fp64, to see whose rounding this is.")
-        return _of_stock(copy.deepcopy(stock).double(), inputs, real)
+        return of_stock(copy.deepcopy(stock).double())
 
     def compare(kind: str, name: str) -> Comparison:
         reference, got = expected[kind, name], mine.get((kind, name), 0.0)
@@ -180,8 +184,8 @@ def _compared(
         found = Comparison(case, kind if kind == "gradients" else name, (got - reference).abs().max().item(), limit)
         if found.passed or stock.device.type == "mps":  # That has no fp64.
             return found
-        difference, of_stock = ((side - exact()[kind, name]).abs().max().item() for side in (got, reference))
-        again = replace(found, difference=difference, limit=2 * of_stock, reference="fp64")
+        difference, stocks_own = ((side - exact()[kind, name]).abs().max().item() for side in (got, reference))
+        again = replace(found, difference=difference, limit=2 * stocks_own, reference="fp64")
         return again if again.passed else found
 
     comparisons = list(itertools.starmap(compare, expected))

@@ -33,6 +33,8 @@ COMMANDS: dict[str, tuple[str, list[type[Settings]]]] = {
     "verify": ("Compare outputs and gradients with those of Transformers' own RoBERTa.", [settings.VerifySettings]),
     "export": ("Write a model as a plain roberta checkpoint, as ONNX or in int8.", [settings.ExportSettings]),
 }
+# `from` is a keyword in Python, and in sentence-transformers `prompt` is the text itself.
+OTHER_FLAGS = {"start_from": "--from", "prompt_name": "--prompt"}
 TRAINER_HELP = "Other flags go to TrainingArguments, as in --learning_rate 5e-5 or --report_to tensorboard."
 
 
@@ -71,7 +73,7 @@ def settings_of(command: str, flags: dict[str, Any]) -> list[Any]:
 
 
 def flag_of(name: str) -> str:
-    return "--from" if name == "start_from" else f"--{name.replace('_', '-')}"  # `from` is a keyword in Python.
+    return OTHER_FLAGS.get(name) or f"--{name.replace('_', '-')}"
 
 
 def _add(command: Parser, setting: Setting) -> None:

@@ -9,6 +9,7 @@ from torch import distributed
 from tokenization.errors import InputError
 
 from ..checkpoints.card import fill_mask_example
+from ..checkpoints.config import read_config
 from ..checkpoints.upload import UploadFailed
 from ..checkpoints.verify import verify
 from ..finetuning.report import Finetuned
@@ -65,14 +66,16 @@ def _pretrain(console: Console, settings: PretrainSettings) -> None:
     result, advice = PretrainingRun(settings, keep_freed_memory).train_or_estimate(), ""
     if isinstance(result, Pretrained):
         command = f'roberta-repro fill-mask {quote(result.out)} "This is a <mask>."'
-        advice = _next_step(result, "Try it", command, fill_mask_example(result.out, settings.save_as or ""))
+        advice = _next_step(
+            result, "Try it", command, fill_mask_example(result.out, read_config(result.out).model_type)
+        )
     console.show(result, advice)
 
 
 def _finetune(console: Console, settings: FinetuneSettings) -> None:
     result = FinetuningRun(settings, keep_freed_memory).carry_out()
     with quiet():
-        code = load_task(result.out).example_code(result.out, settings.save_as or "")
+        code = load_task(result.out).example_code(result.out, read_config(result.out).model_type)
     console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
 
 

@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from modeling_roberta_repro.families import is_bert
 from tokenization.errors import InputError
 
 from ..arrays import Floats
 from ..checkpoints.config import read_config
-from ..checkpoints.heads import task_weights
+from ..checkpoints.heads import task_weights, weight_shapes
 from ..checkpoints.loading import load_config, load_weights, weights_digest
 from ..checkpoints.shapes import check_none_missing
-from ..checkpoints.weights import stored_shapes
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
@@ -46,7 +46,7 @@ def earlier_task(name: str) -> Task | None:
 
 
 def warn_of_lost_head(name: str) -> None:
-    if task_weights(stored_shapes(name, read_config(name))):
+    if task_weights(weight_shapes(name, read_config(name))):
         log.warning(f"the head of {name} is for another task, or for none of these labels. A new one takes its place.")
 
 
@@ -64,7 +64,8 @@ def with_task_head(name: str, task: Task, examples: list[Example], seed: int) ->
         _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
     else:
         for path, module in model.named_modules():
-            if isinstance(module, nn.Linear) and _is_of_head(path) and "pooler" not in path:
+            is_pooler = "pooler" in path or (is_bert(config) and path == "classifier.dense")  # That was pretrained.
+            if isinstance(module, nn.Linear) and _is_of_head(path) and not is_pooler:
                 nn.init.normal_(module.weight, std=config.initializer_range)
                 nn.init.zeros_(module.bias)
     return model, weights_digest({key: x for key, x in model.state_dict().items() if not _is_of_head(key)})

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from tokenization.errors import InputError
 
 from ..checkpoints.loading import nearest_size
+from ..checkpoints.saving import type_to_save
 from ..runs.options import (
     check_keeps_last_step,
     check_one_budget,
@@ -159,7 +160,7 @@ def make_plan(
         max_length=task.encoder.max_length,
         lora_rank=recipe.lora_rank if settings.lora else None,
         seed=settings.seed,
-        save_as=settings.save_as or "roberta-repro",
+        save_as=type_to_save(settings.save_as, config),
         chosen_by=given.pop("metric_for_best_model", task.main_score).removeprefix("eval_"),
         arguments=defaults | given,
         chooses_epoch="metric_for_best_model" in fields,

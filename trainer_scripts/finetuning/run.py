@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from modeling_roberta_repro.configuration import longest_sequence
+from modeling_roberta_repro.families import longest_sequence
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..checkpoints.heads import weight_shapes
 from ..checkpoints.loading import load_config, load_model
 from ..checkpoints.saving import save_model
-from ..checkpoints.weights import stored_shapes
 from ..declarations import takes
 from ..files.columns import listed
 from ..inference.evaluation import score_examples
@@ -70,7 +70,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         tokenizer = self._tokenizer(longest_sequence(config))
         version = self.processes.on_first(self.version)
         task = self.task_class(TextEncoder(tokenizer, config, version=version)).with_windows(settings.windows)
-        if settings.few_shot and "lm_head.dense.weight" not in stored_shapes(self.origin, config):
+        if settings.few_shot and "lm_head.dense.weight" not in weight_shapes(self.origin, config):
             raise InputError(
                 f"`few_shot` reads labels through a masked-LM head, and {self.origin} has none. Leave it out, or start "
                 "from a pretrained model such as FacebookAI/roberta-base."

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from modeling_roberta_repro.families import position_origin
 from tokenization.errors import InputError
 
 MASK = "<mask>"
@@ -74,6 +75,6 @@ class Template:
 @torch.no_grad()
 def give_first_token_the_position(model: PreTrainedModel, place: int) -> None:
     """Rotate the position vectors, so that the mask keeps that of its `place` although it now comes first."""
-    first = model.config.pad_token_id + 1
+    first = position_origin(model.config) + 1
     rows = model.base_model.embeddings.position_embeddings.weight[first : first + place + 1]
     rows.copy_(rows.roll(1, 0))

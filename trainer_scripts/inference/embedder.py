@@ -1,10 +1,14 @@
 """A vector for each text."""
 
+import copy
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+
+from tokenization.errors import InputError
 
 from ..arrays import Floats
 from ..checkpoints.config import FINETUNING
@@ -12,7 +16,7 @@ from ..checkpoints.provenance import trained_under
 from ..checkpoints.sentence_modules import SentenceModules, load_modules, normalized
 from ..checkpoints.tokenizer import tokenizer_of
 from ..declarations import takes
-from ..files.columns import Columns
+from ..files.columns import Columns, listed
 from ..settings import EmbedderSettings, EmbedSettings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.reader import SingleTexts, WholeTexts
@@ -20,6 +24,8 @@ from ..tasks.shared.task import Encoded
 from .answers import Answers
 from .engine import Engine, by_example, run_batches
 from .loaded import LoadedModel
+
+log = logging.getLogger(__name__)
 
 
 class Embedder(LoadedModel):
@@ -35,11 +41,15 @@ class Embedder(LoadedModel):
         self.modules = _plain_pooling(settings.pooling) or load_modules(self.name)
         version = trained_under(self.name, config)
         self.encoder = TextEncoder(tokenizer_of(self.name, self.config), config, self.modules.text, version)
+        self.encoder, self._has_chosen_prompt = (
+            self.with_prompt(self.encoder, settings.prompt_name),
+            bool(settings.prompt_name),
+        )
 
     @classmethod
     @takes(EmbedderSettings)
     def from_pretrained(cls, settings: EmbedderSettings) -> Self:
-        """Load a model's encoder. `pooling`, `normalize` and `windows` hold for every call of `embed`."""
+        """Load a model's encoder. The other settings, such as `pooling`, hold for every call of `embed`."""
         return cls(**vars(settings)).load()
 
     @takes(EmbedSettings)
@@ -50,28 +60,56 @@ class Embedder(LoadedModel):
 
     def stream(self, settings: EmbedSettings) -> Answers[Floats]:
         """`embed`, a chunk of rows at a time."""
-        windows = settings.windows or self.windows
+        windows, encoder = settings.windows or self.windows, self.with_prompt(self.encoder, settings.prompt_name)
+        if not settings.prompt_name:
+            self.warn_of_unused_prompts()
 
         def answer(inputs: list[Any]) -> tuple[Floats, list[bool]]:
-            encoded = [self.encode(texts, windows) for texts in inputs]
-            return self.vectors(encoded, settings.pooling, settings.normalize), [item.truncated for item in encoded]
+            encoded = self.encode_all(inputs, windows, encoder)
+            vectors = self.vectors(encoded, settings.pooling, settings.normalize, encoder)
+            return vectors, [item.truncated for item in encoded]
 
         reader = (WholeTexts if windows else SingleTexts)(self.encoder)
         rows = reader.input_rows(settings.rows, Columns.of(settings), settings.encoding)
         return Answers(rows, answer, self.encoder, windows_would_help=True)
 
-    def encode(self, inputs: list[str] | None, windows: bool = False) -> Encoded:
-        """A row's token ids. One without text has no sequence."""
-        if inputs is None:
-            return Encoded([])
-        return Encoded(*self.encoder.sequences(inputs[0], whole=windows or self.windows))
+    def with_prompt(self, encoder: TextEncoder, name: str | None) -> TextEncoder:
+        """A copy of the encoder that puts the prompt of this name before each text. With no name, itself."""
+        if name is None:
+            return encoder
+        if name not in (prompts := self.modules.text.prompts):
+            remedy = f"Choose from: {listed(prompts)}." if prompts else "Put any prompt before each text yourself."
+            raise InputError(f"The model declares no prompt called {name[:60]!r}. {remedy}")
+        prompted = copy.copy(encoder)
+        prompted.prompt = prompts[name]
+        return prompted
 
-    def vectors(self, encoded: Sequence[Encoded], pooling: str | None = None, normalize: bool | None = None) -> Floats:
-        """[rows, dimensions] for rows that are encoded."""
+    def warn_of_unused_prompts(self) -> None:
+        """Say once that the model has prompts, if none is its default and none was chosen."""
+        names = [name for name, prompt in self.modules.text.prompts.items() if prompt]
+        if names and not self.encoder.prompt and not self._has_chosen_prompt:
+            log.warning(f"{self.name} has the prompts {listed(names)}, and none is used. Choose with `prompt_name`.")
+        self._has_chosen_prompt = True
+
+    def encode(self, inputs: list[str] | None) -> Encoded:
+        return self.encode_all([inputs], self.windows, self.encoder)[0]
+
+    def encode_all(self, rows: Sequence[list[str] | None], windows: bool, encoder: TextEncoder) -> list[Encoded]:
+        """Each row's token ids. One without text has no sequence."""
+        return [Encoded(*encoder.sequences(row[0], whole=windows)) if row else Encoded([]) for row in rows]
+
+    def vectors(
+        self,
+        encoded: Sequence[Encoded],
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        encoder: TextEncoder | None = None,
+    ) -> Floats:
+        """[rows, dimensions] for rows that are encoded, by `encoder` if it is not the model's usual one."""
         modules = _plain_pooling(pooling) or self.modules
         filled = [number for number, item in enumerate(encoded) if item.sequences]
         items = [encoded[number] for number in filled] or [self.encode([""])]  # The dimensions are needed in any case.
-        outputs = by_example(items, partial(sequence_vectors, self.engine, self.encoder, modules))
+        outputs = by_example(items, partial(sequence_vectors, self.engine, encoder or self.encoder, modules))
         found = np.stack([over_windows(item, parts, modules) for item, parts in zip(items, outputs, strict=True)])
         vectors = np.zeros((len(encoded), found.shape[1]), np.float32)
         vectors[filled] = found[: len(filled)]
@@ -82,11 +120,11 @@ def sequence_vectors(
     engine: Engine, encoder: TextEncoder, modules: SentenceModules, sequences: list[list[int]]
 ) -> list[Floats]:
     """A vector for each sequence: its states, pooled and then projected."""
-    positions = [[0]] * len(sequences) if modules.poolings == ["cls"] else None
-    pooled = {
-        number: modules.pool(states[None], np.ones((1, len(states)), np.float32))
-        for number, states in run_batches(engine, encoder, sequences, "states", positions)
-    }
+    skipped = 0 if modules.pools_prompt else encoder.prompt_length()
+    positions = [[min(skipped, len(ids) - 1)] for ids in sequences] if modules.poolings == ["cls"] else None
+    pooled = {}
+    for number, states in run_batches(engine, encoder, sequences, "states", positions):
+        pooled[number] = modules.pool_one(states, min(skipped, len(states) - 1))
     return list(modules.project(np.concatenate([pooled[number] for number in range(len(sequences))])))
 
 

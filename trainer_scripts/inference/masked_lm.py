@@ -108,7 +108,8 @@ class MaskedLM(LoadedModel):
     @takes(FillSettings)
     def fill(self, settings: FillSettings) -> Filled:
         """Return the likeliest candidates for each `<mask>` in a text."""
-        text, top, ids = settings.text, settings.top, self.ids_of(settings.text)
+        text, top = _valid(settings.text).replace("<mask>", self.mask_token), settings.top  # BERT's is [MASK].
+        ids = self.ids_of(text)
         if not settings.targets:
             return Filled(text, self.candidates(self.likeliest([ids], top or 5)[0], top or 5))
         targets = self.targets_of(text, ids, settings.targets)

@@ -11,7 +11,7 @@ import roberta_kernels
 from roberta_kernels.int8 import quantized_layers
 from roberta_kernels.model import Floats, Model, as_fp32
 
-from ..checkpoints.config import INT8_TYPE, Config
+from ..checkpoints.config import INT8_TYPE, Config, families
 from ..checkpoints.shapes import DECODER
 from ..checkpoints.weights import StoredWeights
 from ..machine import threads
@@ -31,12 +31,12 @@ class NativeEngine:
     def __init__(self, name: str, stored: StoredWeights, config: Config, head: str, precision: str) -> None:
         """`stored` holds the arrays that `checked_weights` gives."""
         self.name, self.head, self.stored = name, head, stored
-        self.model = Model(roberta_kernels.load(), stored.arrays, config, threads)
+        self.model = Model(roberta_kernels.load(), stored.arrays, config, families.position_origin(config), threads)
         self.linear = functools.cache(self.model.linear)
         self.is_packed, self._short_batches, self._packing = False, 0, threading.Lock()
         numbers = range(config.num_hidden_layers)
         if precision == "int8" and config.model_type != INT8_TYPE:
-            rounded = quantized_layers(self.model, portable=False)
+            rounded = quantized_layers(self.model, families.end_tokens(config), portable=False)
             self._pack(self.model.layer(number, weights) for number, weights in zip(numbers, rounded, strict=True))
         elif precision == "bf16":
             self._pack(self.model.layer(number, precision=precision) for number in numbers)

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from modeling_roberta_repro.configuration import longest_sequence
+from modeling_roberta_repro.families import longest_sequence
 from modeling_roberta_repro.masking import Masking
 from tokenization.bpe import check_vocab_size
 from tokenization.errors import InputError
@@ -17,6 +17,7 @@ from tokenization.paragraphs import DocumentRule
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.loading import load_config, load_model, nearest_size, weights_digest
+from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
@@ -141,7 +142,7 @@ def make_plan(
         batch_size=given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size,
         masking=settings.masking,
         seed=settings.seed,
-        save_as=settings.save_as or "roberta-repro",
+        save_as=type_to_save(settings.save_as, settings.start_from and load_config(settings.start_from)),
         dropout=recipe.dropout,
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
         arguments=arguments,

@@ -27,6 +27,7 @@ ROUTES: dict[str, tuple[str, type[requests.Body]]] = {
     "/rerank": ("rerank", requests.Rerank),
     "/embed": ("embed", requests.Embed),
     "/v1/embeddings": ("embed_as_openai", requests.OpenAIEmbed),
+    "/similarity": ("similarity", requests.Similarity),
     "/tokenize": ("tokenize", requests.Tokenize),
 }
 # A request within both costs milliseconds to parse, tokenize and answer.

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..arrays import Floats
-from ..checkpoints.sentence_modules import normalized
+from ..checkpoints.sentence_modules import SIMILARITIES, normalized
 from ..files.json_rows import without_half_pairs
 from ..inference.embedder import Embedder, over_windows, sequence_vectors
 from ..inference.loaded import LoadedModel
@@ -24,8 +26,16 @@ class Embedding(Service):
     def __init__(self, loaded: LoadedModel, embedder: Embedder) -> None:
         texts = ["A fine film.", "Dull."]
         examples = {"/": {"inputs": texts}, "/embed": {"inputs": texts}, "/v1/embeddings": {"input": texts}}
-        super().__init__(loaded, examples)
+        compared = {"/similarity": {"inputs": {"source_sentence": "A good movie.", "sentences": texts}}}
+        super().__init__(loaded, {**examples, **compared})
         self.embedder, self.encoder = embedder, embedder.encoder
+        # Requests share a batch if they have the same runner. A prompt can change the pooling, so each has its own.
+        encoders = [self.encoder, *(self.prompted(self.encoder, name) for name in embedder.modules.text.prompts)]
+        self.runners = {encoder.prompt: partial(self._pool, encoder) for encoder in encoders}
+        embedder.warn_of_unused_prompts()
+
+    def prompted(self, encoder: TextEncoder, prompt_name: str | None) -> TextEncoder:
+        return self.embedder.with_prompt(encoder, prompt_name)
 
     def model_type(self) -> dict[str, Any]:
         return {"embedding": {"pooling": "+".join(self.embedder.modules.poolings)}}
@@ -33,8 +43,14 @@ class Embedding(Service):
     def infer(self, request: requests.Infer) -> Work:
         if not all(isinstance(text, str) for text in request.batch):
             raise Refusal(422, "This model embeds texts. Send a text, or a list of them.")
-        request.check_asks_only("normalize", "dimensions")
-        return self._vectors(list(map(without_half_pairs, request.batch)), request, lambda vectors, _: vectors)
+        request.check_asks_only("normalize", "dimensions", "prompt_name")
+        texts = list(map(without_half_pairs, request.batch))
+        if isinstance(request.inputs, dict):
+            return self._similarities(texts, request)
+        return self._vectors(texts, request, lambda vectors, _: vectors)
+
+    def similarity(self, request: requests.Similarity) -> Work:
+        return self._similarities(request.batch, request.parameters or requests.Embedding())
 
     def embed(self, request: requests.Embed) -> Work:
         return self._vectors(request.batch, request, lambda vectors, _: vectors)
@@ -60,6 +76,12 @@ class Embedding(Service):
 
         return self._vectors(request.batch, request, answer)
 
+    def _similarities(self, texts: list[str], options: requests.Embedding) -> Work:
+        """How alike the first text and each of the others are, by the model's own measure."""
+        measure = SIMILARITIES[self.embedder.modules.similarity]
+        as_they_are = options.model_copy(update={"normalize": False})
+        return self._vectors(texts, as_they_are, lambda vectors, _: measure(vectors[0], np.stack(vectors)[1:]))
+
     def _vectors(self, inputs: Sequence[str | list[int]], request: requests.Embedding, format_as: Formatter) -> Work:
         def vector(item: Encoded, outputs: list[Floats]) -> Floats:
             whole = over_windows(item, outputs, self.embedder.modules)
@@ -69,9 +91,10 @@ class Embedding(Service):
             return normalized(part) if request.normalize else part
 
         check_characters(sum(map(len, inputs)) if self.embedder.windows else 0)
-        encoded = list(map(partial(self._encoded, self.encoder_for(request)), inputs))
+        encoder = self.prompted(self.encoder_for(request), request.prompt_name)
+        encoded, run = list(map(partial(self._encoded, encoder), inputs)), self.runners[encoder.prompt]
         self.check_fit(encoded, request)
-        return Work(lambda outputs: format_as(list(map(vector, encoded, outputs)), encoded), encoded, self._pool)
+        return Work(lambda outputs: format_as(list(map(vector, encoded, outputs)), encoded), encoded, run)
 
     def _encoded(self, encoder: TextEncoder, given: str | list[int]) -> Encoded:
         if isinstance(given, str):
@@ -85,8 +108,8 @@ class Embedding(Service):
         kept = [given[0], *given[1 + excess :]] if encoder.cuts_start else [*given[: -1 - excess], given[-1]]
         return Encoded([kept], truncated=True)
 
-    def _pool(self, sequences: list[list[int]]) -> list[Floats]:
-        return sequence_vectors(self.loaded.engine, self.encoder, self.embedder.modules, sequences)
+    def _pool(self, encoder: TextEncoder, sequences: list[list[int]]) -> list[Floats]:
+        return sequence_vectors(self.loaded.engine, encoder, self.embedder.modules, sequences)
 
 
 class Filling(Embedding):
@@ -97,11 +120,16 @@ class Filling(Embedding):
     def __init__(self, loaded: MaskedLM, embedder: Embedder) -> None:
         super().__init__(loaded, embedder)
         self.mask = loaded.mask_token
+        self.tokens_hold_spaces = loaded.backend.decode(self.encoder.encode(" a").ids).startswith(" ")
         self.examples["/"] = {"inputs": f"She opened the {self.mask}."}
 
     def infer(self, request: requests.Infer) -> Work:
         has_mask, asked = any(isinstance(text, str) and self.mask in text for text in request.batch), request.asked()
-        if asked & {"normalize", "dimensions"} or not (has_mask or asked):
+        if (
+            asked & {"normalize", "dimensions", "prompt_name"}
+            or isinstance(request.inputs, dict)
+            or not (has_mask or asked)
+        ):
             return super().infer(request)
         if not has_mask or not isinstance(request.inputs, str):
             raise Refusal(
@@ -113,9 +141,9 @@ class Filling(Embedding):
     def _fill(self, text: str, asked: requests.Parameters) -> Work:
         def formatted(number: int, candidate: Candidate) -> dict[str, Any]:
             parts, token = text.split(self.mask), candidate.ids[0] if candidate.ids else candidate.id
-            filled = (
-                self.mask.join(parts[: number + 1]).rstrip() + candidate.token + self.mask.join(parts[number + 1 :])
-            )
+            before, after = self.mask.join(parts[: number + 1]), self.mask.join(parts[number + 1 :])
+            joins = self.tokens_hold_spaces or candidate.token.startswith((" ", "##"))
+            filled = (before.rstrip() if joins else before) + candidate.token.removeprefix("##") + after
             return {"score": candidate.probability, "token": token, "token_str": candidate.token, "sequence": filled}
 
         def answer(outputs: list[list[Any]]) -> Any:

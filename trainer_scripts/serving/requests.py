@@ -15,11 +15,6 @@ Ids = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
 TextOrPair = Annotated[Texts, Field(min_length=1, max_length=2)]
 
 
-def _refuse_prompt(name: str | None) -> None:
-    if name is not None:
-        raise Refusal(422, "prompt_name is not applied here. Put the prompt itself before each text.")
-
-
 def _refuse_ids(inputs: Any) -> Any:
     if isinstance(inputs, list) and inputs and isinstance(inputs[0], int | list):
         raise Refusal(
@@ -28,9 +23,6 @@ def _refuse_ids(inputs: Any) -> Any:
             "OpenAIEmbeddings check_embedding_ctx_length=False.",
         )
     return inputs
-
-
-NoPrompt = Annotated[str | None, AfterValidator(_refuse_prompt)]
 
 
 def parsed(kind: type["Body"], content: bytes, path: str) -> "Body":
@@ -97,7 +89,7 @@ class Rerank(Truncating):
 class Embedding(Truncating):
     normalize: bool = True
     dimensions: int | None = Field(default=None, ge=1)
-    prompt_name: NoPrompt = None
+    prompt_name: str | None = None
 
 
 class Embed(Embedding):
@@ -117,10 +109,24 @@ class OpenAIEmbed(Embedding):
         return listed(self.input)
 
 
+class Compared(BaseModel):
+    source_sentence: Text
+    sentences: Annotated[Texts, Field(min_length=1)]
+
+
+class Similarity(Body):
+    inputs: Compared
+    parameters: Embedding | None = None
+
+    @property
+    def batch(self) -> list[Any]:
+        return [self.inputs.source_sentence, *self.inputs.sentences]
+
+
 class Tokenize(Body):
     inputs: Text | Texts
     add_special_tokens: bool = True
-    prompt_name: NoPrompt = None
+    prompt_name: str | None = None
 
 
 class Parameters(BaseModel):
@@ -141,12 +147,18 @@ class Infer(Embedding):
     encoding_format: Literal["float"] = "float"
 
     @property
+    def batch(self) -> list[Any]:
+        if isinstance(self.inputs, dict) and "source_sentence" in self.inputs:  # The Hub's `sentence_similarity`.
+            return [self.inputs["source_sentence"], *listed(self.inputs.get("sentences"))]
+        return super().batch
+
+    @property
     def may_truncate(self) -> bool:
         return super().may_truncate and not (self.parameters and self.parameters.truncation is False)
 
     def asked(self) -> set[str]:
         """The names of the options that were sent with a value."""
-        own = self.model_dump(include={"normalize", "dimensions"}, exclude_unset=True, exclude_none=True)
+        own = self.model_dump(include={"normalize", "dimensions", "prompt_name"}, exclude_unset=True, exclude_none=True)
         return {*own, *(self.parameters or Parameters()).model_dump(exclude_defaults=True)} - {"truncation"}
 
     def check_asks_only(self, *applied: str) -> None:

@@ -38,7 +38,8 @@ class Service:
         raise NotImplementedError
 
     def tokenize(self, request: requests.Tokenize) -> Work:
-        check_characters(sum(map(len, texts := request.batch)))
+        prompt = self.prompted(self.encoder, request.prompt_name).prompt if request.prompt_name else ""
+        check_characters(sum(map(len, texts := [prompt + text for text in request.batch])))
         return Work(lambda _: [self._tokens(text, request.add_special_tokens) for text in texts])
 
     def encoder_for(self, request: requests.Truncating) -> TextEncoder:
@@ -48,6 +49,10 @@ class Service:
         encoder = copy.copy(self.encoder)
         encoder.cuts_start = request.truncation_direction.lower() == "left"
         return encoder
+
+    def prompted(self, encoder: TextEncoder, prompt_name: str | None) -> TextEncoder:
+        """The encoder, set to the prompt that a request names."""
+        raise Refusal(422, "prompt_name is for a model that embeds. Leave it out.")
 
     def check_fit(self, encoded: Sequence[Encoded], request: requests.Truncating) -> None:
         """Refuse a request that forbids truncation, if any of its inputs was cut."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ..files.progress import in_chunks
 from ..inference.answers import CHUNK_ROWS
 from ..runs.batches import TrainingRow, padded_batch, shuffled
 from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.task import Example, folded
+from ..tasks.shared.task import Encoded, Example, folded
 from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,13 @@ class Texts:
         return sum(map(len, self.sequences)) / len(self.sequences)
 
 
-def hold_out_texts(adapter: ModelAdapter, rows: list[Any], name: str, scored: list[Example] | None) -> Texts:
+def hold_out_texts(
+    adapter: ModelAdapter, encode: Callable[[Any], Encoded], rows: list[Any], name: str, scored: list[Example] | None
+) -> Texts:
     """Part the texts into those to learn from and those to compare on. None of the `scored` is learned.
 
     Copies stay together, and the choice depends on the content alone. `scored` is None for a run that began before
-    format version 3, which kept only exact copies together.
+    format version 3, which kept only exact copies together. `encode` gives the student's ids.
     """
 
     def copy_key(item: Any) -> bytes:
@@ -55,7 +57,7 @@ def hold_out_texts(adapter: ModelAdapter, rows: list[Any], name: str, scored: li
 
     items, groups = adapter.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
-    encoded = [[np.array(ids, dtype=np.int32) for ids in adapter.encode(item).sequences] for item in each]
+    encoded = [[np.array(ids, dtype=np.int32) for ids in encode(item).sequences] for item in each]
     digests = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
     keys = digests if scored is None else list(map(copy_key, items))
     barred = set(map(copy_key, adapter.items([example.inputs for example in scored or []])))

@@ -25,6 +25,12 @@ TEMPERATURE = 2.0
 MEMORY_SHARE = 0.25
 
 
+def softened_divergence(true: Tensor, given: Tensor) -> Tensor:
+    """The summed Kullback-Leibler divergence between rows of logits, at a raised temperature (Hinton et al., 2015)."""
+    true, given = ((logits / TEMPERATURE).log_softmax(1) for logits in (true, given))
+    return functional.kl_div(given, true, reduction="sum", log_target=True) * TEMPERATURE**2
+
+
 class Teacher:
     """Gives the teacher's last hidden states, and keeps them for the next pass while they fit.
 
@@ -82,8 +88,7 @@ class Loss:
     def _output_loss(self, true: Tensor, given: Tensor) -> Tensor:
         if not self.adapter.gives_distributions:
             return (given - true).square().mean(1).sum() / self.output_variance
-        true, given = ((logits / TEMPERATURE).log_softmax(1) for logits in (true, given))
-        return functional.kl_div(given, true, reduction="sum", log_target=True) * TEMPERATURE**2
+        return softened_divergence(true, given)
 
     def _wanted(self, examples: Sequence[DistillationExample]) -> Tensor:
         return self.teacher.states(examples).to(self.model.device).float()

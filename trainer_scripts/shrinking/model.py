@@ -39,17 +39,18 @@ def with_layers(model: PreTrainedModel, kept: list[int]) -> PreTrainedModel:
     return model
 
 
-def ready_to_learn(student: PreTrainedModel) -> PreTrainedModel:
-    """Let only the layers learn, so that words which the texts lack keep their meaning, and turn dropout off."""
-    student.requires_grad_(False).base_model.encoder.requires_grad_(True)
+def ready_to_learn(student: PreTrainedModel, with_head: bool) -> PreTrainedModel:
+    """Keep the embeddings fixed, so that words which the texts lack keep their meaning, and turn dropout off."""
+    student.requires_grad_(with_head).base_model.embeddings.requires_grad_(False)
+    student.base_model.encoder.requires_grad_(True)
     for module in student.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
     return student
 
 
-def restore(student: PreTrainedModel, checkpoint: Path) -> None:
-    student.base_model.load_state_dict(load_file(checkpoint / "model.safetensors"))
+def restore(trained: PreTrainedModel, checkpoint: Path) -> None:
+    trained.load_state_dict(load_file(checkpoint / "model.safetensors"))
 
 
 def check_can_trim(adapter: ModelAdapter, texts: Texts, name: str) -> None:

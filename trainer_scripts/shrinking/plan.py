@@ -8,7 +8,9 @@ from transformers import PreTrainedConfig
 
 from tokenization.errors import InputError
 
+from ..checkpoints.config import OUR_TYPE
 from ..checkpoints.loading import nearest_size
+from ..checkpoints.saving import type_to_save
 from ..runs.options import (
     check_keeps_last_step,
     check_one_budget,
@@ -22,6 +24,7 @@ from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
 LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "base": 3e-4, "large": 1e-4}
+PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "base": 4e-5, "large": 1.5e-5}
 RECIPE = {"lr_scheduler_type": "linear", "warmup_steps": 0.06, "weight_decay": 0.0, "max_grad_norm": 1.0}
 RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6}
 DEFAULT_MINUTES, DEFAULT_PASSES = 30.0, 20
@@ -30,7 +33,7 @@ STEP_TOKENS, SMALLEST_BATCH, LARGEST_BATCH = 512, 4, 32
 
 
 def student_layers(settings: ShrinkSettings, teacher_layers: int, fields: dict[str, Any]) -> int:
-    """How many layers the student has. A request that makes no sense is refused."""
+    """How many of the teacher's layers the student has. A request that makes no sense is refused."""
     has_budget = check_one_budget({"steps": settings.steps, "minutes": settings.minutes}, fields)
     only_trims = settings.trim_vocabulary and not has_budget
     layers = settings.layers or (teacher_layers if only_trims else max(1, teacher_layers // 2))
@@ -38,6 +41,8 @@ def student_layers(settings: ShrinkSettings, teacher_layers: int, fields: dict[s
     check_scores_in_own_batches(fields)
     if fields.get("label_smoothing_factor"):
         raise InputError("`label_smoothing_factor` has no meaning here, as there are no labels. Leave it out.")
+    if settings.student:
+        return 0
     if layers > teacher_layers:
         raise InputError(f"`layers` is {layers}, and {settings.model} has only {teacher_layers}. Give fewer.")
     if layers == teacher_layers and not settings.trim_vocabulary:
@@ -65,6 +70,7 @@ class ShrinkingPlan:
     seed: int
     save_as: str
     arguments: dict[str, Any]  # For `TrainingArguments`.
+    student: str | None = None  # A digest of the pretrained model that learns, if it is not cut from the teacher.
 
     def settings(self) -> dict[str, Any]:
         steps = None if self.minutes else self.steps
@@ -78,9 +84,12 @@ def make_plan(
     config: PreTrainedConfig,
     kept_layers: list[int],
     model_digest: str,
+    student_digest: str | None,
     model_type: str,
     processes: int,
 ) -> ShrinkingPlan:
+    """`config` is that of the model which the student starts from."""
+    rates = PRETRAINED_STUDENTS_RATES if student_digest else LEARNING_RATES
     given = deciding_fields(fields)
     fitting = 2 ** round(math.log2(STEP_TOKENS / texts.mean_length))
     batch_size = given_batch_size(settings.batch_size, fields, processes)
@@ -101,15 +110,18 @@ def make_plan(
         minutes=minutes,
         batch_size=batch_size,
         seed=settings.seed,
-        save_as=settings.save_as or ("roberta-repro" if model_type == "roberta-repro" else "roberta"),
-        arguments={"learning_rate": LEARNING_RATES[nearest_size(config)], **RECIPE, **given},
+        save_as=type_to_save(settings.save_as, config, OUR_TYPE if model_type == OUR_TYPE else "roberta"),
+        arguments={"learning_rate": rates[nearest_size(config)], **RECIPE, **given},
+        student=student_digest,
     )
 
 
 def requested_settings(settings: ShrinkSettings, fields: dict[str, Any], plan: ShrinkingPlan) -> dict[str, Any]:
     """The settings as they were given, with digests in place of paths, and any budget in steps as `steps`."""
     given = settings.given("layers", "trim_vocabulary", "steps", "minutes", "batch_size", "seed", "save_as")
-    found = requested(given | {"model": plan.model, "texts": plan.texts}, fields, plan.batch_size)
+    found = requested(
+        given | {"model": plan.model, "student": plan.student, "texts": plan.texts}, fields, plan.batch_size
+    )
     if found.pop("max_steps", None) or found.pop("num_train_epochs", None):
         found["steps"] = plan.steps
     return found

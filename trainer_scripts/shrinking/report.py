@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..checkpoints.card import draw_curve, markdown_table, markdown_text, public_name, use_section, write_card
 from ..files.progress import in_chunks
+from ..inference.native_engine import SHORT_BATCHES_BEFORE_PACKING
 from ..results import UNPRINTED, Result, aligned, list_fields
 from ..runs.trainer import History
 from ..tasks.shared.metrics import lower_is_better
@@ -100,7 +101,7 @@ class Shrunk(Result):
 def compare(teacher: ModelAdapter, student: ModelAdapter, items: list[Any]) -> tuple[list[float], float, float]:
     """Run both models in turns. Returns each one's items a second, their agreement, and the least that would do."""
     adapters, seconds, answers = (teacher, student), [0.0, 0.0], (list[Any](), list[Any]())
-    for adapter in adapters:  # Loads it, and warms it up.
+    for adapter in adapters * SHORT_BATCHES_BEFORE_PACKING:  # Loads it, and warms it up.
         adapter.answers(items[:1])
     for chunk in in_chunks(items, max(len(items) // TURNS, 32), "Comparing"):
         for side, adapter in enumerate(adapters):
@@ -115,7 +116,8 @@ def write_shrinking_card(
     staging: Path, teacher: ModelAdapter, plan: ShrinkingPlan, recipe: dict[str, Any], result: Shrunk, history: History
 ) -> None:
     origin, (header, *rows) = teacher.loaded.name, result.rows()
-    changes = [f"distilled into {result.student.layers} layer(s)"] if history else []
+    target = markdown_text(recipe["student"]) if plan.student else f"{result.student.layers} layer(s)"
+    changes = [f"distilled into {target}"] if history else []
     if plan.trim_vocabulary:
         changes.append("trimmed to the tokens that its texts use")
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

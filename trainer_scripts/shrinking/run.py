@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 from tokenization.model_files import MODEL_MARKER
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
 
+from ..checkpoints.card import public_name
 from ..checkpoints.loading import load_config, weights_digest
 from ..checkpoints.provenance import keep_provenance
 from ..checkpoints.saving import save_model
@@ -21,6 +22,7 @@ from ..checkpoints.sentence_modules import copy_modules
 from ..declarations import takes
 from ..files.columns import Columns
 from ..files.folders import scratch_beside
+from ..machine import why_no_compiled_kernels
 from ..results import rounded
 from ..runs.folder import step_of
 from ..runs.record import RunRecord
@@ -41,6 +43,7 @@ from .model import (
     with_layers,
 )
 from .plan import ShrinkingPlan, make_plan, requested_settings, student_layers
+from .pretrained_student import PretrainedStudent
 from .reading import GivenRows, name_of
 from .report import Measured, Shrunk, compare, write_shrinking_card
 from .trainer import Distillation
@@ -74,15 +77,20 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         self.is_older_run = self.processes.on_first(self.version) < 3
         layers = student_layers(settings, self.config.num_hidden_layers, self.fields)
         self.teacher = teacher = self._adapter(self.origin)
+        self.pretrained = pretrained = PretrainedStudent(settings.student, teacher) if settings.student else None
         unlabelled, self.scored = rows.read(teacher)
-        self.texts = hold_out_texts(teacher, unlabelled, self.texts_name, None if self.is_older_run else self.scored)
+        unlearned = None if self.is_older_run else self.scored
+        self.texts = hold_out_texts(teacher, (pretrained or teacher).encode, unlabelled, self.texts_name, unlearned)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
             check_can_trim(teacher, self.texts, self.texts_name)
-        kept = layers_to_keep(teacher, self.config.num_hidden_layers, layers)
+        kept = [] if pretrained else layers_to_keep(teacher, self.config.num_hidden_layers, layers)
         digest = weights_digest(whole_model(teacher).state_dict())
-        model_type = PreTrainedConfig.get_config_dict(self.origin)[0].get("model_type", "")
-        plan = make_plan(settings, self.fields, self.texts, self.config, kept, digest, model_type, self.processes.count)
+        of_student = pretrained and weights_digest(pretrained.new_model(0).base_model.state_dict())
+        config, model_type = (pretrained or self).config, teacher.loaded.config.model_type
+        plan = make_plan(
+            settings, self.fields, self.texts, config, kept, digest, of_student, model_type, self.processes.count
+        )
         request = RunRecord(requested_settings(settings, self.fields, plan), plan)
         return self.processes.on_first(lambda: self.resumed(request) or request)
 
@@ -92,16 +100,18 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if plan.steps == 0:
             return []
         self.before_training()
-        student = ready_to_learn(with_layers(whole_model(self.teacher), plan.kept_layers)).to(self.device)
-        teacher = self._adapter(self.origin, "bf16" if self.trainer_arguments.bf16 else "fp32")
-        return Distillation(self, plan, self.texts, teacher, student).distil(checkpoint)
+        student = ready_to_learn(self._new_student(plan), with_head=bool(self.pretrained)).to(self.device)
+        precision: Precision = "bf16" if self.trainer_arguments.bf16 else "fp32"
+        if self.pretrained and self.device.type == "cpu" and not why_no_compiled_kernels():
+            precision = "int8"  # The teacher's pass would be most of the run, and only its logits are wanted.
+        teacher = self._adapter(self.origin, precision)
+        return Distillation(self, plan, self.texts, teacher, student, self.pretrained).distil(checkpoint)
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
-        plan, model = record.plan, whole_model(self.teacher)
-        sizes, record.steps = [self._size(model)], 0
-        with_layers(model, plan.kept_layers)
+        plan, record.steps, sizes = record.plan, 0, [self._size(whole_model(self.teacher))]
+        model = self._new_student(plan)
         if plan.steps != 0:
-            restore(model, last := self.folder.checkpoints()[-1])
+            restore(model if self.pretrained else model.base_model, last := self.folder.checkpoints()[-1])
             record.steps = step_of(last)
         self._write(model, plan, staging)
         sizes.append(self._size(model))
@@ -140,8 +150,15 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             log.warning(doubt)
         return result
 
+    def _new_student(self, plan: ShrinkingPlan) -> PreTrainedModel:
+        if self.pretrained:
+            return self.pretrained.new_model(plan.seed)
+        return with_layers(whole_model(self.teacher), plan.kept_layers)
+
     def _write(self, model: PreTrainedModel, plan: ShrinkingPlan, staging: Path) -> None:
-        tokenizer = load_tokenizer(self.origin)
+        tokenizer = self.pretrained.tokenizer if self.pretrained else load_tokenizer(self.origin)
+        if self.pretrained:
+            self.pretrained.fold_in_scale(model, self.texts)
         keep_provenance(self.origin, model.config)
         with scratch_beside(staging) as scratch:
             if plan.trim_vocabulary:
@@ -170,12 +187,18 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         return xxhash.xxh3_128_hexdigest(ascii([(x.inputs, x.target) for x in self.scored]).encode())
 
     def _describe(self, plan: ShrinkingPlan) -> dict[str, Any]:
-        described = {"task": self.teacher.kind, "texts": self.texts_name, "layers": len(plan.kept_layers)}
-        described["trim_vocabulary"] = plan.trim_vocabulary
+        described: dict[str, Any] = {
+            "task": self.teacher.kind,
+            "texts": self.texts_name,
+        }
+        if self.pretrained:
+            described["student"] = public_name(self.pretrained.name)
+        else:
+            described |= {"layers": len(plan.kept_layers), "trim_vocabulary": plan.trim_vocabulary}
         if plan.steps == 0:
             return described
         return described | {
-            "copied_teacher_layers": " ".join(str(number + 1) for number in plan.kept_layers),
+            "copied_teacher_layers": " ".join(str(number + 1) for number in plan.kept_layers) or None,
             f"train_{self.teacher.item_name}": len(self.texts.trained),
             "minutes": plan.minutes,
             "most_steps" if plan.minutes else "steps": plan.steps,

@@ -1,4 +1,4 @@
-"""Distillation's part in the set-up of `Trainer`, which sees the student's encoder alone."""
+"""Distillation's part in the set-up of `Trainer`, which sees the encoder alone of a student that was cut."""
 
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainerState
 
+from ..inference.predictor import Predictor
 from ..runs.batches import split_batch
 from ..runs.clock import MOST_STEPS
 from ..runs.run import Run
@@ -16,6 +17,7 @@ from .adapters import ModelAdapter
 from .data import DistillationExample, DistillationExamples, Ids, Texts, collate
 from .loss import Loss, Teacher
 from .plan import ShrinkingPlan
+from .pretrained_student import LogitLoss, PretrainedStudent
 
 SAMPLE_TOKENS, FEWEST_SAMPLED = 2048, 2
 EVALUATE_EVERY = 100
@@ -27,10 +29,17 @@ class Distillation(Training):
     items: DistillationExamples
 
     def __init__(
-        self, run: Run[Any, Any], plan: ShrinkingPlan, texts: Texts, adapter: ModelAdapter, student: PreTrainedModel
+        self,
+        run: Run[Any, Any],
+        plan: ShrinkingPlan,
+        texts: Texts,
+        adapter: ModelAdapter,
+        student: PreTrainedModel,
+        pretrained: PretrainedStudent | None,
     ) -> None:
         super().__init__(run, plan.batch_size, plan.seed)
-        self.plan, self.texts, self.model, encoder = plan, texts, student.base_model, adapter.reader.encoder
+        self.plan, self.texts, self.model = plan, texts, student if pretrained else student.base_model
+        encoder = pretrained.task.encoder if pretrained else adapter.reader.encoder
         self.items = DistillationExamples(texts.sequences, plan.batch_size, plan.seed, adapter.masker())
         self.collate, self.passes_per_step = partial(collate, encoder=encoder), 1 / self.items.pass_steps
         # On a CPU, padding takes no room.
@@ -39,7 +48,11 @@ class Distillation(Training):
         self.split = split_batch(plan.batch_size, run.processes.count, self.most_rows(student, length), accumulation)
 
         repeats = not self.items.masker and (plan.steps or MOST_STEPS) > self.items.pass_steps
-        self.loss = Loss(adapter, student, Teacher(adapter.loaded.engine, encoder, repeats), self._sample())
+        self.loss: Loss | LogitLoss
+        if pretrained and isinstance(adapter.loaded, Predictor):
+            self.loss = LogitLoss(pretrained, adapter.loaded, texts, run.device)
+        else:
+            self.loss = Loss(adapter, student, Teacher(adapter.loaded.engine, encoder, repeats), self._sample())
         self.custom_loss = self._micro_batch_loss
         held_out = _first(texts.held_out_sequences)
         self.held_out = [self.items.example(ids, -1 - number) for number, ids in enumerate(held_out)]

@@ -77,6 +77,10 @@ class TextEncoder:
         before, between, after = self.around_two
         return [*before, *first, *between, *second, *after]
 
+    def prompt_length(self) -> int:
+        """How many of a sequence's first tokens sentence-transformers counts as the prompt."""
+        return len(self.around_one[0]) + len(self.encode(self.prompt)) if self.prompt else 0
+
     def room(self, is_pair: bool) -> int:
         """How many tokens of text fit one sequence."""
         return self.max_length - sum(map(len, self.around_two if is_pair else self.around_one))
