@@ -1,4 +1,4 @@
-"""`shrink` on SST-2 beside two baselines that use the labels, from a spreadsheet to a served student.
+"""`shrink` on SST-2 beside baselines that use the labels, from a spreadsheet to a served student.
 
 Each model has a folder in --out, so the same command goes on where it stopped.
 """
@@ -21,7 +21,8 @@ from .serving.__main__ import load
 from .serving.servers import contenders, running
 
 BASE, DISTILLED = "FacebookAI/roberta-base", "distilbert/distilroberta-base"
-STAGES = ("shrink", "dropped", "distilroberta", "serve")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+STAGES = ("shrink", "dropped", "distilroberta", "serve", "minilm")
 
 
 class Study:
@@ -44,9 +45,11 @@ class Study:
         )
         return float(result.as_json()["accuracy"])
 
-    def shrunk(self, layers: int) -> float:
-        out, texts = self.out / f"student-{layers}", self.options.texts or self.train
-        result = shrink(self.teacher, texts, out=out, layers=layers, eval=self.dev, minutes=self.options.minutes)
+    def shrunk(self, layers: int | None, student: str | None = None) -> float:
+        out, texts = self.out / f"student-{layers or 'minilm'}", self.options.texts or self.train
+        result = shrink(
+            self.teacher, texts, out=out, layers=layers, student=student, eval=self.dev, minutes=self.options.minutes
+        )
         print(result)
         return float(result.as_json()["student"]["scores"]["accuracy"])
 
@@ -109,6 +112,9 @@ def main() -> None:
             study.report(f"the lower {layers} layers, fine-tuned", partial(study.dropped, layers))
         if "serve" in options.only:
             study.serve(layers)
+    if "minilm" in options.only:
+        study.report("shrink into MiniLM", partial(study.shrunk, None, MINILM))
+        study.report("MiniLM, fine-tuned", lambda: study.tuned(MINILM, study.out / "minilm"))
     if "distilroberta" in options.only:
         study.report("distilroberta-base, fine-tuned", lambda: study.tuned(DISTILLED, study.out / "distilroberta"))
 

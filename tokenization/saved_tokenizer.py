@@ -161,7 +161,8 @@ def _added_tokens(name: str, stored: Tokenizer, settings: Settings, special: lis
 def _token(saved: str | Settings, special: bool = True) -> AddedToken:
     fields: Settings = {"content": saved} if isinstance(saved, str) else saved
     kept = {name: fields[name] for name in TOKEN_FIELDS if name in fields}
-    return AddedToken(**kept | {"special": special or fields.get("special", False)})
+    kept["special"] = special or fields.get("special", False)
+    return AddedToken(**kept)
 
 
 def _byte_level(backend: Tokenizer, stored: Tokenizer, settings: Settings) -> None:

@@ -22,7 +22,7 @@ FILES = {
 Run = Callable[[tuple[list[Any], int]], Any]
 
 
-def ours(name: str, precision: str, threads: int, **_: Any) -> Run:
+def ours(name: str, precision: Any, threads: int, **_: Any) -> Run:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     from trainer_scripts import Embedder, Predictor
 

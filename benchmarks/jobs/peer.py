@@ -70,7 +70,7 @@ def main(runtime: str, models: str, precision: str, tuning: str, threads: str, s
     with open(source, encoding="utf-8") as lines:  # noqa: PTH123 (pathlib is one more import)
         texts = lines.read().splitlines()
     ids = [encoding.ids for encoding in tokenizer.encode_batch_fast([text.strip() for text in texts])]
-    order, found = sorted(range(len(ids)), key=lambda number: -len(ids[number])), {}
+    order, found = sorted(range(len(ids)), key=lambda number: -len(ids[number])), dict[int, Any]()
     while order:
         size = max(1, BATCH_TOKENS // len(ids[order[0]]))
         batch, order = order[:size], order[size:]

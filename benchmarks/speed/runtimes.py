@@ -9,7 +9,7 @@ import numpy as np
 from .worker import OFFICIAL, Batch, Run
 
 
-def native_engine(precision: str, threads: int) -> Run:
+def native_engine(precision: Any, threads: int) -> Run:
     """Ours, as the commands run it."""
     os.environ["OMP_NUM_THREADS"] = str(threads)
     from trainer_scripts import Embedder

@@ -29,7 +29,7 @@ SIZES = {
     "pad_token_id": 1,
 }
 # Those of `RobertaReproConfig`, which cannot be imported without torch.
-DEFAULTS = SIZES | {
+DEFAULTS: dict[str, Any] = SIZES | {
     "model_type": OUR_TYPE,
     "encoder_family": "roberta",
     "hidden_act": "gelu",

@@ -96,6 +96,7 @@ class Embedder(LoadedModel):
 
     def encode_all(self, rows: Sequence[list[str] | None], windows: bool, encoder: TextEncoder) -> list[Encoded]:
         """Each row's token ids. One without text has no sequence."""
+        encoder = encoder if windows else encoder.knowing(encoder.prompt + row[0] for row in rows if row)
         return [Encoded(*encoder.sequences(row[0], whole=windows)) if row else Encoded([]) for row in rows]
 
     def vectors(

@@ -101,7 +101,7 @@ def run_examples(engine: Engine, task: Task, examples: list[Example]) -> tuple[l
     """Each example's token ids, and its logits."""
     encoded, outputs = list[Encoded](), Outputs()
     for chunk in in_chunks(examples, engine.batch_tokens // 16, "Evaluating"):
-        encoded += (items := [task.encode(example.inputs) for example in chunk])
+        encoded += (items := task.encode_all([example.inputs for example in chunk]))
         outputs += by_example(items, partial(task_logits, engine, task))
     return encoded, outputs
 

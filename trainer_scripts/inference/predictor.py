@@ -81,7 +81,7 @@ class Predictor(LoadedModel):
     def predict_inputs(self, task: Task, inputs: Sequence[Any], probabilities: bool) -> list[Prediction | None]:
         """Encode, run and decode inputs that have been read from their rows."""
         filled = [texts for texts in inputs if texts is not None]
-        encoded = list(map(task.encode, filled))
+        encoded = task.encode_all(filled)
         outputs = by_example(encoded, partial(task_logits, self.engine, task))
         decoded: Iterator[Any] = map(task.decode, filled, encoded, outputs)
         if task.gives_probabilities and not probabilities:

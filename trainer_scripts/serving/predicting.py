@@ -81,7 +81,7 @@ class Predicting(Service):
             check_characters(sum(len(text) for row in inputs for text in task.texts_of(row)))
         if choices := sum(map(task.choice_count, inputs)):
             check_count(choices, MOST_INPUTS, "choices")
-        self.check_fit(encoded := list(map(task.encode, inputs)), request)
+        self.check_fit(encoded := task.encode_all(inputs), request)
         return Work(partial(respond, inputs, encoded), encoded, self._logits)
 
     def _logits(self, sequences: list[list[int]]) -> list[Floats]:

@@ -39,7 +39,7 @@ from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.metrics import TASK_SCORES, number_scores
 from ..tasks.shared.reader import Reader, WholeTexts
 from ..tasks.shared.registry import load_task
-from ..tasks.shared.task import Encoded, Example
+from ..tasks.shared.task import Encoded, Example, SequenceTask
 
 PASSAGE_CHARACTERS = (64, 2000)
 MASKED_EVERY = 7  # Near RoBERTa's 15%.
@@ -68,6 +68,10 @@ class ModelAdapter(ABC):
     def texts_of(self, inputs: Any) -> list[str]:
         """The strings in a row's inputs, or in an item."""
         return [inputs] if isinstance(inputs, str) else list(inputs)
+
+    def scores_pairs(self, items: list[Any]) -> bool:
+        """Whether these items are pairs of texts, each of which gets one class or number."""
+        return False
 
     def masker(self) -> Masker | None:
         """What masks the texts for training, if anything does."""
@@ -116,6 +120,9 @@ class TaskAdapter(ModelAdapter):
 
     def texts_of(self, inputs: Any) -> list[str]:
         return self.task.texts_of(inputs)
+
+    def scores_pairs(self, items: list[Any]) -> bool:
+        return isinstance(self.task, SequenceTask) and len(self.texts_of(items[0])) == 2
 
     def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
         if self.task.points_at_tokens:

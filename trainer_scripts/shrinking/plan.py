@@ -24,6 +24,9 @@ from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
 LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "base": 3e-4, "large": 1e-4}
+# Comparing two texts does not survive those rates. On STS-B, a third of the rate took a halved distilroberta from a
+# correlation of 0.74 with its teacher to 0.92. Only base size was tried.
+PAIR_RATES = {"tiny": 7e-4, "small": 2e-4, "base": 1e-4, "large": 3e-5}
 PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "base": 4e-5, "large": 1.5e-5}
 RECIPE = {"lr_scheduler_type": "linear", "warmup_steps": 0.06, "weight_decay": 0.0, "max_grad_norm": 1.0}
 RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6}
@@ -77,19 +80,23 @@ class ShrinkingPlan:
         return {**asdict(self), **self.arguments, "layers": len(self.kept_layers), "steps": steps}
 
 
+@dataclass(frozen=True)
+class Start:
+    """What a plan needs to know of the teacher, and of the model that the student starts from."""
+
+    teacher_digest: str
+    teacher_type: str
+    scores_pairs: bool
+    config: PreTrainedConfig  # The teacher's, or a pretrained student's.
+    kept_layers: list[int]
+    student_digest: str | None
+
+
 def make_plan(
-    settings: ShrinkSettings,
-    fields: dict[str, Any],
-    texts: Texts,
-    config: PreTrainedConfig,
-    kept_layers: list[int],
-    model_digest: str,
-    student_digest: str | None,
-    model_type: str,
-    processes: int,
+    settings: ShrinkSettings, fields: dict[str, Any], texts: Texts, start: Start, processes: int
 ) -> ShrinkingPlan:
-    """`config` is that of the model which the student starts from."""
-    rates = PRETRAINED_STUDENTS_RATES if student_digest else LEARNING_RATES
+    config, kept_layers = start.config, start.kept_layers
+    rates = PRETRAINED_STUDENTS_RATES if start.student_digest else PAIR_RATES if start.scores_pairs else LEARNING_RATES
     given = deciding_fields(fields)
     fitting = 2 ** round(math.log2(STEP_TOKENS / texts.mean_length))
     batch_size = given_batch_size(settings.batch_size, fields, processes)
@@ -102,7 +109,7 @@ def make_plan(
     elif not (steps or minutes):
         steps, minutes = DEFAULT_PASSES * pass_steps, DEFAULT_MINUTES
     return ShrinkingPlan(
-        model=model_digest,
+        model=start.teacher_digest,
         texts=texts.digest,
         kept_layers=kept_layers,
         trim_vocabulary=settings.trim_vocabulary,
@@ -110,9 +117,9 @@ def make_plan(
         minutes=minutes,
         batch_size=batch_size,
         seed=settings.seed,
-        save_as=type_to_save(settings.save_as, config, OUR_TYPE if model_type == OUR_TYPE else "roberta"),
+        save_as=type_to_save(settings.save_as, config, OUR_TYPE if start.teacher_type == OUR_TYPE else "roberta"),
         arguments={"learning_rate": rates[nearest_size(config)], **RECIPE, **given},
-        student=student_digest,
+        student=start.student_digest,
     )
 
 

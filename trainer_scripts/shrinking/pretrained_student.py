@@ -57,7 +57,7 @@ class PretrainedStudent:
         if self.task.encoder.has_template:
             raise InputError(f"{name} puts a few-shot template around its texts. Give a pretrained `student`.")
         for field in (PRETRAINING, FINETUNING, *ACTIVATION_FIELDS):
-            vars(self.config).pop(field, None)
+            self.config.__dict__.pop(field, None)
         own = {field: getattr(teacher.config, field) for field in ACTIVATION_FIELDS if hasattr(teacher.config, field)}
         own |= {field: x for field, x in self.task.config_fields().items() if not (is_foreign and field == FINETUNING)}
         self.config.update(own | {"problem_type": teacher.config.problem_type})

@@ -42,7 +42,7 @@ from .model import (
     whole_model,
     with_layers,
 )
-from .plan import ShrinkingPlan, make_plan, requested_settings, student_layers
+from .plan import ShrinkingPlan, Start, make_plan, requested_settings, student_layers
 from .pretrained_student import PretrainedStudent
 from .reading import GivenRows, name_of
 from .report import Measured, Shrunk, compare, write_shrinking_card
@@ -84,13 +84,15 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
             check_can_trim(teacher, self.texts, self.texts_name)
-        kept = [] if pretrained else layers_to_keep(teacher, self.config.num_hidden_layers, layers)
-        digest = weights_digest(whole_model(teacher).state_dict())
-        of_student = pretrained and weights_digest(pretrained.new_model(0).base_model.state_dict())
-        config, model_type = (pretrained or self).config, teacher.loaded.config.model_type
-        plan = make_plan(
-            settings, self.fields, self.texts, config, kept, digest, of_student, model_type, self.processes.count
+        start = Start(
+            teacher_digest=weights_digest(whole_model(teacher).state_dict()),
+            teacher_type=teacher.loaded.config.model_type,
+            scores_pairs=teacher.scores_pairs(self.texts.trained),
+            config=(pretrained or self).config,
+            kept_layers=[] if pretrained else layers_to_keep(teacher, self.config.num_hidden_layers, layers),
+            student_digest=weights_digest(pretrained.new_model(0).base_model.state_dict()) if pretrained else None,
         )
+        plan = make_plan(settings, self.fields, self.texts, start, self.processes.count)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan)
         return self.processes.on_first(lambda: self.resumed(request) or request)
 

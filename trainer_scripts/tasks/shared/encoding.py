@@ -1,7 +1,9 @@
 """Texts to token ids, laid out as the model's own tokenizer does it. A literal `<s>` or `<mask>` stays text."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +59,16 @@ class TextEncoder:
         has_types = follows_tokenizer and config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
         self.ends_of_first = _ends_of_first_text(two, self.end, tokenizer.name_or_path) if has_types else 0
         self.has_token_types = self.ends_of_first > 0  # Whether it tells the texts of a pair apart by type.
+        self._known: dict[str, list[int]] = {}
+
+    def knowing(self, texts: Iterable[str]) -> Self:
+        """A copy that has the ids of these texts ready. Encoding them together is several times as quick."""
+        short = [text for text in dict.fromkeys(texts) if len(text) <= 2 * CHARACTERS_PER_TOKEN * self.max_length]
+        if len(short) < 2:
+            return self
+        encoder = copy.copy(self)
+        encoder._known = {text: x.ids for text, x in zip(short, self.backend.encode_batch_fast(short), strict=True)}
+        return encoder
 
     def encode(self, text: str) -> Encoding:
         """A text's own tokens, with no special ones and nothing cut."""
@@ -121,6 +133,8 @@ class TextEncoder:
 
     def encode_enough(self, text: str, from_end: bool = False) -> list[int]:
         """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
+        if text in self._known:
+            return self._known[text]
         enough = 2 * self.max_length
         size = CHARACTERS_PER_TOKEN * enough
         while len(ids := self.encode(text[-size:] if from_end else text[:size]).ids) < enough and size < len(text):

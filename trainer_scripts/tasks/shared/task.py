@@ -217,6 +217,13 @@ class Task(Reader, ABC):
         """The token ids for an example's inputs."""
         return Encoded(*self.encoder.sequences(*inputs, whole=self.config.windows))
 
+    def encode_all(self, inputs: Sequence[Any]) -> list[Encoded]:
+        """As `encode`, for many examples at once."""
+        if self.long_texts == "covered" or self.config.windows:
+            return list(map(self.encode, inputs))
+        encoder = self.encoder.knowing(text for each in inputs for text in self.texts_of(each))
+        return list(map(replace(self, encoder=encoder).encode, inputs))
+
     def with_windows(self, wanted: bool = True) -> Self:
         if wanted and self.long_texts == "cut":
             raise InputError(f"`windows` has no meaning for the task {self.name}. Leave it out.")
