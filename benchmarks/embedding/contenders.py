@@ -17,7 +17,7 @@ FILES = {
     ("onnx", "fp32"): "onnx/model_O3.onnx",
     ("onnx", "int8"): "onnx/model_int8.onnx",
     ("openvino", "fp32"): "openvino/openvino_model.xml",
-    ("openvino", "int8"): "openvino/int8.xml",
+    ("openvino", "int8"): "openvino/openvino_model_qint8_quantized.xml",
 }
 Run = Callable[[tuple[list[Any], int]], Any]
 

@@ -63,7 +63,7 @@ class Encoder {
                     rows, [&](long row) { std::copy_n(hidden[row], width, job.halfway + (first_read + row) * width); });
             }
 
-            project(team, layer.intermediate, hidden, rows, wide.matrix(), WRITE_GELU);
+            project(team, layer.intermediate, hidden, rows, wide.matrix(), WRITE_GELU<Format>);
             operand.encode_all(team, wide.matrix(), rows, layer.output);
             project(team, layer.output, wide, rows, hidden.matrix(), ADD);
             if (!is_last) normalise_for(team, layer.output_norm, rows, (&layer + 1)->projections[0]);

@@ -62,6 +62,8 @@ inline void widen_bf16(const float* from, long words, float* panel) {
 
 // More rows than this no longer stay in the cache while the weights pass.
 constexpr long BLOCK_ROWS = 768;
+// Weights this small are cheap to read again, so there each thread keeps to a few rows, which stay in its own cache.
+constexpr long SMALL_WEIGHT_WORDS = 1 << 18, FEW_ROWS = 132;
 
 // Calls finish(sums, place, lanes) for each vector of `out`, with the bias added. `rows` must have been encoded
 // into `operand`. `panels` has room for a panel for each thread.
@@ -71,7 +73,9 @@ void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const
     if (!count) return;
     const long depth = words_for<Format>(linear.inputs), stored = linear.widened ? depth / 2 : depth;
     const long columns = parts_of(linear.outputs, PANEL);
-    const long blocks = std::max(parts_of(count, BLOCK_ROWS), parts_of(4 * (team.size - 1), columns));
+    const bool is_small = linear.packed && !linear.widened && linear.outputs * depth <= SMALL_WEIGHT_WORDS;
+    const long blocks =
+        std::max(parts_of(count, is_small ? FEW_ROWS : BLOCK_ROWS), parts_of(4 * (team.size - 1), columns));
     const long block_rows = round_up(parts_of(count, blocks), Format::ROWS);
     rows = operand.words_of(rows);
 
@@ -98,13 +102,17 @@ void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const
             multiply_few<Format>(rows.from(row), few, panel, depth, {sums[0], PANEL}, ahead);
             for_vectors(width, [&](long i, long n) INLINED {
                 const Floats bias = linear.bias ? load(linear.bias + column + i, n) : Floats{};
-                for (long r = 0; r < few; r++) {
+                Floats steps{}, totals{};
+                if constexpr (IS_SCALED<Format>) {
+                    steps = load(linear.column_steps + column + i, n);
+                    totals = load(linear.column_steps + linear.outputs + column + i, n);
+                }
+                UNROLLED for (int r = 0; r < Format::ROWS; r++) {
+                    if (r == few) break;
                     Floats sum = load(sums[r] + i);
-                    if constexpr (std::is_same_v<Format, Int8>) {
-                        const float* steps = linear.column_steps + column + i;
-                        Scale scale = operand.scale(row + r);
-                        sum = multiply_add(sum * scale.step, load(steps, n),
-                                           load(steps + linear.outputs, n) * scale.origin);
+                    if constexpr (IS_SCALED<Format>) {
+                        const Scale scale = operand.scale(row + r);
+                        sum = multiply_add(sum * scale.step, steps, totals * scale.origin);
                     }
                     finish(sum + bias, out[row + r] + column + i, n);
                 }
@@ -114,7 +122,9 @@ void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const
 }
 
 constexpr auto WRITE = [](Floats x, float* to, long n) INLINED { store(to, x, n); };
-constexpr auto WRITE_GELU = [](Floats x, float* to, long n) INLINED { store(to, gelu(x), n); };
+template <class Format>
+constexpr auto WRITE_GELU = [](Floats x, float* to, long n)
+                                INLINED { store(to, IS_SCALED<Format> ? rough_gelu(x) : gelu(x), n); };
 constexpr auto ADD = [](Floats x, float* to, long n) INLINED { store(to, x + load(to, n), n); };
 
 template <class Format>
@@ -124,7 +134,7 @@ void run_linear(int threads, const Linear& linear, ConstMatrix rows, long count,
     Team::run(threads, [&](Team& team) {
         operand.encode_all(team, rows, count, linear);
         if (with_gelu) {
-            apply(team, linear, rows, count, operand, panels, out, WRITE_GELU);
+            apply(team, linear, rows, count, operand, panels, out, WRITE_GELU<Format>);
         } else {
             apply(team, linear, rows, count, operand, panels, out, WRITE);
         }

@@ -137,6 +137,13 @@ inline INLINED Floats gelu(Floats x) {
     return multiply_add(-t, normal_tail(t), larger(Floats{}, x));
 }
 
+// In a third of the operations, and off by 3e-4. That is far less than the rounding of int8.
+inline INLINED Floats rough_gelu(Floats x) {
+    Floats t = smaller(splat(4), absolute(x));
+    Floats root = polynomial(t, {.839483f, -.1585644f, -.06861053f, .01980402f, -.00111266f});  // The tail's fourth.
+    return multiply_add(-t * (root * root), root * root, larger(Floats{}, x));
+}
+
 inline INLINED Floats gelu_slope(Floats x) {
     Floats t = smaller(splat(FURTHEST_TAIL), absolute(x));
     Floats below_zero = normal_tail(t) - t * .39894228f * power_of_two(t * t * (-LOG2_E / 2));
