@@ -26,7 +26,7 @@ PEERS: dict[str, tuple[str, dict[str, str]]] = {
     "ST, OpenVINO": ("sentence_transformers", {"backend": "openvino"}),
     "CTranslate2": ("ctranslate2", {}),
 }
-# About 512 tokens, which suits the peers best on a CPU.
+# About 512 tokens, which suits the runtimes best at base size.
 SENTENCES_AT_ONCE, PARAGRAPHS_AT_ONCE = 32, 4
 MOST_DISTANCE = {"fp32": 0.01, "int8": 0.5}  # From our results, as a share of their size.
 QUERY = "Who lived in the old house by the river?"
