@@ -81,7 +81,9 @@ def to_bert(key: str, head: str) -> str:
 
 def bert_key_mapping(head: str) -> dict[str, str]:
     """`from_bert`, as the `key_mapping` of Transformers' `from_pretrained`."""
-    return {f"^{re.escape(theirs)}": ours for theirs, ours in bert_names(head).items()}
+    mapping = {f"^{re.escape(theirs)}": ours for theirs, ours in bert_names(head).items()}
+    # The first checkpoints have TensorFlow's names, which Transformers knows only under `LayerNorm`.
+    return mapping | {r"layer_norm\.gamma$": "layer_norm.weight", r"layer_norm\.beta$": "layer_norm.bias"}
 
 
 def _renamed(key: str, pairs: list[tuple[str, str]]) -> str:

@@ -2,11 +2,13 @@
 
 import json
 import string
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from support import task_files
 from support.kernel_sets import on_torch
@@ -90,6 +92,20 @@ def test_fine_tuning_gives_a_stock_bert_with_the_same_answers(bert, tmp_path, ki
         assert [x.probability for x in small.predict(TEXTS[:3])] == pytest.approx(wanted, abs=0.05)
     if kind == "classify":  # The pooler is pretrained, and goes on from there.
         assert_close(stock.bert.pooler.dense.weight, source.bert.pooler.dense.weight, atol=0.01, rtol=0)
+
+
+def test_the_first_checkpoints_have_tensorflows_names(bert):
+    folder, stock = bert("ForPreTraining")
+    weights = load_file(file := folder / "model.safetensors")
+    older = {
+        key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): weights[key].clone()
+        for key in weights
+    }
+    save_file(older, file, {"format": "pt"})
+    wanted = stock(torch.tensor([[2, 4, 3]])).prediction_logits[0, 1].softmax(0).max().item()
+    for engine in (nullcontext, on_torch):
+        with engine():
+            assert MaskedLM(folder).fill("[MASK]").masks[0][0].probability == pytest.approx(wanted, abs=1e-5)
 
 
 def test_trainer_resumes_from_the_names_in_a_saved_file(bert):
