@@ -31,8 +31,8 @@ def needs_full_install(what: str) -> Iterator[None]:
         library = str(error.name).partition(".")[0]
         pip = "pip" if importlib.util.find_spec("pip") else f"pip --python {shlex.quote(sys.prefix)}"
         raise InputError(
-            f"{what} needs {library}, which is not installed. For the full install, run this in the project's folder: "
-            f"{pip} install ."
+            f"{what} needs {library}, which is not installed. For the full install, install torch as the README says, "
+            f"and then run this in the project's folder: {pip} install ."
         ) from None
 
 

@@ -59,6 +59,10 @@ def _from_hub(name: str, file: str) -> Path | None:
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
             return None
+        if isinstance(error, LocalEntryNotFoundError) and is_offline_mode() and file == MODEL_MARKER:
+            raise InputError(
+                f"{name} is no folder, and is not in the cache of downloads. Unset HF_HUB_OFFLINE to download it."
+            ) from None
         if isinstance(error, LocalEntryNotFoundError) and (is_offline_mode() or cached is _CACHED_NO_EXIST):
             return None
         raise InputError(

@@ -8,9 +8,10 @@ from sentence_transformers.sentence_transformer import modules
 from support.kernel_sets import needs_kernels
 from support.models import our_model
 from support.processes import run_python
+from support.task_files import write_rows
 from support.text import prose
 
-from trainer_scripts import Embedder, export
+from trainer_scripts import Embedder, Predictor, export
 
 TEXTS = prose(2, 4)
 PROMPTS = {"query": "The question: ", "document": "A passage about "}
@@ -71,6 +72,17 @@ def test_a_reranker_takes_a_top_hundred(tuned, served, tmp_path):
     config.write_text(config.read_text().replace('"finetuning"', '"made_elsewhere"'))
     ranks = served(tmp_path / "plain").get("/rerank", {"query": TEXTS[0], "texts": passages, "raw_scores": True})
     assert [x["score"] for x in ranks] == pytest.approx(sorted(wanted, reverse=True), abs=1e-3)
+
+
+def test_a_reranker_reads_a_query_beside_its_text_and_refuses_a_text_alone(base, cli, tmp_path):
+    plain = export(base, to="roberta", out=tmp_path / "plain").out
+    CrossEncoder(plain, num_labels=1).save(folder := str(tmp_path / "reranker"))
+    [wanted] = CrossEncoder(folder).predict([TEXTS[:2]])
+    for names in [("query", "text"), ("question", "text"), ("query", "document")]:
+        [found] = Predictor(folder).predict([dict(zip(names, TEXTS, strict=False))])
+        assert found.score == pytest.approx(wanted, abs=1e-5)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"asked": TEXTS[0], "text": TEXTS[1]}])
+    cli("predict", folder, rows).refused("takes pairs", "--text-pair")
 
 
 @needs_kernels

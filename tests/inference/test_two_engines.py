@@ -173,6 +173,7 @@ def test_an_int8_export_is_small_and_only_our_inference_opens_it(cli, tuned, tmp
         small
     )
     assert (small / "int8.safetensors").stat().st_size < 0.4 * (folder / "model.safetensors").stat().st_size
+    assert len({file.stat().st_mode for x in (small, folder) for file in x.glob("*.*")}) == 1
     assert Predictor(small).evaluate(rows).scores["accuracy"] == Predictor(folder).evaluate(rows).scores["accuracy"]
     for loader in (transformers.AutoModel, transformers.RobertaForSequenceClassification, type(our_model("Model"))):
         with pytest.raises((OSError, ValueError)):

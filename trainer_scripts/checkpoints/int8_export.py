@@ -20,7 +20,7 @@ from .provenance import FORMAT_VERSION, PRETRAINING, QUANTIZATION, pretrained_un
 from .sentence_modules import copy_modules
 from .shapes import DECODER, checked_weights
 from .tokenizer import tokenizer_of
-from .weights import INT8_FILE, read_weights, unreadable_weights, weight_files
+from .weights import INT8_FILE, let_others_read_weights, read_weights, unreadable_weights, weight_files
 
 
 def write_int8(name: str, folder: Path) -> None:
@@ -37,8 +37,7 @@ def write_int8(name: str, folder: Path) -> None:
     if version := pretrained_under(name, config):
         fields[PRETRAINING] = {"format_version": version}
     (folder / MODEL_MARKER).write_text(json.dumps(fields, indent=2))
-    # safetensors lets only its owner read a file, and a server often runs as someone else.
-    (folder / INT8_FILE).chmod((folder / MODEL_MARKER).stat().st_mode)
+    let_others_read_weights(folder)
 
 
 def _int8_weights(name: str, config: Config) -> Weights:

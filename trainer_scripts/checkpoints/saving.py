@@ -11,6 +11,8 @@ from modeling_roberta_repro.pretrained import stock_fields
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import save_tokenizer
 
+from .weights import let_others_read_weights
+
 
 def plain_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return (BertConfig if is_bert(config) else RobertaConfig)(**stock_fields(config))
@@ -32,3 +34,4 @@ def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folde
     else:
         model.save_pretrained(folder)
     save_tokenizer(tokenizer, folder)
+    let_others_read_weights(folder)

@@ -138,6 +138,11 @@ def text_settings(name: str) -> TextSettings:
     return TextSettings(max_length, bool(encoder.get("do_lower_case")), default, prompts)
 
 
+def is_cross_encoder(name: str, config: Config) -> bool:
+    """Whether `CrossEncoder` saved this model with one logit, which then takes pairs alone."""
+    return bool(read_json(name, OWN_SETTINGS)) or any(getattr(config, field, None) for field in ACTIVATION_FIELDS)
+
+
 def score_activation(name: str, config: Config) -> Callable[[Floats], Floats]:
     """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
     newer, older = (getattr(config, field, None) for field in ACTIVATION_FIELDS)

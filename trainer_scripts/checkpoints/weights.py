@@ -3,7 +3,7 @@
 import json
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from roberta_kernels.model import Weights
 from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line, needs_full_install
-from tokenization.model_files import find_file, read_json
+from tokenization.model_files import MODEL_MARKER, find_file, read_json
 
 from .config import INT8_TYPE, Config
 
@@ -75,6 +75,13 @@ def read_weights(name: str, files: list[Path]) -> StoredWeights:
                 stored.arrays |= arrays
                 stored.maps.append(mapped)
     return stored
+
+
+def let_others_read_weights(folder: Path) -> None:
+    """Give the weights the permissions of the config. safetensors lets only their owner read them, not a server."""
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError):  # Some file systems have no permissions.
+            file.chmod((folder / MODEL_MARKER).stat().st_mode)
 
 
 def unreadable_weights(name: str, cause: str) -> InputError:

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     options, others = parser.parse_known_args(arguments)
     flags, command, console = vars(options), options.command, Console(options.json)
     if others and not parser.commands[command].epilog:  # Only the training commands pass other flags on.
-        parser.error(f"{command} does not take {' '.join(others)}")
+        parser.commands[command].error(f"{command} does not take {' '.join(others)}")
     interruptions: list[int] = []
     try:
         settings_of(command, flags)  # Refuse a bad value now, before the slow imports.

@@ -49,7 +49,7 @@ class Predictor(LoadedModel):
     @takes(EvaluateSettings)
     def evaluate(self, settings: EvaluateSettings) -> Evaluation:
         """Score the model on labelled rows."""
-        with needs_full_install("Scoring"):  # Now, and not after the model has run.
+        with needs_full_install("evaluate"):  # Now, and not after the model has run.
             importlib.import_module("sklearn.metrics")
         task = self.task.with_windows(settings.windows).with_label_settings(settings.labels)
         _, examples = task.read(located(settings.rows, "rows"), Columns.of(settings), settings.encoding)

@@ -77,7 +77,7 @@ class Shrunk(Result):
             if higher > 0 and lower < least * higher:
                 signs.append(f"{name} goes from {large[name]:.3f} to {small[name]:.3f}")
         if signs:
-            remedy = "Give it more texts, `minutes` or `layers`" if self.steps else "Give more texts"
+            remedy = "Give it more texts or `minutes`, or make it larger" if self.steps else "Give more texts"
             found.append(f"the student is much worse than its teacher: {', and '.join(signs)}. {remedy}.")
         if (self.unseen_share or 0) > MOST_UNSEEN:
             found.append(

@@ -1,5 +1,6 @@
 """Predicting a number for a text or a pair."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping
@@ -10,8 +11,8 @@ from tokenization.errors import InputError
 
 from ..arrays import Floats
 from ..checkpoints.config import Config
-from ..checkpoints.sentence_modules import score_activation
-from ..files.columns import LABEL_NAMES, Columns, cell
+from ..checkpoints.sentence_modules import is_cross_encoder, score_activation
+from ..files.columns import LABEL_NAMES, PAIR_NAMES, Columns, cell
 from ..files.table import Row, Table
 from .shared.encoding import TextEncoder
 from .shared.labels import label_text, read_numbers, says_total, total_row
@@ -36,11 +37,13 @@ class Regress(SequenceTask):
     name, main_score = "regress", "pearson"
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, function_to_apply="none"))')
     label_names = [["label", "labels"], ["score", "target", "rating", "similarity", "value"], *LABEL_NAMES]
+    pair_names = [*PAIR_NAMES, *itertools.product(["query", "question"], ["text", "document", "doc", "answer"])]
 
     mean: float = 0.0
     spread: float = 1.0
     activation: Callable[[Floats], Floats] | None = None  # `CrossEncoder`'s, for a model made elsewhere.
     pipeline_function: str = "none"  # What Transformers' pipeline applies to the logit.
+    is_cross_encoder: bool = False
 
     @classmethod
     def fits(cls, config: Config) -> bool:
@@ -52,11 +55,15 @@ class Regress(SequenceTask):
         if not task.is_foreign:
             return task
         function = "none" if config.problem_type == "regression" else "sigmoid"
+        task = replace(task, is_cross_encoder=is_cross_encoder(name, config))
         return replace(task, activation=score_activation(name, config), pipeline_function=function)
 
     @property
     def predicts(self) -> type[Prediction]:
         return ScoredNumber if self.activation else Number
+
+    def needs_pairs(self) -> bool:
+        return self.is_cross_encoder or super().needs_pairs()
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label

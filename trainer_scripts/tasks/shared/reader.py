@@ -218,7 +218,7 @@ class Reader:
             text = text_column(table, None, [*taken, pair], self.text_names)
             if not any(normalized_name(text) in names for names in self.text_names) and self.holds_labels(table, text):
                 raise not_found(table, "`text`", f"has no obvious text column, since {text!r} holds the model's labels")
-        if pair is None and trained_on.get("text_pair"):
+        if pair is None and self.needs_pairs():
             raise not_found(table, "`text_pair`", "has no obvious second text, and the model takes pairs")
         return text, pair
 
