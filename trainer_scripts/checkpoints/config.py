@@ -1,7 +1,6 @@
 """Reading a checkpoint's config.json, without Transformers."""
 
 import importlib.util
-import runpy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,8 +11,9 @@ from tokenization.model_files import MODEL_MARKER, check_folder_or_hub_name, rea
 if TYPE_CHECKING:
     from modeling_roberta_repro import families
 else:  # Read by its path, since importing the model's package would import torch.
-    _PACKAGE = Path(importlib.util.find_spec("modeling_roberta_repro").origin)
-    families = SimpleNamespace(**runpy.run_path(str(_PACKAGE.with_name("families.py"))))
+    _file = Path(importlib.util.find_spec("modeling_roberta_repro").origin).with_name("families.py")
+    _spec = importlib.util.spec_from_file_location("families", _file)
+    _spec.loader.exec_module(families := importlib.util.module_from_spec(_spec))
 
 OUR_TYPE, INT8_TYPE = families.OUR_TYPE, "roberta-repro-int8"
 MODEL_TYPES = (*families.CLASS_PREFIXES, OUR_TYPE)

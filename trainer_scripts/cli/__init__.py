@@ -1,33 +1,35 @@
 """The entry point: runs one command, and turns bad input into a short message."""
 
 import atexit
-import gc
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from tokenization.errors import NO_MEMORY, NO_ROOM, InputError, cause_like, first_line
 
 from .console import Console
 from .parser import build_parser, settings_of
-from .process import noting_interruptions, use_huge_pages
+from .process import collect_garbage_rarely, noting_interruptions, use_huge_pages
 
 TRACEBACK = "ROBERTA_REPRO_TRACEBACK"
 
 
 def program() -> NoReturn:
     """`main` as a whole process, without the collecting and clearing up that would be a tenth of a short job."""
-    gc.set_threshold(100_000)
+    collect_garbage_rarely()
     try:
         main()
     except SystemExit as end:
         if end.code or "torch" in sys.modules:
             raise
     atexit._run_exitfuncs()
-    sys.stdout.flush()
+    with suppress(OSError):  # A command has flushed its result, and said if that failed.
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(0)
 
 

@@ -12,7 +12,7 @@ from tokenization.errors import needs_full_install
 from ..settings import EvaluateSettings, ExportSettings, FillSettings, LoadSettings, PredictorSettings, ServeSettings
 from .console import Console
 from .parser import settings_of
-from .process import fit_threads_to_cores, forget_old_kernels, leave_blas_one_thread
+from .process import collect_garbage_as_usual, fit_threads_to_cores, forget_old_kernels, leave_blas_one_thread
 
 
 def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: list[str]) -> None:
@@ -23,6 +23,7 @@ def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: li
         return
     with needs_full_install(command):
         from . import training
+    collect_garbage_as_usual()
     training.run(command, console, flags, trainer_flags)
 
 

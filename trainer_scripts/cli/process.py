@@ -15,6 +15,16 @@ from types import FrameType
 from ..machine import available_cores, default_threads
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From <malloc.h>.
+USUAL_THRESHOLDS = gc.get_threshold()
+
+
+def collect_garbage_rarely() -> None:
+    """Imports make many objects and little garbage. What may hold large buffers in cycles has to undo this."""
+    gc.set_threshold(100_000)
+
+
+def collect_garbage_as_usual() -> None:
+    gc.set_threshold(*USUAL_THRESHOLDS)
 
 
 def use_huge_pages() -> None:
@@ -62,6 +72,7 @@ def let_threads_take_turns() -> None:
     """Switch threads more often, for a server. The model's thread needs the GIL many times for each batch."""
     sys.setswitchinterval(0.0005)
     gc.freeze()  # A full collection stops every thread, and would walk all that the imports made.
+    collect_garbage_as_usual()
 
 
 def fit_threads_to_cores() -> None:
