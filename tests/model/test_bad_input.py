@@ -49,7 +49,7 @@ def test_a_decoder_is_refused_on_loading_too(tmp_path):
         RobertaReproModel.from_pretrained(tmp_path, is_decoder=True)
 
 
-def test_a_bert_checkpoint_is_refused(tmp_path):
-    BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="'bert' model"):
-        RobertaReproModel.from_pretrained(tmp_path)
+def test_another_family_is_refused_by_name(tmp_path):
+    ElectraConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'electra' model"):
+        RoelectraaReproModel.from_pretrained(tmp_path)
