@@ -4,7 +4,7 @@ KERNELS := CMakeLists.txt $(wildcard roberta_kernels/src/*)
 CLASSES ?= OursTest
 EMULATION := tests/support/emulation
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
-WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -fvisibility=hidden -Wall -Wextra -Werror -DMODULE_NAME=linted \
+WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -fvisibility=hidden -Wall -Wextra -Werror -DMODULE_NAME=linted -DBUILD_NAME=linted \
 	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
 	roberta_kernels/src/module.cpp
 

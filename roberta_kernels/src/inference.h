@@ -16,7 +16,7 @@
 namespace nb = nanobind;
 
 // A process may load several builds, whose classes must then have different names.
-namespace MODULE_NAME {
+namespace BUILD_NAME {
 
 // One that Python gave as None is not valid, and its data is null.
 template <int N, class Value>
@@ -265,4 +265,4 @@ inline void add_inference(nb::module_& module) {
     module.def("round_to_bf16", round_to_bf16, threads, array("weight"), array("out"));
 }
 
-}  // namespace MODULE_NAME
+}  // namespace BUILD_NAME

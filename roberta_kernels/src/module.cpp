@@ -9,7 +9,7 @@ NB_MODULE(MODULE_NAME, module) {
     module.attr("HAS_VNNI") = bool(HAS_VNNI);
     module.attr("TRAINS") = bool(TRAINS);
     module.def("end_threads", [] { omp_pause_resource_all(omp_pause_soft); });
-    MODULE_NAME::add_inference(module);
+    BUILD_NAME::add_inference(module);
 #if TRAINS
     add_training(module);
 #endif
