@@ -24,8 +24,7 @@ from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
 LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "base": 3e-4, "large": 1e-4}
-# Comparing two texts does not survive those rates. On STS-B, a third of the rate took a halved distilroberta from a
-# correlation of 0.74 with its teacher to 0.92. Only base size was tried.
+# A model of pairs learns poorly at those rates. docs/results.md has a run at this one. Only base size was tried.
 PAIR_RATES = {"tiny": 7e-4, "small": 2e-4, "base": 1e-4, "large": 3e-5}
 PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "base": 4e-5, "large": 1.5e-5}
 RECIPE = {"lr_scheduler_type": "linear", "warmup_steps": 0.06, "weight_decay": 0.0, "max_grad_norm": 1.0}

@@ -62,7 +62,7 @@ class TextEncoder:
         self._known: dict[str, list[int]] = {}
 
     def knowing(self, texts: Iterable[str]) -> Self:
-        """A copy that has the ids of these texts ready. Encoding them together is several times as quick."""
+        """A copy that has the ids of these texts ready, from one call of the tokenizer."""
         short = [text for text in dict.fromkeys(texts) if len(text) <= 2 * CHARACTERS_PER_TOKEN * self.max_length]
         if len(short) < 2:
             return self
