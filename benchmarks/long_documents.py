@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tokenization.tokenizer_files import load_tokenizer
-from trainer_scripts import Predictor, finetune
+from trainer_scripts import finetune
 from trainer_scripts.cli.process import keep_freed_memory
 
 SUBJECTS = ["The committee", "Our landlord", "The bank", "A judge", "The council"]
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=3000)
     parser.add_argument("--rows", type=int, default=200, help="to train on, of a tenth of that length up to all of it")
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--window", type=int, default=48, help="in tokens. Truncation keeps as many as the model takes")
     options, chance = parser.parse_args(), random.Random(0)
     words = options.prose.read_text(encoding="utf-8").split()
     longest = round(
@@ -40,18 +41,11 @@ def main() -> None:
     keep_freed_memory()
     for windows in (True, False):
         with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
-            finetune(
-                options.model,
-                task="classify",
-                train=train,
-                out=out,
-                windows=windows,
-                epochs=options.epochs,
-                batch_size=4,
-            )
-            seconds, scores = time.perf_counter() - started, Predictor.from_pretrained(out).evaluate(test).scores
-            print(f"windows={windows}: accuracy {scores['accuracy']:.2f}, in {seconds:.0f} seconds", flush=True)
+            started, length = time.perf_counter(), options.window if windows else None
+            settings = {"windows": windows, "max_length": length, "epochs": options.epochs, "batch_size": 4}
+            result = finetune(options.model, task="classify", train=train, eval=test, out=out, **settings)
+            accuracy, seconds = result.as_json()["accuracy"], time.perf_counter() - started
+            print(f"windows={windows}: accuracy {accuracy:.2f}, in {seconds:.0f} seconds with scoring", flush=True)
 
 
 if __name__ == "__main__":

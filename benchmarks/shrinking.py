@@ -16,7 +16,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 from trainer_scripts import Predictor, export, finetune, shrink
 from trainer_scripts.cli.process import keep_freed_memory
 
-from .few_shot import read
+from .finetuning.sets import sst2_rows
 from .serving.__main__ import load
 from .serving.servers import contenders, running
 
@@ -30,11 +30,11 @@ class Study:
         self.options, self.out = options, options.out
         self.train, self.dev, self.teacher = (self.out / name for name in ("train.xlsx", "dev.xlsx", "teacher"))
         self.out.mkdir(parents=True, exist_ok=True)
-        self.scored = read(options.dev, ["negative", "positive"])
+        self.scored = sst2_rows(options.dev)
         self.scored["text"] = self.scored.text.str.strip()  # As our readers do, and a pipeline does not.
         if not self.train.exists():
             self.scored.to_excel(self.dev, index=False)
-            rows = read(options.train, ["negative", "positive"])
+            rows = sst2_rows(options.train)
             rows.sample(options.rows, random_state=0).to_excel(self.train, index=False)
         self.accuracy = self.tuned(BASE, self.teacher, options.teacher_epochs)
         print(f"teacher: accuracy {self.accuracy:.4f}", flush=True)

@@ -32,6 +32,12 @@ def _above_zero(name: str, value: Any) -> float:
     return float(value)
 
 
+def _probability(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"`{name}` is {value!r}. Give a probability from 0 to 1, such as 0.5.")
+    return float(value)
+
+
 def _path(name: str, value: Any) -> str:
     """A path or a Hub name. No shell has expanded its ~ in Python, or after --out=."""
     if not isinstance(value, str | os.PathLike):
@@ -95,6 +101,12 @@ class LabelColumns(InputColumns):
 class WindowSettings(Settings):
     windows: bool = False
     """Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it."""
+
+
+@keywords
+class Threshold(Settings):
+    threshold: Annotated[float, Kind("P", _probability, float)] | None = None
+    """For classify: give no label whose probability is below this. Default: 0, or 0.5 if a row may have several."""
 
 
 @keywords
@@ -202,13 +214,16 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     task: Annotated[str, Kind("TASK")]
     """What the model learns: a class (classify), a number (regress), a tag for each word (tag), an answer within a
     text (qa) or the right one of several texts (choice)."""
-    train: RowSource
+    train: RowSource = None
     """Labelled rows: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set
-    (owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset."""
+    (owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset. Default: none,
+    to classify by the names in `labels` alone."""
     eval: RowSource = None
-    """Labelled rows to score the model on. Default: a tenth of `train` is held out."""
+    """Labelled rows to score the model on. Default: a tenth of `train` is held out, or few rows are cross-validated."""
+    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = None
+    """The names of the classes. In the files, the labels 0, 1 and so on stand for them. A class may have no rows."""
     epochs: Count | None = None
-    """Passes over the training rows. Default: 2 to 10, by the size of the data and the model."""
+    """Passes over the training rows. Default: by the size of the data, the model and the device."""
     max_length: Annotated[int, whole_number(16)] | None = None
     """The most tokens in an input. Default: the model's limit."""
     multi_label: bool | None = None
@@ -217,18 +232,26 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     """Train low-rank adapters, and merge them into the result."""
     calibrate: bool = False
     """Fit the probabilities to rows that are set aside."""
-    few_shot: bool = False
-    """Classify from a few dozen rows, by reading the labels' names through the masked-LM head."""
+    class_weights: Literal["balanced", "none"] = "none"
+    """For classify: whether every class counts alike in the loss (balanced), or every row (none)."""
+    few_shot: bool | None = None
+    """Start the classifier from the labels' names and from what the model already sees in the rows. Default: where
+    the rows are few, and the model is a sentence embedder or has a masked-LM head."""
     template: Annotated[str, Kind("TEXT")] | None = None
-    """For `few_shot`, such as "This is <mask>: {text}". Default: the best of several."""
+    """For `few_shot` with a masked-LM model, such as "This is <mask>: {text}". Default: the best of several."""
     label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = None
-    """For `few_shot`, a word for each label. In Python, a dict. Default: the labels' own names."""
+    """For `few_shot`, a word or a description for each label. In Python, a dict. Default: the labels' own names."""
 
     def check(self) -> None:
-        if (self.template or self.label_words) and not self.few_shot:
-            raise InputError("`template` and `label_words` are for `few_shot`. Add that, or leave them out.")
-        if self.few_shot and self.calibrate and self.eval is None:
-            raise InputError("`few_shot` holds out no rows to `calibrate` on. Give `eval`, or leave one out.")
+        if self.train is None and not self.labels:
+            raise InputError("Give labelled rows with `train` or, to classify without any, the classes with `labels`.")
+        if self.few_shot is False and (asked := self.asks_for_few_shot()):
+            raise InputError(f"{asked} is for few-shot training, and `few_shot`=False turns that off. Leave one out.")
+
+    def asks_for_few_shot(self) -> str | None:
+        """The setting that does so, if any, to open a message with."""
+        names = [f"`{name}`" for name in ("few_shot", "template", "label_words") if getattr(self, name)]
+        return "`labels` without `train`" if self.train is None else next(iter(names), None)
 
 
 @arguments
@@ -292,13 +315,13 @@ class RowSettings(TextColumn):
 
 
 @keywords
-class PredictSettings(RowSettings, InputColumns, WindowSettings):
+class PredictSettings(RowSettings, InputColumns, WindowSettings, Threshold):
     probabilities: bool = False
     """Also give the probability of every label."""
 
 
 @arguments
-class EvaluateSettings(LabelColumns, WindowSettings):
+class EvaluateSettings(LabelColumns, WindowSettings, Threshold):
     rows: RowSource
     """Labelled rows, in any form that finetune trains on."""
 

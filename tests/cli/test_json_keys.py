@@ -59,7 +59,8 @@ def test_a_commands_keys(cli, corpus, prepared, base, tmp_path, monkeypatch, com
 def test_a_tasks_keys(cli, tuned, tmp_path, kind):
     (model, file, result), (scores, added) = tuned(kind), TASKS[kind]
     evaluation = f"task examples truncated {scores}".split()
-    assert list(result) == [*evaluation, "train_examples", "train_truncated", "best_epoch", "epochs", "seed", "out"]
+    own = ["train_examples", "train_truncated", "best_epoch", "epochs", "seed", "out"]
+    assert [key for key in result if key != "mistakes"] == [*evaluation, *own]  # A model may make none.
     assert list(cli("evaluate", model, file, "--json").json) == evaluation
     columns = list(json.loads(file.read_text().splitlines()[0]))
     assert list(first_object(cli("predict", model, file))) == [*columns, *added.split(), "truncated"]

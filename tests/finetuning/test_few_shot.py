@@ -1,19 +1,22 @@
 import json
+import random
 
-import numpy as np
 import onnxruntime
 import pytest
 import torch
 from sklearn.linear_model import Ridge
 from support.processes import WITHOUT_US, run_python
-from support.task_files import classify_rows, json_lines, multi_label_rows, qa_rows, write_rows
+from support.task_files import classify_rows, multi_label_rows, qa_rows, write_rows
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.finetuning import run
-from trainer_scripts.finetuning.few_shot import RIDGE, _mixed, given_words
+from trainer_scripts.finetuning.holding_out import folds_of
+from trainer_scripts.finetuning.label_words import given_words
+from trainer_scripts.finetuning.readout import RIDGE, LabelledStates, ridge_regression
 from trainer_scripts.finetuning.template import Template, give_first_token_the_position
+from trainer_scripts.tasks.shared.task import Example
 
 ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, seed=5)
 TEXTS = [row["text"] for row in NEW_ROWS[:6]]
@@ -26,16 +29,16 @@ print(json.dumps(transformers.pipeline("text-classification", "plain")(sys.argv[
 @pytest.fixture(scope="module")
 def few_shot(cli, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("few-shot")
-    flags = ["--task", "classify", "--train", write_rows(folder / "rows.csv", ROWS), "--few-shot", "--json"]
+    flags = ["--task", "classify", "--train", write_rows(folder / "rows.csv", ROWS), "--json"]
     return folder / "model", cli(
         "finetune", base, *flags, "--out", folder / "model", "--learning_rate", 1e-3, "--epochs", 30
     )
 
 
-def test_it_trains_on_every_row_says_what_it_chose_and_claims_no_score(few_shot):
+def test_it_is_chosen_for_few_rows_trains_on_them_all_and_says_so(few_shot):
     model, outcome = few_shot
-    assert outcome.json["train_examples"] == 48 and "accuracy" not in outcome.json
-    assert repr(outcome.json["template"]) in outcome.err and "no estimate" in outcome.err
+    assert outcome.json["train_examples"] == outcome.json["examples"] == 48 and outcome.json["cross_validated"]
+    assert repr(outcome.json["template"]) in outcome.err and "--no-few-shot turns that off" in outcome.err
     assert Predictor.from_pretrained(model).evaluate(NEW_ROWS).scores["accuracy"] >= 0.9
 
 
@@ -47,17 +50,48 @@ def test_the_head_alone_classifies_before_any_layer_is_trained(base, tmp_path):
 @pytest.mark.parametrize("rows", [9, 40])
 def test_the_regression_is_ridges_for_fewer_rows_than_features_and_for_more(rows):
     states, classes = torch.randn(rows, 16), torch.arange(rows) % 3
-    found = _mixed(Template("<mask>"), [[]] * 3, torch.zeros(3, 16), states, classes).weight
+    labelled = LabelledStates(states, torch.ones(rows, dtype=torch.long), torch.eye(3)[classes], classes, True)
     ridge = Ridge(RIDGE * float(states.var(0, correction=0).sum())).fit(states, torch.eye(3)[classes])
-    torch.testing.assert_close(found / found.norm(), torch.tensor(ridge.coef_ / np.linalg.norm(ridge.coef_)).float())
+    torch.testing.assert_close(ridge_regression(labelled)[0], torch.tensor(ridge.coef_).float())
 
 
-def test_one_row_a_class_is_enough_and_an_embedder_is_told_what_it_lacks(base, tuned, tmp_path):
+def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_has_copies(base, tmp_path):
+    chance = random.Random(0)
+    texts = ["".join(chance.choices("abcdefg ", k=20)) for _ in range(60)]
+    rows = [{"text": form, "label": n % 2} for n, text in enumerate(texts) for form in (text, f"{text}.", f"{text}!")]
+    result = finetune(base, task="classify", train=rows, few_shot=True, max_steps=1, out=tmp_path)
+    assert result.cross_validated and result.accuracy_interval[0] < 0.5 and "no more than chance" in result.doubts()[0]
+
+
+def test_each_fold_takes_alike_from_every_class(tuned):
+    examples = [Example("", [f"Text {n}"], n % 7) for n in range(35)]
+    folds = folds_of(Predictor(tuned("classify")[0]).task, examples)
+    assert (
+        len({(fold, example.target) for fold, example in zip(folds, examples, strict=True)}) == 35 and max(folds) == 4
+    )
+
+
+def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_path):
+    finetune(base, task="classify", labels=["sailor", "river"], out=tmp_path / "a")
+    assert [x.label for x in Predictor(tmp_path / "a").predict(["sailor", "river"])] == ["sailor", "river"]
+    assert finetune(base, task="classify", train=multi_label_rows(40), out=tmp_path / "b").few_shot
+    assert Predictor(tmp_path / "b").evaluate(multi_label_rows(100)[40:]).scores["f1"] > 0.85
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"train": classify_rows(200)}, {"few_shot": False}, {"lora": True}, {"metric_for_best_model": "f1"}]
+)
+def test_it_is_not_chosen_for_many_rows_or_against_another_setting(base, tmp_path, keywords):
+    result = finetune(base, **{"task": "classify", "train": ROWS, "max_steps": 1, "out": tmp_path, **keywords})
+    assert not result.few_shot and not result.template
+
+
+def test_one_row_a_class_is_enough_and_a_classifier_is_told_what_it_lacks(base, tuned, tmp_path):
     rows = [{"text": f"Note {n}", "label": f"topic {n}"} for n in range(30)]
     assert (
         finetune(base, task="classify", train=rows, few_shot=True, out=tmp_path / "a", max_steps=1).train_examples == 30
     )
-    with pytest.raises(InputError, match="through a masked-LM head, and .* has none"):
+    with pytest.raises(InputError, match="or a masked-LM head, and .* has neither"):
         finetune(tuned("classify")[0], task="classify", train=rows, few_shot=True, out=tmp_path / "b")
 
 
@@ -124,8 +158,8 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(run, "restored", lambda *_: 1 / 0)
         finetune(base, out=tmp_path / "broken", **settings)
-    (tmp_path / "broken/checkpoint-4").rename(tmp_path / "lost")
-    monkeypatch.setattr(run, "best_readout", None)
+    (tmp_path / "broken/checkpoint-8").rename(tmp_path / "lost")
+    monkeypatch.setattr(run.few_shot, "templates_start", None)
     assert finetune(base, out=tmp_path / "broken", **settings).template == whole.template == "So <mask>. {text}"
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
 
@@ -138,18 +172,12 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
         ({"template": "<mask> " + "word " * 20}, "over half"),
         ({"label_words": {"runs": "fast"}}, "for the labels 'makes'"),
         ({"task": "regress"}, "for the task classify"),
-        ({"train": multi_label_rows(20)}, "one label a row"),
+        ({"lora": True}, "Leave out `lora`"),
         ({"calibrate": True}, "Give `eval`"),
-        ({"few_shot": False, "template": "<mask>"}, "are for `few_shot`"),
+        ({"few_shot": False, "template": "<mask>"}, "is for few-shot training"),
     ],
 )
 def test_what_it_cannot_do_is_refused(base, tmp_path, keywords, message):
     with pytest.raises(InputError, match=message):
         finetune(base, **{"task": "classify", "train": ROWS, "few_shot": True, "out": tmp_path / "out", **keywords})
     assert not (tmp_path / "out").exists()
-
-
-def test_plain_fine_tuning_suggests_it(cli, base, few_shot, tmp_path):
-    rows = few_shot[0].with_name("rows.csv")
-    outcome = cli("finetune", base, "--task", "classify", "--train", rows, "--out", tmp_path, "--epochs", 1)
-    assert "--few-shot may do much better" in outcome.err and len(json_lines(cli("predict", tmp_path, rows))) == 48

@@ -2,16 +2,19 @@ import os
 import re
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from support.processes import WITHOUT_US, run_python
-from support.task_files import classify_rows, json_lines, write_rows
+from support.task_files import classify_rows, json_lines, regress_rows, write_rows
 from transformers import pipeline
 
+from trainer_scripts import finetune
 from trainer_scripts.finetuning import trainer as finetuning
+from trainer_scripts.finetuning.recipes import RECIPES, relative_speed
 from trainer_scripts.inference.engine import task_logits
 from trainer_scripts.runs.safeguards import Safeguards
 
@@ -30,7 +33,8 @@ def tune(cli, base, tmp_path):
     file = write_rows(tmp_path / "train.csv", classify_rows(70))
 
     def run(out, *flags):
-        return cli("finetune", base, "--task", "classify", "--train", file, "--out", tmp_path / out, "--json", *flags)
+        flags = ["--task", "classify", "--train", file, "--no-few-shot", "--json", *flags]
+        return cli("finetune", base, *flags, "--out", tmp_path / out)
 
     return run
 
@@ -66,14 +70,15 @@ def test_pipelines_give_the_label_names_and_the_files_units(cli, tuned):
 
 @pytest.mark.parametrize("flags", [["--precision", "fp32"], ["--precision", "bf16"], ["--lora"]])
 def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune, tmp_path, monkeypatch, flags):
-    real, seen = finetuning.score_examples, []
+    run_examples, scores_of, seen = finetuning.run_examples, finetuning.scores_of, []
 
-    def second_is_best(engine, task, examples):
+    def noting_one_answer(engine, task, examples):
         (logits,) = task_logits(engine, task, [task.encoder.encode_truncated("The old miller")[0]])
         seen.append(torch.tensor(logits).softmax(0).max())
-        return real(engine, task, examples) | {"matthews": float(len(seen) == 2)}
+        return run_examples(engine, task, examples)
 
-    monkeypatch.setattr(finetuning, "score_examples", second_is_best)
+    monkeypatch.setattr(finetuning, "run_examples", noting_one_answer)
+    monkeypatch.setattr(finetuning, "scores_of", lambda *given: scores_of(*given) | {"matthews": float(len(seen) == 2)})
     file = write_rows(tmp_path / "dev.csv", classify_rows(30, seed=1))
     result = tune("out", "--epochs", 4, "--eval", file, "--metric_for_best_model", "matthews", *flags).json
     assert (result["best_epoch"], len(seen)) == (2, 4)
@@ -100,7 +105,8 @@ def test_an_interrupted_run_ends_with_the_unbroken_runs_weights(tune, tmp_path, 
         assert not (tmp_path / "broken/config.json").exists()
         scored += outcome.err
     tune("broken", "--epochs", 4, *flags).refused("--epochs was 3 and is now 4")
-    assert tune("broken", "--epochs", 3, *flags).json | {"out": ""} == unbroken | {"out": ""}
+    paths = {"out": "", "mistakes": ""}
+    assert tune("broken", "--epochs", 3, *flags).json | paths == unbroken | paths
     assert re.findall(r"epoch (\d):", scored) == ["1", "2"]
     assert (tmp_path / "broken/model.safetensors").read_bytes() == (
         tmp_path / "unbroken/model.safetensors"
@@ -149,7 +155,7 @@ def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tm
     (file := tmp_path / "a.tsv").write_text("".join(rows) + "src\tmoves\t" + "long " * 50)
     (scored := tmp_path / "b.tsv").write_text(rows[0] + "src\tmoves\t" + "longer " * 50)
     flags = ["--task", "classify", "--train", file, "--eval", scored, "--text", 3, "--label", 2, "--epochs", 1]
-    outcome = cli("finetune", base, *flags, "--out", tmp_path / "out", "--json")
+    outcome = cli("finetune", base, *flags, "--no-few-shot", "--out", tmp_path / "out", "--json")
     assert (outcome.json["train_truncated"], outcome.json["truncated"]) == (
         1,
         1,
@@ -180,3 +186,23 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
     cli("evaluate", base, unseen).refused("not fine-tuned")
     shutil.copytree(base, tmp_path / "taken")
     tune("taken").refused("already holds files")
+
+
+def test_a_faster_device_affords_more_epochs_and_few_rows_get_enough_steps():
+    recipe = RECIPES["base"]
+    speeds = [1, 2, relative_speed(torch.device("cuda"), "bf16", 1)]
+    assert [recipe.epochs(200_000, 230, speed, few_shot=False) for speed in speeds] == [2, 4, 10]
+    assert [recipe.epochs(300 * steps, steps, 1, few_shot=False) for steps in (2, 10, 50)] == [30, 25, 10]
+
+
+@pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])
+def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base, tmp_path, monkeypatch, given):
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], few_rows=2000, learning_rate=6e-4))
+    settings = {"max_steps": 1, "warmup_steps": 0, "weight_decay": 0.0, "adam_epsilon": 1e-12, **given}
+    finetune(base, task="regress", train=regress_rows(), out=tmp_path / "a", **settings | {"learning_rate": 0.0})
+    finetune(base, task="regress", train=regress_rows(), out=tmp_path / "b", **settings)
+    before, after = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
+    layers = [f"roberta.encoder.layer.{number}.output.dense" for number in (1, 0)]
+    names = ["classifier.dense", *layers, "roberta.embeddings.word_embeddings"]
+    moved = [float((after[f"{name}.weight"] - before[f"{name}.weight"]).abs().max()) for name in names]
+    assert moved == pytest.approx([1e-3] * 4 if given else [2e-2, 1e-3, 9e-4, 8.1e-4], rel=1e-2)  # Adam's first step.

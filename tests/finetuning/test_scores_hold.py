@@ -116,7 +116,8 @@ def test_a_tenth_is_held_out_however_small_the_classes(tuned, classes, each):
 
 def test_a_class_that_was_not_scored_is_named(cli, base, tmp_path):
     rows = write_rows(tmp_path / "a.csv", classify_rows(60) + [{"text": "Send money.", "label": "fraud"}] * 4)
-    outcome = cli("finetune", base, "--task", "classify", "--train", rows, "--max_steps", 1, "--out", tmp_path / "out")
+    flags = ["--task", "classify", "--train", rows, "--no-few-shot", "--max_steps", 1]
+    outcome = cli("finetune", base, *flags, "--out", tmp_path / "out")
     assert "no scored row has 'fraud'" in outcome.err and "Mind the warnings" in outcome.err
 
 

@@ -71,5 +71,5 @@ def load_widened(name: str, config: Config, head: str) -> PreTrainedModel:
 def weights_digest(weights: dict[str, Tensor]) -> str:
     digest = xxhash.xxh3_128()
     for _, weight in sorted(weights.items()):
-        digest.update(weight.float().numpy().tobytes())
+        digest.update(weight.float().contiguous().numpy().data)
     return digest.hexdigest()

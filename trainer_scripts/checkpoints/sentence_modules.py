@@ -110,16 +110,23 @@ def load_modules(name: str) -> SentenceModules:
     if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
         raise _cannot_run(name, f"the modules {', '.join(kinds)}")
     own, pooling = read_json(name, OWN_SETTINGS), _module_settings(name, listed[1])
-    marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
-    modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
-    modes = [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else named
-    text = text_settings(name)
+    modes, text = saved_poolings(name), text_settings(name)
     weighs_by_place = "weightedmean" in modes and text.prompts and not pooling.get("include_prompt", True)
     if not set(modes) <= set(POOLINGS) or weighs_by_place:
         raise _cannot_run(name, f"a Pooling module with {pooling}")
     steps = [_step(name, module) for module in listed[2:] if _kind(module) != "Dropout"]
     similarity = own["similarity_fn_name"] if own.get("similarity_fn_name") in SIMILARITIES else "cosine"
     return SentenceModules(modes, steps, text, own.get("truncate_dim"), pooling.get("include_prompt", True), similarity)
+
+
+def saved_poolings(name: str) -> list[str]:
+    """How a sentence embedder pools its states. The list is empty for any other model."""
+    if not (module := next((module for module in _listed(name) if _kind(module) == "Pooling"), None)):
+        return []
+    pooling = _module_settings(name, module)
+    marked = {key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True}
+    modes = [mode for mode in POOLINGS if marked & {mode, f"{mode}_token", f"{mode}_tokens"}] or ["mean"]
+    return [named] if isinstance(named := pooling.get("pooling_mode", modes), str) else list(named)
 
 
 def text_settings(name: str) -> TextSettings:

@@ -13,21 +13,24 @@ from tokenization.errors import InputError
 
 from ..checkpoints.card import public_name
 from ..checkpoints.provenance import FORMAT_VERSION
-from ..files.columns import Columns
+from ..files.columns import Columns, listed
 from ..files.in_memory import IN_MEMORY, located
 from ..files.table import Table
 from ..runs.batches import TrainingRow, padded, padded_batch
 from ..settings import FinetuneSettings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.labels import LabelSet, as_matrix
+from ..tasks.shared.reader import RowList
 from ..tasks.shared.task import Example, Task
 from .digests import examples_digest
 from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3
+from .label_words import Words, given_words
+from .method import Method, can_spare_rows
 
 log = logging.getLogger(__name__)
 
 FEWEST_CALIBRATING = 30
-FEW_ROWS_PER_CLASS, MOST_FEW_SHOT_ROWS = 50, 5000
+NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 
 
 @dataclass(frozen=True)
@@ -40,39 +43,67 @@ class FinetuningData:
     eval_digest: str | None
     report: dict[str, Any]
     assumed: list[str]
+    is_few_shot: bool
+    words: Words  # For each class, what few-shot training takes its label to mean.
     rows: list[TrainingRow] = field(default_factory=list)  # More than the examples, where long texts become windows.
     tokens: int = 0
 
+    @property
+    def named(self) -> list[Example]:
+        """The labels' words, as examples of their own classes."""
+        task = self.task
+        if task.needs_pairs() or task.encoder.version != FORMAT_VERSION:
+            return []
+        targets = (n if task.has_one_class else LabelSet(len(task.labels), (n,)) for n in range(len(self.words)))
+        return [Example("", [" ".join(own)], target) for own, target in zip(self.words, targets, strict=True) if own]
 
-def read_data(task: Task, settings: FinetuneSettings, earlier: Task | None, chooses_epoch: bool) -> FinetuningData:
+
+def read_data(
+    task: Task, settings: FinetuneSettings, method: Method, earlier: Task | None, chooses_epoch: bool
+) -> FinetuningData:
     """Read the rows, and part them by use. `earlier` is the task of a head that is to be trained further."""
-    train, columns = located(settings.train, "train"), Columns.of(settings)
-    task = replace(
-        task.with_label_settings(settings.labels, settings.multi_label), allows_single_row_classes=settings.few_shot
-    )
-    task, examples = task.read(train, columns, settings.encoding, earlier)
-    report, is_current = {"train": _public_name(train)}, task.encoder.version == FORMAT_VERSION
+    task, columns = task.with_label_settings(settings.labels, settings.multi_label), Columns.of(settings)
+    if settings.train is None:
+        task, examples, report = task.of_names_alone(), RowList[Example](), {"train": "the labels' names alone"}
+    else:
+        train, task = located(settings.train, "train"), replace(task, allows_single_row_classes=method.few_shot)
+        (task, examples), report = task.read(train, columns, settings.encoding, earlier), {"train": _public_name(train)}
+    is_few_shot, is_current = method.is_few_shot(task, len(examples)), task.encoder.version == FORMAT_VERSION
+    needs_all = is_few_shot and not (is_current and can_spare_rows(task, len(examples)))
     trained, scored, assumed, eval_digest = list(examples), list[Example](), examples.assumed, None
     if settings.eval is not None:
         scored = found = task.read(given := located(settings.eval, "eval"), columns, settings.encoding)[1]
         eval_digest, report["eval"] = examples_digest(task, scored, with_labels=False), _public_name(given)
         assumed = [*assumed, *(f"eval: {what}" for what in found.assumed)]
-        trained = _without_copies_of(scored, trained, task) if is_current else trained
-    elif not settings.few_shot:
+        trained = _without_copies_of(scored, trained, task) if is_current and trained else trained
+    elif not needs_all:
         trained, scored = (hold_out if is_current else hold_out_before_version_3)(task, trained)
         report["eval"] = "held out of the training file"
         if not scored:
             raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
     set_aside = [] if is_current else scored
-    if is_current and settings.few_shot and settings.calibrate:  # Its own few rows are all needed.
+    if needs_all and settings.calibrate and not scored:
+        raise InputError("`few_shot` holds out none of so few rows to `calibrate` on. Give `eval`, or leave one out.")
+    if is_current and needs_all and settings.calibrate:
         scored, set_aside = _set_aside(task, scored, "`eval`", FEWEST_CALIBRATING, share=0.5)
     elif is_current and (settings.calibrate or chooses_epoch):
         trained, set_aside = _set_aside(task, trained, "`train`", FEWEST_CALIBRATING if settings.calibrate else 1)
-    task = replace(task, trained_on=trained)
-    train_digest = examples_digest(task, examples, with_labels=True)
-    return encoded_for(
-        task, FinetuningData(task, trained, set_aside, scored, train_digest, eval_digest, report, assumed)
-    )
+    task = replace(task.with_config(few_shot=True) if is_few_shot else task, trained_on=trained)
+    words = given_words(settings.label_words, task.labels) if is_few_shot else []
+    _check_each_class_is_known(task, trained, words)
+    digests = examples_digest(task, examples, with_labels=True), eval_digest
+    data = FinetuningData(task, trained, set_aside, scored, *digests, report, assumed, is_few_shot, words)
+    return encoded_for(task, data)
+
+
+def _check_each_class_is_known(task: Task, trained: list[Example], words: Words) -> None:
+    """Few-shot training knows a class by its rows, or else by its name."""
+    with_rows = {number for example in trained for number in task.classes_of(example)}
+    if unknown := [task.labels[n] for n, own in enumerate(words) if not own and n not in with_rows]:
+        raise InputError(
+            f"Nothing says what {listed(unknown, 5)} stands for: it has no rows, and its name is no word. Add rows, or "
+            "describe it with `label_words` LABEL=WORD."
+        )
 
 
 def _without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
@@ -104,26 +135,12 @@ def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, shar
 def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:
     """The data with its training rows, as this task encodes them."""
     rows, tokens, truncated = [], 0, 0
-    for example in data.trained:
+    for example in [*data.trained, *data.named * NAME_WEIGHT]:
         encoded = task.encode(example.inputs)
         rows += task.training_rows(example, encoded)
         tokens, truncated = tokens + sum(map(len, encoded.sequences)), truncated + encoded.truncated
     report = data.report | {"train_examples": len(data.trained), "train_truncated": truncated}
     return replace(data, task=task, rows=rows, tokens=tokens, report=report)
-
-
-def check_row_count(data: FinetuningData, few_shot: bool) -> None:
-    task, count = data.task, len(data.trained)
-    if few_shot and not task.has_one_class:
-        raise InputError("`few_shot` gives one label a row, and these rows have several. Leave it out.")
-    if few_shot and count > MOST_FEW_SHOT_ROWS:
-        raise InputError(f"`few_shot` takes {MOST_FEW_SHOT_ROWS:,} rows, and there are {count:,}. Leave it out.")
-    if (
-        not (few_shot or task.keeps_head)
-        and task.has_one_class
-        and count < min(FEW_ROWS_PER_CLASS * len(task.labels), MOST_FEW_SHOT_ROWS)
-    ):
-        log.info(f"{count:,} rows are few for {len(task.labels):,} classes. `few_shot` may do much better.")
 
 
 def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> dict[str, Tensor]:

@@ -1,102 +1,140 @@
-"""A first classifier from a few rows, read off the state at a template's `<mask>`.
+"""The start of few-shot training: a head that classifies before any step, from what the model already sees.
 
-Two linear readouts are mixed: the masked-LM head's for the labels' words, and a ridge regression on the rows.
-Shapes: N = rows, C = classes, D = hidden size.
+An embedder is read as it pools, and each class starts at the centre of its rows and its name. A masked-LM model is
+read at a template's `<mask>`, through the head's own scores for the labels' words. Both are mixed with a regression.
 """
 
+import itertools
 import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tokenization.errors import InputError
-
+from ..arrays import Floats
 from ..files.columns import listed
-from ..files.progress import progress_bar
-from ..inference.engine import run_sequences
+from ..files.progress import in_chunks
+from ..inference.engine import by_example, run_sequences
+from ..inference.evaluation import Answered, run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.labels import label_key
-from ..tasks.shared.task import Example
+from ..tasks.shared.metrics import Scores
+from ..tasks.shared.task import Example, Task
+from .data import NAME_WEIGHT, FinetuningData
+from .holding_out import folds_of
+from .label_words import Words
+from .method import MOST_FEW_SHOT_ROWS, can_spare_rows
+from .model import divide_logits
+from .readout import (
+    NEVER_HELD_OUT,
+    Classifier,
+    LabelledStates,
+    Readout,
+    along,
+    class_centres,
+    fit_readout,
+    pooled_logistic_regression,
+    ridge_regression,
+    set_head,
+)
 from .template import Template, give_first_token_the_position
 
 # For labels that are a quality, a kind and a subject.
 TEMPLATES = ["This is <mask>:", "A <mask> one:", "This is about <mask>:"]
 PAIR_TEMPLATES = ["The same? <mask>.", "True? <mask>.", "This is <mask>:"]
 OPPOSITES = [("no", "yes"), ("bad", "good")]  # What two labels without names often stand for.
-MEANINGLESS = re.compile(r"((label|class|category|cat|type|group|topic)[\W\d_]+)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
-RIDGE = 0.3  # Of a centred state's squared length.
-LINEAR_RANGE = 1 / 16  # Scaled by this, a centred state passes the head's tanh almost unbent.
 SLOPE_ROWS = 512  # Enough to average a word's slope over.
-
-Words = list[list[str]]  # For each class.
+# A readout fits its own rows so well that training would get no gradient, and under a template the states can grow
+# to make up for a flat head. So training starts from one that is this much flatter.
+FLATTENING = 6.0
+# After training on very few rows, such a model is sure of everything. So its logits are scaled back, to this multiple
+# of the readout's spread. That came near the best temperature for both sentiment and intents.
+TRAINED_SPREAD, SPREAD_ROWS = 1.2, 64
+SPREAD = "logit_spread"  # Where a run's record keeps it.
 
 
 @dataclass(frozen=True)
-class Readout:
-    """A linear classifier on the state at the mask of one template."""
-
-    template: Template
-    words: Words
-    weight: Tensor  # [C, D]
-    centre: Tensor  # [D]
-    bias: Tensor  # [C]
-    loss: float  # With each row left out of the regression in turn.
+class Start:
+    readout: Readout
+    task: Task  # With the template in its encoder.
+    words: Words  # Those that it uses.
+    template: Template | None = None
 
 
-def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
-    """The words for each label: the user's, or else the label's own name if that means anything."""
-    given: dict[str, list[str]] = {label_key(label): [] for label in labels}
-    for pair in pairs or []:
-        label, _, word = pair.rpartition("=")
-        if label_key(label) not in given or not word.strip():
-            raise InputError(f"`label_words` has {pair!r}. Write LABEL=WORD, for the labels {listed(labels)}.")
-        given[label_key(label)].append(word.strip())
-    names = (re.sub(r"[_/\s]+|(?<=[a-z])(?=[A-Z])", " ", label).lower().strip() for label in labels)
-    if len(chosen := [tuple(words) for words in given.values() if words]) > len(set(chosen)):
-        raise InputError("`label_words` gives two labels the same word. Give each its own.")
-    named = zip(given.values(), names, strict=True)
-    return [words or ([] if MEANINGLESS.fullmatch(name) else [name]) for words, name in named]
+def embedders_start(model: PreTrainedModel, data: FinetuningData) -> Start:
+    """For a `model` that has the text's vector at its first token."""
+    rows = _labelled_states(model, data.task, data.trained, data.named * NAME_WEIGHT, place=0)
+    readout = fit_readout(rows, {class_centres: 1.0, ridge_regression: 0.0} | _for_windows(rows))
+    return Start(readout, data.task, data.words)
 
 
-def best_readout(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    examples: list[Example],
-    template: Template | None,
-    words: Words,
-) -> Readout:
+def templates_start(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: FinetuningData, template: str | None
+) -> Start:
     """Try each template and wording on a `model` that has its masked-LM head, and keep the one with the least loss."""
-    usual = PAIR_TEMPLATES if len(examples[0].inputs) > 1 else TEMPLATES
-    templates, readouts = [template] if template else list(map(Template.parsed, usual)), []
-    classes = torch.tensor([example.target for example in examples])
-    with progress_bar(len(templates), "Trying templates", "template", leave=False) as bar:
-        for candidate in templates:
-            states = _states(model, tokenizer, candidate, examples)
-            for wording in _wordings(words):
-                directions = _word_directions(model, tokenizer, wording, states)
-                readouts.append(_mixed(candidate, wording, directions, states, classes))
-            bar.update()
-    return min(readouts, key=lambda readout: readout.loss)
+    usual = PAIR_TEMPLATES if data.task.needs_pairs() else TEMPLATES
+    templates, starts = list(map(Template.parsed, [template] if template else usual)), []
+    for candidate in reversed(templates):  # With no rows to choose on, the subject's is taken.
+        task = replace(data.task, encoder=TextEncoder(candidate.built_into(tokenizer), model.config))
+        rows = _labelled_states(model, task, data.trained, data.named, candidate.mask_place(tokenizer))
+        for wording in _wordings(data.words):
+            by_words = along(_word_directions(model, tokenizer, wording, rows.states.float()))
+            readout = fit_readout(rows, {by_words: 0.5, ridge_regression: 0.5} | _for_windows(rows))
+            starts.append(Start(readout, task, wording, candidate))
+    return min(starts, key=lambda start: start.readout.loss)
 
 
-@torch.no_grad()
-def start_from_readout(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, readout: Readout) -> None:
-    """Set an ordinary classification head to compute this readout."""
-    give_first_token_the_position(model, readout.template.mask_place(tokenizer))
-    head = model.classifier
-    head.dense.weight.copy_(LINEAR_RANGE * torch.eye(len(readout.centre)))
-    head.dense.bias.copy_(-LINEAR_RANGE * readout.centre)
-    head.out_proj.weight.copy_(readout.weight / LINEAR_RANGE)
-    head.out_proj.bias.copy_(readout.bias)
+def begin_from(
+    start: Start, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: FinetuningData
+) -> dict[str, Any]:
+    """Give the model the start's head. Returns what a run has to remember of it."""
+    set_head(model, start.readout)
+    named = zip(data.task.labels, start.words, strict=True)
+    chosen: dict[str, Any] = {"label_words": {label: " ".join(words) for label, words in named if words}}
+    if start.template:
+        give_first_token_the_position(model, start.template.mask_place(tokenizer))
+        chosen["template"] = start.template.as_text(data.task.needs_pairs())
+        if not can_spare_rows(data.task, len(data.trained)):
+            chosen[SPREAD] = TRAINED_SPREAD * _logit_spread(model, start.task, data)
+        divide_logits(model, FLATTENING)
+    return chosen
+
+
+def described(chosen: dict[str, Any], data: FinetuningData) -> str:
+    words = listed((x if x == label else f"{label}={x}" for label, x in chosen["label_words"].items()), 4)
+    sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
+    reading = f"with the template {chosen['template']!r}" if "template" in chosen else "as it embeds"
+    return f"The model is read {reading}. The classes start from {' and '.join(sources)}."
+
+
+def restore_spread(model: PreTrainedModel, data: FinetuningData, spread: float) -> None:
+    divide_logits(model, _logit_spread(model, data.task, data) / spread)
+
+
+def _logit_spread(model: PreTrainedModel, task: Task, data: FinetuningData) -> float:
+    """How far apart the model puts the classes of a training row."""
+    examples = [*data.trained, *data.named]
+    outputs = run_examples(TorchEngine(model.eval()), task, examples[:: math.ceil(len(examples) / SPREAD_ROWS)])[1]
+    return max(float(np.mean([task.logits(logits).std() for logits in outputs])), 1e-6)
+
+
+def held_out_answers(start: Start, data: FinetuningData) -> Answered:
+    """For each training row, the logits of the start as it is without that row's fold."""
+    encoded = start.task.encode_all([example.inputs for example in data.trained])
+    return encoded, by_example(encoded, lambda _: list(start.readout.held_out_logits.numpy()))
+
+
+def cross_validated_scores(data: FinetuningData, answered: Answered) -> Scores:
+    """Without those that describe the probabilities, which training will change."""
+    scores = scores_of(data.task, data.trained, *answered)
+    kept = {name: score for name, score in scores.items() if name not in ("calibration_error", "automation", "curve")}
+    return kept | {"cross_validated": True}
 
 
 def train_layers_alone(model: PreTrainedModel) -> None:
@@ -116,15 +154,34 @@ def _wordings(words: Words) -> Iterator[Words]:
         yield from ([[first], [second]] for pair in OPPOSITES for first, second in (pair, pair[::-1]))
 
 
-def _states(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, template: Template, examples: list[Example]
-) -> Tensor:
-    """The state at the mask for each example, [N, D]. The tokenizer puts the mask first, and here it is moved back."""
-    encoder, place = TextEncoder(template.built_into(tokenizer), model.config), template.mask_place(tokenizer) + 1
-    fitted = (encoder.encode_truncated(*example.inputs)[0] for example in examples)
-    sequences = [[*ids[1:place], ids[0], *ids[place:]] for ids in fitted]
-    states = run_sequences(TorchEngine(model), encoder, sequences, "states", [[place - 1]] * len(sequences))
-    return torch.from_numpy(np.concatenate(states))
+def _for_windows(rows: LabelledStates) -> dict[Classifier, float]:
+    return {pooled_logistic_regression: 0.0} if len(rows.states) > len(rows.marks) else {}
+
+
+def _labelled_states(
+    model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int
+) -> LabelledStates:
+    """The states at the first token, which is moved to `place`: of the training rows, and then of the labels' names."""
+    trained = _at_most(MOST_FEW_SHOT_ROWS, task, trained)
+    examples, marks = [*trained, *names], torch.zeros(len(trained) + len(names), len(task.labels))
+    for row, example in zip(marks, examples, strict=True):
+        row[list(task.classes_of(example))] = 1.0
+    engine, states, windows = TorchEngine(model.eval()), list[Floats](), list[int]()
+    for chunk in in_chunks(examples, engine.batch_tokens // 4, "Reading the rows"):
+        encoded = task.encode_all([example.inputs for example in chunk])
+        moved = [[*ids[1 : place + 1], ids[0], *ids[place + 1 :]] for item in encoded for ids in item.sequences]
+        states += run_sequences(engine, task.encoder, moved, "states", [[place]] * len(moved))
+        windows += [len(item.sequences) for item in encoded]
+    folds = torch.tensor(folds_of(task, trained) + [NEVER_HELD_OUT] * len(names))
+    joined = torch.from_numpy(np.concatenate(states)).double()
+    return LabelledStates(joined, torch.tensor(windows), marks.double(), folds, task.has_one_class)
+
+
+def _at_most(count: int, task: Task, examples: list[Example]) -> list[Example]:
+    """About so many examples, evenly from each class."""
+    step, seen = math.ceil(len(examples) / count), defaultdict[Hashable, Iterator[int]](itertools.count)
+    turns = ([next(seen[label]) for label in task.classes_of(example) or [None]] for example in examples)
+    return [example for example, own in zip(examples, turns, strict=True) if any(turn % step == 0 for turn in own)]
 
 
 def _word_directions(
@@ -143,29 +200,3 @@ def _word_directions(
         slopes = [torch.autograd.grad(features, rows, vector, retain_graph=True)[0].sum(0) for vector in vectors]
         directions[named] = torch.stack(slopes).cpu()
     return directions
-
-
-def _mixed(template: Template, words: Words, directions: Tensor, states: Tensor, classes: Tensor) -> Readout:
-    """Fit a ridge regression to the states, and mix it with the words' directions in the best proportion."""
-    centre, marks = states.detach().mean(0), functional.one_hot(classes, len(words)).double()
-    centred, targets, prior = (states.detach() - centre).double(), marks - marks.mean(0), marks.mean(0).log()
-    # Through the singular values, so that the cost follows the smaller of the rows and the width.
-    left, sizes, right = torch.linalg.svd(centred, full_matrices=False)
-    ridge = RIDGE * centred.square().sum(1).mean() + 1e-9
-    kept, projected = sizes**2 / (sizes**2 + ridge), left.T @ targets
-    weights = torch.stack([directions.double(), projected.T * (sizes / (sizes**2 + ridge)) @ right])  # [2, C, D]
-    left_out = targets - (targets - left * kept @ projected) / (1 - left.square() @ kept)[:, None]
-    scores = torch.stack([centred @ weights[0].T, left_out])  # [2, N, C]
-    scales = 1 / scores.std((1, 2)).clamp(min=1e-9)
-
-    def loss_and_slope(numbers: Any) -> tuple[float, Any]:
-        shares = torch.tensor(numbers, requires_grad=True)
-        logits = torch.einsum("k,knc->nc", shares * scales, scores) + prior
-        # So few rows are often parted perfectly, which would ask for endless shares.
-        loss = functional.cross_entropy(logits, classes) + 0.1 * (shares @ shares) / len(classes)
-        return loss.item(), torch.autograd.grad(loss, shares)[0].numpy()
-
-    best = optimize.minimize(loss_and_slope, [1.0, 1.0], jac=True, bounds=[(0, None), (0.1, None)])
-    weight = torch.einsum("k,kcd->cd", torch.tensor(best.x) * scales, weights).float()
-    used = words if best.x[0] > 0 and any(words) else [[] for _ in words]
-    return Readout(template, used, weight, centre, prior.float(), float(best.fun))

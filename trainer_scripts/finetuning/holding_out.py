@@ -7,6 +7,7 @@ from ..tasks.shared.task import Example, Task
 from .digests import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
+FOLDS = 10
 
 Parts = tuple[list[Example], list[Example]]  # Those that are left, and those that are held out.
 
@@ -29,6 +30,17 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
     if not split.held:
         any(map(split.try_holding_out, sorted((group for groups in strata.values() for group in groups), key=len)))
     return split.parts()
+
+
+def folds_of(task: Task, examples: list[Example]) -> list[int]:
+    """Each example's fold for cross-validation. A fold takes alike from every class, or it would weaken only some."""
+    folds, taken = [0] * len(examples), Counter[Hashable]()
+    for group in _groups(examples, task.group_of):
+        stratum = _stratum(task, examples[group[0]])
+        for number in group:
+            folds[number] = taken[stratum] % FOLDS
+        taken[stratum] += 1
+    return folds
 
 
 def hold_out_before_version_3(task: Task, examples: list[Example]) -> Parts:

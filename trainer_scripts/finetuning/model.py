@@ -29,6 +29,7 @@ from ..tasks.shared.confidence import as_choices, fitted_temperature
 from ..tasks.shared.labels import LabelSet, as_matrix
 from ..tasks.shared.registry import load_task
 from ..tasks.shared.task import Example, Task
+from .used_rows import restore_whole_table
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example])
     layer, added = _last_layer(model), len(task.labels) - known
     weight = layer.weight.mean(0) + model.config.initializer_range * torch.randn(added, layer.in_features)
     bias = layer.bias.mean().repeat(added)
-    if task.encoder.has_template and task.has_one_class:
+    if task.has_fixed_head:
         weight, bias = _rows_from_examples(model, task, examples, known)
     layer.weight = nn.Parameter(torch.cat([layer.weight, weight]))
     layer.bias = nn.Parameter(torch.cat([layer.bias, bias]))
@@ -91,21 +92,24 @@ def _rows_from_examples(
     model: PreTrainedModel, task: Task, examples: list[Example], known: int
 ) -> tuple[Tensor, Tensor]:
     """Rows for new labels of a few-shot head, which is never trained. Each points to its class's examples."""
-    by_class = defaultdict[int, list[Example]](list)
+    by_class = defaultdict[Any, list[Example]](list)
     for example in examples:
-        by_class[example.target].append(example)
+        for label in task.classes_of(example):
+            by_class[label].append(example)
     sample = [example for group in by_class.values() for example in group[:SAMPLE_ROWS]]
     sequences = [task.encode(example.inputs).sequences[0] for example in sample]
     firsts = run_sequences(TorchEngine(model.eval()), task.encoder, sequences, "states", [[0]] * len(sample))
     states = model.classifier.dense(torch.from_numpy(np.concatenate(firsts))).tanh()
-    classes, centred = torch.tensor([example.target for example in sample]), states - states.mean(0)
+    classes = torch.tensor([label for label, group in by_class.items() for _ in group[:SAMPLE_ROWS]])
+    centred = states - states.mean(0)
     old_logits = model.classifier.out_proj(states)
     directions = torch.stack([centred[classes == label].mean(0) for label in range(known, len(task.labels))])
+    directions = directions.nan_to_num()  # A label may have no rows.
     # On its own examples, a new label starts level with the best of the old ones.
     lead = torch.stack(
         [(old_logits.amax(1) - old_logits.mean())[classes == n].mean() for n in range(known, len(task.labels))]
     )
-    weight = directions * (lead.clamp(min=1) / directions.square().sum(1).clamp(min=1e-12))[:, None]
+    weight = directions * (lead.nan_to_num().clamp(min=1) / directions.square().sum(1).clamp(min=1e-12))[:, None]
     return weight, old_logits.mean() - weight @ states.mean(0)
 
 
@@ -149,6 +153,7 @@ def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
     vars(model).pop("forward", None)  # Training wraps it, as in autocast.
     if isinstance(model, PreTrainedModel):
         model.load_state_dict(load_file(checkpoint / "model.safetensors"))
+        restore_whole_table(model)
         return model
     from peft import set_peft_model_state_dict
 
@@ -171,6 +176,11 @@ def calibrate(model: PreTrainedModel, task: Task, examples: list[Example]) -> fl
         return (logits, targets) if marks is None else as_choices(logits, marks)
 
     temperature = fitted_temperature(pooled)
+    divide_logits(model, temperature)
+    return temperature
+
+
+@torch.no_grad()
+def divide_logits(model: PreTrainedModel, temperature: float) -> None:
     for parameter in _last_layer(model).parameters():
         parameter /= temperature
-    return temperature

@@ -23,43 +23,11 @@ from ..settings import FinetuneSettings
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Task
 from .data import FinetuningData
+from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, RECIPES, TOP_RATE_FACTOR
 
 # These decide the weights. A run's record stores them under these names.
 RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
-RECORDED_SETTINGS += ("windows", "calibrate", "few_shot", "template", "label_words")
-
-
-@dataclass(frozen=True)
-class FinetuningRecipe:
-    """Liu et al. (2019), table 10, but for the clipping and the number of epochs."""
-
-    learning_rate: float
-    lora_learning_rate: float
-    # The default is as many epochs as fit this, which keeps a few thousand rows near half an hour on two cores.
-    token_budget: int
-    step_tokens: int = 100  # What the optimizer's step costs, in tokens.
-    fewest_epochs: int = 2
-    most_epochs: int = 10
-    batch_size: int = 16
-    warmup_share: float = 0.06
-    max_grad_norm: float = 1.0
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.98
-    adam_epsilon: float = 1e-6
-    lora_rank: int = 16
-    # A few-shot run trains for at least this many steps and this many epochs. The shortest takes a third of the
-    # learning rate, and one that is three times as long takes all of it.
-    few_shot_steps: int = 32
-    few_shot_epochs: int = 5
-
-
-# By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.
-RECIPES = {
-    "tiny": FinetuningRecipe(learning_rate=5e-4, lora_learning_rate=2e-3, token_budget=10_000_000),
-    "small": FinetuningRecipe(learning_rate=2e-4, lora_learning_rate=1e-3, token_budget=4_000_000),
-    "base": FinetuningRecipe(learning_rate=3e-5, lora_learning_rate=5e-4, token_budget=450_000),
-    "large": FinetuningRecipe(learning_rate=1e-5, lora_learning_rate=2e-4, token_budget=150_000),
-}
+RECORDED_SETTINGS += ("windows", "calibrate", "few_shot", "template", "label_words", "class_weights")
 
 
 @dataclass(frozen=True)
@@ -82,7 +50,12 @@ class FinetuningPlan:
     few_shot: bool = False
     template: str | None = None
     label_words: list[str] | None = None
-    chooses_epoch: bool = True  # From format version 3. Otherwise the last is kept.
+    # From format version 3.
+    chooses_epoch: bool = True  # Otherwise the last is kept.
+    class_weights: str = "none"
+    head_rate_factor: float = 1.0
+    layer_decay: float = 1.0  # Each layer's rate, as a share of that of the layer above.
+    trains_used_rows: bool = False  # Whether its checkpoints hold only the embedding rows that the data uses.
 
     def settings(self) -> dict[str, Any]:
         aliases = {"lora": bool(self.lora_rank), "num_train_epochs": self.epochs}
@@ -98,16 +71,14 @@ class FinetuningPlan:
 
 def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str, Any]) -> None:
     """Refuse what this task, or fine-tuning as such, cannot apply."""
-    if settings.few_shot and (settings.lora or not task.can_few_shot):
-        able = tasks_that(lambda kind: kind.can_few_shot)
-        raise InputError(f"`few_shot` is for {able}, without `lora`. Leave one out.")
+    if settings.class_weights != "none" and not task.can_weigh_classes:
+        able = tasks_that(lambda kind: kind.can_weigh_classes)
+        raise InputError(f"`class_weights` is for {able}, and this is {task.name}. Leave it out.")
     if settings.calibrate and not task.gives_probabilities:
         able = tasks_that(lambda kind: kind.gives_probabilities)
         raise InputError(f"`calibrate` is for {able}, and this is {task.name}. Leave it out.")
     if "metric_for_best_model" not in fields:
         check_keeps_last_step(fields)
-    elif settings.few_shot:
-        raise InputError("`few_shot` trains on every row, and has none to choose an epoch on. Leave one out.")
     elif "no" in (fields.get("save_strategy"), fields.get("eval_strategy")):
         raise InputError("`metric_for_best_model` needs each epoch scored and saved. Leave out the strategy no.")
     check_scores_in_own_batches(fields)
@@ -129,6 +100,7 @@ def make_plan(
     config: PreTrainedConfig,
     model_digest: str,
     processes: int,
+    speed: float,
 ) -> FinetuningPlan:
     task, recipe, given = data.task, RECIPES[nearest_size(config)], deciding_fields(fields)
     if given.get("label_smoothing_factor") and not task.can_smooth_labels:
@@ -136,13 +108,14 @@ def make_plan(
             "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
-    work = data.tokens + recipe.step_tokens * len(data.rows) / batch_size
-    affordable = min(max(int(recipe.token_budget / work), recipe.fewest_epochs), recipe.most_epochs)
+    epoch_steps = math.ceil(len(data.rows) / batch_size)
+    epochs = recipe.epochs(data.tokens, epoch_steps, speed, data.is_few_shot)
     rate = recipe.lora_learning_rate if settings.lora else recipe.learning_rate * task.rate_factor
-    if settings.few_shot:
-        epoch_steps = math.ceil(len(data.rows) / batch_size)
-        affordable = max(recipe.few_shot_epochs, math.ceil(recipe.few_shot_steps / epoch_steps))
-        rate *= min(1.0, epoch_steps * affordable / (3 * recipe.few_shot_steps))
+    if data.is_few_shot:
+        rate = recipe.few_shot_rate(epoch_steps * epochs)
+    is_rate_ours = not (data.is_few_shot or settings.lora or task.keeps_head or "learning_rate" in given)
+    if by_layer := is_rate_ours and recipe.few_rows > 0 and recipe.are_few(len(data.trained), len(task.labels)):
+        rate *= TOP_RATE_FACTOR
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",
@@ -155,7 +128,7 @@ def make_plan(
         train=data.train_digest,
         eval=data.eval_digest,
         task=task.name,
-        epochs=given.pop("num_train_epochs", None) or settings.epochs or affordable,
+        epochs=given.pop("num_train_epochs", None) or settings.epochs or epochs,
         batch_size=batch_size,
         max_length=task.encoder.max_length,
         lora_rank=recipe.lora_rank if settings.lora else None,
@@ -166,7 +139,11 @@ def make_plan(
         chooses_epoch="metric_for_best_model" in fields,
         windows=task.config.windows,
         calibrate=settings.calibrate,
-        few_shot=settings.few_shot,
+        few_shot=data.is_few_shot,
         template=settings.template,
         label_words=settings.label_words,
+        class_weights=settings.class_weights,
+        head_rate_factor=HEAD_RATE_FACTOR if by_layer else 1.0,
+        layer_decay=LAYER_DECAY if by_layer else 1.0,
+        trains_used_rows="optim" not in fields,  # Another optimizer may couple the rows.
     )

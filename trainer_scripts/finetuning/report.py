@@ -17,14 +17,20 @@ from .trainer import Finetuning
 FEWEST_SCORED = 30
 
 AUTOMATION_FILE = "automation.png"
+CROSS_VALIDATED = (
+    "Every row was trained on. The scores are cross-validated on them before the layers are trained, so new rows "
+    "usually score higher."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finetuned(Result):
     """The result of `finetune`."""
 
-    evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Few-shot has none without `eval`.
+    evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Names alone have none without `eval`.
     scores_before: dict[str, float] | None = None  # Of a head that was trained further.
+    cross_validated: bool | None = None  # Whether the scores are of a few-shot run's start, on its training rows.
+    few_shot: bool | None = None
     temperature: float | None = None
     template: str | None = None
     label_words: dict[str, str] | None = field(default=None, repr=False)
@@ -33,6 +39,7 @@ class Finetuned(Result):
     best_epoch: float | None = None
     epochs: float
     seed: int
+    mistakes: str | None = None  # The file of the scored rows that the model got wrong.
     out: str
     hub: str | None = None
     assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
@@ -51,9 +58,7 @@ class Finetuned(Result):
         """The reasons not to rely on the model or its scores."""
         found, scored = [], self.evaluation.examples if self.evaluation else 0
         if not self.evaluation:
-            found.append(
-                "every row was trained on, so there is no estimate of the score. Give `eval`, or evaluate later."
-            )
+            found.append("no row was scored, so there is no estimate of the score. Give `eval`, or evaluate later.")
         else:
             found += self._doubts_of_scores(self.evaluation)
         if 0 < scored < FEWEST_SCORED:
@@ -88,21 +93,23 @@ class Finetuned(Result):
         own = {part.name: rounded(getattr(self, part.name)) for part in fields(self)[2:] if part.repr}
         before = {f"{name}_before": rounded(score) for name, score in (self.scores_before or {}).items()}
         figures, tables = (self.evaluation.figures(), self.evaluation.tables()) if self.evaluation else ({}, [])
-        return "\n\n".join([list_fields(figures | before | own), *tables])
+        notes = [CROSS_VALIDATED] if self.cross_validated else []
+        return "\n\n".join([list_fields(figures | before | own), *notes, *tables])
 
 
 def write_finetuning_card(
     staging: Path, origin: str, training: Finetuning, recipe: dict[str, Any], result: Finetuned, history: History
 ) -> None:
     task, plan, evaluation = training.task, training.plan, result.evaluation
-    results = ["No rows were scored, so there is no estimate of how good it is."]
+    scored, results = training.data.scored, ["No rows were scored, so there is no estimate of how good it is."]
     if evaluation:
         chose = training.data.set_aside is training.data.scored and (training.chooses_epoch or plan.calibrate)
         results = ["These rows also chose the epoch or the temperature, so new rows may score lower."] if chose else []
+        results += [CROSS_VALIDATED] if result.cross_validated else []
         results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
         results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]
         results += [_draw_automation(staging, evaluation)] if evaluation.curve else []
-    results.append(draw_curve(staging, history, [plan.chosen_by] if evaluation else [], are_losses=not evaluation))
+    results.append(draw_curve(staging, history, [plan.chosen_by] if scored else [], are_losses=not scored))
     caveat = " It reads a long text in windows, where a pipeline reads only its start." if plan.windows else ""
     sections = {
         "": f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {task.name}.{caveat}",

@@ -12,12 +12,11 @@ from modeling_roberta_repro.families import longest_sequence
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..checkpoints.heads import weight_shapes
 from ..checkpoints.loading import load_config, load_model
+from ..checkpoints.provenance import FORMAT_VERSION
 from ..checkpoints.saving import save_model
 from ..declarations import takes
-from ..files.columns import listed
-from ..inference.evaluation import score_examples
+from ..inference.evaluation import Answered, run_examples, score_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..runs.folder import step_of
 from ..runs.record import RunRecord
@@ -25,10 +24,13 @@ from ..runs.run import Run
 from ..runs.trainer import History
 from ..settings import FinetuneSettings
 from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.metrics import Scores
 from ..tasks.shared.registry import task_named
-from .data import FinetuningData, check_row_count, encoded_for, read_data
+from . import few_shot
+from .data import FinetuningData, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
-from .few_shot import Readout, best_readout, given_words, start_from_readout, train_layers_alone
+from .method import Method
+from .mistakes import mistakes_file, write_mistakes
 from .model import (
     calibrate,
     earlier_task,
@@ -39,9 +41,12 @@ from .model import (
     with_task_head,
 )
 from .plan import FinetuningPlan, check_request, make_plan, requested_settings
+from .pooling_layer import add_pooling_layer
+from .recipes import relative_speed
 from .report import Finetuned, write_finetuning_card
 from .template import Template
 from .trainer import Finetuning
+from .used_rows import train_used_rows_alone
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +55,7 @@ Record = RunRecord[FinetuningPlan]
 
 @takes(FinetuneSettings)
 def finetune(settings: FinetuneSettings) -> Finetuned:
-    """Train a model for a task on labelled rows. The same call again resumes the run.
+    """Train a model for a task on labelled rows, or a classifier on its labels' names. The same call again resumes.
 
     The result's `evaluation` has the scores on rows that were not trained on.
     """
@@ -66,43 +71,32 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         check_request(settings, self.task_class, self.fields)
 
     def set_up(self) -> Record:
-        settings, config = self.settings, load_config(self.origin)
-        tokenizer = self._tokenizer(longest_sequence(config))
-        version = self.processes.on_first(self.version)
+        settings, config, stored = self.settings, load_config(self.origin), self.processes.on_first(self.stored)
+        tokenizer, version = self._tokenizer(longest_sequence(config)), stored.version if stored else FORMAT_VERSION
+        method = Method.of(settings, self.fields, self.task_class, config, stored.plan.few_shot if stored else None)
         task = self.task_class(TextEncoder(tokenizer, config, version=version)).with_windows(settings.windows)
-        if settings.few_shot and "lm_head.dense.weight" not in weight_shapes(self.origin, config):
-            raise InputError(
-                f"`few_shot` reads labels through a masked-LM head, and {self.origin} has none. Leave it out, or start "
-                "from a pretrained model such as FacebookAI/roberta-base."
-            )
         if task.encoder.has_template and task.long_texts != "pooled":
             raise InputError(f"{self.origin} puts a few-shot template around its texts. Start from a pretrained model.")
-        earlier = None if settings.few_shot or version < 3 else earlier_task(self.origin)
-        data = read_data(task, settings, earlier, chooses_epoch="metric_for_best_model" in self.fields)
-        check_row_count(data, settings.few_shot)
+        earlier = None if method.few_shot or version < 3 else earlier_task(self.origin)
+        data = read_data(task, settings, method, earlier, chooses_epoch="metric_for_best_model" in self.fields)
         if not (task := data.task).keeps_head and version >= 3:
             warn_of_lost_head(self.origin)
         model, model_digest = with_task_head(self.origin, task, data.trained, settings.seed)
-        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count)
+        speed = relative_speed(self.device, self.precision, self.processes.count)
+        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         self.scores_before: dict[str, float] | None = None
-        if task.keeps_head and data.scored and not record.results:
-            engine = TorchEngine(model.to(self.device).eval())
-            scores = self.processes.on_first(lambda: score_examples(engine, task, data.scored))
-            self.scores_before = {task.main_score: scores[task.main_score]}
-        if record.plan.lora_rank:
-            model = with_adapters(model, record.plan.lora_rank, record.plan.seed)
-        if task.keeps_head and task.encoder.has_template:
-            train_layers_alone(model)
-        if record.plan.few_shot and not record.results:
-            tokenizer = self._start_few_shot(record, model, tokenizer, data)
-            data = encoded_for(replace(data.task, encoder=TextEncoder(tokenizer, config, version=version)), data)
+        self.cross_validated: Answered | None = None
+        if not record.results:
+            model, tokenizer, data = self._ready_to_train(record, method, model, tokenizer, data)
         self.training = Finetuning(self, record.plan, data, model, tokenizer)
         return record
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
         self.begin(record, checkpoint, self._describe())
+        if self.cross_validated and self.processes.is_first:
+            write_mistakes(self.folder, self.training.task, self.training.data.trained, *self.cross_validated)
         self.before_training()
         return self.training.train(self.training.steps, checkpoint)
 
@@ -112,48 +106,94 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         step = training.best_step([entry for entry in history if entry["step"] in saved_steps]) or max(saved_steps)
         model = restored(training.model, self.folder.path / f"checkpoint-{step}").to(self.device).eval()
         own = {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
-        own |= {"scores_before": self.scores_before, "assumed": data.assumed}
-        scored_step, scores = training.latest
+        own |= {"scores_before": self.scores_before, "assumed": data.assumed, "few_shot": plan.few_shot or None}
+        chosen = dict(record.chosen or {})
+        if spread := chosen.pop(few_shot.SPREAD, None):
+            few_shot.restore_spread(model, data, spread)
         if plan.calibrate:
             own["temperature"] = calibrate(model, task, data.set_aside)
-        if data.scored and (plan.calibrate or scored_step != step or training.scored_each_epoch is not data.scored):
-            scores = score_examples(TorchEngine(model), task, data.scored)
+        scores: Scores = {}
+        if data.scored:
+            scored_step, answered = training.latest
+            if plan.calibrate or spread or scored_step != step or training.scored_each_epoch is not data.scored:
+                answered = run_examples(TorchEngine(model), task, data.scored)
+            scores = scores_of(task, data.scored, *answered)
+            write_mistakes(self.folder, task, data.scored, *answered)
         fold_in_target_scale(model, task)
         save_model(model, training.tokenizer, staging, plan.save_as)
         record.steps = training.steps
         own["best_epoch"] = None if plan.few_shot else round(step / training.epoch_steps, 2)
-        results = {"task": plan.task, **scores, **own, **(record.chosen or {})}
+        results = {"task": plan.task, **scores, **own, **chosen}
         result = Finetuned.of_json({**results, "out": str(self.folder.path)})
-        write_finetuning_card(staging, self.origin, training, described | (record.chosen or {}), result, history)
+        described |= {"template": result.template, "label_words": result.label_words}
+        write_finetuning_card(staging, self.origin, training, described, result, history)
         return results
 
     def result(self, record: Record, results: dict[str, Any]) -> Finetuned:
-        result = Finetuned.of_json({**results, "out": str(self.folder.path)})
+        mistakes = str(file) if (file := mistakes_file(self.folder)).exists() else None
+        result = Finetuned.of_json({**results, "mistakes": mistakes, "out": str(self.folder.path)})
         for doubt in result.doubts(self.training.task.could_take_windows):
             log.warning(doubt)
         return result
 
+    def _ready_to_train(
+        self,
+        record: Record,
+        method: Method,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        data: FinetuningData,
+    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, FinetuningData]:
+        """The three as they are at the first step, with all that is not to be trained frozen."""
+        task, plan = data.task, record.plan
+        if task.keeps_head and data.scored:
+            engine = TorchEngine(model.to(self.device).eval())
+            scores = self.processes.on_first(lambda: score_examples(engine, task, data.scored))
+            self.scores_before = {task.main_score: scores[task.main_score]}
+        if plan.lora_rank:
+            model = with_adapters(model, plan.lora_rank, plan.seed)
+        if plan.few_shot:
+            self._start_few_shot(record, method, model, tokenizer, data)
+        if template := (record.chosen or {}).get("template"):
+            tokenizer = Template.parsed(template).built_into(tokenizer)
+            encoder = TextEncoder(tokenizer, model.config, version=record.version)
+            data = encoded_for(replace(task, encoder=encoder), data)
+        if task.has_fixed_head:
+            few_shot.train_layers_alone(model)
+        elif plan.trains_used_rows and not plan.lora_rank:
+            train_used_rows_alone(model, data.rows)
+        return model, tokenizer, data
+
     def _start_few_shot(
-        self, record: Record, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: FinetuningData
-    ) -> PreTrainedTokenizerBase:
-        """Choose the template and set the first head. Returns the tokenizer that has the template built in."""
+        self,
+        record: Record,
+        method: Method,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        data: FinetuningData,
+    ) -> None:
+        """Set the model's head, and note in the record what was chosen."""
 
-        def search() -> Readout:
-            teacher = load_model(self.origin, "ForMaskedLM", dtype=torch.float32).to(self.device)
-            return best_readout(teacher.requires_grad_(False), tokenizer, data.trained, template, words)
+        def search() -> few_shot.Start:
+            if method.reading != "mask":
+                return few_shot.embedders_start(model, data)
+            teacher = load_model(self.origin, "ForMaskedLM", dtype=torch.float32).to(self.device).requires_grad_(False)
+            return few_shot.templates_start(teacher, tokenizer, data, record.plan.template)
 
-        template = Template.parsed(record.plan.template) if record.plan.template else None
-        words = given_words(record.plan.label_words, data.task.labels)
+        if method.few_shot is None:
+            reason = f"{len(data.trained):,} rows are few" if method.reading == "mask" else "The model is an embedder"
+            log.info(f"{reason}, so this run is few-shot. `few_shot`=False turns that off.")
+        if method.reading == "mean":
+            add_pooling_layer(model)
+        model.to(self.device)
         # A checkpoint holds the head that was found, and another processor might now find another.
         if not (record.chosen and self.processes.on_first(self.folder.checkpoints)):
-            start_from_readout(model, tokenizer, readout := self.processes.on_first(search))
-            named = {label: " ".join(x) for label, x in zip(data.task.labels, readout.words, strict=True) if x}
-            record.chosen = {"template": readout.template.as_text(data.task.needs_pairs()), "label_words": named}
-        pairs = listed([f"{label}={word}" for label, word in record.chosen["label_words"].items()], 4)
-        read = f"the words {pairs}" if record.chosen["label_words"] else "the rows alone, as no word for them helped"
-        log.info(f"The template is {record.chosen['template']!r}. The labels are read through {read}.")
-        train_layers_alone(model)
-        return Template.parsed(record.chosen["template"]).built_into(tokenizer)
+            start = self.processes.on_first(search)
+            record.chosen = few_shot.begin_from(start, model, tokenizer, data)
+            if data.trained and not data.scored:
+                self.cross_validated = few_shot.held_out_answers(start, data)
+                record.chosen |= few_shot.cross_validated_scores(data, self.cross_validated)
+        log.info(few_shot.described(record.chosen, data))
 
     def _tokenizer(self, limit: int) -> PreTrainedTokenizerBase:
         # Every word is tagged with a space before it. Pipelines should give the first word one too.

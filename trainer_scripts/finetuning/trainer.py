@@ -1,28 +1,27 @@
 """Fine-tuning's part in the set-up of `Trainer`, for any task: its batches, its scoring and its best epoch."""
 
 import math
+import re
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerState
-from transformers.modeling_outputs import SequenceClassifierOutput
 
-from modeling_roberta_repro.losses import sequence_loss
 from tokenization.errors import InputError
 
 from ..inference.engine import NotFiniteError
-from ..inference.evaluation import score_examples
+from ..inference.evaluation import Answered, run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..runs.batches import BatchSplit, Epochs, rows_that_fit, split_evenly
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
 from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.task import Example
 from .data import FinetuningData, collate
+from .loss import BalancedLoss, pool_windows
 from .plan import FinetuningPlan
+
+MOST_SCORINGS = 10
 
 
 class Finetuning(Training):
@@ -42,11 +41,16 @@ class Finetuning(Training):
         self.split = self._split()
         if self.task.config.windows:
             pool_windows(model, self.task, rows_that_fit(model, plan.max_length, run.device))
+        if plan.class_weights == "balanced":
+            self.custom_loss = BalancedLoss(self.task, data.trained, plan.arguments.get("label_smoothing_factor", 0.0))
         self.chooses_epoch = plan.chooses_epoch and not plan.few_shot
         self.scored_each_epoch = data.set_aside if self.chooses_epoch else data.scored
-        self.latest: tuple[int, Scores] = 0, {}  # The last step that was scored, and its scores.
+        if plan.few_shot and "eval_steps" not in run.fields and "eval_strategy" not in run.fields:
+            self.scored_each_epoch = []  # It is scored once, when it is saved.
+        self.latest: tuple[int, Answered] = 0, ([], [])  # The last step that was scored, and the model's answers.
         if plan.chosen_by != self.task.main_score and self.scored_each_epoch:
-            known = [name for name in self._scores(self.scored_each_epoch[:2]) if name in TASK_SCORES]
+            sample = self.scored_each_epoch[:2]
+            known = [name for name in scores_of(self.task, sample, *self._answered(sample)) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
@@ -56,11 +60,18 @@ class Finetuning(Training):
         scored = [(sign * entry[name], entry["step"]) for entry in history if name in entry and entry["step"]]
         return max(scored)[1] if scored and self.chooses_epoch else None
 
+    def rate_factor(self, name: str) -> float:
+        if not name.startswith("roberta."):
+            return self.plan.head_rate_factor
+        layers, layer = self.model.config.num_hidden_layers, re.search(r"\.layer\.(\d+)\.", name)
+        below_top = layers if ".embeddings." in name else layers - 1 - int(layer[1]) if layer else 0
+        return float(self.plan.layer_decay**below_top)
+
     def saves_by_the_clock(self) -> bool:
         return self.run.fields.get("save_strategy") not in ("no", "best")  # The best step is saved in any case.
 
     def arguments(self, steps: int, given: dict[str, Any], stored: TrainerState | None) -> dict[str, Any]:
-        every = steps if self.plan.few_shot else self.epoch_steps
+        every = steps if self.plan.few_shot else self.epoch_steps * self._epochs_between_scores()
         fields = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every, **given, **self.plan.arguments}
         fields["save_strategy"] = "steps" if self.saves_by_the_clock() else "no"
         fields["label_names"] = [name for name in self.data.rows[0] if name not in ("input_ids", "windows")]
@@ -77,18 +88,29 @@ class Finetuning(Training):
             return trainer.report({})
         step = trainer.state.global_step
         try:
-            scores = self.processes.on_first(lambda: self._scores(self.scored_each_epoch))
+            scores = self.processes.on_first(lambda: self._scores_at(step))
         except NotFiniteError:
             raise trainer.safeguards.diverged(step) from None
         shown = (*TASK_SCORES, self.task.main_score)
         metrics = trainer.report({f"eval_{name}": score for name, score in scores.items() if name in shown})
-        self.latest, trainer.safeguards.best_step = (step, scores), self.best_step(trainer.state.log_history)
+        trainer.safeguards.best_step = self.best_step(trainer.state.log_history)
         trainer.control.should_save |= trainer.safeguards.best_step == step
         return metrics
 
-    def _scores(self, examples: list[Example]) -> Scores:
-        """In fp32, as `evaluate` gives them later: the engine does not call `forward`, which is under autocast."""
-        return score_examples(TorchEngine(self.model.eval()), self.task, examples)
+    def _epochs_between_scores(self) -> int:
+        """One, unless scoring and saving would then take over a sixth of the run."""
+        if self.chooses_epoch:
+            return 1
+        cost = len(self.data.scored) / len(self.data.rows) / 3  # In epochs. Scoring a row is a third of training on it.
+        return math.ceil(max(self.steps / self.epoch_steps / MOST_SCORINGS, 5 * cost))
+
+    def _scores_at(self, step: int) -> Scores:
+        self.latest = step, self._answered(self.scored_each_epoch)
+        return scores_of(self.task, self.scored_each_epoch, *self.latest[1])
+
+    def _answered(self, examples: list[Example]) -> Answered:
+        """In fp32, as `evaluate` does it later: the engine does not call `forward`, which is under autocast."""
+        return run_examples(TorchEngine(self.model.eval()), self.task, examples)
 
     def _split(self) -> BatchSplit:
         rows = self.data.rows
@@ -98,31 +120,3 @@ class Finetuning(Training):
             length = max(self.collate([row])["input_ids"].numel() for row in rows)
         accumulation = self.run.fields.get("gradient_accumulation_steps")
         return split_evenly(self.batch_size, self.processes.count, self.most_rows(self.model, length), accumulation)
-
-
-def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
-    """Train on whole texts: let `forward` take `windows`, a count for each text, and pool their logits.
-
-    It keeps the activations of `at_once` windows at most, and computes the others again in the backward pass.
-    """
-    plain = model.forward
-
-    def logits_of(*inputs: Tensor) -> Tensor:
-        logits: Tensor = plain(*inputs).logits
-        return logits.float()
-
-    def pooled(logits: Tensor) -> Tensor:
-        """As `Task.logits` does it in NumPy."""
-        return logits.logsumexp(0) - math.log(len(logits)) if task.pools_by_log_mean_exp else logits.mean(0)
-
-    def forward(windows: Tensor | None = None, **inputs: Any) -> Any:
-        if windows is None:
-            return plain(**inputs)
-        names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs]
-        *earlier, last = zip(*(inputs[name].split(at_once) for name in names), strict=True)
-        parts = [*(checkpoint(logits_of, *part, use_reentrant=False) for part in earlier), logits_of(*last)]
-        logits = torch.stack(list(map(pooled, torch.cat(parts).split(windows.tolist()))))
-        loss = sequence_loss(logits, inputs["labels"], model.config, inputs.get("num_items_in_batch"), None)
-        return SequenceClassifierOutput(loss=loss, logits=logits)
-
-    model.forward = forward

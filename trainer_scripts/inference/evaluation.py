@@ -15,6 +15,7 @@ from ..tasks.shared.task import Encoded, Example, Task
 from .engine import Engine, by_example, task_logits
 
 Outputs = list[list[Floats]]
+Answered = tuple[list[Encoded], Outputs]
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
 SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
 
@@ -27,6 +28,8 @@ class Evaluation(Result):
     examples: int
     truncated: int
     scores: dict[str, float] = field(metadata=FLAT)
+    out_of_scope: int | None = None  # The rows whose label the model lacks.
+    best_threshold: float | None = None  # It gets the most rows right, if those out of scope should get no label.
     accuracy_interval: list[float] | None = None  # At 95%.
     classes: dict[str, dict[str, float]] | None = field(default=None, repr=False)
     confusion: list[list[int]] | None = field(default=None, repr=False)
@@ -43,6 +46,8 @@ class Evaluation(Result):
     def figures(self) -> dict[str, Any]:
         """The single numbers, rounded for showing."""
         figures = {name: rounded(x) for name, x in self.as_json().items() if not isinstance(x, list | dict)}
+        if self.best_threshold:
+            figures["best_threshold"] = self.best_threshold  # It has as many digits as it needs.
         if self.accuracy_interval:
             figures["accuracy_interval"] = "{} to {}".format(*self.accuracy_interval)
         return figures
@@ -97,7 +102,7 @@ def _level_row(level: dict[str, Any]) -> list[str]:
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
-def run_examples(engine: Engine, task: Task, examples: list[Example]) -> tuple[list[Encoded], Outputs]:
+def run_examples(engine: Engine, task: Task, examples: list[Example]) -> Answered:
     """Each example's token ids, and its logits."""
     encoded, outputs = list[Encoded](), Outputs()
     for chunk in in_chunks(examples, engine.batch_tokens // 16, "Evaluating"):

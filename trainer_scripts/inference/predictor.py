@@ -52,6 +52,7 @@ class Predictor(LoadedModel):
         with needs_full_install("evaluate"):  # Now, and not after the model has run.
             importlib.import_module("sklearn.metrics")
         task = self.task.with_windows(settings.windows).with_label_settings(settings.labels)
+        task = task.with_threshold(settings.threshold).taking_unknown_labels()
         _, examples = task.read(located(settings.rows, "rows"), Columns.of(settings), settings.encoding)
         encoded, outputs = run_examples(self.engine, task, examples)
         warn_of_truncation(marked(x.truncated for x in encoded), len(examples), task.encoder, task.could_take_windows)
@@ -65,8 +66,8 @@ class Predictor(LoadedModel):
         self, settings: PredictSettings, check_row: Callable[[Row], None] | None = None
     ) -> Answers[list[Prediction | None]]:
         """`predict`, a chunk of rows at a time."""
-        task, columns = self.task.with_windows(settings.windows), Columns.of(settings)
-        task.check_roles(columns)
+        task = self.task.with_windows(settings.windows).with_threshold(settings.threshold)
+        task.check_roles(columns := Columns.of(settings))
         if settings.probabilities and not task.gives_probabilities:
             able = tasks_that(lambda kind: kind.gives_probabilities)
             raise InputError(f"`probabilities` is for {able}, and this is {task.name}. Leave it out.")

@@ -88,10 +88,14 @@ class Run(ABC, Generic[P, R]):
         if self.processes.sum([not folder.is_dir()])[0]:
             raise InputError(f"Not every machine can see {folder}. Put it on a shared file system.")
 
+    def stored(self) -> RunRecord[P] | None:
+        """The folder's record, if its run has work to lose."""
+        earlier = read_run_record(self.folder, self.plan_class)
+        return earlier if earlier and (earlier.results or self.folder.checkpoints()) else None
+
     def version(self) -> int:
         """The format version whose rules this run follows: the latest, unless the folder holds an older run's work."""
-        earlier = read_run_record(self.folder, self.plan_class)
-        return earlier.version if earlier and (earlier.results or self.folder.checkpoints()) else FORMAT_VERSION
+        return stored.version if (stored := self.stored()) else FORMAT_VERSION
 
     def resumed(self, request: RunRecord[P], hint: str = "") -> RunRecord[P] | None:
         """The folder's record if `request` resumes its run, or None if the run starts anew."""

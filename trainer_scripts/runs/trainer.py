@@ -1,5 +1,6 @@
 """The one place where Transformers' `Trainer` is set up. Each kind of training supplies a `Training`."""
 
+import itertools
 import math
 import signal
 import time
@@ -75,6 +76,10 @@ class Training(ABC):
     def best_step(self, history: History) -> int | None:
         """A step whose checkpoint must be kept."""
         return None
+
+    def rate_factor(self, name: str) -> float:
+        """What the learning rate is multiplied by for the parameter of this name."""
+        return 1.0
 
     def most_rows(self, model: PreTrainedModel, length: int) -> int:
         """The largest micro-batch: the user's, or as many sequences of this length as fit."""
@@ -162,6 +167,18 @@ class GuardedTrainer(Trainer):
             stop.signal = safeguards.received_signal or signal.SIGTERM
             raise stop
         return list(self.state.log_history)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s optimizer, with each of its groups split by the parameters' rates."""
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        factors = {weight: self.training.rate_factor(name) for name, weight in self.training.model.named_parameters()}
+        if is_new and set(factors.values()) != {1.0}:
+            groups, optimizer.param_groups = optimizer.param_groups, []
+            # The plain rate comes first, since the first group's is logged.
+            for factor, group in itertools.product(sorted(set(factors.values()), key=lambda x: (x != 1, x)), groups):
+                if weights := [weight for weight in group["params"] if factors[weight] == factor]:
+                    optimizer.add_param_group(group | {"params": weights, "lr": factor * group["lr"]})
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Make the schedule for the planned steps. Under a time limit, `max_steps` is only a bound."""

@@ -28,7 +28,7 @@ from ..files.table import Row, Table
 from .shared.confidence import confidence_scores
 from .shared.labels import label_key, label_text
 from .shared.metrics import Scores, majority_share
-from .shared.task import Encoded, Example, Prediction, Task
+from .shared.task import Encoded, Example, Mistake, Prediction, Task
 
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
 
@@ -175,6 +175,12 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
         confidence = confidence_scores(logits, true, self.first_copies(examples))
         return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence}
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        probabilities, choices = softmax(self.logits(outputs)), example.inputs[1]
+        best = int(probabilities.argmax())
+        wrong = Mistake(choices[example.target], choices[best], float(probabilities[best]))
+        return None if best == example.target else wrong
 
     def example_input(self) -> Any:
         return {"text": "It rained, so", "choices": ["we got wet.", "we got a tan."]}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenization.errors import InputError
 
@@ -14,7 +15,7 @@ from ..arrays import Floats, sigmoid, softmax
 from ..checkpoints.config import Config
 from ..files.columns import Columns, listed
 from ..files.table import Row, Table
-from .shared.confidence import as_choices, calibration_error, confidence_scores
+from .shared.confidence import as_choices, best_threshold, calibration_error, confidence_scores, interval
 from .shared.encoding import TextEncoder
 from .shared.labels import (
     LabelIds,
@@ -27,16 +28,19 @@ from .shared.labels import (
     total_row,
 )
 from .shared.metrics import Scores, class_scores, label_set_scores
-from .shared.task import Encoded, Example, Prediction, SequenceTask, Task
+from .shared.task import Encoded, Example, Mistake, Prediction, SequenceTask, Task
 
 MULTI_LABEL = "multi_label_classification"
+OUT_OF_SCOPE = -1  # The target of a row whose label the model lacks.
+# Labels that each have one row are taken for classes if they are no more, and neither ids nor sentences.
+MOST_NAMES, NAME = 1000, re.compile(r"(?!(.*\s){4})[^\d@]{1,60}\d?")
 
 
 @dataclass(frozen=True)
 class Label(Prediction):
-    """The class of one row."""
+    """The class of one row. It is None if the `probability` of the likeliest is below the threshold."""
 
-    label: str
+    label: str | None
     probability: float
     probabilities: dict[str, float] | None = None
 
@@ -53,10 +57,12 @@ class Labels(Prediction):
 @dataclass(frozen=True)
 class Classify(SequenceTask):
     name, roles = "classify", ("text_pair", "labels")
-    gives_probabilities = has_named_labels = can_few_shot = pools_by_log_mean_exp = True
+    gives_probabilities = has_named_labels = can_few_shot = can_weigh_classes = pools_by_log_mean_exp = True
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
 
     multi_label: bool | None = None  # None until the user or the training file has said.
+    threshold: float | None = None
+    takes_unknown_labels: bool = False
 
     @classmethod
     def fits(cls, config: Config) -> bool:
@@ -87,8 +93,9 @@ class Classify(SequenceTask):
         sets = read_label_sets(rows, table, columns.label, self.labels, self.multi_label)
         task = self if self.labels else self._learned(sets, rows, table)
         ids = LabelIds(task.labels)
+        unknown = self._unknown_labels(sets, rows, table) if self.takes_unknown_labels else set()
         for example, names in zip(examples, sets, strict=True):
-            numbers = {ids(name, example.place) for name in names}
+            numbers = {OUT_OF_SCOPE if name in unknown else ids(name, example.place) for name in names}
             if task.multi_label:
                 example.target = LabelSet(len(task.labels), tuple(sorted(numbers)))
             elif len(numbers) == 1:
@@ -97,22 +104,42 @@ class Classify(SequenceTask):
                 raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
         return task
 
+    def _unknown_labels(self, sets: list[list[str]], rows: list[Row], table: Table) -> set[str]:
+        """The labels that make a row out of scope. A file of nothing else is taken only to try a threshold on."""
+        ids = LabelIds(self.labels)
+        singles = ((names[0], row) for names, row in zip(sets, rows, strict=True) if len(names) == 1)
+        outside = [(name, row) for name, row in singles if ids.get(name, row.place) is None]
+        if not outside or (len(outside) == len(rows) and self.threshold is None):
+            return set()
+        unknown = list(dict.fromkeys(name for name, _ in outside))
+        table.warnings.append(
+            f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as out of scope, "
+            f"and not in the accuracy. The first is {outside[0][1].line}."
+        )
+        return set(unknown)
+
     def _learned(self, sets: list[list[str]], rows: list[Row], table: Table) -> Self:
         """This task with the labels of a training file. Labels that look like a mistake are refused."""
         odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
         if odd and self.multi_label is None:
             table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
         labels = collect_labels((name for names in sets for name in names), table.notes)
+        counts = Counter(label_key(name) for names in sets for name in names)
+        absent = [name for name in self.number_names if label_key(name) not in counts]
+        if 0 < len(absent) < len(self.number_names):
+            table.notes.append(f"no row has {listed(absent, 5)}")
+            labels = collect_labels([*labels, *absent], table.notes)
         if len(labels) < 2:
             raise InputError(
                 f"{table.source}: from {rows[0].line} to the end, there is only one class "
                 f"({listed(labels)}). Add rows of another class, or check `label`."
             )
-        counts = Counter(label_key(name) for names in sets for name in names)
         single = [name for name in labels if counts[label_key(name)] == 1]
         if says_total(rows[-1]) and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1]):
             raise total_row(rows[-1])
-        if len(single) > max(20, len(rows) / 2) and not self.allows_single_row_classes:
+        if (allows_single := self.allows_single_row_classes) is None:
+            allows_single = len(single) <= MOST_NAMES and all(map(NAME.fullmatch, single))
+        if len(single) > max(20, len(rows) / 2) and not allows_single:
             raise InputError(
                 f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
                 f"{listed(single, 3)}. Check `label`. Use `task` regress for numbers, or `few_shot` for one "
@@ -136,6 +163,22 @@ class Classify(SequenceTask):
             else super().with_label_settings(labels)
         )
 
+    def of_names_alone(self) -> Self:
+        names = [name.strip() for name in self.number_names]
+        if len(names) < 2 or not all(names) or len(set(map(label_key, names))) < len(names):
+            raise InputError(
+                f"`labels` is {listed(names)}. Give two or more different names, each as an argument of its own."
+            )
+        if self.multi_label:
+            raise InputError("Names do not show how many labels a text gets. Give `train`, or leave out `multi_label`.")
+        return replace(self, labels=tuple(names), multi_label=False)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        return replace(self, threshold=threshold)
+
+    def taking_unknown_labels(self) -> Self:
+        return replace(self, takes_unknown_labels=not self.multi_label)
+
     def continuing(self, earlier: Task, place: str) -> Self | None:
         task = super().continuing(earlier, place)
         # A file in which each row happens to have one label does not change what the head means.
@@ -145,22 +188,51 @@ class Classify(SequenceTask):
         return sigmoid(logits) if self.multi_label else softmax(logits)
 
     def decode(self, inputs: Any, encoded: Encoded, outputs: list[Floats]) -> Prediction:
-        probabilities = dict(zip(self.labels, self.activated(self.logits(outputs)).tolist(), strict=True))
-        if not self.multi_label:
-            best = max(probabilities, key=probabilities.__getitem__)
-            return Label(best, probabilities[best], probabilities, truncated=encoded.truncated)
-        found = {name: probability for name, probability in probabilities.items() if probability > 0.5}
-        return Labels(list(found), list(found.values()), probabilities, truncated=encoded.truncated)
+        numbers = self.activated(self.logits(outputs))
+        probabilities = dict(zip(self.labels, numbers.tolist(), strict=True))
+        if self.multi_label:
+            found = {self.labels[n]: float(numbers[n]) for n in np.flatnonzero(self._are_given(numbers)).tolist()}
+            return Labels(list(found), list(found.values()), probabilities, truncated=encoded.truncated)
+        best = int(numbers.argmax())
+        label = self.labels[best] if self._are_given(numbers)[best] else None
+        return Label(label, float(numbers[best]), probabilities, truncated=encoded.truncated)
+
+    def _are_given(self, probabilities: Floats) -> NDArray[np.bool_]:
+        """Which labels are likely enough to be given."""
+        if self.threshold is None and self.multi_label:
+            return probabilities > 0.5
+        return probabilities.astype(np.float64) >= (self.threshold or 0)
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
         logits = np.stack(list(map(self.logits, outputs)))
+        are_given = self._are_given(self.activated(logits))
         if self.multi_label:
-            true = as_matrix([example.target for example in examples])
-            scores = label_set_scores(true, logits > 0, self.labels)
-            return scores | {"calibration_error": calibration_error(*as_choices(logits, true))}
-        classes = [example.target for example in examples]
-        confidence = confidence_scores(logits, classes, self.first_copies(examples))
-        return class_scores(classes, logits.argmax(1).tolist(), self.labels) | confidence
+            marks = as_matrix([example.target for example in examples])
+            scores = label_set_scores(marks, are_given, self.labels)
+            return scores | {"calibration_error": calibration_error(*as_choices(logits, marks))}
+        true, is_accepted = np.array([example.target for example in examples]), np.asarray(are_given.any(1))
+        predicted, in_scope = np.where(is_accepted, logits.argmax(1), len(self.labels)), true != OUT_OF_SCOPE
+        scores, independent = {}, self.first_copies(examples)
+        if in_scope.any():
+            scores = class_scores(true[in_scope].tolist(), predicted[in_scope].tolist(), self.labels)
+            scores |= confidence_scores(logits, true.tolist(), independent)
+            scores["accuracy_interval"] = interval(scores["accuracy"], int(in_scope[independent].sum()) or 1)
+        if not in_scope.all():
+            scores["out_of_scope"] = int((~in_scope).sum())
+            scores["out_of_scope_rejected"] = float((~is_accepted[~in_scope]).mean())
+        if in_scope.any() and not in_scope.all():
+            scores["best_threshold"] = best_threshold(logits, true.tolist())
+        return scores
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        numbers = self.activated(self.logits(outputs))
+        if not self.multi_label:
+            best = int(numbers.argmax())
+            wrong = Mistake(self.labels[example.target], self.labels[best], float(numbers[best]))
+            return None if best == example.target else wrong
+        true, given = as_matrix([example.target])[0], self._are_given(numbers)
+        names = ([self.labels[n] for n in np.flatnonzero(marks).tolist()] for marks in (true, given))
+        return Mistake(next(names), next(names), float(abs(true - numbers).max())) if (true != given).any() else None
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return example.target.marked if self.multi_label else [example.target]

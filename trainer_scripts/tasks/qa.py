@@ -21,7 +21,7 @@ from .shared.encoding import windows
 from .shared.metrics import Scores, answer_scores
 from .shared.qa_files import Answer, read_answers, unnest_squad
 from .shared.reader import whole
-from .shared.task import QUESTION, SENTENCE, Encoded, Example, Prediction, Task, folded
+from .shared.task import QUESTION, SENTENCE, Encoded, Example, Mistake, Prediction, Task, folded
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
@@ -161,6 +161,11 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         ]
         exact, f1 = map(fmean, zip(*scores, strict=True))
         return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        found, answers = self.decode(example.inputs, encoded, outputs), [answer.text for answer in example.target]
+        is_exact = answer_scores(answers, found.answer)[0]
+        return None if is_exact else Mistake(list(dict.fromkeys(answers)), found.answer, found.probability)
 
     def example_input(self) -> Any:
         return {"question": QUESTION, "context": SENTENCE}

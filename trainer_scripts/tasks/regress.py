@@ -17,7 +17,7 @@ from ..files.table import Row, Table
 from .shared.encoding import TextEncoder
 from .shared.labels import label_text, read_numbers, says_total, total_row
 from .shared.metrics import Scores, number_scores
-from .shared.task import QUESTION, SENTENCE, Encoded, Example, Prediction, SequenceTask
+from .shared.task import QUESTION, SENTENCE, Encoded, Example, Mistake, Prediction, SequenceTask
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ScoredNumber(Number):
 class Regress(SequenceTask):
     """Trains on standardised targets, so that one rate suits grades and prices alike."""
 
-    name, main_score = "regress", "pearson"
+    name, main_score, mistake_size = "regress", "pearson", "error"
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, function_to_apply="none"))')
     label_names = [["label", "labels"], ["score", "target", "rating", "similarity", "value"], *LABEL_NAMES]
     pair_names = [*PAIR_NAMES, *itertools.product(["query", "question"], ["text", "document", "doc", "answer"])]
@@ -99,6 +99,12 @@ class Regress(SequenceTask):
 
     def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
         return number_scores([example.target for example in examples], list(map(self._number, outputs)))
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        """A number is wrong if it is off by over half of the labels' standard deviation."""
+        number = self._number(outputs)
+        error = abs(number - example.target)
+        return Mistake(example.target, number, error) if error > self.spread / 2 else None
 
     def config_fields(self) -> dict[str, Any]:
         return {**super().config_fields(), "problem_type": "regression"}

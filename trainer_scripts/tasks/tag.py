@@ -24,7 +24,7 @@ from .shared.labels import LabelIds, collect_labels, label_key, label_text, miss
 from .shared.metrics import Scores, class_scores, overlap_scores
 from .shared.reader import whole
 from .shared.tag_files import WORD_NAMES, character_spans, holds_spans, open_tagged, tags_of, was_annotated, word_spans
-from .shared.task import Encoded, Example, Prediction, Task
+from .shared.task import Encoded, Example, Mistake, Prediction, Task
 
 IGNORED = -100  # The label of a token that the loss passes over.
 
@@ -209,6 +209,19 @@ class Tag(Task):
         sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]
         scores = self._scores(examples, sentences)
         return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.main_score]}
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        """The words that got another tag, each as WORD/TAG."""
+        by_tag = softmax(_word_logits(encoded, outputs))
+        best = by_tag.argmax(1)
+        if not (wrong := np.flatnonzero(best != example.target).tolist()):
+            return None
+        words = [example.inputs.text[slice(*example.inputs.spans[n])] for n in wrong]
+
+        def tagged(tags: Any) -> str:
+            return " ".join(f"{word}/{self.labels[tags[n]]}" for word, n in zip(words, wrong, strict=True))
+
+        return Mistake(tagged(example.target), tagged(best), float(by_tag[wrong].max()))
 
     def _scores(self, examples: list[Example], sentences: list[list[int]]) -> Scores:
         true = [tag for example in examples for tag in example.target]

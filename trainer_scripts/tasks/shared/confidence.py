@@ -72,6 +72,17 @@ def _threshold(sure: NDArray[np.float64], right: NDArray[np.bool_], accuracy: fl
     return None
 
 
+def best_threshold(logits: Floats, true: Sequence[int]) -> float:
+    """The threshold that gets the most rows right. A row whose class is negative is right if it falls below it."""
+    sure, right = _confidence_and_rightness(logits, true)
+    values, places = np.unique(sure, return_inverse=True)
+    gains = np.bincount(places, (np.asarray(true) < 0).astype(int) - right).cumsum()  # From rejecting up to each.
+    last = int(gains.argmax())
+    if gains[last] <= 0:
+        return 0.0
+    return _rounded_down(float(np.append(values, 1.0)[last : last + 2].mean()), float(values[last]))
+
+
 def _rounded_down(threshold: float, next_below: float) -> float:
     """With as many digits as it takes to accept the same rows."""
     shortened = (math.floor(threshold * 10**digits) / 10**digits for digits in range(4, 16))

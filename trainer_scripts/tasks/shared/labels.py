@@ -103,11 +103,16 @@ class LabelIds:
         }
         self.exact = {name: number for number, name in enumerate(names)}
 
-    def __call__(self, label: str, place: str) -> int:
-        if (number := self.exact.get(label, self.ids.get(label_key(label)))) is not None:
-            return number
-        if label_key(label).isdecimal() and not any(map(str.isdecimal, self.ids)):
+    def get(self, label: str, place: str) -> int | None:
+        """None for a label that is not among the names. A number that should stand for one of them is refused."""
+        number = self.exact.get(label, self.ids.get(label_key(label)))
+        if number is None and label_key(label).isdecimal() and not any(map(str.isdecimal, self.ids)):
             raise unnamed_numbers(place, self.names)
+        return number
+
+    def __call__(self, label: str, place: str) -> int:
+        if (number := self.get(label, place)) is not None:
+            return number
         raise InputError(
             f"{place}: the label {label[:60]!r} is not among those that the model learns: {listed(self.names)}. "
             "Correct it, or train on rows that have it."

@@ -29,16 +29,20 @@ def majority_share(labels: Sequence[Hashable]) -> float:
 
 
 def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[str]) -> Scores:
-    """Accuracy, F1 and Matthews' correlation. `f1` is the second class's of two, as in GLUE, or else the mean."""
+    """Accuracy, F1 and Matthews' correlation. `f1` is the second class's of two, as in GLUE, or else the mean.
+
+    A row that was given no class is predicted as the number after the last.
+    """
     from sklearn import metrics
 
     with warnings.catch_warnings(action="ignore"):  # About a class that does not occur.
         per_class = _per_class(true, predicted, names)
-        macro = float(metrics.f1_score(true, predicted, average="macro", zero_division=0))
+        occurring = sorted({*true, *predicted} - {len(names)})
+        macro = float(metrics.f1_score(true, predicted, labels=occurring, average="macro", zero_division=0))
         scores = {
             "accuracy": float(metrics.accuracy_score(true, predicted)),
             "f1": per_class[names[1]]["f1"] if len(names) == 2 else macro,
-            "matthews": _matthews(true, predicted, len(names)),
+            "matthews": _matthews(true, predicted, len(names) + 1),
             "majority_baseline": majority_share(true),
             "classes": per_class,
         }

@@ -9,7 +9,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -71,6 +71,14 @@ class Prediction(Result):
         return printed | {"truncated": printed.pop("truncated")}
 
 
+class Mistake(NamedTuple):
+    """A wrong prediction, for a person to read."""
+
+    label: Any
+    predicted: Any
+    size: float  # How sure the model was, or how far off.
+
+
 @dataclass(frozen=True)
 class Task(Reader, ABC):
     """A new task sets the class variables, and implements the abstract methods. The rest have defaults.
@@ -93,6 +101,8 @@ class Task(Reader, ABC):
     gives_probabilities: ClassVar[bool] = False  # Whether a prediction can list one for each label.
     has_named_labels: ClassVar[bool] = False  # Whether its head has a row for each label in the files.
     can_few_shot: ClassVar[bool] = False
+    can_weigh_classes: ClassVar[bool] = False
+    mistake_size: ClassVar[str] = "probability"  # What the `size` of a `Mistake` is.
     hub_parameters: ClassVar[tuple[str, ...]] = ()  # Those of the Hub's `InferenceClient` that `hub_answer` applies.
     rate_factor: ClassVar[float] = 1.0  # Multiplies the recipe's learning rate.
     weight_decay: ClassVar[float] = 0.1
@@ -100,7 +110,8 @@ class Task(Reader, ABC):
     labels: Sequence[str] = ()
     is_foreign: bool = False  # Whether the model was fine-tuned elsewhere.
     number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
-    allows_single_row_classes: bool = False  # Otherwise, mostly unique labels are refused as a wrong column.
+    # Otherwise, mostly unique labels are refused as a wrong column. None allows them if they look like names.
+    allows_single_row_classes: bool | None = False
     trained_on: Sequence[Example] = field(default=(), repr=False)  # While training, for a baseline to learn from.
     keeps_head: bool = False  # Whether training goes on from a head that was trained before.
 
@@ -170,6 +181,20 @@ class Task(Reader, ABC):
             raise InputError(f"`{setting}` has no meaning for the task {self.name}. Leave it out.")
         return replace(self, number_names=labels or ())
 
+    def of_names_alone(self) -> Self:
+        """This task, with the user's names for its labels and no rows. A task that `can_few_shot` implements this."""
+        raise NotImplementedError
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """This task, giving no label that is less likely than `threshold`."""
+        if threshold is not None:
+            raise InputError(f"`threshold` has no meaning for the task {self.name}. Leave it out.")
+        return self
+
+    def taking_unknown_labels(self) -> Self:
+        """This task, reading a row whose label the model lacks as out of scope, if it has such a notion."""
+        return self
+
     def read(
         self, source: str | Table, flags: Columns, encoding: str | None, earlier: "Task | None" = None
     ) -> tuple[Self, RowList[Example]]:
@@ -205,7 +230,8 @@ class Task(Reader, ABC):
         labels = merged_labels(earlier.labels, self.labels)
         # Any two taggers share the tag O.
         if set(labels[: len(earlier.labels)]).intersection(self.labels) - {"O"}:
-            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
+            task = replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
+            return task.with_config(few_shot=earlier.config.few_shot)
         if list(self.labels) == list(map(str, range(len(earlier.labels)))):
             raise unnamed_numbers(place, earlier.labels)
         return None
@@ -228,6 +254,11 @@ class Task(Reader, ABC):
         if wanted and self.long_texts == "cut":
             raise InputError(f"`windows` has no meaning for the task {self.name}. Leave it out.")
         return self.with_config(windows=True) if wanted and self.long_texts == "pooled" else self
+
+    @property
+    def has_fixed_head(self) -> bool:
+        """Whether the head is a few-shot run's. Before format version 3, only the template told that."""
+        return self.config.few_shot or (self.keeps_head and self.encoder.has_template)
 
     @property
     def could_take_windows(self) -> bool:
@@ -322,6 +353,10 @@ class Task(Reader, ABC):
         """Python that uses the model, for its card."""
         text = '{"text": "The first text.", "text_pair": "The second."}' if self.needs_pairs() else '"Your text."'
         return usage_example(name, model_type, self.usage[0], self.usage[1].replace("TEXT", text))
+
+    def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
+        """What the model got wrong in this example, if anything. Without this, a task lists no mistakes."""
+        return None
 
     def target_scale(self) -> tuple[float, float] | None:
         """The mean and the spread by which `training_rows` standardises the targets, if it does."""

@@ -1,0 +1,92 @@
+"""The choice between few-shot and full training. Unless the user has made it, the model and the rows decide."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from transformers import PreTrainedConfig
+
+from tokenization.errors import InputError
+
+from ..checkpoints.heads import weight_shapes
+from ..checkpoints.loading import nearest_size
+from ..checkpoints.sentence_modules import saved_poolings
+from ..settings import FinetuneSettings
+from ..tasks.shared.registry import tasks_that
+from ..tasks.shared.task import Task
+from .recipes import RECIPES, FinetuningRecipe
+
+# A masked-LM model takes no more rows than this. An embedder takes any number, unless the classes are more than that.
+MOST_FEW_SHOT_ROWS, MOST_FEW_SHOT_CLASSES = 5000, 1000
+# With fewer rows than these, a few-shot run trains on them all, and cross-validates instead of holding some out.
+SPARE_ROWS, SPARE_ROWS_A_CLASS = 300, 20
+
+Reading = Literal["mask", "mean", "cls"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """What is known before the rows are read."""
+
+    model: str
+    few_shot: bool | None  # None leaves it to the rows.
+    is_asked_for: bool
+    reading: Reading | None  # Where few-shot can read this model: at a template's mask, or as the embedder pools.
+    recipe: FinetuningRecipe
+    calibrates: bool
+
+    @classmethod
+    def of(
+        cls,
+        settings: FinetuneSettings,
+        fields: dict[str, Any],
+        task: type[Task],
+        config: PreTrainedConfig,
+        stored: bool | None,
+    ) -> Self:
+        """`stored` is the choice of the run that is being resumed, if one is."""
+        reading, few_shot = _reading_of(settings.model, config), stored
+        able = tasks_that(lambda kind: kind.can_few_shot)
+        obstacles = {
+            f"is for {able}. Leave it out": not task.can_few_shot,
+            "trains whole layers. Leave out `lora`": settings.lora,
+            "keeps its last step. Leave out `metric_for_best_model`": "metric_for_best_model" in fields,
+            f"needs a sentence embedder or a masked-LM head, and {settings.model} has neither. Start from one such as "
+            "sentence-transformers/all-MiniLM-L6-v2 or FacebookAI/roberta-base": reading is None,
+        }
+        obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+        if asked := settings.asks_for_few_shot():
+            few_shot = True
+            if obstacle:
+                raise InputError(f"{asked} {obstacle}.")
+        elif obstacle or settings.few_shot is False:
+            few_shot = False
+        if settings.template and reading != "mask":
+            raise InputError(f"`template` is for a masked-LM model, and {settings.model} is an embedder. Leave it out.")
+        return cls(settings.model, few_shot, bool(asked), reading, RECIPES[nearest_size(config)], settings.calibrate)
+
+    def is_few_shot(self, task: Task, rows: int) -> bool:
+        """The choice, for a `task` that has read so many training rows."""
+        if rows > MOST_FEW_SHOT_ROWS and (self.reading == "mask" or len(task.labels) > MOST_FEW_SHOT_CLASSES):
+            return self._cannot(f"takes {MOST_FEW_SHOT_ROWS:,} rows, and there are {rows:,}")
+        if self.reading != "mask" and task.needs_pairs():
+            return self._cannot(f"reads pairs through a masked-LM head, and {self.model} is an embedder")
+        if self.few_shot is not None:
+            return self.few_shot
+        if task.keeps_head or (self.calibrates and not can_spare_rows(task, rows)):
+            return False
+        return self.reading != "mask" or self.recipe.are_few(rows, len(task.labels))
+
+    def _cannot(self, reason: str) -> bool:
+        if self.is_asked_for:
+            raise InputError(f"`few_shot` {reason}. Leave it out, with any `template` and `label_words`.")
+        return False
+
+
+def can_spare_rows(task: Task, rows: int) -> bool:
+    return rows >= min(max(SPARE_ROWS, SPARE_ROWS_A_CLASS * len(task.labels)), MOST_FEW_SHOT_ROWS)
+
+
+def _reading_of(name: str, config: PreTrainedConfig) -> Reading | None:
+    if poolings := saved_poolings(name):
+        return "cls" if poolings == ["cls"] else "mean"
+    return "mask" if "lm_head.dense.weight" in weight_shapes(name, config) else None

@@ -1,0 +1,80 @@
+"""Fine-tuning recipes, as data, and the length of a run that follows from them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+FEW_ROWS_A_CLASS = 50
+# On few rows, a large model's new head learns far too slowly at the encoder's rate. So then the head gets a multiple of
+# the top layer's rate, which is raised, and each layer below gets a share of the one above it.
+HEAD_RATE_FACTOR, TOP_RATE_FACTOR, LAYER_DECAY = 20.0, 5 / 3, 0.9
+ACCELERATOR_SPEED = 50  # As a multiple of two cores'. It is enough for ten epochs of 100,000 sentences at base size.
+
+
+@dataclass(frozen=True)
+class FinetuningRecipe:
+    """Liu et al. (2019), table 10, but for the clipping and the number of epochs."""
+
+    learning_rate: float
+    lora_learning_rate: float
+    few_shot_learning_rate: float
+    token_budget: int  # What two cores train on in about half an hour.
+    few_rows: int = 0  # So many rows count as few, however few the classes are.
+    step_tokens: int = 70  # What the optimizer's step costs, in tokens.
+    fewest_epochs: int = 2
+    usual_epochs: int = 10
+    # A small data set gets more epochs than usual, until they come to this many steps (Mosbach et al., 2021).
+    enough_steps: int = 250
+    most_epochs: int = 30
+    batch_size: int = 16
+    warmup_share: float = 0.06
+    max_grad_norm: float = 1.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.98
+    adam_epsilon: float = 1e-6
+    lora_rank: int = 16
+    # A few-shot run starts near its goal. It takes from 3 to 5 epochs, as it has many or few rows, and at least 32
+    # steps. One of under twice that many takes a lower rate in proportion.
+    few_shot_epochs: tuple[int, int] = (3, 5)
+    few_shot_steps: tuple[int, int] = (32, 1500)
+
+    def are_few(self, rows: int, classes: int) -> bool:
+        return rows <= max(FEW_ROWS_A_CLASS * classes, self.few_rows)
+
+    def few_shot_rate(self, steps: int) -> float:
+        return self.few_shot_learning_rate * min(1.0, steps / (2 * self.few_shot_steps[0]))
+
+    def epochs(self, tokens: int, epoch_steps: int, speed: float, few_shot: bool) -> int:
+        """As many as help, within the budget of a device that has `speed` times that of two cores."""
+        if few_shot:
+            fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.few_shot_steps)
+            wanted = max(fewest, self.few_shot_epochs[0], min(enough, self.few_shot_epochs[1]))
+        else:
+            wanted = max(self.usual_epochs, min(math.ceil(self.enough_steps / epoch_steps), self.most_epochs))
+        affordable = int(speed * self.token_budget / (tokens + self.step_tokens * epoch_steps))
+        return max(min(wanted, affordable), self.fewest_epochs)
+
+
+# By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.
+RECIPES = {
+    "tiny": FinetuningRecipe(
+        learning_rate=5e-4, lora_learning_rate=2e-3, few_shot_learning_rate=5e-4, token_budget=10_000_000
+    ),
+    "small": FinetuningRecipe(
+        learning_rate=2e-4, lora_learning_rate=1e-3, few_shot_learning_rate=1e-4, token_budget=4_000_000
+    ),
+    "base": FinetuningRecipe(
+        learning_rate=3e-5, lora_learning_rate=5e-4, few_shot_learning_rate=4e-5, token_budget=540_000, few_rows=2000
+    ),
+    "large": FinetuningRecipe(
+        learning_rate=1e-5, lora_learning_rate=2e-4, few_shot_learning_rate=1.5e-5, token_budget=150_000, few_rows=2000
+    ),
+}
+
+
+def relative_speed(device: torch.device, precision: str, processes: int) -> float:
+    """About how fast a run trains, as a multiple of two cores in fp32. A slower machine gets no worse a model."""
+    if device.type != "cpu":
+        return ACCELERATOR_SPEED * processes
+    return max(1.0, processes * torch.get_num_threads() / 2 * (2 if precision == "bf16" else 1))
