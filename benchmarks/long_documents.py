@@ -21,8 +21,8 @@ def main() -> None:
     parser.add_argument("prose", type=Path, help="a long text in UTF-8, to hide the sentences in")
     parser.add_argument("--tokens", type=int, default=3000)
     parser.add_argument("--rows", type=int, default=200, help="to train on, of a tenth of that length up to all of it")
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--window", type=int, default=48, help="in tokens. Truncation keeps as many as the model takes")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--window", type=int, default=32, help="in tokens. Truncation keeps as many as the model takes")
     options, chance = parser.parse_args(), random.Random(0)
     words = options.prose.read_text(encoding="utf-8").split()
     longest = round(

@@ -77,7 +77,7 @@ def test_fine_tuning_gives_the_commands_model_from_any_holder(cli, base, tmp_pat
     printed = cli("finetune", base, *flags, "--out", tmp_path / "cli").json
     for number, holder in enumerate(HOLDERS):
         result = finetune(base, task="classify", train=holder(rows), out=tmp_path / str(number), epochs=1)
-        assert result.as_json() | {"out": printed["out"]} == printed
+        assert result.as_json() | {path: printed[path] for path in ("mistakes", "out")} == printed
         assert weights(tmp_path / str(number)) == weights(tmp_path / "cli")
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.epochs = 2

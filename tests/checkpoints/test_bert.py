@@ -80,7 +80,7 @@ def test_every_head_loads_runs_verifies_and_saves_as_stock_does(bert, cli, tmp_p
 def test_fine_tuning_gives_a_stock_bert_with_the_same_answers(bert, tmp_path, kind):
     task = "classify" if kind in ("few-shot", "lora") else kind
     rows, (folder, source) = getattr(task_files, f"{task}_rows")()[:24], bert("ForPreTraining")
-    options = {"few_shot": kind == "few-shot", "lora": kind == "lora", "max_steps": 2}
+    options = {"few_shot": True} if kind == "few-shot" else {"few_shot": False, "lora": kind == "lora", "max_steps": 2}
     finetune(folder, task=task, train=rows, out=(out := tmp_path / "out"), **options)
     predictor = Predictor(out)
     stock = assert_is_stock_bert(out, predictor.task.head)

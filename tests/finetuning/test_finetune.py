@@ -197,7 +197,7 @@ def test_a_faster_device_affords_more_epochs_and_few_rows_get_enough_steps():
 
 @pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])
 def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base, tmp_path, monkeypatch, given):
-    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], few_rows=2000, learning_rate=6e-4))
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], few_rows=2000, tilts_rates=True, learning_rate=6e-4))
     settings = {"max_steps": 1, "warmup_steps": 0, "weight_decay": 0.0, "adam_epsilon": 1e-12, **given}
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "a", **settings | {"learning_rate": 0.0})
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "b", **settings)

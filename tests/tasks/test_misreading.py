@@ -150,7 +150,7 @@ def test_a_good_model_raises_no_doubt(tuned):
 
 def test_trainers_strategies_are_honoured_or_refused(cli, base, tmp_path):
     rows = write_rows(tmp_path / "rows.csv", classify_rows(40))
-    command = ["finetune", base, "--task", "classify", "--train", rows, "--epochs", 3]
+    command = ["finetune", base, "--task", "classify", "--train", rows, "--no-few-shot", "--epochs", 3]
     for strategy, scorings in [("no", 1), ("epoch", 3)]:
         outcome = cli(*command, "--eval_strategy", strategy, "--save_strategy", strategy, "--out", tmp_path / strategy)
         assert outcome.code == 0 and outcome.err.count(": accuracy") == scorings

@@ -110,12 +110,14 @@ def make_plan(
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     epoch_steps = math.ceil(len(data.rows) / batch_size)
     epochs = recipe.epochs(data.tokens, epoch_steps, speed, data.is_few_shot)
-    rate = recipe.lora_learning_rate if settings.lora else recipe.learning_rate * task.rate_factor
+    is_rate_ours = not (settings.lora or task.keeps_head or "learning_rate" in given)
+    tilts = recipe.tilts_rates and is_rate_ours and recipe.are_few(len(data.trained), len(task.labels))
     if data.is_few_shot:
-        rate = recipe.few_shot_rate(epoch_steps * epochs)
-    is_rate_ours = not (data.is_few_shot or settings.lora or task.keeps_head or "learning_rate" in given)
-    if by_layer := is_rate_ours and recipe.few_rows > 0 and recipe.are_few(len(data.trained), len(task.labels)):
-        rate *= TOP_RATE_FACTOR
+        rate, tilts = recipe.few_shot_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours
+    elif settings.lora:
+        rate = recipe.lora_learning_rate
+    else:
+        rate = recipe.learning_rate * max(task.rate_factor, TOP_RATE_FACTOR if tilts else 1)
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",
@@ -143,7 +145,7 @@ def make_plan(
         template=settings.template,
         label_words=settings.label_words,
         class_weights=settings.class_weights,
-        head_rate_factor=HEAD_RATE_FACTOR if by_layer else 1.0,
-        layer_decay=LAYER_DECAY if by_layer else 1.0,
+        head_rate_factor=HEAD_RATE_FACTOR if tilts else 1.0,
+        layer_decay=LAYER_DECAY if tilts else 1.0,
         trains_used_rows="optim" not in fields,  # Another optimizer may couple the rows.
     )

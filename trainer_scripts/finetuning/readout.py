@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 NEVER_HELD_OUT = -1
-RIDGE, LOGISTIC_PENALTY = 0.3, 0.03  # Of a centred state's squared length.
+RIDGE, LOGISTIC_PENALTY = 0.3, 0.06  # Of a centred state's squared length.
 LINEAR_RANGE = 1 / 16  # Scaled by this, a centred state passes the head's tanh almost unbent.
 
 
@@ -42,6 +43,11 @@ class LabelledStates:
         peaks = torch.segment_reduce(logits.detach(), "max", lengths=self.windows)
         shifted = logits - peaks.repeat_interleave(self.windows, 0)
         return peaks + torch.segment_reduce(shifted.exp(), "mean", lengths=self.windows).log()
+
+    def prior(self) -> Tensor:
+        """The logits [C] that the labels' frequencies alone give."""
+        frequencies = (self.marks.sum(0) + 1) / (len(self.marks) + 2)
+        return frequencies.log() if self.has_one_class else frequencies.logit()
 
     def summed_loss(self, logits: Tensor) -> Tensor:
         loss = functional.cross_entropy if self.has_one_class else functional.binary_cross_entropy_with_logits
@@ -78,20 +84,19 @@ def pooled_logistic_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
     """It is fitted through the pooling, and so can learn from the one window of a text that decides its label."""
     centre = rows.states.mean(0)
     length = (rows.states - centre).square().sum(1).mean().sqrt().clamp(min=1e-9)
-    scaled = functional.pad((rows.states - centre) / length, (0, 1), value=1.0)
-
-    fitted = scaled.new_zeros(rows.marks.shape[1], scaled.shape[1]).requires_grad_()  # Its last column is the bias.
+    scaled, prior = (rows.states - centre) / length, rows.prior()
+    fitted = scaled.new_zeros(len(prior), len(centre)).requires_grad_()
     optimizer = torch.optim.LBFGS([fitted], max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> float:
         optimizer.zero_grad()
-        total = rows.summed_loss(scaled @ fitted.T) + LOGISTIC_PENALTY * fitted.square().sum()
+        total = rows.summed_loss(scaled @ fitted.T + prior) + LOGISTIC_PENALTY * fitted.square().sum()
         total.backward()
         return total.item()
 
     optimizer.step(loss)
-    weight = fitted.detach()[:, :-1] / length
-    return weight, fitted.detach()[:, -1] - weight @ centre
+    weight = fitted.detach() / length
+    return weight, -weight @ centre
 
 
 def along(directions: Tensor) -> Classifier:
@@ -112,8 +117,7 @@ def fit_readout(rows: LabelledStates, usual_shares: dict[Classifier, float]) -> 
     # Each classifier is put on one scale, on which the best of C random scores is about as likely as all the others.
     spreads = (scores - scores.mean(2, keepdim=True) if rows.has_one_class else scores).std((1, 2))
     scales, levels = math.sqrt(2 * math.log(scores.shape[2])) / spreads.clamp(min=1e-6), scores.mean((1, 2))
-    frequencies = (rows.marks.sum(0) + 1) / (len(rows.marks) + 2)
-    prior = frequencies.log() if rows.has_one_class else frequencies.logit()
+    prior = rows.prior()
     held_out = rows.of_rows(rows.folds != NEVER_HELD_OUT)
     scaled = (scores[:, folds != NEVER_HELD_OUT] - levels[:, None, None]) * scales[:, None, None]
     shares, shift, loss = _best_mix(held_out, scaled, prior, list(usual_shares.values()))
@@ -138,7 +142,9 @@ def _best_mix(rows: LabelledStates, scores: Tensor, prior: Tensor, usual: list[f
         return loss.item(), torch.autograd.grad(loss, numbers)[0].numpy()
 
     bounds = [*((share / 10, None) for share in usual), (None, None)]
-    best = optimize.minimize(loss_and_slope, start.numpy(), jac=True, bounds=bounds)
+    # Through the pooling, the loss has local minima. So each classifier gets a start of its own.
+    starts = np.eye(len(usual), len(start)) if len(rows.states) > len(rows.marks) else [start.numpy()]
+    best = min((optimize.minimize(loss_and_slope, x, jac=True, bounds=bounds) for x in starts), key=lambda x: x.fun)
     return torch.tensor(best.x[:-1]), float(best.x[-1]), float(best.fun)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 FEW_ROWS_A_CLASS = 50
-# On few rows, a large model's new head learns far too slowly at the encoder's rate. So then the head gets a multiple of
-# the top layer's rate, which is raised, and each layer below gets a share of the one above it.
+# On few rows, a new head learns far too slowly at the encoder's rate. So under a recipe that `tilts_rates`, the head
+# gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
 HEAD_RATE_FACTOR, TOP_RATE_FACTOR, LAYER_DECAY = 20.0, 5 / 3, 0.9
 ACCELERATOR_SPEED = 50  # As a multiple of two cores'. It is enough for ten epochs of 100,000 sentences at base size.
 
@@ -21,6 +21,7 @@ class FinetuningRecipe:
     few_shot_learning_rate: float
     token_budget: int  # What two cores train on in about half an hour.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
+    tilts_rates: bool = False
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
     fewest_epochs: int = 2
     usual_epochs: int = 10
@@ -65,10 +66,20 @@ RECIPES = {
         learning_rate=2e-4, lora_learning_rate=1e-3, few_shot_learning_rate=1e-4, token_budget=4_000_000
     ),
     "base": FinetuningRecipe(
-        learning_rate=3e-5, lora_learning_rate=5e-4, few_shot_learning_rate=4e-5, token_budget=540_000, few_rows=2000
+        learning_rate=3e-5,
+        lora_learning_rate=5e-4,
+        few_shot_learning_rate=7e-5,
+        token_budget=540_000,
+        few_rows=2000,
+        tilts_rates=True,
     ),
     "large": FinetuningRecipe(
-        learning_rate=1e-5, lora_learning_rate=2e-4, few_shot_learning_rate=1.5e-5, token_budget=150_000, few_rows=2000
+        learning_rate=1e-5,
+        lora_learning_rate=2e-4,
+        few_shot_learning_rate=3e-5,
+        token_budget=150_000,
+        few_rows=2000,
+        tilts_rates=True,
     ),
 }
 
