@@ -103,3 +103,15 @@ def test_a_stored_classifier_keeps_its_answers_for_a_marker_and_a_long_text(samp
     expected = json.loads((STORED / sample / "expected.json").read_text())
     found = Predictor.from_pretrained(STORED / sample / "model").predict(expected["texts"])
     assert [prediction.probability for prediction in found] == pytest.approx(expected["probabilities"], abs=1e-6)
+
+
+@pytest.mark.parametrize("sample", ["second-few-shot", "used-rows"])
+def test_an_unfinished_run_that_trains_part_of_its_model_ends_with_the_same_weights(cli, stored, sample):
+    """Version 2's few-shot run learns no names. From version 3, a checkpoint has only the used embedding rows."""
+    for name in (sample, "second-rules"):
+        shutil.copytree(STORED / name, name)
+    expected = json.loads(Path(sample, "expected.json").read_text())
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu")
+    assert outcome.code == 0 and "Resuming from" in outcome.err
+    weight = load_file(f"{sample}/run/model.safetensors")[expected["weight"]]
+    assert weight.sum(0).tolist() == pytest.approx(expected["sums"], abs=1e-3)

@@ -69,6 +69,8 @@ class Readout:
 def class_centres(rows: LabelledStates) -> tuple[Tensor, Tensor]:
     """Scores a state by its cosine with the sum of each class's states."""
     weight = functional.normalize(rows.marks.T @ functional.normalize(rows.means()))
+    if rows.has_one_class:  # What the classes share says nothing, but would weigh a text's windows.
+        weight = weight - weight.mean(0)
     return weight, torch.zeros_like(weight[:, 0])
 
 
