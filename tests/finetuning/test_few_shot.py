@@ -79,7 +79,14 @@ def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"train": classify_rows(200)}, {"few_shot": False}, {"lora": True}, {"metric_for_best_model": "f1"}]
+    "keywords",
+    [
+        {"train": classify_rows(200)},
+        {"few_shot": False},
+        {"lora": True},
+        {"metric_for_best_model": "f1"},
+        {"max_length": 16},
+    ],
 )
 def test_it_is_not_chosen_for_many_rows_or_against_another_setting(base, tmp_path, keywords):
     result = finetune(base, **{"task": "classify", "train": ROWS, "max_steps": 1, "out": tmp_path, **keywords})

@@ -19,6 +19,7 @@ from .recipes import RECIPES, FinetuningRecipe
 MOST_FEW_SHOT_ROWS, MOST_FEW_SHOT_CLASSES = 5000, 1000
 # With fewer rows than these, a few-shot run trains on them all, and cross-validates instead of holding some out.
 SPARE_ROWS, SPARE_ROWS_A_CLASS = 300, 20
+SHORTEST_TEMPLATED_INPUT = 32  # In tokens. A template would take too much of a shorter one.
 
 Reading = Literal["mask", "mean", "cls"]
 
@@ -74,7 +75,8 @@ class Method:
             return self.few_shot
         if task.keeps_head or (self.calibrates and not can_spare_rows(task, rows)):
             return False
-        return self.reading != "mask" or self.recipe.are_few(rows, len(task.labels))
+        has_room = task.encoder.max_length >= SHORTEST_TEMPLATED_INPUT
+        return self.reading != "mask" or (has_room and self.recipe.are_few(rows, len(task.labels)))
 
     def _cannot(self, reason: str) -> bool:
         if self.is_asked_for:
