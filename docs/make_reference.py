@@ -19,7 +19,7 @@ A command takes its function's keywords as flags: `batch_size` is `--batch-size`
 METHODS = {
     "Predictor": ["from_pretrained", "predict", "evaluate"],
     "Embedder": ["from_pretrained", "embed"],
-    "MaskedLM": ["from_pretrained", "fill", "score"],
+    "MaskedLM": ["from_pretrained", "fill", "score", "evaluate"],
     "RobertaReproModel": ["encode_sequences", "freeze_for_inference"],
 }
 

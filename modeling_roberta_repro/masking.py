@@ -1,5 +1,6 @@
 """RoBERTa's dynamic masking: a function of token ids and a random generator, and the collator that applies it."""
 
+import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
@@ -16,7 +17,9 @@ Masking = Literal["token", "word", "span"]
 Ids = NDArray[np.int64]
 
 MASKED_SHARE, RANDOM_SHARE = 0.8, 0.1
-# In a script without spaces, a "word" would otherwise be a whole paragraph.
+# In these scripts, which have no spaces, a word opens with each token that opens with a letter.
+UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+# Where the tokens are bytes of such letters, a "word" would otherwise be a whole paragraph.
 LONGEST_WORD = 12
 # SpanBERT's span lengths (Joshi et al., 2020): geometric, in words.
 SPAN_END_CHANCE, LONGEST_SPAN = 0.2, 10
@@ -57,6 +60,15 @@ class Masker:
             self.opens_word = np.array([not token.startswith(WORDPIECE_CONTINUES) for token in tokens])
         self.closes_word = np.array([token.endswith(spaces[1:]) for token in tokens])
         self.continues_character = np.array([byte_level and token[:1] in CONTINUATION_BYTES for token in tokens])
+        if masking != "token":
+            self._follow_scripts(tokenizer, tokens)
+
+    def _follow_scripts(self, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:
+        """Keep a combining mark with its letter, and find words where no spaces show them."""
+        for number, token in enumerate(tokens):
+            if not token[:1].isascii() and (first := tokenizer.convert_tokens_to_string([token])[:1]):
+                self.continues_character[number] |= unicodedata.category(first).startswith("M")
+                self.opens_word[number] |= first.isalpha() and unicodedata.name(first, "").startswith(UNSPACED_SCRIPTS)
 
     def __call__(self, token_ids: ArrayLike, random: np.random.Generator, real: ArrayLike = True) -> tuple[Ids, Ids]:
         """The masked ids and their labels. Positions where `real` is false are left alone."""

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-import regex
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerBase, RobertaTokenizer
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, RobertaTokenizer
 
 from .errors import InputError
 from .literal import literal_encoder
+from .words import has_marks, keeps_marks, word_splitter
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = Non
         raise InputError(
             f"`vocab_size` {vocab_size} cannot hold 256 bytes and 5 special tokens. Use {SMALLEST_VOCAB_SIZE} or more."
         )
-    if base is not None and not isinstance(base, RobertaTokenizer):
+    if base is not None and not is_byte_level(base):
         raise InputError(
             f"{base.name_or_path} is a {type(base).__name__}, and `extend` needs RoBERTa's byte-level BPE. "
             "Use it as it is, or extend FacebookAI/roberta-base."
@@ -55,25 +55,35 @@ def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = Non
         )
 
 
-def train_tokenizer(text: Passages, vocab_size: int) -> RobertaTokenizer:
-    """Train a tokenizer with the official special ids: `<s>`, `<pad>`, `</s>` and `<unk>` first, and `<mask>` last."""
+def is_byte_level(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return isinstance(tokenizer, RobertaTokenizer) or keeps_marks(tokenizer.backend_tokenizer)
+
+
+def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None = None) -> PreTrainedTokenizerBase:
+    """Train a tokenizer with the official special ids: `<s>`, `<pad>`, `</s>` and `<unk>` first, and `<mask>` last.
+
+    By default, combining marks stay with their letters if the text has any to speak of.
+    """
+    keeping_marks = has_marks(_short_sample(text)) if keeping_marks is None else keeping_marks
     learned = _learn(
         _sample(text),
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        word_splitter(keeping_marks),
         vocab_size=vocab_size - 1,
         special_tokens=LEADING_SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )
     vocab = {**learned["vocab"], "<mask>": len(learned["vocab"])}
-    return _as_roberta_tokenizer(vocab, learned["merges"], model_max_length=512)
+    return _as_tokenizer(vocab, learned["merges"], keeping_marks, adds_space=False, max_length=512)
 
 
-def extend_tokenizer(base: RobertaTokenizer, text: Passages, vocab_size: int) -> RobertaTokenizer:
+def extend_tokenizer(base: PreTrainedTokenizerBase, text: Passages, vocab_size: int) -> PreTrainedTokenizerBase:
     """Carry on merging from where `base` stopped. Every old token keeps its id.
 
     The library can only start from single characters, so each old token is shown to it as one.
     """
     backend, vocab = base.backend_tokenizer, base.get_vocab()
+    keeping_marks = keeps_marks(backend) or has_marks(_short_sample(text))
+    splitter = word_splitter(keeping_marks, base.add_prefix_space)
     tokens = {chr(FIRST_STAND_IN + token_id): token for token, token_id in vocab.items()}
 
     @functools.lru_cache(maxsize=1 << 18)
@@ -81,7 +91,7 @@ def extend_tokenizer(base: RobertaTokenizer, text: Passages, vocab_size: int) ->
         return "".join(chr(FIRST_STAND_IN + piece.id) for piece in backend.model.tokenize(word))
 
     def rewritten(paragraphs: list[str]) -> list[str]:
-        words = (word for paragraph in paragraphs for word, _ in backend.pre_tokenizer.pre_tokenize_str(paragraph))
+        words = (word for paragraph in paragraphs for word, _ in splitter.pre_tokenize_str(paragraph))
         return [" ".join(map(stand_ins, words))]
 
     # Some merges spell a token that exists and add no entry, so learn more than are needed.
@@ -99,41 +109,34 @@ def extend_tokenizer(base: RobertaTokenizer, text: Passages, vocab_size: int) ->
         left, right = ("".join(tokens[stand_in] for stand_in in side) for side in pair)
         vocab.setdefault(left + right, len(vocab))
         merges.append([left, right])
-    extended = _as_roberta_tokenizer(
-        vocab, merges, model_max_length=base.model_max_length, add_prefix_space=base.add_prefix_space
-    )
+    extended = _as_tokenizer(vocab, merges, keeping_marks, base.add_prefix_space, base.model_max_length)
     extended.add_tokens([token for token in base.added_tokens_decoder.values() if token.content != "<mask>"])
     return extended
 
 
 def describe_fit(tokenizer: PreTrainedTokenizerBase, text: Passages) -> dict[str, Any]:
-    """Tokens per word on a sample of about a million characters, and what to beware of."""
-    sample, size = list[str](), 0
-    for passage in text.shuffled_passages():
-        sample += filter(None, passage.split("\n"))
-        if (size := size + len(passage)) > 1_000_000:
-            break
+    """Tokens per word on a sample, and what to beware of."""
+    sample = _short_sample(text)
     tokens = sum(len(encoding.ids) for encoding in literal_encoder(tokenizer).encode_batch_fast(sample))
-    joined = " ".join(sample)
-    words, marks = len(joined.split()), len(regex.findall(r"\p{M}", joined))
-    warnings = []
-    if marks > 0.2 * words and isinstance(tokenizer, RobertaTokenizer):
-        warnings.append(
-            f"This text has {marks / words:.1f} combining marks a word (vowel signs, accents), and RoBERTa's BPE "
-            "splits a word at every one, so no vocabulary size will make it compact. Consider the tokenizer of "
-            "FacebookAI/xlm-roberta-base or, if these are decomposed accents, convert the text to NFC."
-        )
-    if len(joined) > 20 * words:
-        warnings.append(
-            "This text has few spaces, so RoBERTa's BPE sees whole phrases as words and tokens per word says "
-            "little. Judge it by characters per token."
-        )
+    joined, warnings = " ".join(sample), []
+    if len(joined) > 20 * (words := len(joined.split())):
+        warnings.append("This text has few spaces, so tokens per word says little. Judge it by characters per token.")
     return {
         "vocab_size": len(tokenizer),
         "tokens_per_word": round(tokens / words, 3),
         "characters_per_token": round(len(joined) / max(tokens, 1), 3),
         "warnings": warnings,
     }
+
+
+def _short_sample(text: Passages) -> list[str]:
+    """Paragraphs from all over the corpus, of about a million characters."""
+    sample, size = list[str](), 0
+    for passage in text.shuffled_passages():
+        sample += filter(None, passage.split("\n"))
+        if (size := size + len(passage)) > 1_000_000:
+            break
+    return sample
 
 
 def _sample(text: Passages) -> Iterator[list[str]]:
@@ -160,7 +163,15 @@ def _learn(batches: Iterable[list[str]], splitter: pre_tokenizers.PreTokenizer, 
     return dict(json.loads(learner.to_str())["model"])
 
 
-def _as_roberta_tokenizer(vocab: dict[str, int], merges: list[list[str]], **settings: Any) -> RobertaTokenizer:
+def _as_tokenizer(
+    vocab: dict[str, int], merges: list[list[str]], keeping_marks: bool, adds_space: bool, max_length: int
+) -> PreTrainedTokenizerBase:
     # `lstrip` makes "a <mask>" stand for "a" and a word with its leading space, as in training.
     mask = AddedToken("<mask>", lstrip=True, normalized=False, special=True)
-    return RobertaTokenizer(vocab=vocab, merges=[tuple(pair) for pair in merges], mask_token=mask, **settings)
+    settings: dict[str, Any] = {"model_max_length": max_length, "add_prefix_space": adds_space}
+    stock = RobertaTokenizer(vocab=vocab, merges=[tuple(pair) for pair in merges], mask_token=mask, **settings)
+    if not keeping_marks:
+        return stock
+    stock.backend_tokenizer.pre_tokenizer = word_splitter(keeping_marks, adds_space)
+    settings |= stock.special_tokens_map | {"mask_token": mask, "model_input_names": stock.model_input_names}
+    return PreTrainedTokenizerFast(tokenizer_object=stock.backend_tokenizer, **settings)

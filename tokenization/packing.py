@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .literal import literal_encoder
 from .paragraphs import DOCUMENT_END, sentence_ends
+from .words import splits_like, word_splitter
 
 Packing = Literal["full", "doc"]
 
@@ -110,10 +111,8 @@ class ParagraphEncoder:
     def __init__(self, encoder: Tokenizer) -> None:
         self.encoder = encoder
         spec = json.loads(encoder.to_str())
-        splitter = spec["pre_tokenizer"] or {}
         self.by_words = (
-            (splitter.get("type"), splitter.get("add_prefix_space"), splitter.get("use_regex"))
-            == ("ByteLevel", False, True)
+            any(splits_like(encoder, word_splitter(keeping_marks)) for keeping_marks in (False, True))
             and spec["model"]["type"] == "BPE"
             and not (spec["normalizer"] or spec["model"]["dropout"])
             and all(token["special"] for token in spec["added_tokens"])

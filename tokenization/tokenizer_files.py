@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from .errors import InputError
 from .model_files import TOKENIZER_MARKER, check_folder_or_hub_name, find_file
 from .saved_tokenizer import check_tokenizer, unreadable_tokenizer
+from .words import add_prefix_space, keeps_marks
 
 
 def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
@@ -25,6 +26,8 @@ def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
             "from the `tokenizers` library. Use our model classes directly, with its own tokenizer."
         )
     check_tokenizer(name, tokenizer)
+    if options.get("add_prefix_space"):  # The generic class does not apply it.
+        add_prefix_space(tokenizer.backend_tokenizer)
     return tokenizer
 
 
@@ -32,11 +35,13 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     settings = folder / TOKENIZER_MARKER  # Transformers 4 knows the generic class only by its older name.
     settings.write_bytes(settings.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
-    if isinstance(tokenizer.backend_tokenizer.model, BPE):
-        tokenizer.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt, for older tools.
+    # vocab.json and merges.txt are for older tools, which would split words as GPT-2 does.
+    if isinstance(tokenizer.backend_tokenizer.model, BPE) and not keeps_marks(tokenizer.backend_tokenizer):
+        tokenizer.backend_tokenizer.model.save(str(folder))
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """A hash that is equal for tokenizers that give text the same ids, whichever release saved them."""
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges")
-    return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges]).encode())
+    splitting = ["keeps marks"] if keeps_marks(tokenizer.backend_tokenizer) else []
+    return xxhash.xxh3_128_hexdigest(json.dumps([sorted(tokenizer.get_vocab().items()), merges, *splitting]).encode())

@@ -323,7 +323,13 @@ class PredictSettings(RowSettings, InputColumns, WindowSettings, Threshold):
 @arguments
 class EvaluateSettings(LabelColumns, WindowSettings, Threshold):
     rows: RowSource
-    """Labelled rows, in any form that finetune trains on."""
+    """Labelled rows, in any form that finetune trains on. For a masked-LM model, text or minimal pairs."""
+
+
+@arguments
+class LanguageSettings(TextColumn):
+    rows: RowSource
+    """Text, in any form that pretrain takes, or minimal pairs in the columns sentence_good and sentence_bad."""
 
 
 @arguments

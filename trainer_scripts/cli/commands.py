@@ -7,9 +7,18 @@ from collections.abc import Callable
 from shlex import quote
 from typing import Any
 
-from tokenization.errors import needs_full_install
+from tokenization.errors import InputError, needs_full_install
 
-from ..settings import EvaluateSettings, ExportSettings, FillSettings, LoadSettings, PredictorSettings, ServeSettings
+from ..declarations import declared
+from ..settings import (
+    EvaluateSettings,
+    ExportSettings,
+    FillSettings,
+    LanguageSettings,
+    LoadSettings,
+    PredictorSettings,
+    ServeSettings,
+)
 from .console import Console
 from .parser import settings_of
 from .process import collect_garbage_as_usual, fit_threads_to_cores, forget_old_kernels, leave_blas_one_thread
@@ -28,10 +37,18 @@ def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: li
 
 
 def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> None:
+    from ..checkpoints.heads import saved_head
+    from ..inference.masked_lm import MaskedLM
     from ..inference.predictor import Predictor
 
     forget_old_kernels()
-    console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
+    if saved_head(model.model) != MaskedLM.head:
+        console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
+        return
+    given = {name: value for name, value in rows.given(*vars(rows)).items() if value is not None}
+    if for_labels := given.keys() - {setting.name for setting in declared(LanguageSettings)}:
+        raise InputError(f"{model.model} is not fine-tuned, so it is scored on text. Leave out `{min(for_labels)}`.")
+    console.show(MaskedLM(**vars(model)).evaluate(**given))
 
 
 def _fill_mask(console: Console, model: LoadSettings, text: FillSettings) -> None:

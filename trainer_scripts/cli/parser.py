@@ -14,7 +14,10 @@ RESUMES = " Run it again to resume."
 COMMANDS: dict[str, tuple[str, list[type[Settings]]]] = {
     "quickstart": ("Pretrain a tiny model on Python's own documentation, offline.", [settings.QuickstartSettings]),
     "finetune": ("Train a model for a task on labelled rows." + RESUMES, [settings.FinetuneSettings]),
-    "evaluate": ("Score a fine-tuned model on labelled rows.", [settings.LoadSettings, settings.EvaluateSettings]),
+    "evaluate": (
+        "Score a model on labelled rows, or a pretrained one on text.",
+        [settings.LoadSettings, settings.EvaluateSettings],
+    ),
     "predict": (
         "Add a fine-tuned model's predictions to each row.",
         [settings.LoadSettings, settings.PredictionsFile, settings.PredictSettings],

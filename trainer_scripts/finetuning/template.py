@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTok
 
 from modeling_roberta_repro.families import position_origin
 from tokenization.errors import InputError
+from tokenization.words import add_prefix_space
 
 MASK = "<mask>"
 
@@ -65,8 +66,7 @@ class Template:
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.post_processor = TemplateProcessing("before $A after", "before $A between $B:0 after", added)
         spaced = {"add_prefix_space": True} if hasattr(backend.pre_tokenizer, "add_prefix_space") else {}
-        if spaced:  # The text now follows a word.
-            backend.pre_tokenizer.add_prefix_space = True
+        add_prefix_space(backend)  # The text now follows a word.
         inputs = {"model_max_length": tokenizer.model_max_length, "model_input_names": ["input_ids", "attention_mask"]}
         inputs["truncation_side"] = tokenizer.truncation_side
         return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **inputs, **spaced)

@@ -1,29 +1,34 @@
 """What a pretrained model makes of hidden tokens: filling masks, and pseudo-log-likelihood (Salazar et al., 2020)."""
 
+import importlib
 import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, needs_full_install
 
-from ..arrays import Floats, log_sum_exp, softmax
+from ..arrays import Floats, softmax
 from ..checkpoints.config import longest_sequence
 from ..checkpoints.provenance import trained_under
 from ..checkpoints.tokenizer import tokenizer_of
 from ..declarations import takes
 from ..files.columns import Columns
+from ..files.in_memory import located
 from ..files.json_rows import without_half_pairs
+from ..files.progress import in_chunks
 from ..results import UNPRINTED, Result
-from ..settings import FillSettings, LoadSettings, RowSettings
+from ..settings import FillSettings, LanguageSettings, LoadSettings, RowSettings
+from ..tasks.shared.confidence import interval
 from ..tasks.shared.encoding import TextEncoder, windows
 from ..tasks.shared.reader import RowList, WholeTexts
 from .answers import Answers
 from .engine import run_batches
+from .language_scores import PairEvaluation, Query, log_probabilities, score_words
 from .loaded import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -61,18 +66,6 @@ class TextScore(Result):
     pseudo_perplexity: float | None
     tokens: int
     text: str = field(default="", repr=False, compare=False, metadata=UNPRINTED)
-
-
-@dataclass(frozen=True)
-class Query:
-    """Asks for the log probability of `token` at the mask in `place`."""
-
-    ids: list[int]
-    place: int
-    token: int
-
-    def __len__(self) -> int:
-        return len(self.ids)
 
 
 class Target(NamedTuple):
@@ -121,6 +114,34 @@ class MaskedLM(LoadedModel):
         """Return a list with each row's pseudo-log-likelihood: the sum of each token's, with that token masked."""
         answers = self.stream(settings)
         return RowList((score for _, chunk in answers for score in chunk), answers.assumed)
+
+    @takes(LanguageSettings)
+    def evaluate(self, settings: LanguageSettings) -> Any:
+        """Score the model on running text, by `bits_per_character`, or on minimal pairs, by `accuracy`."""
+        with needs_full_install("evaluate"):
+            importlib.import_module("datasets")
+            from .scored_text import read_pairs, read_words
+        source = located(settings.rows, "rows")
+        if not settings.text and (pairs := read_pairs(source, settings.encoding)):
+            return self._on_pairs(pairs)
+        words = read_words(source, settings.text, settings.encoding)
+        evaluation = score_words(words, self.encoder, self.engine)
+        if evaluation.unknown_share:
+            log.warning(f"{evaluation.unknown_share:.1%} of the tokens are unknown to this model, which flatters it.")
+        return replace(evaluation, assumed=words.assumed)
+
+    def _on_pairs(self, pairs: RowList[list[str]]) -> PairEvaluation:
+        right = 0
+        for chunk in in_chunks(pairs, SCORED_AT_ONCE, "Evaluating"):
+            found = [x.pseudo_log_likelihood or 0.0 for x in self.score_inputs([[x] for pair in chunk for x in pair])]
+            right += sum(good > bad for good, bad in zip(found[::2], found[1::2], strict=True))
+        share = right / len(pairs)
+        return PairEvaluation(
+            examples=len(pairs),
+            accuracy=round(share, 4),
+            accuracy_interval=interval(share, len(pairs)),
+            assumed=pairs.assumed,
+        )
 
     def stream(self, settings: RowSettings) -> Answers[list[TextScore]]:
         """`score`, a chunk of rows at a time."""
@@ -205,10 +226,7 @@ class MaskedLM(LoadedModel):
 
     def answers(self, queries: list[Query]) -> list[float]:
         """The log probability that each query asks for."""
-        answers, sequences, masks = [0.0] * len(queries), [x.ids for x in queries], [[x.place] for x in queries]
-        for number, (logits,) in run_batches(self.engine, self.encoder, sequences, "logits", masks):
-            answers[number] = float(logits[queries[number].token] - log_sum_exp(logits))
-        return answers
+        return log_probabilities(self.engine, self.encoder, queries)
 
     def _each_masked(self, ids: list[int]) -> Iterator[Query]:
         """The text once for each token, with that token masked. A long text is covered by windows."""

@@ -1,6 +1,7 @@
 """Masked blocks to train on, and the held-out ones that measure what the model has learned."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +14,11 @@ from modeling_roberta_repro.masking import Masker, pad_masked_rows
 from tokenization.errors import InputError
 
 from ..corpus.prepared import REMEDY, Prepared, is_block
+from ..inference.language_scores import sample_words, score_words
+from ..inference.torch_engine import TorchEngine
 from ..runs.batches import TrainingRow, shuffled
 from ..runs.processes import Processes
+from ..tasks.shared.encoding import TextEncoder
 
 if TYPE_CHECKING:
     import datasets
@@ -68,9 +72,9 @@ class HeldOut:
     """
 
     def __init__(self, data: Prepared) -> None:
-        self.pad = RowPadder(data.tokenizer)
+        self.tokenizer, self.blocks, self.pad = data.tokenizer, data.blocks["validation"], RowPadder(data.tokenizer)
         self.rows: list[TrainingRow] = []
-        items = MaskedBlocks(data.blocks["validation"], Masker(data.tokenizer), seed=0)
+        items = MaskedBlocks(self.blocks, Masker(data.tokenizer), seed=0)
         self.tokens = self.targets = 0
         for item in range(MOST_PASSES * len(items.blocks)):
             if self.tokens >= SCORED_TOKENS or (item >= len(items.blocks) and self.targets >= FEWEST_TARGETS):
@@ -81,6 +85,17 @@ class HeldOut:
             self.tokens, self.targets = self.tokens + len(hidden), self.targets + int(hidden.sum())
         labels = np.concatenate([row["labels"] for row in self.rows])
         self.unigram_loss = -unigram_log_probabilities(data)[labels[labels != IGNORED]].mean().item()
+
+    def bits_per_character(self, model: PreTrainedModel) -> float:
+        """As `evaluate` measures it, on the text of the held-out blocks."""
+        encoder = TextEncoder(self.tokenizer, model.config)
+        order = (shuffled(place, len(self.blocks), "words") for place in range(len(self.blocks)))
+        blocks = (self.blocks[number]["input_ids"][1:] for number in order)
+        paragraphs = (
+            (list(ids) for is_end, ids in groupby(block, encoder.end.__eq__) if not is_end) for block in blocks
+        )
+        words = sample_words(" ".join(map(encoder.backend.decode, block)) for block in paragraphs)
+        return score_words(words, encoder, TorchEngine(model.eval())).bits_per_character
 
     @torch.no_grad()
     def masked_loss(self, model: PreTrainedModel, batch_size: int, processes: Processes) -> float:

@@ -33,7 +33,8 @@ STALL_ADVICE = (
 )
 
 MEASURES = """`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
-token frequencies alone score there, so the gap between them is what the model gains from context."""
+token frequencies alone score there, so the gap between them is what the model gains from context. Both depend
+on the tokenizer. `bits_per_character`, for whole hidden words, does not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class Pretrained(Result):
     masked_loss_before: float | None = None
     masked_loss: float
     unigram_loss: float
+    bits_per_character: float | None = None  # A run that finished before format version 3 has none.
     steps: int
     tokens_per_second: int
     loss_curve: str

@@ -90,6 +90,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
             **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
             "masked_loss": round(last["eval_masked_loss"], 4),
             "unigram_loss": round(last["eval_unigram_loss"], 4),
+            "bits_per_character": training.held_out.bits_per_character(training.model),
             "steps": last["step"],
             "tokens_per_second": round(last["tokens_per_second"]),
         }
