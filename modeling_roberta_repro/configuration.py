@@ -17,6 +17,7 @@ SIZES: dict[str, dict[str, Any]] = {
     for name, layers, width, heads in [
         ("tiny", 2, 128, 4),
         ("small", 4, 256, 4),
+        ("medium", 8, 512, 8),
         ("base", 12, 768, 12),
         ("large", 24, 1024, 16),
     ]

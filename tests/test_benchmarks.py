@@ -66,7 +66,7 @@ def test_a_comparison_that_cannot_run_is_refused_at_once(monkeypatch, capsys, fl
 
 def test_the_gpu_check_runs_on_a_stand_in_and_notices_wrong_numbers(capsys, monkeypatch):
     monkeypatch.setattr(timings, "BATCHES", 1)
-    flags = ["--device", "cpu", "--size", "tiny", "--rows", "1", "--no-compiled"]
+    flags = ["--device", "cpu", "--size", "tiny", "--rows", "1", "--no-compiled", "--no-commands"]
     with stand_in_gpu() as calls:
         check_gpu(flags)
     assert calls and capsys.readouterr().out.count("the best stock") == 2

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
@@ -66,7 +66,7 @@ def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None 
     """
     keeping_marks = has_marks(_short_sample(text)) if keeping_marks is None else keeping_marks
     learned = _learn(
-        _sample(text),
+        sampled_paragraphs(text),
         word_splitter(keeping_marks),
         vocab_size=vocab_size - 1,
         special_tokens=LEADING_SPECIAL_TOKENS,
@@ -76,42 +76,64 @@ def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None 
     return _as_tokenizer(vocab, learned["merges"], keeping_marks, adds_space=False, max_length=512)
 
 
-def extend_tokenizer(base: PreTrainedTokenizerBase, text: Passages, vocab_size: int) -> PreTrainedTokenizerBase:
-    """Carry on merging from where `base` stopped. Every old token keeps its id.
-
-    The library can only start from single characters, so each old token is shown to it as one.
-    """
+def extend_tokenizer(
+    base: PreTrainedTokenizerBase, text: Passages, vocab_size: int, fewest_uses: int = 0
+) -> PreTrainedTokenizerBase:
+    """Carry on merging from where `base` stopped. Every old token keeps its id."""
     backend, vocab = base.backend_tokenizer, base.get_vocab()
     keeping_marks = keeps_marks(backend) or has_marks(_short_sample(text))
     splitter = word_splitter(keeping_marks, base.add_prefix_space)
-    tokens = {chr(FIRST_STAND_IN + token_id): token for token, token_id in vocab.items()}
-
-    @functools.lru_cache(maxsize=1 << 18)
-    def stand_ins(word: str) -> str:
-        return "".join(chr(FIRST_STAND_IN + piece.id) for piece in backend.model.tokenize(word))
-
-    def rewritten(paragraphs: list[str]) -> list[str]:
-        words = (word for paragraph in paragraphs for word, _ in splitter.pre_tokenize_str(paragraph))
-        return [" ".join(map(stand_ins, words))]
-
-    # Some merges spell a token that exists and add no entry, so learn more than are needed.
-    spare = 2 * (vocab_size - len(vocab))
-    learned = _learn(
-        map(rewritten, _sample(text)),
-        pre_tokenizers.WhitespaceSplit(),
-        vocab_size=len(tokens) + spare,
-        initial_alphabet=list(tokens),
+    learned = further_merges(
+        text,
+        vocab,
+        lambda paragraph: (word for word, _ in splitter.pre_tokenize_str(paragraph)),
+        lambda word: [piece.id for piece in backend.model.tokenize(word)],
+        2 * (vocab_size - len(vocab)),  # Some merges spell a token that exists, and add no entry.
+        fewest_uses,
     )
     merges = json.loads(backend.to_str())["model"]["merges"]
-    for pair in learned["merges"]:
+    for left, right in learned:
         if len(vocab) == vocab_size:
             break
-        left, right = ("".join(tokens[stand_in] for stand_in in side) for side in pair)
         vocab.setdefault(left + right, len(vocab))
         merges.append([left, right])
     extended = _as_tokenizer(vocab, merges, keeping_marks, base.add_prefix_space, base.model_max_length)
     extended.add_tokens([token for token in base.added_tokens_decoder.values() if token.content != "<mask>"])
     return extended
+
+
+def further_merges(
+    text: Passages,
+    vocab: dict[str, int],
+    words: Callable[[str], Iterable[str]],
+    pieces: Callable[[str], Sequence[int | None]],
+    count: int,
+    fewest_uses: int,
+) -> list[tuple[str, str]]:
+    """About `count` merges on top of a vocabulary. `pieces` gives a word's ids, and None for one that joins no other.
+
+    The library can only start from single characters, so each old token is shown to it as one.
+    """
+    tokens = {chr(FIRST_STAND_IN + token_id): token for token, token_id in vocab.items()}
+
+    @functools.lru_cache(maxsize=1 << 18)
+    def stand_ins(word: str) -> str:
+        return "".join(" " if piece is None else chr(FIRST_STAND_IN + piece) for piece in pieces(word))
+
+    def rewritten(paragraphs: list[str]) -> list[str]:
+        return [" ".join(stand_ins(word) for paragraph in paragraphs for word in words(paragraph))]
+
+    def spelled(side: str) -> str:
+        return "".join(tokens[stand_in] for stand_in in side)
+
+    learned = _learn(
+        map(rewritten, sampled_paragraphs(text)),
+        pre_tokenizers.WhitespaceSplit(),
+        vocab_size=len(vocab) + count,
+        initial_alphabet=list(tokens),
+        min_frequency=fewest_uses,
+    )
+    return [(spelled(left), spelled(right)) for left, right in learned["merges"]]
 
 
 def describe_fit(tokenizer: PreTrainedTokenizerBase, text: Passages) -> dict[str, Any]:
@@ -139,7 +161,7 @@ def _short_sample(text: Passages) -> list[str]:
     return sample
 
 
-def _sample(text: Passages) -> Iterator[list[str]]:
+def sampled_paragraphs(text: Passages) -> Iterator[list[str]]:
     """The paragraphs of passages from all over the corpus: all of them, unless a bound is reached."""
     seen, distinct_bytes, characters = set[str](), 0, 0
     for passage in text.shuffled_passages():

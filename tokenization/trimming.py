@@ -1,6 +1,7 @@
 """A tokenizer with fewer tokens, which splits as before any text that used only those."""
 
 import json
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,7 +26,7 @@ def check_can_be_trimmed(tokenizer: PreTrainedTokenizerBase) -> None:
 
 def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[int]:
     """The ids to keep, in order: the used tokens, their parts, and those that any text can fall back on."""
-    model, vocabulary = _specification(tokenizer)["model"], tokenizer.get_vocab()
+    model, vocabulary = specification(tokenizer)["model"], tokenizer.get_vocab()
     # RoBERTa counts positions from the id of <pad>, so that must stay.
     ids = {*used, *tokenizer.added_tokens_decoder, *range(tokenizer.pad_token_id + 1)}
     ids |= {*tokenizer.all_special_ids, *tokenizer("a")["input_ids"], *tokenizer("a", "a")["input_ids"]}
@@ -42,7 +43,7 @@ def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[
 
 def trimmed(tokenizer: PreTrainedTokenizerBase, kept: list[int], scratch: Path) -> PreTrainedTokenizerBase:
     """The tokenizer with only the `kept` ids. The token that had the id `kept[n]` gets the id n."""
-    spec, new_ids = _specification(tokenizer), {old: new for new, old in enumerate(kept)}
+    spec, new_ids = specification(tokenizer), {old: new for new, old in enumerate(kept)}
     model = spec["model"]
     if model["type"] == "Unigram":
         model["vocab"] = [entry for number, entry in enumerate(model["vocab"]) if number in new_ids]
@@ -54,17 +55,26 @@ def trimmed(tokenizer: PreTrainedTokenizerBase, kept: list[int], scratch: Path) 
     for token in spec["added_tokens"]:
         token["id"] = new_ids[token["id"]]
     _renumber(spec["post_processor"] or {}, new_ids)
-    tokenizer.save_pretrained(scratch)
-    settings = json.loads((scratch / TOKENIZER_MARKER).read_bytes())
+    return with_specification(tokenizer, spec, scratch)
+
+
+def with_specification(
+    tokenizer: PreTrainedTokenizerBase, spec: dict[str, Any], scratch: Path
+) -> PreTrainedTokenizerBase:
+    """A tokenizer of the same class and settings, with `spec` as its tokenizer.json."""
+    saved = Path(tempfile.mkdtemp(dir=scratch))
+    tokenizer.save_pretrained(saved)
+    settings = json.loads((saved / TOKENIZER_MARKER).read_bytes())
     if added := settings.get("added_tokens_decoder"):
-        settings["added_tokens_decoder"] = {new_ids[int(number)]: token for number, token in added.items()}
-    (folder := scratch / "trimmed").mkdir()  # Apart from any other file that holds the old vocabulary.
+        ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        settings["added_tokens_decoder"] = {ids[token["content"]]: token for token in added.values()}
+    (folder := saved / "changed").mkdir()  # Apart from any other file that holds the old vocabulary.
     (folder / TOKENIZER_MARKER).write_text(json.dumps(settings), encoding="utf-8")
     (folder / "tokenizer.json").write_text(json.dumps({**spec, "truncation": None, "padding": None}), encoding="utf-8")
     return load_tokenizer(str(folder))
 
 
-def _specification(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+def specification(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     return dict(json.loads(tokenizer.backend_tokenizer.to_str()))
 
 

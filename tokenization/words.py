@@ -24,6 +24,11 @@ def has_marks(texts: Iterable[str]) -> bool:
     return CHARACTERS_PER_MARK * len(regex.findall(rf"(?<=\p{{L}})[{_MARKS}]", text)) > len(text)
 
 
+def is_part_of_a_word(piece: str) -> bool:
+    """Whether a SentencePiece piece has only letters, their marks and the sign for a space."""
+    return bool(regex.fullmatch(rf"[\p{{L}}{_MARKS}▁]+", piece))
+
+
 def word_splitter(keeping_marks: bool, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
     """`adds_space` gives a text's first word the space that the others have."""
     if not keeping_marks:

@@ -1,5 +1,7 @@
 """Choosing torch's device and precision, and measuring its memory."""
 
+import os
+
 import psutil
 import torch
 
@@ -8,6 +10,8 @@ from modeling_roberta_repro.kernels import choose
 from tokenization.errors import InputError
 
 from .machine import memory_limits, why_no_compiled_kernels
+
+MOST_LOADERS = 8
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -35,6 +39,12 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and cpu_has_bf16()
+
+
+def loader_processes(device: torch.device) -> int:
+    """How many make batches ahead for each training process. On a CPU, they would only take its cores."""
+    cores = (psutil.cpu_count(logical=False) or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return 0 if device.type == "cpu" else min(max(cores - 1, 1), 2 if device.type == "mps" else MOST_LOADERS)
 
 
 def total_memory(device: torch.device) -> int:

@@ -181,12 +181,14 @@ class PrepareSettings(CorpusSettings, PackingSettings):
 
 @keywords
 class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings):
-    size: Literal["tiny", "small", "base", "large"] | None = None
-    """The size of a new model. Default: small, or base for the paper's recipe."""
+    size: Literal["tiny", "small", "medium", "base", "large"] | None = None
+    """The size of a new model. Default: what the device, the time and the text allow, or base for the paper's recipe."""
     start_from: ModelName | None = None
     """Train this model further, instead of a new one."""
+    fit_vocabulary: bool = False
+    """With `start_from`: drop the tokens that the text lacks, and learn the text's own."""
     recipe: Literal["fast", "paper"] = "fast"
-    """The hyperparameters: ours, for up to ten minutes on a small machine, or those of the paper."""
+    """The hyperparameters: ours, for minutes or hours on one machine, or those of the paper."""
     tokenizer: TokenizerName | None = None
     """Use this tokenizer instead of training one."""
     vocab_size: Count | None = None
@@ -201,9 +203,13 @@ class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings
     """Prepare the data, time a few steps and report the plan, without training."""
 
     def check(self) -> None:
-        for one, other in [("size", "start_from"), ("tokenizer", "vocab_size")]:
+        for one, other in [("size", "start_from"), ("tokenizer", "vocab_size"), ("tokenizer", "fit_vocabulary")]:
             if getattr(self, one) and getattr(self, other):
                 raise InputError(f"Give only one of `{one}` and `{other}`.")
+        if self.fit_vocabulary and not self.start_from:
+            raise InputError(
+                "`fit_vocabulary` is for `start_from`. A new model learns its own anyway, so leave it out."
+            )
 
 
 @arguments

@@ -1,6 +1,7 @@
-"""Check our outputs, gradients and speed on a GPU. The weights are random, so it needs no data and no network."""
+"""Check our outputs, gradients, training and speed on a GPU. It needs no data and no network."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -20,15 +21,16 @@ TIMED = {"packed pretraining": (timings.pretraining, 16, 1.5), "mixed-length inf
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.check_gpu", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the check itself")
+    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], help="default: the GPU. cpu tries the check itself")
     parser.add_argument("--size", choices=SIZES, default="base", help="of the timed model (default: base)")
     parser.add_argument("--rows", type=int, choices=range(1, 4097), metavar="N", help="default: 16 and 256 a batch")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
-    options = parser.parse_args(arguments)
-    device, precisions = torch.device(options.device), ["fp32"]
+    parser.add_argument("--no-commands", action="store_true", help="leave the training commands out")
+    options, gpu = parser.parse_args(arguments), torch.accelerator.current_accelerator(check_available=True)
+    if options.device != "cpu" and (gpu is None or options.device not in (None, gpu.type)):
+        sys.exit(f"error: torch {torch.__version__} sees no such GPU. Run this where it sees one of CUDA or MPS.")
+    device, precisions = torch.device(options.device or str(gpu)), ["fp32"]
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            sys.exit(f"error: torch {torch.__version__} sees no GPU. Run this where a CUDA build of torch sees one.")
         precisions += ["fp16", "bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
         _describe_card(device, precisions)
 
@@ -39,6 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not all(x.holds for x in found):
         sys.exit("error: our numbers are off on this device. Set ROBERTA_REPRO_KERNELS=reference, and report this.")
 
+    if not options.no_commands:
+        _check_commands(device)
+
     print(f"Real tokens a second, size {options.size}, {precisions[-1]}:", flush=True)
     for title, (measure, rows, target) in TIMED.items():
         try:
@@ -48,6 +53,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ratio = rates["ours"] / max(rate for name, rate in rates.items() if name != "ours")
         each = "; ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
         print(f"  {title}: {each}. That is {ratio:.2f}x the best stock, and the target is {target}x.", flush=True)
+
+
+def _check_commands(device: torch.device) -> None:
+    try:
+        importlib.import_module("datasets")
+        from .commands import trials
+    except ModuleNotFoundError as error:
+        print(f"The training commands are NOT checked, since {error.name} is missing. `pip install .` brings it.")
+        return
+    print("A short run of each training command:", flush=True)
+    for report, has_learned in trials(device.type):
+        print(f"  {report}", flush=True)
+        if not has_learned:
+            sys.exit("error: that command learned too little on this device. Use --device cpu, and report this.")
 
 
 def _describe_card(device: torch.device, precisions: list[str]) -> None:

@@ -35,7 +35,8 @@ def agreements(device: torch.device, precisions: list[str]) -> Iterator[Agreemen
         # Large weights, so that attention is far from uniform.
         ours, stock = twins(head, "tiny", device, initializer_range=0.1, vocab_size=1000)
         batch = random_batch(head, LENGTHS, device)
-        exact = _outcome(copy.deepcopy(stock).double(), batch, "fp32")
+        # On the CPU, since MPS has no fp64.
+        exact = _outcome(copy.deepcopy(stock).cpu().double(), {name: x.cpu() for name, x in batch.items()}, "fp32")
         for precision in precisions:
             outcomes = zip(exact, *(_outcome(model, batch, precision) for model in (ours, stock)), strict=True)
             for what, (expected, *got) in zip(("outputs", "gradients"), outcomes, strict=True):
@@ -48,8 +49,8 @@ def _outcome(model: PreTrainedModel, batch: Batch, precision: str) -> tuple[Tens
     model.eval().zero_grad()
     with autocast(model.device, precision):
         output = model(**batch)
-    values, real = output[int("loss" in output)].double(), batch["attention_mask"].bool()
+    values, real = output[int("loss" in output)].cpu().double(), batch["attention_mask"].cpu().bool()
     values = values[real] if values.shape[:2] == real.shape else values
     (output.loss if "loss" in output else values.sin().mean() * 100).backward()
     gradients = [weight.grad.flatten() for _, weight in sorted(model.named_parameters()) if weight.grad is not None]
-    return values.detach(), torch.cat(gradients).double()
+    return values.detach(), torch.cat(gradients).cpu().double()

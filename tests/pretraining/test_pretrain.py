@@ -16,7 +16,7 @@ from trainer_scripts.cli.quickstart import python_documents
 from trainer_scripts.corpus.prepared import load_prepared
 from trainer_scripts.pretraining.data import HeldOut, MaskedBlocks
 from trainer_scripts.pretraining.head_start import ACTIVE_LAYERS, OFFSETS, start_with_neighbours
-from trainer_scripts.pretraining.model import add_new_tokens
+from trainer_scripts.pretraining.new_rows import change_vocabulary
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 from trainer_scripts.pretraining.report import has_stalled
 from trainer_scripts.runs.batches import shuffled, split_batch
@@ -140,7 +140,7 @@ def test_continuing_with_an_extended_tokenizer(cli, pretrained, tmp_path):
     old, new = AutoTokenizer.from_pretrained(source), AutoTokenizer.from_pretrained(tmp_path / "t")
     model = AutoModelForMaskedLM.from_pretrained(source)
     before = model.get_input_embeddings().weight.clone()
-    add_new_tokens(model, old, new)
+    change_vocabulary(model, old, new)
     after = model.get_input_embeddings().weight
     assert torch.equal(after[:360], before)
     token = next(i for i in range(369, 359, -1) if new.decode([i]).isascii())

@@ -16,3 +16,17 @@ def sentence(chance):
 def prose(seed, paragraphs):
     chance = random.Random(seed)
     return [" ".join(sentence(chance) for _ in range(chance.randint(1, 8))) for _ in range(paragraphs)]
+
+
+# From the Universal Declaration of Human Rights.
+HINDI = [
+    "सभी मनुष्यों को गौरव और अधिकारों के मामले में जन्मजात स्वतन्त्रता और समानता प्राप्त है",
+    "प्रत्येक व्यक्ति को जीवन स्वाधीनता और वैयक्तिक सुरक्षा का अधिकार है",
+]
+
+
+class Text(str):
+    """A corpus of one passage."""
+
+    def shuffled_passages(self):
+        yield self

@@ -1,4 +1,3 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer
@@ -28,17 +27,10 @@ def test_the_two_classic_files_encode_alike(tokenizer, tokenizer_folder):
     assert classic.encode(PORTUGUESE).ids == tokenizer.encode(PORTUGUESE)[1:-1]
 
 
-@pytest.mark.parametrize(
-    ("text", "warning"),
-    [
-        ("सभी मनुष्यों को गौरव और अधिकारों के मामले में\n", "combining marks"),
-        ("人人生而自由在尊严和权利上一律平等他们赋有理性和良心。\n", "few spaces"),
-    ],
-)
-def test_scripts_that_suit_it_badly_get_a_warning(cli, tmp_path, text, warning):
-    (tmp_path / "a.txt").write_text(text * 9, encoding="utf-8")
+def test_a_text_without_spaces_is_told_to_judge_by_characters(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("人人生而自由在尊严和权利上一律平等他们赋有理性和良心。\n" * 9, encoding="utf-8")
     outcome = cli("tokenizer", tmp_path / "a.txt", "--out", tmp_path / "out", "--json")
-    assert warning in outcome.err and "of 50,265 entries" in outcome.err
+    assert "few spaces" in outcome.err and "of 50,265 entries" in outcome.err
     assert outcome.json["tokens_per_word"] > 1.5
 
 

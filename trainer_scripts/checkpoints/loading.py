@@ -27,7 +27,10 @@ def load_config(name: str) -> RobertaReproConfig:
 
 
 def nearest_size(config: RobertaReproConfig) -> str:
-    return min(SIZES, key=lambda size: abs(SIZES[size]["hidden_size"] - config.hidden_size))
+    """Of the sizes that have recipes for a pretrained model."""
+    return min(
+        ("tiny", "small", "base", "large"), key=lambda size: abs(SIZES[size]["hidden_size"] - config.hidden_size)
+    )
 
 
 def load_model(name: str, head: str | None = None, **options: Any) -> PreTrainedModel:

@@ -33,6 +33,10 @@ class Corpus:
     sources: list[Source] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
+    def size(self) -> int:
+        """In bytes, as it is stored."""
+        return sum(x.dataset.data.nbytes if isinstance(x, HubSource) else x.path.stat().st_size for x in self.sources)
+
     def digest(self) -> str:
         """A hash of the content, wherever it lies and whatever it is called."""
         digest = xxhash.xxh3_128()

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.inputs import IGNORED
-from modeling_roberta_repro.masking import Masker, pad_masked_rows
+from modeling_roberta_repro.masking import Ids, Masker, pad_masked_rows
 from tokenization.errors import InputError
 
 from ..corpus.prepared import REMEDY, Prepared, is_block
@@ -37,11 +37,28 @@ class MaskedBlocks:
         self.start_id = blocks.data.fast_slice(0, 1)["input_ids"][0][0].as_py()
 
     def __getitem__(self, item: int) -> TrainingRow:
+        epoch, block = self._place(item)
+        return self._masked(self._ids(block), epoch, block)
+
+    def continued(self, item: int, length: int) -> TrainingRow:
+        """The item's block, with the text that follows it, up to `length` tokens."""
+        epoch, block = self._place(item)
+        parts = [self._ids(block)]
+        while sum(map(len, parts)) < length:
+            parts.append(self._ids((block + len(parts)) % len(self.blocks))[1:])
+        return self._masked(np.append(np.concatenate(parts)[: length - 1], parts[0][-1]), epoch, block)
+
+    def _place(self, item: int) -> tuple[int, int]:
         epoch, place = divmod(item, len(self.blocks))
-        block = shuffled(place, len(self.blocks), f"{self.seed} {epoch}")
-        ids = self.blocks.data.fast_slice(block, 1)["input_ids"][0].values.to_numpy()
+        return epoch, shuffled(place, len(self.blocks), f"{self.seed} {epoch}")
+
+    def _ids(self, block: int) -> Ids:
+        ids: Ids = self.blocks.data.fast_slice(block, 1)["input_ids"][0].values.to_numpy()
         if not is_block(ids, self.start_id):
             raise InputError(f"Block {block:,} of the prepared data is damaged. {REMEDY}")
+        return ids
+
+    def _masked(self, ids: Ids, epoch: int, block: int) -> TrainingRow:
         masked, labels = self.masker(ids, np.random.default_rng([self.seed, epoch, block]))
         return {"input_ids": masked, "attention_mask": np.ones_like(masked), "labels": labels}
 

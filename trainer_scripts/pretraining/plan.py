@@ -3,15 +3,17 @@
 The plan is stored with the run, so a release with other defaults still resumes it as it began.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.families import longest_sequence
 from modeling_roberta_repro.masking import Masking
 from tokenization.bpe import check_vocab_size
 from tokenization.errors import InputError
+from tokenization.fitting import check_can_be_fitted
 from tokenization.packing import Packing
 from tokenization.paragraphs import DocumentRule
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
@@ -21,12 +23,13 @@ from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
-from .recipes import CONTINUING, DEFAULT_SIZE, FROM_SCRATCH, PAPER_MASK_SHARE, Recipe
+from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, PAPER_MASK_SHARE, Recipe, fitting
+from .scale import Means, layer_weights
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
 # These decide the prepared data.
-DATA_SETTINGS = ("corpus", "text", "encoding", "document", "tokenizer", "vocab_size", "packing", "max_length")
-
+DATA_SETTINGS: tuple[str, ...] = ("corpus", "text", "encoding", "document", "packing", "max_length")
+DATA_SETTINGS += ("tokenizer", "vocab_size", "fit_vocabulary")
 
 # With those, these decide the weights. A run's record stores all of them under these names.
 TRAINING_SETTINGS = ("recipe", "size", "start_from", "steps", "minutes", "batch_size", "masking", "seed", "save_as")
@@ -56,8 +59,13 @@ class Plan:
     dropout: float
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
-    mask_share: float = PAPER_MASK_SHARE  # What a stored plan without this field used.
+    # The defaults are what a stored plan without the field used.
+    mask_share: float = PAPER_MASK_SHARE
     decay_share: float | None = None
+    long_share: float | None = None
+    muon_factor: float | None = None
+    word_factor: float = 1.0
+    fit_vocabulary: bool = False
 
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
@@ -77,16 +85,20 @@ def given_tokenizer(settings: PretrainSettings, prepared: Prepared | None) -> Pr
     """The tokenizer to use, or None if one has to be trained."""
     tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
     if prepared:
+        if settings.fit_vocabulary:
+            raise InputError("`fit_vocabulary` needs the text, and this corpus is prepared already. Name the text.")
         if tokenizer and tokenizer_digest(tokenizer) != tokenizer_digest(prepared.tokenizer):
             raise InputError("The corpus was prepared with another tokenizer. Leave `tokenizer` out.")
         tokenizer = prepared.tokenizer
     if settings.start_from:
         if settings.vocab_size:
             raise InputError(
-                f"`vocab_size` cannot change {settings.start_from}'s vocabulary. Train a tokenizer with "
-                f"`extend` {settings.start_from}, and pass that as `tokenizer`."
+                f"`vocab_size` cannot change {settings.start_from}'s vocabulary. Use `fit_vocabulary`, or train a "
+                f"tokenizer with `extend` {settings.start_from} and pass that as `tokenizer`."
             )
         own = load_tokenizer(settings.start_from)
+        if settings.fit_vocabulary:
+            check_can_be_fitted(own)
         tokenizer = tokenizer or own
         check_keeps_ids(own, tokenizer, settings.start_from)
     return tokenizer
@@ -99,18 +111,13 @@ def make_plan(
     tokenizer: PreTrainedTokenizerBase | None,
     prepared: Prepared | None,
     processes: int,
+    means: Means,
 ) -> Plan:
-    recipe_name = settings.recipe
-    size = None if settings.start_from else settings.size or DEFAULT_SIZE[recipe_name]
     if prepared:
         _check_agrees_with_prepared(settings, prepared)
     stored = prepared.report if prepared else {}
-    max_length = settings.max_length or stored.get("max_length")
-    if size:
-        recipe = FROM_SCRATCH[recipe_name][size]
-    else:
-        assert settings.start_from
-        recipe, max_length = _continuing(settings.start_from, recipe_name, max_length)
+    packing = settings.packing or stored.get("packing", "full")
+    size, recipe = _recipe(settings, settings.max_length or stored.get("max_length"), packing, means)
     vocab_size = len(tokenizer) if tokenizer else settings.vocab_size or recipe.vocab_size
     if not tokenizer:
         check_vocab_size(vocab_size)
@@ -130,9 +137,9 @@ def make_plan(
         document=settings.document or "file",
         tokenizer=tokenizer_digest(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        packing=settings.packing or stored.get("packing", "full"),
-        max_length=max_length or recipe.max_length,
-        recipe=recipe_name,
+        packing=packing,
+        max_length=recipe.max_length,
+        recipe=settings.recipe,
         size=size,
         start_from=settings.start_from,
         start_digest=weights_digest(start_weights) if start_weights else None,
@@ -148,17 +155,43 @@ def make_plan(
         arguments=arguments,
         mask_share=recipe.mask_share,
         decay_share=decay_share,
+        long_share=recipe.long_share,
+        muon_factor=None if "optim" in fields else recipe.muon_factor,
+        word_factor=recipe.word_factor,
+        fit_vocabulary=settings.fit_vocabulary,
     )
 
 
-def _continuing(name: str, recipe_name: str, max_length: int | None) -> tuple[Recipe, int]:
-    """The recipe and the length of the blocks for training a model further."""
-    config = load_config(name)
-    limit = longest_sequence(config)
+def _recipe(
+    settings: PretrainSettings, max_length: int | None, packing: Packing, means: Means
+) -> tuple[str | None, Recipe]:
+    """A new model's size, and the recipe with this run's length of blocks and default batch."""
+    minutes, is_fast = settings.minutes or Recipe.minutes, settings.recipe == "fast"
+    if settings.start_from:
+        config = load_config(settings.start_from)
+        size, shape, recipe = None, vars(config), _continuing(settings, config, max_length)
+    else:
+        size = settings.size or (means.size(minutes) if is_fast else "base")
+        shape, recipe = SIZES[size], FROM_SCRATCH[settings.recipe][size]
+        # The long blocks at the end are short ones joined, which would run on into the next document.
+        length = max_length or (recipe.max_length if packing == "full" else FULL_LENGTH)
+        ends_long = packing == "full" and length < FULL_LENGTH and not settings.max_length
+        recipe = replace(recipe, max_length=length, long_share=recipe.long_share if ends_long else None)
+    if is_fast:
+        weights = layer_weights(shape["num_hidden_layers"], shape["hidden_size"])
+        recipe = replace(recipe, batch_size=means.batch_size(minutes, weights, recipe, recipe.max_length))
+    return size, recipe
+
+
+def _continuing(settings: PretrainSettings, config: PreTrainedConfig, max_length: int | None) -> Recipe:
+    name, limit = settings.start_from, longest_sequence(config)
     if max_length and max_length > limit:
         raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use `max_length` {limit} or less.")
-    usual_length = min(limit, load_tokenizer(name).model_max_length)
-    return CONTINUING[recipe_name][nearest_size(config)], max_length or usual_length
+    recipe = CONTINUING[settings.recipe][nearest_size(config)]
+    usual_length = min(limit, load_tokenizer(str(name)).model_max_length)
+    if settings.fit_vocabulary and settings.recipe == "fast":
+        recipe, usual_length = fitting(recipe), min(usual_length, FITTING_LENGTH)
+    return replace(recipe, max_length=max_length or usual_length)
 
 
 def _check_agrees_with_prepared(settings: PretrainSettings, prepared: Prepared) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization import bpe
+from tokenization.fitting import fit_tokenizer
 from tokenization.model_files import TOKENIZER_MARKER
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
@@ -99,10 +100,12 @@ def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> It
 
 
 def learn_tokenizer(
-    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
+    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None, keeping_marks: bool | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
     log.info(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
-    tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
+    tokenizer = (
+        bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size, keeping_marks)
+    )
     fit = bpe.describe_fit(tokenizer, text)
     if len(tokenizer) < vocab_size:
         fit["warnings"].append(
@@ -112,3 +115,15 @@ def learn_tokenizer(
     for warning in fit["warnings"]:
         log.warning(warning)
     return tokenizer, fit
+
+
+def fitted_tokenizer(base: PreTrainedTokenizerBase, text: CorpusText, scratch: Path) -> PreTrainedTokenizerBase:
+    log.info(f"Fitting the vocabulary to {len(text):,} characters.")
+    fitted = fit_tokenizer(base, text, scratch)
+    new = len(fitted.get_vocab().keys() - base.get_vocab().keys())
+    before, after = (bpe.describe_fit(tokenizer, text)["tokens_per_word"] for tokenizer in (base, fitted))
+    log.info(
+        f"Kept {len(fitted) - new:,} of {len(base):,} tokens, and added {new:,}. "
+        f"A word now takes {after:.2f} tokens, where it took {before:.2f}."
+    )
+    return fitted

@@ -6,6 +6,7 @@ from typing import Any
 from tokenization.bpe import OFFICIAL_VOCAB_SIZE
 
 PAPER_MASK_SHARE = 0.15
+FULL_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Recipe:
     neighbour_initialisation: bool
     mask_share: float = PAPER_MASK_SHARE
     decay_share: float | None = None  # The rate stays at its peak until this last share of the run.
+    long_share: float | None = None  # This last share of the run has blocks of `FULL_LENGTH`.
+    # The rates of the layers' matrices, which Muon then trains, and of the word vectors, as multiples of the run's.
+    muon_factor: float | None = None
+    word_factor: float = 1.0
     # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
     steps: int | None = None
     minutes: float = 10.0
@@ -66,16 +71,16 @@ FAST = Recipe(
     neighbour_initialisation=True,
 )
 # The study measured these two gains on small models from scratch, so only those get them.
-FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5)
+FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5, long_share=0.1)
 FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
+FAST_MEDIUM = replace(FAST_SMALL, learning_rate=5e-4, vocab_size=16_384)
 FAST_BASE = replace(FAST, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
 
 FROM_SCRATCH = {
-    "paper": {"tiny": PAPER_BASE, "small": PAPER_BASE, "base": PAPER_BASE, "large": PAPER_LARGE},
-    "fast": {"tiny": FAST_TINY, "small": FAST_SMALL, "base": FAST_BASE, "large": FAST_LARGE},
+    "paper": {"tiny": PAPER_BASE, "small": PAPER_BASE, "medium": PAPER_BASE, "base": PAPER_BASE, "large": PAPER_LARGE},
+    "fast": {"tiny": FAST_TINY, "small": FAST_SMALL, "medium": FAST_MEDIUM, "base": FAST_BASE, "large": FAST_LARGE},
 }
-DEFAULT_SIZE = {"paper": "base", "fast": "small"}
 
 # For `start_from`, by the size nearest to the model's. Lower rates keep what it has learned:
 # with batches this small, 5e-5 already leaves roberta-base worse on held-out text than it began.
@@ -89,3 +94,11 @@ CONTINUING = {
         "large": replace(ADAPTING, learning_rate=5e-6, batch_size=8),
     },
 }
+
+# For `fit_vocabulary`. A new language needs more steps and larger ones than a new domain, and its new rows most of all.
+FITTING_LENGTH, FITTING_RATE_FACTOR, NEW_ROWS_RATE = 128, 5.0, 2e-3
+
+
+def fitting(recipe: Recipe) -> Recipe:
+    rate = min(FITTING_RATE_FACTOR * recipe.learning_rate, CONTINUING["fast"]["tiny"].learning_rate)
+    return replace(recipe, learning_rate=rate, word_factor=NEW_ROWS_RATE / rate, mask_share=0.25, decay_share=0.5)

@@ -23,13 +23,16 @@ from ..runs.run import Run
 from ..runs.trainer import History, TimeLimit
 from ..settings import PretrainSettings
 from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
-from .prepare import learn_tokenizer, opened
+from .prepare import fitted_tokenizer, learn_tokenizer, opened
 from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
+from .scale import Means
 from .trainer import Pretraining
 
 log = logging.getLogger(__name__)
 
 Record = RunRecord[Plan]
+
+BYTES_PER_TOKEN = 4
 
 
 @takes(PretrainSettings)
@@ -114,7 +117,10 @@ class PretrainingRun(Run[Plan, Pretrained]):
         corpus = None if prepared else find_corpus(self.corpus, settings.text)
         tokenizer = given_tokenizer(settings, prepared)
         digest = prepared.report["digest"] if prepared else corpus.digest() if corpus else ""
-        plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count)
+        tokens = prepared.report["tokens"] if prepared else corpus.size() // BYTES_PER_TOKEN if corpus else 0
+        is_counted = bool(settings.steps or {"max_steps", "num_train_epochs"} & set(self.fields))
+        means = Means.of(self.device, self.precision, self.processes.count, tokens, is_counted)
+        plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count, means)
         record = RunRecord(requested_settings(settings, self.fields, plan), plan)
         earlier = read_run_record(folder, Plan)
         if resumed := self.resumed(record, " (with `start_from` {} to build on its weights)"):
@@ -127,7 +133,12 @@ class PretrainingRun(Run[Plan, Pretrained]):
     def _prepare(self, corpus: Corpus, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         plan, folder, staging = record.plan, self.folder, new_staging(self.folder.scratch)
         with opened(corpus, plan, staging) as (text, scratch):
-            tokenizer = tokenizer or learn_tokenizer(text, plan.vocab_size)[0]
+            if tokenizer is None:  # A run of format version 2 began with words that end at each combining mark.
+                tokenizer = learn_tokenizer(text, plan.vocab_size, keeping_marks=None if record.version > 2 else False)[
+                    0
+                ]
+            elif plan.fit_vocabulary:
+                tokenizer = fitted_tokenizer(tokenizer, text, scratch)
             report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
         # In this order, a kill never leaves a record beside data that was made for another.
         vacate(folder.data, folder.scratch)

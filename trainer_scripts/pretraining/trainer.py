@@ -11,19 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, TrainerState
+from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
 from modeling_roberta_repro.masking import Masker
+from tokenization.tokenizer_files import load_tokenizer
 
 from ..corpus.prepared import Prepared
-from ..hardware import memory_in_use, wait_for
+from ..hardware import loader_processes, memory_in_use, wait_for
 from ..runs.batches import BatchSplit, split_batch
 from ..runs.clock import MOST_STEPS
 from ..runs.processes import Processes
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, Training
 from .data import HeldOut, MaskedBlocks, RowPadder
+from .long_ending import LongEnding
 from .model import starting_model, trained_length
+from .muon import is_layer_matrix, with_muon
+from .new_rows import NewRowsFirst, names_of_word_tables
 from .plan import Plan
 from .recipes import held_rate
 from .report import PretrainingProgress
@@ -41,16 +45,17 @@ class Timing:
 
 class Pretraining(Training):
     kept_checkpoints = 2
-    items: MaskedBlocks
 
     def __init__(self, run: Run[Any, Any], plan: Plan, data: Prepared, checkpoint: Path | None) -> None:
         super().__init__(run, plan.batch_size, plan.seed)
         self.plan, self.data, self.tokenizer, self.collate = plan, data, data.tokenizer, RowPadder(data.tokenizer)
         self.model = starting_model(plan, data, checkpoint).to(run.device)
         data.tokenizer.model_max_length = trained_length(plan)
-        self.items = MaskedBlocks(
-            data.blocks["train"], Masker(data.tokenizer, plan.mask_share, plan.masking), plan.seed
-        )
+        masker = Masker(data.tokenizer, plan.mask_share, plan.masking)
+        self.items = self.blocks = MaskedBlocks(data.blocks["train"], masker, plan.seed)
+        self.word_tables = names_of_word_tables(self.model)
+        if plan.long_share:
+            self.items = LongEnding(self.blocks, plan.max_length, plan.batch_size, plan.long_share)
         self.passes_per_step = plan.batch_size / len(data.blocks["train"])
         self.tokens_per_step = self.passes_per_step * int(data.token_counts.sum())
         self.most_steps = math.ceil(plan.most_passes / self.passes_per_step) if plan.most_passes else MOST_STEPS
@@ -67,13 +72,32 @@ class Pretraining(Training):
     def progress(self, show_bar: bool) -> PretrainingProgress:
         return PretrainingProgress(show_bar, self.plan.recipe)
 
+    def callbacks(self) -> list[TrainerCallback]:
+        plan, found = self.plan, list[TrainerCallback]()
+        if isinstance(self.items, LongEnding):
+            found.append(self.items)
+        if plan.fit_vocabulary and plan.start_from:
+            found.append(
+                NewRowsFirst(self.model, load_tokenizer(plan.start_from), self.data.tokenizer, plan.word_factor)
+            )
+        return found
+
+    def rate_factor(self, name: str) -> float:
+        if name in self.word_tables:
+            return self.plan.word_factor
+        return (is_layer_matrix(name, self.model.get_parameter(name)) and self.plan.muon_factor) or 1.0
+
+    def optimizer(self, adam: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        return with_muon(adam, self.model) if self.plan.muon_factor else adam
+
     def time_step(self) -> Timing:
         for name in ("activation_checkpointing", "gradient_checkpointing"):  # Transformers 5.17 has only the second.
             if getattr(self.run.trainer_arguments, name, False):
                 getattr(self.model, f"{name}_enable")()
                 break
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.run.precision]
-        return time_step(self.model, self.items, self.collate, self.split, dtype, self.processes)
+        optimizer = self.optimizer(torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True))
+        return time_step(self.model, optimizer, self.blocks, self.collate, self.split, dtype, self.processes)
 
     def count_steps(self, timing: Timing | None = None) -> int:
         """The run's steps. Under `minutes`, this is the estimate that the schedule is made for."""
@@ -105,6 +129,7 @@ class Pretraining(Training):
             "eval_on_start": self.plan.start_from is not None,
             "per_device_eval_batch_size": self.split.micro_batch,
             "save_steps": NEVER,
+            "dataloader_num_workers": loader_processes(self.run.device),
             # An untied head has a second bias, which nothing reads.
             "ddp_find_unused_parameters": not self.model.config.tie_word_embeddings,
         }
@@ -117,6 +142,7 @@ class Pretraining(Training):
 
 def time_step(
     model: PreTrainedModel,
+    optimizer: torch.optim.Optimizer,
     items: MaskedBlocks,
     pad: Callable[..., dict[str, Tensor]],
     split: BatchSplit,
@@ -125,10 +151,9 @@ def time_step(
 ) -> Timing:
     """Time single micro-batches and updates, since one whole step of 8,192 sequences can take hours.
 
-    The learning rate is zero, so the weights stay as they are.
+    The optimizer's rate is zero, so the weights stay as they are.
     """
-    device = model.device
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
+    device = model.train().device
     passes: list[float] = []
     updates: list[float] = []
     memory = 0

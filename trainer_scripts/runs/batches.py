@@ -34,7 +34,7 @@ STORED_SCORE_BYTES = 12
 
 
 class Items(Protocol):
-    def __getitem__(self, item: int) -> TrainingRow: ...
+    def __getitem__(self, item: int) -> TrainingRow | None: ...
 
 
 class Epochs:
@@ -62,6 +62,8 @@ class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
         return self.steps * self.slots
 
     def __getitem__(self, index: int) -> TrainingRow | None:
+        if os.name == "posix" and torch.utils.data.get_worker_info():
+            os.setpgid(0, 0)  # So that Ctrl-C does not end a loader process before the run has saved.
         step, slot = divmod(index, self.slots)
         return self.items[(self.first_step + step) * self.batch_size + slot] if slot < self.batch_size else None
 

@@ -81,6 +81,14 @@ class Training(ABC):
         """What the learning rate is multiplied by for the parameter of this name."""
         return 1.0
 
+    def optimizer(self, adam: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The optimizer to use, given `Trainer`'s."""
+        return adam
+
+    def callbacks(self) -> list[TrainerCallback]:
+        """This kind's own. They come after the clock, and so see the run's last step as it stands."""
+        return []
+
     def most_rows(self, model: PreTrainedModel, length: int) -> int:
         """The largest micro-batch: the user's, or as many sequences of this length as fit."""
         given: int | None = self.run.fields.get("per_device_train_batch_size")
@@ -99,6 +107,7 @@ class Training(ABC):
         if time_limit and (stored is None or is_clocked(stored)):
             minutes, arguments.max_steps = time_limit
             callbacks.append(Clock(60 * minutes, steps, arguments.max_steps, self.counted_warmup, stored, processes))
+        callbacks += self.callbacks()
         if processes.is_first:
             callbacks.append(self.progress(show_bar=not run.fields.get("disable_tqdm")))
         keep = run.fields.get("save_total_limit", self.kept_checkpoints)
@@ -130,6 +139,7 @@ class GuardedTrainer(Trainer):
     """`Trainer` under `Safeguards`. It leaves scoring, and perhaps the loss, to a `Training`."""
 
     control: TrainerControl
+    optimizer: Any
     gradients_are_grouped = False
 
     def __init__(self, training: Training, safeguards: Safeguards, scheduled_steps: int, **options: Any) -> None:
@@ -170,15 +180,18 @@ class GuardedTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s optimizer, with each of its groups split by the parameters' rates."""
-        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if self.optimizer is not None:
+            return self.optimizer
+        optimizer = super().create_optimizer(*args, **kwargs)
         factors = {weight: self.training.rate_factor(name) for name, weight in self.training.model.named_parameters()}
-        if is_new and set(factors.values()) != {1.0}:
+        if set(factors.values()) != {1.0}:
             groups, optimizer.param_groups = optimizer.param_groups, []
             # The plain rate comes first, since the first group's is logged.
             for factor, group in itertools.product(sorted(set(factors.values()), key=lambda x: (x != 1, x)), groups):
                 if weights := [weight for weight in group["params"] if factors[weight] == factor]:
                     optimizer.add_param_group(group | {"params": weights, "lr": factor * group["lr"]})
-        return optimizer
+        self.optimizer = self.training.optimizer(optimizer)
+        return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Make the schedule for the planned steps. Under a time limit, `max_steps` is only a bound."""
