@@ -182,7 +182,7 @@ class PrepareSettings(CorpusSettings, PackingSettings):
 @keywords
 class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings):
     size: Literal["tiny", "small", "medium", "base", "large"] | None = None
-    """The size of a new model. Default: what the device, the time and the text allow, or base for the paper's recipe."""
+    """The size of a new model. Default: what the device, time and text allow, or base for the paper's recipe."""
     start_from: ModelName | None = None
     """Train this model further, instead of a new one."""
     fit_vocabulary: bool = False

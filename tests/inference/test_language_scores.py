@@ -9,6 +9,7 @@ from support.text import prose
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from trainer_scripts import MaskedLM
+from trainer_scripts.corpus.prepared import load_prepared
 from trainer_scripts.inference.language_scores import SAMPLE_WORDS, sample_words
 
 GOOD, BAD = "The old miller wrote about a ruined chapel.", "The miller old about wrote a chapel ruined."
@@ -41,9 +42,12 @@ def test_an_endless_text_gives_a_fixed_sample():
     assert len(found := sample_words(endless())) == SAMPLE_WORDS and found == sample_words(endless())
 
 
-def test_pretrain_reports_what_evaluate_finds_on_such_text(cli, pretrained, corpus):
-    found = cli("evaluate", pretrained[0], corpus, "--json").json
-    assert found["bits_per_character"] == pytest.approx(pretrained[1].json["bits_per_character"], rel=0.2)
+def test_pretrain_reports_what_evaluate_finds_on_the_held_out_text(cli, pretrained, tmp_path):
+    data = load_prepared(pretrained[0] / "_work/data")
+    texts = [data.tokenizer.decode(block[1:]).replace("</s>", " ") for block in data.blocks["validation"]["input_ids"]]
+    file = task_files.write_rows(tmp_path / "held-out.jsonl", [{"text": text} for text in texts])
+    found = cli("evaluate", pretrained[0], file, "--json").json
+    assert found["bits_per_character"] == pytest.approx(pretrained[1].json["bits_per_character"], abs=1e-3)
 
 
 def test_minimal_pairs_give_an_accuracy(cli, base, tmp_path):

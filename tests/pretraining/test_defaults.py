@@ -94,4 +94,4 @@ def test_muon_leaves_the_other_weights_to_adamw():
     matrix.grad, vector.grad, twin.grad = torch.eye(4), torch.arange(4.0), torch.arange(4.0)
     for optimizer in optimizers:
         optimizer.step()
-    assert torch.equal(vector, twin) and matrix[0, 0] < matrix[0, 1] == pytest.approx(1 - 1e-5)
+    assert torch.equal(vector, twin) and matrix[0, 0] < matrix[0, 1].item() == pytest.approx(1 - 1e-5)

@@ -14,6 +14,7 @@ from tokenization.bpe import train_tokenizer
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.words import word_splitter
 from trainer_scripts import MaskedLM
+from trainer_scripts.corpus.prepared import load_prepared
 
 
 def words(text, keeping_marks):
@@ -53,7 +54,7 @@ def test_every_way_to_load_a_model_gives_the_same_ids(cli, hindi, tmp_path):
     for kind in ("roberta", "onnx", "int8"):
         assert cli("export", hindi, "--to", kind, "--out", tmp_path / kind).code == 0
     text = HINDI[0]
-    expected = Tokenizer.from_file(str(hindi / "_work/data/tokenizer.json")).encode(text).ids
+    expected = load_prepared(hindi / "_work/data").tokenizer.encode(text)
     assert len(expected) < len(train_tokenizer(Text("\n".join(HINDI)), 360, keeping_marks=False).encode(text))
     for folder in (hindi, tmp_path / "roberta", tmp_path / "onnx"):
         assert AutoTokenizer.from_pretrained(folder).encode(text) == expected

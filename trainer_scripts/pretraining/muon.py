@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.9
-# Each Newton-Schulz round maps a singular value s to as + bs³ + cs⁵. Five take all but the least to between 0.7 and 1.2.
+# Each Newton-Schulz round maps a singular value s to as + bs³ + cs⁵. Five take nearly all to between 0.7 and 1.2.
 A, B, C, ROUNDS = 3.4445, -4.7750, 2.0315, 5
 UPDATE_SIZE = 0.2  # The root mean square of AdamW's, so that rates mean the same (Liu et al., 2025).
 

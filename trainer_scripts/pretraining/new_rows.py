@@ -53,7 +53,7 @@ def _tables(model: PreTrainedModel) -> list[Tensor]:
 class NewRowsFirst(TrainerCallback):
     """At first only the new rows learn, so that their errors do not bend the rest. They keep a higher rate throughout.
 
-    An optimizer has one rate for a whole table. So that is `factor` times the run's, and the old rows' steps are cut back.
+    An optimizer has one rate for a whole table. So that is `factor` times the run's, and old rows' steps are cut back.
     """
 
     def __init__(
