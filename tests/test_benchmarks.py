@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.stand_in_gpu import stand_in_gpu
 
-from benchmarks.check_gpu import timings
+from benchmarks.check_gpu import commands, timings
 from benchmarks.check_gpu.__main__ import main as check_gpu
 from benchmarks.speed import report, rounds
 from benchmarks.speed.options import conditions, parse
@@ -74,3 +74,8 @@ def test_the_gpu_check_runs_on_a_stand_in_and_notices_wrong_numbers(capsys, monk
     monkeypatch.setattr(SelfAttention, "extra_scaling", lambda _: 1.01)
     with pytest.raises(SystemExit, match="numbers are off"):
         check_gpu(flags)
+
+
+def test_each_training_command_learns_in_the_gpu_checks_short_runs():
+    found = dict(commands.trials("cpu"))
+    assert len(found) == 4 and all(found.values()), found
