@@ -54,12 +54,14 @@ def tagging_score(model: str, way: str, options: argparse.Namespace) -> dict[str
     """The scored rows are given to `finetune` only so that it holds none of the others out."""
     out, rows = options.out / f"{way}-tagger", {"train": options.train, "eval": options.test}
     epochs = options.epochs if WAYS[way][0] else None  # A small model can afford its default.
-    scores = finetune(model, task="tag", **rows, epochs=epochs, batch_size=8, out=out).evaluation.scores
+    evaluation = finetune(model, task="tag", **rows, epochs=epochs, batch_size=8, out=out).evaluation
+    assert evaluation
     predictor, lines = Predictor(out), options.text.read_text(encoding="utf-8").splitlines()[:100]
     predictor.predict(lines[:5])
     started = time.process_time()
     predictor.predict(lines)
-    return {"score": next(iter(scores.values())), "seconds for 100 lines": round(time.process_time() - started, 2)}
+    seconds = round(time.process_time() - started, 2)
+    return {"score": evaluation.scores[predictor.task.main_score], "seconds for 100 lines": seconds}
 
 
 def main() -> None:

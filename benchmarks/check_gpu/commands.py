@@ -28,8 +28,9 @@ def trials(device: str) -> Iterator[tuple[str, bool]]:
         loss, before = result.masked_loss, result.masked_loss_before
         yield f"pretrain --fit-vocabulary: masked_loss from {before:.2f} to {loss:.2f}", loss < before
 
-        result = trainer_scripts.finetune(first, task="classify", train=rows, epochs=3, out=tuned, device=device)
-        matthews = result.evaluation.scores["matthews"]
+        tuning = trainer_scripts.finetune(first, task="classify", train=rows, epochs=3, out=tuned, device=device)
+        assert tuning.evaluation
+        matthews = tuning.evaluation.scores["matthews"]
         yield f"finetune: matthews {matthews:.2f}", matthews > 0.5
 
         result = trainer_scripts.shrink(tuned, [row["text"] for row in rows], out=small, **short)

@@ -12,6 +12,12 @@ from .arms import Arm
 SHORT_PIECES = 4
 
 
+def cut(row: TrainingRow, pieces: int) -> list[TrainingRow]:
+    names = ("input_ids", "attention_mask", "labels")
+    parts = zip(*(np.array_split(row[name], pieces) for name in names), strict=True)
+    return [dict(zip(names, part, strict=True)) for part in parts]
+
+
 class Examples:
     """Item i depends on the arm, the seed and i alone."""
 

@@ -21,6 +21,7 @@ from trainer_scripts.pretraining.recipes import FAST_SMALL, FROM_SCRATCH
 from trainer_scripts.runs.processes import Processes
 
 from .arms import FAST
+from .examples import cut
 from .folder import StudyFolder, add_corpus_and_out, run_resumably
 from .starts import first_weights
 
@@ -40,14 +41,12 @@ class Lever:
 
 LEVERS = {
     "reference": Lever(),
-    "muon": Lever(muon_rate=2),
     "muon-fast": Lever(muon_rate=6),
     "rows-of-32": Lever(pieces=4),
     "falling-mask": Lever(mask_shares=(0.45, 0.15)),
     "averaged": Lever(is_averaged=True),
     "batch-32": Lever(batch_size=32, rate=1.4),
     "twice-the-rate": Lever(rate=2),
-    "tiny": Lever(size="tiny"),
     "medium": Lever(size="medium"),
 }
 
@@ -86,8 +85,8 @@ def train(lever: Lever, data: Prepared, seconds: float) -> dict[str, float]:
 def batch_of(lever: Lever, data: Prepared, step: int, done: float) -> dict[str, Tensor]:
     masker = Masker(data.tokenizer, float(np.interp(done, [0, 1], lever.mask_shares)))
     blocks, pieces = MaskedBlocks(data.blocks["train"], masker, seed=0), lever.pieces if done < 0.8 else 1
-    batch = RowPadder(data.tokenizer)([blocks[step * lever.batch_size + row] for row in range(lever.batch_size)])
-    return {name: rows.reshape(pieces * len(rows), -1) for name, rows in batch.items()}
+    rows = (blocks[step * lever.batch_size + row] for row in range(lever.batch_size))
+    return RowPadder(data.tokenizer)([piece for row in rows for piece in cut(row, pieces)])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from trainer_scripts.pretraining.recipes import FROM_SCRATCH, held_rate
 from trainer_scripts.runs.batches import TrainingRow
 
 from .arms import Arm
-from .examples import Examples, Steps
+from .examples import Examples, Steps, cut
 from .next_sentence import WithNextSentence
 from .starts import first_weights
 from .training import Curve, Scorer, train
@@ -71,9 +70,7 @@ class Runs:
 
     def _collate(self, slots: Sequence[TrainingRow | None]) -> dict[str, Tensor]:
         rows = [row for row in slots if row is not None]
-        names = ("input_ids", "attention_mask", "labels")
-        pieces = (zip(*(np.array_split(row[name], row["pieces"]) for name in names), strict=True) for row in rows)
-        batch = self.pad([dict(zip(names, piece, strict=True)) for row in pieces for piece in row])
+        batch = self.pad([piece for row in rows for piece in cut(row, row["pieces"])])
         if rows[0]["is_next"] is not None:
             batch["is_next"] = torch.tensor([int(row["is_next"]) for row in rows])
         return batch

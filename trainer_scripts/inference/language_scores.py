@@ -74,7 +74,7 @@ def sample_words(passages: Iterable[str]) -> list[WordInContext]:
             break
     # A word has the space before it. Without spaces, two letters with their marks stand for one.
     word = regex.compile(rf" ?(?:(?:{UNSPACED}\p{{M}}*){{1,2}}|(?:(?! |{UNSPACED})\X){{1,{LONGEST_WORD}}})")
-    spans = [(text, *found.span()) for text in parts for found in word.finditer(text)]
+    spans = [WordInContext(text, *found.span()) for text in parts for found in word.finditer(text)]
     sample = []
     for text, start, end in random.Random(0).sample(spans, min(SAMPLE_WORDS, len(spans))):
         first, last = max(0, start - CONTEXT_CHARACTERS), end + CONTEXT_CHARACTERS

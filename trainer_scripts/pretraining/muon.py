@@ -14,6 +14,12 @@ MOMENTUM = 0.9
 # Each Newton-Schulz round maps a singular value s to as + bs³ + cs⁵. Five take nearly all to between 0.7 and 1.2.
 A, B, C, ROUNDS = 3.4445, -4.7750, 2.0315, 5
 UPDATE_SIZE = 0.2  # The root mean square of AdamW's, so that rates mean the same (Liu et al., 2025).
+# Muon's own work grows with the width, not the batch. From this many tokens a step for each dimension, it adds a fifth.
+TOKENS_PER_DIMENSION = 16
+
+
+def pays_off(step_tokens: int, width: int) -> bool:
+    return step_tokens >= TOKENS_PER_DIMENSION * width
 
 
 def is_layer_matrix(name: str, weight: Tensor) -> bool:

@@ -23,6 +23,7 @@ from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
+from . import muon
 from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, PAPER_MASK_SHARE, Recipe, fitting
 from .scale import Means, layer_weights
 
@@ -130,6 +131,11 @@ def make_plan(
     by_default = not check_one_budget({"steps": settings.steps, "minutes": settings.minutes}, fields)
     start_weights = load_model(settings.start_from, "ForMaskedLM").state_dict() if settings.start_from else None
     by_the_clock = by_default and not recipe.steps
+    batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
+    is_optimizer_ours = not {"optim", "learning_rate"} & set(fields)
+    takes_muon = (
+        is_optimizer_ours and size and muon.pays_off(batch_size * recipe.max_length, SIZES[size]["hidden_size"])
+    )
     return Plan(
         corpus=corpus_digest,
         text=settings.text,
@@ -146,7 +152,7 @@ def make_plan(
         steps=recipe.steps if by_default else settings.steps or fields.get("max_steps"),
         minutes=recipe.minutes if by_the_clock else settings.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
-        batch_size=given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size,
+        batch_size=batch_size,
         masking=settings.masking,
         seed=settings.seed,
         save_as=type_to_save(settings.save_as, settings.start_from and load_config(settings.start_from)),
@@ -156,7 +162,7 @@ def make_plan(
         mask_share=recipe.mask_share,
         decay_share=decay_share,
         long_share=recipe.long_share,
-        muon_factor=None if "optim" in fields else recipe.muon_factor,
+        muon_factor=recipe.muon_factor if takes_muon else None,
         word_factor=recipe.word_factor,
         fit_vocabulary=settings.fit_vocabulary,
     )
@@ -169,7 +175,7 @@ def _recipe(
     minutes, is_fast = settings.minutes or Recipe.minutes, settings.recipe == "fast"
     if settings.start_from:
         config = load_config(settings.start_from)
-        size, shape, recipe = None, vars(config), _continuing(settings, config, max_length)
+        size, shape, recipe = None, config.to_dict(), _continuing(settings, config, max_length)
     else:
         size = settings.size or (means.size(minutes) if is_fast else "base")
         shape, recipe = SIZES[size], FROM_SCRATCH[settings.recipe][size]

@@ -71,8 +71,8 @@ FAST = Recipe(
     neighbour_initialisation=True,
 )
 # The study measured these two gains on small models from scratch, so only those get them.
-FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5, long_share=0.1)
-FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
+FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5, long_share=0.1, muon_factor=4.0)
+FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3, muon_factor=None)
 FAST_MEDIUM = replace(FAST_SMALL, learning_rate=5e-4, vocab_size=16_384)
 FAST_BASE = replace(FAST, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)
