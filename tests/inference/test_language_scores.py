@@ -45,7 +45,7 @@ def test_an_endless_text_gives_a_fixed_sample():
 def test_pretrain_reports_what_evaluate_finds_on_the_held_out_text(cli, pretrained, tmp_path):
     data = load_prepared(pretrained[0] / "_work/data")
     texts = [data.tokenizer.decode(block[1:]).replace("</s>", " ") for block in data.blocks["validation"]["input_ids"]]
-    file = task_files.write_rows(tmp_path / "held-out.jsonl", [{"text": text} for text in texts])
+    file = task_files.write_rows(tmp_path / "held-out.jsonl", [{"text": " ".join(texts)}])
     found = cli("evaluate", pretrained[0], file, "--json").json
     assert found["bits_per_character"] == pytest.approx(pretrained[1].json["bits_per_character"], abs=1e-3)
 

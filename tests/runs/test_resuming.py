@@ -160,8 +160,14 @@ def test_a_second_run_in_the_same_folder_is_refused_and_harms_nothing(run, monke
 def test_a_kill_just_after_the_model_appears_leaves_no_second_copy_of_a_file(cli, base, tmp_path, monkeypatch):
     rows = write_rows(tmp_path / "rows.csv", classify_rows(40))
     command = ["finetune", base, "--task", "classify", "--train", rows, "--epochs", 1, "--out", tmp_path / "out"]
+
+    def publish_and_die(*given, publish=folders.publish):
+        publish(*given)
+        if (tmp_path / "out/config.json").exists():
+            raise ZeroDivisionError
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(folders, "publish", lambda *given, publish=folders.publish: publish(*given) or 1 / 0)
+        patch.setattr(folders, "publish", publish_and_die)
         cli(*command)
     assert (tmp_path / "out/config.json").exists() and cli(*command).code == 0
     assert not list(tmp_path.rglob("*.old-*"))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # About 4,000 hidden tokens: a loss good to about 0.05, at a cost that a CPU can pay many times a run.
 SCORED_TOKENS = 32_768
 FEWEST_TARGETS, MOST_PASSES = 200, 50
+BLOCKS_PER_PASSAGE = 100
 
 
 class MaskedBlocks:
@@ -106,12 +107,12 @@ class HeldOut:
     def bits_per_character(self, model: PreTrainedModel) -> float:
         """As `evaluate` measures it, on the text of the held-out blocks."""
         encoder = TextEncoder(self.tokenizer, model.config)
-        order = (shuffled(place, len(self.blocks), "words") for place in range(len(self.blocks)))
-        blocks = (self.blocks[number]["input_ids"][1:] for number in order)
-        paragraphs = (
-            (list(ids) for is_end, ids in groupby(block, encoder.end.__eq__) if not is_end) for block in blocks
-        )
-        words = sample_words(" ".join(map(encoder.backend.decode, block)) for block in paragraphs)
+
+        def text_of(blocks: list[list[int]]) -> str:
+            paragraphs = (list(ids) for x in blocks for is_end, ids in groupby(x[1:], encoder.end.__eq__) if not is_end)
+            return " ".join(map(encoder.backend.decode, paragraphs))
+
+        words = sample_words(text_of(batch["input_ids"]) for batch in self.blocks.iter(BLOCKS_PER_PASSAGE))
         return score_words(words, encoder, TorchEngine(model.eval())).bits_per_character
 
     @torch.no_grad()
