@@ -34,6 +34,15 @@ def test_a_stored_run_by_the_clock_has_one_step_left(cli, stored):
     assert "Resuming from" in outcome.err and outcome.json["steps"] == 3
 
 
+def test_a_stored_run_with_a_fitted_vocabulary_resumes_to_the_same_loss(cli, stored):
+    shutil.copytree(STORED / "fitted-run", "fitted")
+    expected = json.loads(Path("fitted/expected.json").read_text())
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err
+    assert outcome.json["masked_loss"] == pytest.approx(expected["masked_loss"], abs=2e-4)
+    assert AutoTokenizer.from_pretrained("fitted/run").encode(expected["text"]) == expected["ids"]
+
+
 def test_a_stored_model_and_tokenizer_give_the_same_outputs(stored):
     ids = AutoTokenizer.from_pretrained("source").encode("The old <mask>.")
     assert ids == stored["ids"]

@@ -205,4 +205,5 @@ def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base,
     layers = [f"roberta.encoder.layer.{number}.output.dense" for number in (1, 0)]
     names = ["classifier.dense", *layers, "roberta.embeddings.word_embeddings"]
     moved = [float((after[f"{name}.weight"] - before[f"{name}.weight"]).abs().max()) for name in names]
-    assert moved == pytest.approx([1e-3] * 4 if given else [2e-2, 1e-3, 9e-4, 8.1e-4], rel=1e-2)  # Adam's first step.
+    # Adam's first step is the rate. This model was pretrained here, so its word vectors get ten times their share.
+    assert moved == pytest.approx([1e-3] * 4 if given else [2e-2, 1e-3, 9e-4, 8.1e-3], rel=1e-2)

@@ -70,10 +70,17 @@ def test_no_threshold_gets_more_rows_right_than_the_best(rows):
     logits, true = np.array([[lead, 0.0] for lead, _ in rows]), np.array([label for _, label in rows])
     sure = softmax(logits).max(1)
 
-    def right(threshold):
-        return np.where(sure >= threshold, true == 0, true < 0).sum()
+    weight = max(1, sum(true >= 0) / 4 / max(sum(true < 0), 1))
 
-    assert right(best_threshold(logits, true.tolist())) == max(map(right, [*sure, 1.0]))
+    def right(threshold):
+        return np.where(sure >= threshold, true == 0, weight * (true < 0)).sum()
+
+    assert right(best_threshold(logits, true.tolist())) == pytest.approx(max(map(right, [*sure, 1.0])))
+
+
+def test_one_row_out_of_scope_among_forty_outweighs_two_that_are_right():
+    logits = np.array([[lead, 0.0] for lead in [1, 1, 2, *[9] * 37]])
+    assert softmax(logits)[2, 0] < best_threshold(logits, [0, 0, -1, *[0] * 37]) < softmax(logits)[3, 0]
 
 
 def test_the_mistakes_are_listed_surest_first_and_are_no_part_of_the_model(base, tuned, tmp_path):

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from modeling_roberta_repro.masking import Masker
 from trainer_scripts.corpus.prepared import load_prepared
+from trainer_scripts.pretraining import muon
 from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
 from trainer_scripts.pretraining.muon import Muon, orthogonalised
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
@@ -86,6 +87,26 @@ def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     inner = left.mT @ found @ right.mT
     assert inner.diagonal(dim1=1, dim2=2).sub(1).abs().max() < 0.35
     assert (inner * (1 - torch.eye(16))).abs().max() < 1e-3
+
+
+def test_a_large_batch_takes_muon_and_resumes_to_the_same_weights(cli, prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr(muon, "TOKENS_PER_DIMENSION", 2)
+    monkeypatch.setitem(FROM_SCRATCH["fast"], "tiny", SMALL)
+    command = ["pretrain", prepared, "--size", "tiny", "--steps", 4, "--save-every", 2, "--device", "cpu", "--out"]
+    assert cli(*command, tmp_path / "whole", "--batch-size", 8).code == 0
+    states = torch.load(tmp_path / "whole/checkpoint-2/optimizer.pt")["state"].values()
+    assert sum("momentum" in state for state in states) == 2 * 6
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        steps, step = iter([1, 1, 1, 0]), Muon.step
+        patch.setattr(Muon, "step", lambda self, _: step(self) or 1 / next(steps))
+        cli(*command, tmp_path / "broken", "--batch-size", 8)
+    assert "Resuming from" in cli(*command, tmp_path / "broken", "--batch-size", 8).err
+    whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken"))
+    assert whole == resumed
+
+    assert cli(*command, tmp_path / "few", "--batch-size", 4).code == 0
+    assert json.loads((tmp_path / "few/_work/run.json").read_text())["plan"]["muon_factor"] is None
 
 
 def test_muon_leaves_the_other_weights_to_adamw():

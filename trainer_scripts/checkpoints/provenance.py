@@ -43,6 +43,12 @@ def pretrained_under(name: str, config: Config) -> int | None:
     return None if finetuned_under(name, config) else trained_under(name, config)
 
 
+def is_roberta_pretrained_here(name: str) -> bool:
+    """A BERT never is, since we only train those further."""
+    config = read_config(name)
+    return config.model_type != "bert" and bool(pretrained_under(name, config))
+
+
 def keep_provenance(name: str, copys_config: Config) -> None:
     """Let a copy of the model, under another type or in another folder, read texts as the model does."""
     if version := pretrained_under(name, read_config(name)):

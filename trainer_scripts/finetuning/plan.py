@@ -54,6 +54,7 @@ class FinetuningPlan:
     chooses_epoch: bool = True  # Otherwise the last is kept.
     class_weights: str = "none"
     head_rate_factor: float = 1.0
+    word_rate_factor: float = 1.0
     layer_decay: float = 1.0  # Each layer's rate, as a share of that of the layer above.
     trains_used_rows: bool = False  # Whether its checkpoints hold only the embedding rows that the data uses.
 
@@ -101,6 +102,7 @@ def make_plan(
     model_digest: str,
     processes: int,
     speed: float,
+    is_pretrained_here: bool,
 ) -> FinetuningPlan:
     task, recipe, given = data.task, RECIPES[nearest_size(config)], deciding_fields(fields)
     if given.get("label_smoothing_factor") and not task.can_smooth_labels:
@@ -146,6 +148,7 @@ def make_plan(
         label_words=settings.label_words,
         class_weights=settings.class_weights,
         head_rate_factor=HEAD_RATE_FACTOR if tilts else 1.0,
+        word_rate_factor=recipe.word_rate_factor if is_rate_ours and is_pretrained_here else 1.0,
         layer_decay=LAYER_DECAY if tilts else 1.0,
         trains_used_rows="optim" not in fields,  # Another optimizer may couple the rows.
     )

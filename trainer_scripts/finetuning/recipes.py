@@ -22,6 +22,8 @@ class FinetuningRecipe:
     token_budget: int  # What two cores train on in about half an hour.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
     tilts_rates: bool = False
+    # For a RoBERTa that was pretrained here. Its word vectors are long, and would hardly move at the run's rate.
+    word_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
     fewest_epochs: int = 2
     usual_epochs: int = 10
@@ -60,10 +62,18 @@ class FinetuningRecipe:
 # By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.
 RECIPES = {
     "tiny": FinetuningRecipe(
-        learning_rate=5e-4, lora_learning_rate=2e-3, few_shot_learning_rate=5e-4, token_budget=10_000_000
+        learning_rate=5e-4,
+        lora_learning_rate=2e-3,
+        few_shot_learning_rate=5e-4,
+        token_budget=10_000_000,
+        word_rate_factor=10,
     ),
     "small": FinetuningRecipe(
-        learning_rate=2e-4, lora_learning_rate=1e-3, few_shot_learning_rate=1e-4, token_budget=4_000_000
+        learning_rate=2e-4,
+        lora_learning_rate=1e-3,
+        few_shot_learning_rate=1e-4,
+        token_budget=4_000_000,
+        word_rate_factor=10,
     ),
     "base": FinetuningRecipe(
         learning_rate=3e-5,

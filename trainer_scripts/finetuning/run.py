@@ -13,7 +13,7 @@ from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_config, load_model
-from ..checkpoints.provenance import FORMAT_VERSION
+from ..checkpoints.provenance import FORMAT_VERSION, is_roberta_pretrained_here
 from ..checkpoints.saving import save_model
 from ..declarations import takes
 from ..inference.evaluation import Answered, run_examples, score_examples, scores_of
@@ -83,7 +83,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             warn_of_lost_head(self.origin)
         model, model_digest = with_task_head(self.origin, task, data.trained, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
-        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed)
+        is_ours = is_roberta_pretrained_here(self.origin)
+        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed, is_ours)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         self.scores_before: dict[str, float] | None = None

@@ -65,7 +65,9 @@ class Finetuning(Training):
             return self.plan.head_rate_factor
         layers, layer = self.model.config.num_hidden_layers, re.search(r"\.layer\.(\d+)\.", name)
         below_top = layers if ".embeddings." in name else layers - 1 - int(layer[1]) if layer else 0
-        return float(self.plan.layer_decay**below_top)
+        return float(self.plan.layer_decay**below_top) * (
+            self.plan.word_rate_factor if ".word_embeddings." in name else 1
+        )
 
     def saves_by_the_clock(self) -> bool:
         return self.run.fields.get("save_strategy") not in ("no", "best")  # The best step is saved in any case.

@@ -12,6 +12,7 @@ from .metrics import Scores
 BINS, ACCURACIES, CURVE_POINTS = 15, (0.9, 0.95, 0.99), 100
 RISK = 0.05  # That an interval misses, or that a threshold's accuracy is below its level.
 CANDIDATES = 10  # Thresholds that are tried for each level. They share the risk.
+LEAST_OUT_OF_SCOPE = 0.2
 
 
 def confidence_scores(logits: Floats, true: Sequence[int], independent: Sequence[int]) -> Scores:
@@ -73,10 +74,15 @@ def _threshold(sure: NDArray[np.float64], right: NDArray[np.bool_], accuracy: fl
 
 
 def best_threshold(logits: Floats, true: Sequence[int]) -> float:
-    """The threshold that gets the most rows right. A row whose class is negative is right if it falls below it."""
+    """The threshold that gets the most rows right. A row whose class is negative is right if it falls below it.
+
+    Labelled sets tend to have few such rows, so together they weigh at least `LEAST_OUT_OF_SCOPE` of all.
+    """
     sure, right = _confidence_and_rightness(logits, true)
     values, places = np.unique(sure, return_inverse=True)
-    gains = np.bincount(places, (np.asarray(true) < 0).astype(int) - right).cumsum()  # From rejecting up to each.
+    is_out = np.asarray(true) < 0
+    weight = max(1.0, LEAST_OUT_OF_SCOPE / (1 - LEAST_OUT_OF_SCOPE) * (~is_out).sum() / max(is_out.sum(), 1))
+    gains = np.bincount(places, weight * is_out - right).cumsum()  # From rejecting up to each.
     last = int(gains.argmax())
     if gains[last] <= 0:
         return 0.0
