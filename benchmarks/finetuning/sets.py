@@ -57,6 +57,23 @@ def sst2(data: Path) -> Split:
     return Split(sst2_rows(data / "glue/SST-2/train.tsv"), sst2_rows(data / "glue/SST-2/dev.tsv"))
 
 
+def uneven_banking77(data: Path) -> Split:
+    """Every other class has 2 rows, and the rest have 16. The scored classes are even."""
+    split = banking77(data).drawn(16, seed=0)
+    is_rare = split.train.label.isin(split.labels[::2])
+    return replace(split, train=split.train[~is_rare | (split.train.groupby("label").cumcount() < 2)])
+
+
+def rare_positives(data: Path) -> Split:
+    """One row of SST-2 in nine is positive, in training and in scoring."""
+
+    def thinned(rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[(rows.label == "negative") | (rows.groupby("label").cumcount() % 8 == 0)]
+
+    split = sst2(data).drawn(600, seed=0)
+    return Split(thinned(split.train), thinned(split.test), "matthews")
+
+
 def cola(data: Path) -> Split:
     return _glue(data / "glue/CoLA", "matthews", header=None, usecols=[1, 3], names=["label", "text"])
 
