@@ -2,6 +2,7 @@
 
 import csv
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tokenization.errors import InputError
 from trainer_scripts import Predictor, finetune
 from trainer_scripts.arrays import softmax
 from trainer_scripts.tasks.shared.confidence import best_threshold
+from trainer_scripts.tasks.shared.labels import first_misspelling
 
 STRANGE = [{"text": f"{n}{n}{n} ### {n * 7}", "label": "other"} for n in range(10)]
 
@@ -57,6 +59,27 @@ def test_a_file_with_no_known_label_is_a_mistake_unless_it_is_to_try_a_threshold
     with pytest.raises(InputError, match="'other' is not among"):
         predictor.evaluate(STRANGE)
     assert predictor.evaluate(STRANGE, threshold=1).scores == {"out_of_scope_rejected": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("postive", "positive"), ("Card_arival", "card_arrival")]
+    + [(name, None) for name in ("other", "long_intent_12", "uninformative_answer")],
+)
+def test_a_slip_is_told_from_another_label(name, meant):
+    labels = ["positive", "card_arrival", "long_intent_1", "informative_answer"]
+    assert first_misspelling([name], labels) == (meant and (name, meant))
+
+
+def test_a_misspelt_label_is_neither_out_of_scope_nor_a_new_class(base, tmp_path):
+    names = ["card_arrival", "exchange_rate"]
+    rows = [{"text": f"The miller {n}", "label": names[n % 2]} for n in range(8)]
+    with pytest.raises(InputError, match="`labels` has 'card_arival'"):
+        finetune(base, task="classify", train=rows, labels=["card_arival", names[1]], out=tmp_path / "a")
+    predictor = Predictor(finetune(base, task="classify", labels=names, out=tmp_path / "b").out)
+    with pytest.raises(InputError, match="'card_arival' is nearly the model's 'card_arrival'"):
+        predictor.evaluate([*rows, {"text": "A baker", "label": "card_arival"}])
+    assert re.search(r"\(no label\)\ncard_arrival +0 +0 +4\n", str(predictor.evaluate(rows, threshold=1)))
 
 
 def test_with_several_labels_the_threshold_takes_the_place_of_a_half(tuned):

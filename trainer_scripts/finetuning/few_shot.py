@@ -111,8 +111,8 @@ def begin_from(
 def described(chosen: dict[str, Any], data: FinetuningData) -> str:
     words = listed((x if x == label else f"{label}={x}" for label, x in chosen["label_words"].items()), 4)
     sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
-    reading = f"with the template {chosen['template']!r}" if "template" in chosen else "as it embeds"
-    return f"The model is read {reading}. The classes start from {' and '.join(sources)}."
+    reading = f"in the template {chosen['template']!r}" if "template" in chosen else "as its embedding"
+    return f"Each text is read {reading}. The classes start from {' and '.join(sources)}."
 
 
 def restore_spread(model: PreTrainedModel, data: FinetuningData, spread: float) -> None:

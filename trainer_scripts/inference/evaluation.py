@@ -87,7 +87,11 @@ class Evaluation(Result):
             ]
         if classes and self.confusion and len(classes) <= MOST_CLASSES_SHOWN:
             rows = ([name, *counts] for name, counts in zip(classes, self.confusion, strict=True))
-            tables.append([["true \\ predicted", *(name[:12] for name in classes)], *rows])
+            table: list[list[Any]] = [["true \\ predicted", *(name[:12] for name in classes)], *rows]
+            rejected = [x["examples"] - sum(row) for x, row in zip(classes.values(), self.confusion, strict=True)]
+            if self.task == "classify" and any(rejected):
+                table = [[*row, count] for row, count in zip(table, ["(no label)", *rejected], strict=True)]
+            tables.append(table)
         if self.automation:
             header = ["for an accuracy of (95% sure)", "accept this share of rows", "from this probability"]
             tables.append([header, *map(_level_row, self.automation)])

@@ -4,6 +4,7 @@ A loss for each token cannot be: a tokenizer that cuts words finely has many eas
 their pieces are scored from left to right (Kauf and Ivanova, 2023), and the sum is divided by their characters.
 """
 
+import logging
 import math
 import random
 from collections.abc import Iterable, Sequence
@@ -12,13 +13,16 @@ from typing import NamedTuple
 
 from ..arrays import log_sum_exp
 from ..files.progress import in_chunks
-from ..results import UNPRINTED, Result
+from ..results import UNPRINTED, Result, list_fields
 from ..tasks.shared.encoding import TextEncoder
 from .engine import Engine, run_batches
+
+log = logging.getLogger(__name__)
 
 # Each word costs a pass for each of its tokens, over this many characters on either side.
 SAMPLE_WORDS, CONTEXT_CHARACTERS = 1000, 120
 MOST_CHARACTERS = 1_000_000  # That the words are drawn from.
+MANY_TOKENS_A_WORD = 6
 LONGEST_WORD = 24  # In characters. A longer run without spaces counts as several words.
 
 
@@ -53,6 +57,9 @@ class PairEvaluation(Result):
     accuracy: float
     accuracy_interval: list[float]  # At 95%.
     assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
+
+    def __str__(self) -> str:
+        return list_fields(self.as_json() | {"accuracy_interval": "{} to {}".format(*self.accuracy_interval)})
 
 
 class WordInContext(NamedTuple):
@@ -92,6 +99,8 @@ def log_probabilities(engine: Engine, encoder: TextEncoder, queries: Sequence[Qu
 
 def score_words(words: Sequence[WordInContext], encoder: TextEncoder, engine: Engine) -> TextEvaluation:
     hidden = [_hidden(word, encoder) for word in words]
+    if (passes := sum(len(queries) for queries, _ in hidden)) > MANY_TOKENS_A_WORD * len(words):
+        log.info(f"The tokenizer fits this text badly: a word takes {passes / len(words):.0f} tokens, so this is slow.")
     chunks = in_chunks([query for queries, _ in hidden for query in queries], engine.batch_tokens // 16, "Evaluating")
     terms = (term for chunk in chunks for term in log_probabilities(engine, encoder, chunk))
     bits = [-math.fsum(next(terms) for _ in queries) / math.log(2) for queries, _ in hidden]

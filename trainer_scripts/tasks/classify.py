@@ -22,6 +22,7 @@ from .shared.labels import (
     LabelSet,
     as_matrix,
     collect_labels,
+    first_misspelling,
     label_key,
     read_label_sets,
     says_total,
@@ -109,12 +110,22 @@ class Classify(SequenceTask):
         ids = LabelIds(self.labels)
         singles = ((names[0], row) for names, row in zip(sets, rows, strict=True) if len(names) == 1)
         outside = [(name, row) for name, row in singles if ids.get(name, row.place) is None]
-        if not outside or (len(outside) == len(rows) and self.threshold is None):
+        if not outside:
             return set()
+        if len(outside) == len(rows) and self.threshold is None:
+            raise InputError(
+                f"{rows[0].place}: the label {outside[0][0][:60]!r} is not among those that the model learns: "
+                f"{listed(self.labels)}. No row's is. Correct them, or give `threshold` if all are out of scope."
+            )
         unknown = list(dict.fromkeys(name for name, _ in outside))
+        if slip := first_misspelling(unknown, self.labels):
+            raise InputError(
+                f"{next(row.place for name, row in outside if name == slip[0])}: the label {slip[0]!r} is nearly the "
+                f"model's {slip[1]!r}. Correct it, or write 'other' if it is out of scope."
+            )
         table.warnings.append(
             f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as out of scope, "
-            f"and not in the accuracy. The first is {outside[0][1].line}."
+            f"and not in the accuracy. In the calibration, they are wrong answers. The first is {outside[0][1].line}."
         )
         return set(unknown)
 
@@ -127,6 +138,11 @@ class Classify(SequenceTask):
         counts = Counter(label_key(name) for names in sets for name in names)
         absent = [name for name in self.number_names if label_key(name) not in counts]
         if 0 < len(absent) < len(self.number_names):
+            named = set(map(label_key, self.number_names))
+            if slip := first_misspelling(absent, (name for name in labels if label_key(name) not in named)):
+                raise InputError(
+                    f"`labels` has {slip[0]!r}, and {table.source} has {slip[1]!r}. Correct one, or name both."
+                )
             table.notes.append(f"no row has {listed(absent, 5)}")
             labels = collect_labels([*labels, *absent], table.notes)
         if len(labels) < 2:
@@ -219,6 +235,7 @@ class Classify(SequenceTask):
             scores["accuracy_interval"] = interval(scores["accuracy"], int(in_scope[independent].sum()) or 1)
         if not in_scope.all():
             scores["out_of_scope"] = int((~in_scope).sum())
+        if not in_scope.all() and self.threshold is not None:
             scores["out_of_scope_rejected"] = float((~is_accepted[~in_scope]).mean())
         if in_scope.any() and not in_scope.all():
             scores["best_threshold"] = best_threshold(logits, true.tolist())

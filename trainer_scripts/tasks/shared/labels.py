@@ -1,5 +1,7 @@
 """Labels as people type them: words in any letter case, several in one row, and numbers with a decimal comma."""
 
+import difflib
+import itertools
 import math
 import re
 import shlex
@@ -18,6 +20,7 @@ from ...files.columns import as_structure, cell, is_blank, listed
 from ...files.json_rows import without_half_pairs
 from ...files.table import Row, Table
 
+SLIP_LIKENESS, MOST_SPELLINGS_CHECKED = 0.92, 100
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt|итого|合计)[:.]?", re.IGNORECASE)
 
 MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
@@ -117,6 +120,17 @@ class LabelIds:
             f"{place}: the label {label[:60]!r} is not among those that the model learns: {listed(self.names)}. "
             "Correct it, or train on rows that have it."
         )
+
+
+def first_misspelling(strangers: Iterable[str], labels: Iterable[str]) -> tuple[str, str] | None:
+    """A name that is one of the labels but for a slip, and that label. Names that differ in a number are no slips."""
+    by_key = {label_key(label): label for label in labels}
+    for name in itertools.islice(strangers, MOST_SPELLINGS_CHECKED):
+        for key in difflib.get_close_matches(label_key(name), by_key, n=1, cutoff=SLIP_LIKENESS):
+            is_negation = key.endswith(label_key(name)) or label_key(name).endswith(key)  # As "uninteresting" is.
+            if re.findall(r"\d+", key) == re.findall(r"\d+", name) and not is_negation:
+                return name, by_key[key]
+    return None
 
 
 def read_numbers(cells: Sequence[tuple[Row, str]], has_decimal_points: bool) -> list[float]:
