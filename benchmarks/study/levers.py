@@ -16,13 +16,13 @@ from modeling_roberta_repro.masking import Masker
 from trainer_scripts.cli.process import keep_freed_memory
 from trainer_scripts.corpus.prepared import Prepared
 from trainer_scripts.pretraining.data import HeldOut, MaskedBlocks, RowPadder
-from trainer_scripts.pretraining.muon import is_layer_matrix, with_muon
 from trainer_scripts.pretraining.recipes import FAST_SMALL, FROM_SCRATCH
 from trainer_scripts.runs.processes import Processes
 
 from .arms import FAST
 from .examples import cut
 from .folder import StudyFolder, add_corpus_and_out, run_resumably
+from .muon import is_layer_matrix, with_muon
 from .starts import first_weights
 
 AVERAGED_STEPS = 20
@@ -41,7 +41,7 @@ class Lever:
 
 LEVERS = {
     "reference": Lever(),
-    "muon-fast": Lever(muon_rate=6),
+    "muon": Lever(muon_rate=6),
     "rows-of-32": Lever(pieces=4),
     "falling-mask": Lever(mask_shares=(0.45, 0.15)),
     "averaged": Lever(is_averaged=True),

@@ -9,9 +9,7 @@ from transformers import AutoTokenizer
 
 from modeling_roberta_repro.masking import Masker
 from trainer_scripts.corpus.prepared import load_prepared
-from trainer_scripts.pretraining import muon
 from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
-from trainer_scripts.pretraining.muon import Muon, orthogonalised
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH
 from trainer_scripts.pretraining.scale import ENOUGH_STEPS, Means, layer_weights
 
@@ -78,41 +76,3 @@ def test_a_long_block_is_running_text(prepared, corpus):
     assert len(row) == 80 and np.flatnonzero(row == 0).tolist() == [0] and row[-1] == 2
     whole = "".join("".join(file.read_text(encoding="utf-8").split()) for file in sorted(corpus.iterdir()))
     assert "".join(data.tokenizer.decode(row[:-3], skip_special_tokens=True).split()) in whole
-
-
-@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
-def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
-    left, values, right = torch.linalg.svd(torch.randn(3, *shape), full_matrices=False)
-    found = orthogonalised(left * torch.logspace(0, -1.5, 16) @ right)
-    inner = left.mT @ found @ right.mT
-    assert inner.diagonal(dim1=1, dim2=2).sub(1).abs().max() < 0.35
-    assert (inner * (1 - torch.eye(16))).abs().max() < 1e-3
-
-
-def test_a_large_batch_takes_muon_and_resumes_to_the_same_weights(cli, prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr(muon, "TOKENS_PER_DIMENSION", 2)
-    monkeypatch.setitem(FROM_SCRATCH["fast"], "tiny", SMALL)
-    command = ["pretrain", prepared, "--size", "tiny", "--steps", 4, "--save-every", 2, "--device", "cpu", "--out"]
-    assert cli(*command, tmp_path / "whole", "--batch-size", 8).code == 0
-    states = torch.load(tmp_path / "whole/checkpoint-2/optimizer.pt")["state"].values()
-    assert sum("momentum" in state for state in states) == 2 * 6
-
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        steps, step = iter([1, 1, 1, 0]), Muon.step
-        patch.setattr(Muon, "step", lambda self, _: step(self) or 1 / next(steps))
-        cli(*command, tmp_path / "broken", "--batch-size", 8)
-    assert "Resuming from" in cli(*command, tmp_path / "broken", "--batch-size", 8).err
-    whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken"))
-    assert whole == resumed
-
-    assert cli(*command, tmp_path / "few", "--batch-size", 4).code == 0
-    assert json.loads((tmp_path / "few/_work/run.json").read_text())["plan"]["muon_factor"] is None
-
-
-def test_muon_leaves_the_other_weights_to_adamw():
-    matrix, vector, twin = (torch.nn.Parameter(torch.ones(shape)) for shape in [(4, 4), (4,), (4,)])
-    optimizers = Muon([{"params": [matrix], "orthogonal": True}, {"params": [vector]}]), torch.optim.AdamW([twin])
-    matrix.grad, vector.grad, twin.grad = torch.eye(4), torch.arange(4.0), torch.arange(4.0)
-    for optimizer in optimizers:
-        optimizer.step()
-    assert torch.equal(vector, twin) and matrix[0, 0] < matrix[0, 1].item() == pytest.approx(1 - 1e-5)

@@ -38,7 +38,7 @@ def test_one_of_two_visible_gpus_can_be_named(monkeypatch):
 
 def test_a_step_is_timed_in_the_precision_that_it_trains_in(cli, prepared, tmp_path, monkeypatch):
     seen, time_step = [], training.time_step
-    monkeypatch.setattr(training, "time_step", lambda *given: seen.append(given[5]) or time_step(*given))
+    monkeypatch.setattr(training, "time_step", lambda *given: seen.append(given[4]) or time_step(*given))
     flags = ["--size", "tiny", "--batch-size", 2, "--steps", 2, "--device", "cpu", "--dry-run", "--fp16"]
     assert cli("pretrain", prepared, "--out", tmp_path, *flags).code == 0
     assert seen == [torch.float16]

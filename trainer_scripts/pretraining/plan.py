@@ -23,7 +23,6 @@ from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
-from . import muon
 from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, PAPER_MASK_SHARE, Recipe, fitting
 from .scale import Means, layer_weights
 
@@ -64,7 +63,6 @@ class Plan:
     mask_share: float = PAPER_MASK_SHARE
     decay_share: float | None = None
     long_share: float | None = None
-    muon_factor: float | None = None
     word_factor: float = 1.0
     fit_vocabulary: bool = False
 
@@ -131,11 +129,6 @@ def make_plan(
     by_default = not check_one_budget({"steps": settings.steps, "minutes": settings.minutes}, fields)
     start_weights = load_model(settings.start_from, "ForMaskedLM").state_dict() if settings.start_from else None
     by_the_clock = by_default and not recipe.steps
-    batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
-    is_optimizer_ours = not {"optim", "learning_rate"} & set(fields)
-    takes_muon = (
-        is_optimizer_ours and size and muon.pays_off(batch_size * recipe.max_length, SIZES[size]["hidden_size"])
-    )
     return Plan(
         corpus=corpus_digest,
         text=settings.text,
@@ -152,7 +145,7 @@ def make_plan(
         steps=recipe.steps if by_default else settings.steps or fields.get("max_steps"),
         minutes=recipe.minutes if by_the_clock else settings.minutes,
         most_passes=recipe.most_passes if by_the_clock else None,
-        batch_size=batch_size,
+        batch_size=given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size,
         masking=settings.masking,
         seed=settings.seed,
         save_as=type_to_save(settings.save_as, settings.start_from and load_config(settings.start_from)),
@@ -162,7 +155,6 @@ def make_plan(
         mask_share=recipe.mask_share,
         decay_share=decay_share,
         long_share=recipe.long_share,
-        muon_factor=recipe.muon_factor if takes_muon else None,
         word_factor=recipe.word_factor,
         fit_vocabulary=settings.fit_vocabulary,
     )

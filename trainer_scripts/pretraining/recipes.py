@@ -22,9 +22,7 @@ class Recipe:
     mask_share: float = PAPER_MASK_SHARE
     decay_share: float | None = None  # The rate stays at its peak until this last share of the run.
     long_share: float | None = None  # This last share of the run has blocks of `FULL_LENGTH`.
-    # The rates of the layers' matrices, which Muon then trains, and of the word vectors, as multiples of the run's.
-    muon_factor: float | None = None
-    word_factor: float = 1.0
+    word_factor: float = 1.0  # The word vectors' rate, as a multiple of the run's.
     # The budget when the user names none: `steps`, or else `minutes` but no more than `most_passes`.
     steps: int | None = None
     minutes: float = 10.0
@@ -71,8 +69,8 @@ FAST = Recipe(
     neighbour_initialisation=True,
 )
 # The study measured these two gains on small models from scratch, so only those get them.
-FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5, long_share=0.1, muon_factor=4.0)
-FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3, muon_factor=None)
+FAST_SMALL = replace(FAST, mask_share=0.3, decay_share=0.5, long_share=0.1)
+FAST_TINY = replace(FAST_SMALL, learning_rate=2e-3)
 FAST_MEDIUM = replace(FAST_SMALL, learning_rate=5e-4, vocab_size=16_384)
 FAST_BASE = replace(FAST, learning_rate=2e-4, max_length=512, vocab_size=OFFICIAL_VOCAB_SIZE)
 FAST_LARGE = replace(FAST_BASE, learning_rate=1e-4, batch_size=32)

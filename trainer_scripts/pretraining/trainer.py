@@ -26,7 +26,6 @@ from ..runs.trainer import GuardedTrainer, Training
 from .data import HeldOut, MaskedBlocks, RowPadder
 from .long_ending import LongEnding
 from .model import starting_model, trained_length
-from .muon import is_layer_matrix, with_muon
 from .new_rows import NewRowsFirst, names_of_word_tables
 from .plan import Plan
 from .recipes import held_rate
@@ -83,12 +82,7 @@ class Pretraining(Training):
         return found
 
     def rate_factor(self, name: str) -> float:
-        if name in self.word_tables:
-            return self.plan.word_factor
-        return (is_layer_matrix(name, self.model.get_parameter(name)) and self.plan.muon_factor) or 1.0
-
-    def optimizer(self, adam: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        return with_muon(adam, self.model) if self.plan.muon_factor else adam
+        return self.plan.word_factor if name in self.word_tables else 1.0
 
     def time_step(self) -> Timing:
         for name in ("activation_checkpointing", "gradient_checkpointing"):  # Transformers 5.17 has only the second.
@@ -96,8 +90,7 @@ class Pretraining(Training):
                 getattr(self.model, f"{name}_enable")()
                 break
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.run.precision]
-        optimizer = self.optimizer(torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True))
-        return time_step(self.model, optimizer, self.blocks, self.collate, self.split, dtype, self.processes)
+        return time_step(self.model, self.blocks, self.collate, self.split, dtype, self.processes)
 
     def count_steps(self, timing: Timing | None = None) -> int:
         """The run's steps. Under `minutes`, this is the estimate that the schedule is made for."""
@@ -142,7 +135,6 @@ class Pretraining(Training):
 
 def time_step(
     model: PreTrainedModel,
-    optimizer: torch.optim.Optimizer,
     items: MaskedBlocks,
     pad: Callable[..., dict[str, Tensor]],
     split: BatchSplit,
@@ -153,7 +145,7 @@ def time_step(
 
     The optimizer's rate is zero, so the weights stay as they are.
     """
-    device = model.train().device
+    device, optimizer = model.train().device, torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     passes: list[float] = []
     updates: list[float] = []
     memory = 0

@@ -81,10 +81,6 @@ class Training(ABC):
         """What the learning rate is multiplied by for the parameter of this name."""
         return 1.0
 
-    def optimizer(self, adam: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """The optimizer to use, given `Trainer`'s."""
-        return adam
-
     def callbacks(self) -> list[TrainerCallback]:
         """This kind's own. They come after the clock, and so see the run's last step as it stands."""
         return []
@@ -139,7 +135,6 @@ class GuardedTrainer(Trainer):
     """`Trainer` under `Safeguards`. It leaves scoring, and perhaps the loss, to a `Training`."""
 
     control: TrainerControl
-    optimizer: Any
     gradients_are_grouped = False
 
     def __init__(self, training: Training, safeguards: Safeguards, scheduled_steps: int, **options: Any) -> None:
@@ -180,18 +175,15 @@ class GuardedTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s optimizer, with each of its groups split by the parameters' rates."""
-        if self.optimizer is not None:
-            return self.optimizer
-        optimizer = super().create_optimizer(*args, **kwargs)
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
         factors = {weight: self.training.rate_factor(name) for name, weight in self.training.model.named_parameters()}
-        if set(factors.values()) != {1.0}:
+        if is_new and set(factors.values()) != {1.0}:
             groups, optimizer.param_groups = optimizer.param_groups, []
             # The plain rate comes first, since the first group's is logged.
             for factor, group in itertools.product(sorted(set(factors.values()), key=lambda x: (x != 1, x)), groups):
                 if weights := [weight for weight in group["params"] if factors[weight] == factor]:
                     optimizer.add_param_group(group | {"params": weights, "lr": factor * group["lr"]})
-        self.optimizer = self.training.optimizer(optimizer)
-        return self.optimizer
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Make the schedule for the planned steps. Under a time limit, `max_steps` is only a bound."""

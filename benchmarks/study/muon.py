@@ -14,12 +14,6 @@ MOMENTUM = 0.9
 # Each Newton-Schulz round maps a singular value s to as + bs³ + cs⁵. Five take nearly all to between 0.7 and 1.2.
 A, B, C, ROUNDS = 3.4445, -4.7750, 2.0315, 5
 UPDATE_SIZE = 0.2  # The root mean square of AdamW's, so that rates mean the same (Liu et al., 2025).
-# Muon's own work grows with the width, not the batch. From this many tokens a step for each dimension, it adds a fifth.
-TOKENS_PER_DIMENSION = 16
-
-
-def pays_off(step_tokens: int, width: int) -> bool:
-    return step_tokens >= TOKENS_PER_DIMENSION * width
 
 
 def is_layer_matrix(name: str, weight: Tensor) -> bool:
@@ -44,10 +38,6 @@ class Muon(torch.optim.AdamW):
     torch's own takes matrices alone and works in bf16, which many processors lack.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
-        super().__init__(groups, **options)
-        self._step_supports_amp_scaling = False  # So a loss scaler does its work before `step`.
-
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -71,7 +61,7 @@ class Muon(torch.optim.AdamW):
         state, gradient, weight.grad = self.state[weight], weight.grad, None
         assert gradient is not None
         if not state:
-            state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}  # AdamW loads none without a step.
+            state |= {"momentum": torch.zeros_like(weight)}
         return gradient.lerp(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
 
 
