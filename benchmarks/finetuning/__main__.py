@@ -102,8 +102,10 @@ def table(out: Path) -> str:
 
 
 def draw_curves(out: Path) -> None:
+    names = {title: name for title, (name, *_) in CURVES.items() if any(out.glob(f"{name}-[0-9]*.json"))}
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    for axes, (title, (name, *_)) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
+    for number, (title, name) in enumerate(names.items(), 1):
+        axes = figure.add_subplot(1, len(names), number)
         for method in METHODS:
             found = {place: outcomes(out, f"{name}-{rows}", method) for place, rows in enumerate(CURVE_ROWS)}
             if means := {place: fmean(x["score"] for x in runs) for place, runs in found.items() if runs}:

@@ -68,7 +68,8 @@ def setfit(python: Path, model: str, split: Split, seed: int) -> Outcome:
 def tf_idf(split: Split) -> Outcome:
     """Of words, pairs of words and runs of characters."""
     words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, min_df=2)
+    fewest = 2 if len(_training_rows(split)) > 10 else 1  # A few rows may share no run at all.
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, min_df=fewest)
     vectorizer = make_union(words, characters).fit(_training_rows(split).drop(columns="label").stack())
     return _linear(split, vectorizer.transform)
 
