@@ -6,7 +6,7 @@ import pytest
 
 CORPUS = "corpus hub_datasets assumed skipped documents"
 FIT = f"{CORPUS} vocab_size tokens_per_word characters_per_token warnings"
-LOSSES = "masked_loss unigram_loss steps tokens_per_second loss_curve out"
+LOSSES = "masked_loss unigram_loss bits_per_character steps tokens_per_second loss_curve out"
 CLASSES = "accuracy f1 matthews majority_baseline calibration_error accuracy_interval classes confusion automation"
 PLAN = "recipe size from parameters vocab_size max_length steps batch_size processes micro_batch accumulation tokens"
 COMMANDS = {

@@ -183,7 +183,7 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
         outcome.refused(phrase)
         assert "Training:" not in outcome.err and not (tmp_path / "out").exists()
     tune("out", "--learning_rate", "1e30", "--max_grad_norm", 0).refused("diverged")
-    cli("evaluate", base, unseen).refused("not fine-tuned")
+    cli("evaluate", base, unseen, "--label", "label").refused("not fine-tuned")
     shutil.copytree(base, tmp_path / "taken")
     tune("taken").refused("already holds files")
 

@@ -76,7 +76,7 @@ def test_padding_follows_the_tokenizer(tokenizer):
 
 
 def assert_masks_whole_words(tokenizer, masking):
-    words = ["unbelievably", "café", "naïve", "Übermensch", "the", "antidisestab", "鸚鵡", "of"] * 4
+    words = ["unbelievably", "café", "naïve", "Übermensch", "the", "antidisestab", "Привет", "of"] * 4
     pieces = [tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
     ids = [tokenizer.cls_token_id, *sum(pieces, []), tokenizer.sep_token_id]
     labels = DataCollatorForDynamicMasking(tokenizer, masking=masking)([ids] * 30)["labels"][:, 1:-1]
