@@ -53,6 +53,7 @@ SLOPE_ROWS = 512  # Enough to average a word's slope over.
 # A readout fits its own rows so well that training would get no gradient, and under a template the states can grow
 # to make up for a flat head. So training starts from one that is this much flatter.
 FLATTENING = 14.0
+MULTI_LABEL_FLATTENING = 3.0  # Here a label must also rise past its bias, which a short run misses from a flatter head.
 # After training on very few rows, such a model is sure of everything. So its logits are scaled back, to this multiple
 # of the readout's spread. That came near the best temperature for both sentiment and intents.
 TRAINED_SPREAD, SPREAD_ROWS = 1.2, 64
@@ -102,9 +103,9 @@ def begin_from(
         chosen["template"] = start.template.as_text(data.task.needs_pairs())
         if not can_spare_rows(data.task, len(data.trained)):
             chosen[SPREAD] = TRAINED_SPREAD * _logit_spread(model, start.task, data)
-        divide_logits(model, FLATTENING)
+        divide_logits(model, FLATTENING if data.task.has_one_class else MULTI_LABEL_FLATTENING)
         if not data.task.has_one_class:  # The states cannot lower all logits at once, and most labels are absent.
-            model.classifier.out_proj.bias.data *= FLATTENING
+            model.classifier.out_proj.bias.data *= MULTI_LABEL_FLATTENING
     return chosen
 
 
