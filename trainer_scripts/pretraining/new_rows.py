@@ -20,18 +20,20 @@ FIRST_SHARE = 0.2  # Of a run, in which only the new rows learn.
 def change_vocabulary(model: PreTrainedModel, old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> None:
     """Give each token of `new` its row. One that `old` lacks starts as the mean of those that used to spell it."""
     known, added, vocabulary = old.get_vocab(), new.get_added_vocab(), new.get_vocab()
+    if vocabulary == known and len(new) <= model.config.vocab_size:
+        return
     before = [table.clone() for table in _tables(model)]
     if len(new) > model.config.vocab_size or not known.keys() <= vocabulary.keys():
         model.resize_token_embeddings(len(new), mean_resizing=False)
-    kept = [token for token in vocabulary if token in known]
-    for table, was in zip(_tables(model), before, strict=True):
+    kept, tables = [token for token in vocabulary if token in known], list(zip(_tables(model), before, strict=True))
+    for table, was in tables:
         table[[vocabulary[token] for token in kept]] = was[[known[token] for token in kept]]
     for token in vocabulary.keys() - known.keys():
         if token in added:  # From `add_tokens`: written as plain text, not in the model's byte alphabet.
             pieces = old.encode(token, add_special_tokens=False)
         else:
             pieces = [piece.id for piece in old.backend_tokenizer.model.tokenize(token)]
-        for table, was in zip(_tables(model), before, strict=True):
+        for table, was in tables:
             # A bias is about a token's frequency, which is no more than that of its rarest piece.
             table[vocabulary[token]] = was[pieces].mean(0) if table.ndim == 2 else was[pieces].min()
     for role in ("bos_token_id", "eos_token_id"):

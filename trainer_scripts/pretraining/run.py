@@ -134,9 +134,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
         plan, folder, staging = record.plan, self.folder, new_staging(self.folder.scratch)
         with opened(corpus, plan, staging) as (text, scratch):
             if tokenizer is None:  # A run of format version 2 began with words that end at each combining mark.
-                tokenizer = learn_tokenizer(text, plan.vocab_size, keeping_marks=None if record.version > 2 else False)[
-                    0
-                ]
+                keeping_marks = None if record.version > 2 else False
+                tokenizer, _ = learn_tokenizer(text, plan.vocab_size, keeping_marks=keeping_marks)
             elif plan.fit_vocabulary:
                 tokenizer = fitted_tokenizer(tokenizer, text, scratch)
             report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
