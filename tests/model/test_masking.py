@@ -76,7 +76,10 @@ def test_padding_follows_the_tokenizer(tokenizer):
 
 
 def assert_masks_whole_words(tokenizer, masking):
-    words = ["unbelievably", "café", "naïve", "Übermensch", "the", "antidisestab", "Привет", "of"] * 4
+    words = ["unbelievably", "café", "naïve", "Übermensch", "the", "antidisestab", "Привет", "of"]
+    if len(tokenizer) < 100_000:  # XLM-R has a token for each of these letters, and so masks them apart.
+        words.append("鸚鵡")
+    words *= 4
     pieces = [tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
     ids = [tokenizer.cls_token_id, *sum(pieces, []), tokenizer.sep_token_id]
     labels = DataCollatorForDynamicMasking(tokenizer, masking=masking)([ids] * 30)["labels"][:, 1:-1]
