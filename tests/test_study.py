@@ -103,9 +103,9 @@ def test_a_study_resumes_without_training_and_refuses_other_settings(tmp_path, m
 def test_the_races_table_gives_means_and_ranges_over_the_seeds():
     run = {"seconds": 3600.2, "tokens": 2e6, "masked_loss": 3.0}
     scores = {"a": dict(zip(equal_time.SETS, ([0.1, 0.3], [0.5, 0.5], [0.6, 1.0]), strict=True))}
-    *_, tuned, trial = equal_time.table({"a": run, "b": run}, scores).splitlines()
+    *_, tuned, trial = equal_time.table({"a": run, "b": run}, scores, {"a": 0.7}).splitlines()
     assert tuned.startswith("| a | 3,600 | 2.0 | 3.000 | 0.200 (0.100 to 0.300) |")
-    assert tuned.endswith("| 0.500 (0.400 to 0.600) |") and trial.count("|") == tuned.count("|")
+    assert tuned.endswith("| 0.500 (0.400 to 0.600) | 0.700 |") and trial.count("|") == tuned.count("|")
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 1000])

@@ -1,4 +1,4 @@
-"""Does faster pretraining give a better model? Ours and stock get the same time at size small, and are fine-tuned."""
+"""Does faster pretraining give a better model? Ours and stock get the same time, and are fine-tuned."""
 
 import argparse
 import itertools
@@ -15,15 +15,19 @@ from tqdm import tqdm
 
 from benchmarks.arguments import at_least, minutes
 from trainer_scripts.cli.process import use_huge_pages
+from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.pretraining.recipes import FAST_SMALL
+from trainer_scripts.tasks.shared.registry import task_named
 
 from . import contenders
 from .contenders import Outcome
 from .folder import StudyFolder, add_corpus_and_out, run_resumably
 
+ARMS = ("ours-short", "ours-long", "stock", "none")
 STOCK_TRIALS = [(8, 3e-4), (16, 5e-4), (32, 1e-3)]  # Batch size and rate.
 # The task, its metric and its epochs.
 SETS = {"SST-2": ("classify", "accuracy", 2), "WNUT-17": ("tag", "f1", 3), "part of speech": ("tag", "accuracy", 3)}
+Runs = dict[str, tuple[Any, ...]]  # By name: the function that pretrains, and its arguments.
 
 
 class Experiment:
@@ -34,31 +38,47 @@ class Experiment:
 
     def pretrain(self) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
         """Stock's trials, and the models to fine-tune. A stage's runs are equally long, so they can share cores."""
-        long, short = self.options.minutes, self.options.minutes / 6
-        names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in STOCK_TRIALS}
-        first = {name: (contenders.stock, short, *settings) for name, settings in names.items()}
-        found = self._pretrain({**first, f"ours, {short:g} minutes": (contenders.ours, short)})
+        long, short, arms = self.options.minutes, self.options.minutes / 6, self.options.only
+        settings = STOCK_TRIALS if "stock" in arms else []
+        names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in settings}
+        first: Runs = {name: (contenders.stock, short, *settings) for name, settings in names.items()}
+        if "ours-short" in arms:
+            first[f"ours, {short:g} minutes"] = (contenders.ours, short)
+        found = self._pretrain(first)
         trials = {name: found.pop(name) for name in names}
-        size, rate = names[min(trials, key=lambda name: trials[name]["masked_loss"])]
-        second = {
-            f"ours, {long:g} minutes": (contenders.ours, long),
-            f"stock, {long:g} minutes, batch {size}, rate {rate:g}": (contenders.stock, long, size, rate),
-            "no pretraining": (contenders.untrained,),
-        }
+        second: Runs = {}
+        if "ours-long" in arms:
+            second[f"ours, {long:g} minutes"] = (contenders.ours, long)
+        if trials:
+            size, rate = names[min(trials, key=lambda name: trials[name]["masked_loss"])]
+            second[f"stock, {long:g} minutes, batch {size}, rate {rate:g}"] = (contenders.stock, long, size, rate)
+        if "none" in arms:
+            second["no pretraining"] = (contenders.untrained,)
         return trials, found | self._pretrain(second)
+
+    def grammar(self, models: Sequence[str]) -> dict[str, float]:
+        runs = {
+            f"{name}, BLiMP": partial(contenders.grammar, self.models / name, self.options.blimp) for name in models
+        }
+        return dict(zip(models, self._side_by_side(runs, "Minimal pairs").values(), strict=True))
 
     def finetune(self, models: Sequence[str]) -> dict[str, dict[str, list[float]]]:
         files = dict(zip(SETS, (self.options.sst2, self.options.wnut, self.options.pos), strict=True))
-        runs, seeds = {}, range(self.options.seeds)
+        runs, seeds, suffix = {}, range(self.options.seeds), ", one rate" if self.options.one_rate else ""
         for seed, (title, (task, metric, epochs)), model in itertools.product(seeds, SETS.items(), models):
             flags: list[object] = ["--task", task, "--epochs", epochs]
             flags += itertools.chain(*zip(("--train", "--eval"), files[title], strict=False))
-            name = f"{model}, {title}, seed {seed}"
+            if self.options.one_rate:  # A rate that is given holds for all weights.
+                flags += ["--learning-rate", f"{RECIPES['small'].learning_rate * task_named(task).rate_factor:.2g}"]
+            name = f"{model}, {title}, seed {seed}{suffix}"
             runs[name] = partial(contenders.finetuned, self.models / model, self.models / name, flags, metric, seed)
         scores = self._side_by_side(runs, "Fine-tuning")
-        return {m: {title: [scores[f"{m}, {title}, seed {seed}"] for seed in seeds] for title in SETS} for m in models}
+        return {
+            model: {title: [scores[f"{model}, {title}, seed {seed}{suffix}"] for seed in seeds] for title in SETS}
+            for model in models
+        }
 
-    def _pretrain(self, runs: dict[str, tuple[Any, ...]]) -> dict[str, Outcome]:
+    def _pretrain(self, runs: Runs) -> dict[str, Outcome]:
         blocks = self.options.out / "full"
         works = {name: partial(work, blocks, self.models / name, *rest) for name, (work, *rest) in runs.items()}
         return self._side_by_side(works, "Pretraining")
@@ -77,14 +97,15 @@ class Experiment:
         return {name: done[name] for name in runs}
 
 
-def table(outcomes: dict[str, Outcome], scores: dict[str, dict[str, list[float]]]) -> str:
-    header = ["model", "seconds", "million tokens", "`masked_loss`", *SETS, "mean"]
+def table(outcomes: dict[str, Outcome], scores: dict[str, dict[str, list[float]]], grammar: dict[str, float]) -> str:
+    header = ["model", "seconds", "million tokens", "`masked_loss`", *SETS, "mean", "BLiMP"]
     rows = [header, ["---"] * len(header)]
     for name, run in outcomes.items():
         row = [name, f"{run['seconds']:,.0f}", f"{run['tokens'] / 1e6:.1f}", f"{run['masked_loss']:.3f}"]
         if sets := list(scores.get(name, {}).values()):
             means = [statistics.fmean(of_a_seed) for of_a_seed in zip(*sets, strict=True)]
             row += [f"{statistics.fmean(x):.3f} ({min(x):.3f} to {max(x):.3f})" for x in (*sets, means)]
+            row.append(f"{grammar[name]:.3f}")
         rows.append(row + [""] * (len(header) - len(row)))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -95,17 +116,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for flag in ("--sst2", "--wnut"):
         parser.add_argument(flag, type=Path, nargs=2, metavar=("TRAIN", "DEV"), required=True)
     parser.add_argument("--pos", type=Path, nargs=1, metavar="CONLLU", required=True, help="a tenth is held out")
+    parser.add_argument("--blimp", type=Path, metavar="PAIRS", required=True, help="as `evaluate` takes them")
+    parser.add_argument("--only", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--one-rate", action="store_true", help="fine-tune the word vectors no faster than the rest")
     parser.add_argument("--minutes", type=minutes, default=60, metavar="M", help="short runs get a sixth (default: 60)")
     parser.add_argument("--jobs", type=at_least(1), default=1, metavar="N", help="runs at once, which share the cores")
     parser.add_argument("--seeds", type=at_least(1), default=3, metavar="N", help="for fine-tuning (default: 3)")
     options = parser.parse_args(arguments)
-    if missing := [file for file in (*options.sst2, *options.wnut, *options.pos) if not file.is_file()]:
+    if missing := [file for file in (*options.sst2, *options.wnut, *options.pos, options.blimp) if not file.is_file()]:
         parser.error(f"{missing[0]} is not a file")
 
     use_huge_pages()
     experiment = Experiment(options)
     trials, models = experiment.pretrain()
-    report = table(models | trials, experiment.finetune(list(models)))
+    report = table(models | trials, experiment.finetune(list(models)), experiment.grammar(list(models)))
     (options.out / "equal_time.md").write_text(report)
     print(report)
 
