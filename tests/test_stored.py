@@ -43,6 +43,14 @@ def test_a_stored_run_with_a_fitted_vocabulary_resumes_to_the_same_loss(cli, sto
     assert AutoTokenizer.from_pretrained("fitted/run").encode(expected["text"]) == expected["ids"]
 
 
+def test_a_stored_run_that_masks_chinese_words_resumes_under_its_own_masks(cli, stored):
+    shutil.copytree(STORED / "word-masks", "word-masks")
+    expected = json.loads(Path("word-masks/expected.json").read_text())
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err
+    assert outcome.json["masked_loss"] == pytest.approx(expected["masked_loss"], abs=2e-4)
+
+
 def test_a_stored_model_and_tokenizer_give_the_same_outputs(stored):
     ids = AutoTokenizer.from_pretrained("source").encode("The old <mask>.")
     assert ids == stored["ids"]

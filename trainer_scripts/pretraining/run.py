@@ -153,7 +153,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
                 f"The blocks in {self.data_folder} are not the ones that this run began with. Restore that folder, or "
                 f"start a new run with `start_from` {checkpoint}."
             )
-        self.training = Pretraining(self, record.plan, data, checkpoint)
+        self.training = Pretraining(self, record.plan, record.version, data, checkpoint)
         self.before_training()
         return self.training
 
