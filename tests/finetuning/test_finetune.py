@@ -207,3 +207,13 @@ def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base,
     moved = [float((after[f"{name}.weight"] - before[f"{name}.weight"]).abs().max()) for name in names]
     # Adam's first step is the rate. This model was pretrained here, so its word vectors get ten times their share.
     assert moved == pytest.approx([1e-3] * 4 if given else [2e-2, 1e-3, 9e-4, 8.1e-3], rel=1e-2)
+
+
+def test_word_vectors_of_the_usual_length_keep_the_runs_rate(cli, prepared, tmp_path):
+    flags = ["--recipe", "paper", "--size", "tiny", "--steps", 1, "--batch-size", 2]
+    assert cli("pretrain", prepared, "--out", tmp_path / "paper", *flags).code == 0
+    settings = {"task": "regress", "train": regress_rows(), "max_steps": 1, "warmup_steps": 0, "weight_decay": 0.0}
+    finetune(tmp_path / "paper", out=tmp_path / "tuned", **settings)
+    name = "roberta.embeddings.word_embeddings.weight"
+    before, after = (load_file(tmp_path / folder / "model.safetensors")[name] for folder in ("paper", "tuned"))
+    assert float((after - before).abs().max()) == pytest.approx(RECIPES["tiny"].learning_rate, rel=1e-2)

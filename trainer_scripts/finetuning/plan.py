@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenization.errors import InputError
 
@@ -94,6 +94,12 @@ def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan:
     return requested(settings.given(*RECORDED_SETTINGS) | digests, fields, plan.batch_size)
 
 
+def has_long_word_vectors(model: PreTrainedModel) -> bool:
+    """As those that the fast recipe counts. The paper's start at `initializer_range`."""
+    weights = model.get_input_embeddings().get_parameter("weight").detach()
+    return bool(weights.std() > 2 * model.config.initializer_range)
+
+
 def make_plan(
     settings: FinetuneSettings,
     fields: dict[str, Any],
@@ -102,7 +108,7 @@ def make_plan(
     model_digest: str,
     processes: int,
     speed: float,
-    is_pretrained_here: bool,
+    has_counted_words: bool,
 ) -> FinetuningPlan:
     task, recipe, given = data.task, RECIPES[nearest_size(config)], deciding_fields(fields)
     if given.get("label_smoothing_factor") and not task.can_smooth_labels:
@@ -148,7 +154,7 @@ def make_plan(
         label_words=settings.label_words,
         class_weights=settings.class_weights,
         head_rate_factor=HEAD_RATE_FACTOR if tilts else 1.0,
-        word_rate_factor=recipe.word_rate_factor if is_rate_ours and is_pretrained_here else 1.0,
+        word_rate_factor=recipe.word_rate_factor if is_rate_ours and has_counted_words else 1.0,
         layer_decay=LAYER_DECAY if tilts else 1.0,
         trains_used_rows="optim" not in fields,  # Another optimizer may couple the rows.
     )

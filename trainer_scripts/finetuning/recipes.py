@@ -22,7 +22,7 @@ class FinetuningRecipe:
     token_budget: int  # What two cores train on in about half an hour.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
     tilts_rates: bool = False
-    # For a RoBERTa that was pretrained here. Its word vectors are long, and would hardly move at the run's rate.
+    # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
     word_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
     fewest_epochs: int = 2

@@ -40,7 +40,7 @@ from .model import (
     with_adapters,
     with_task_head,
 )
-from .plan import FinetuningPlan, check_request, make_plan, requested_settings
+from .plan import FinetuningPlan, check_request, has_long_word_vectors, make_plan, requested_settings
 from .pooling_layer import add_pooling_layer
 from .recipes import relative_speed
 from .report import Finetuned, write_finetuning_card
@@ -83,8 +83,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             warn_of_lost_head(self.origin)
         model, model_digest = with_task_head(self.origin, task, data.trained, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
-        is_ours = is_roberta_pretrained_here(self.origin)
-        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed, is_ours)
+        is_counted = is_roberta_pretrained_here(self.origin) and has_long_word_vectors(model)
+        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed, is_counted)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         self.scores_before: dict[str, float] | None = None
