@@ -60,6 +60,7 @@ def test_minimal_pairs_give_an_accuracy(cli, base, tmp_path):
 @pytest.mark.parametrize(
     ("content", "flags", "phrase"),
     [
+        (f"good,bad\n{GOOD},{BAD}\n", [], "sentence_good and sentence_bad"),
         (f"sentence_good,other\n{GOOD},{BAD}\n", [], "sentence_bad"),
         (f"sentence_good,sentence_bad\n{GOOD},{BAD}\n{GOOD},\n", [], "3"),
         (f"text,label\n{GOOD},a\n", ["--label", "label"], "not fine-tuned"),

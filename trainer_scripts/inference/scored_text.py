@@ -37,6 +37,11 @@ def read_pairs(source: str | Table, encoding: str | None) -> RowList[list[str]] 
     table = open_table(source, options)
     present = {normalized_name(name): name for name in table.columns}
     if not (columns := [present[name] for name in wanted if name in present]):
+        if {"good", "bad"} == set(present):
+            raise InputError(
+                f"{table.source}: if these are minimal pairs, name the columns {' and '.join(PAIR_COLUMNS)}. "
+                "To score one column as running text, name it with `text`."
+            )
         return None
     if len(columns) < len(wanted):
         raise InputError(f"{table.source}: has {columns[0]!r} alone. Minimal pairs need {' and '.join(PAIR_COLUMNS)}.")
