@@ -10,6 +10,8 @@ from typing import Literal
 import regex
 import sentencex
 
+from .words import UNSPACED
+
 DocumentRule = Literal["file", "line", "blank-line"]
 
 DOCUMENT_END = "\n\n"
@@ -18,9 +20,7 @@ WINDOW_LINES, WINDOW_CHARACTERS = 400, 1 << 20
 WRAP_WIDTHS = range(20, 141)
 
 SENTENCE_END = regex.compile(r"(?r)[\p{Sentence_Terminal}…:][\p{Pe}\p{Pf}\p{Pi}\"'_*]*$")
-UNSPACED = regex.compile(
-    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u3000-\u303f\uff00-\uffef]"
-)
+UNSPACED_CHARACTER = regex.compile(rf"{UNSPACED}|[\u3000-\u303f\uff00-\uffef]")  # With their punctuation.
 DIALOGUE_DASHES = ("—", "–", "―")
 
 
@@ -108,7 +108,7 @@ def _continues(line: str, following: str, width: int) -> bool:
     if following[0].islower():
         return True
     # The wrapper broke the line here only if the next word would not have fitted.
-    next_word = 1 if UNSPACED.match(following) else len(following.partition(" ")[0])
+    next_word = 1 if UNSPACED_CHARACTER.match(following) else len(following.partition(" ")[0])
     full = len(line) + 1 + next_word >= 0.9 * width
     if SENTENCE_END.match(line):
         return (
@@ -120,7 +120,7 @@ def _continues(line: str, following: str, width: int) -> bool:
 def _joint(line: str, following: str) -> str:
     if line[-1] == "-" and line[-2:-1].isalpha() and following[0].islower():
         return ""
-    return "" if not line[-1].isascii() and UNSPACED.match(line[-1]) and UNSPACED.match(following) else " "
+    return "" if not line[-1].isascii() and all(map(UNSPACED_CHARACTER.match, (line[-1], following))) else " "
 
 
 def sentence_ends(text: str) -> list[int]:

@@ -11,6 +11,8 @@ from typing import Any
 import regex
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
+# A letter of a script that is written without spaces.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 # After the marks come the zero-width non-joiner and joiner, and the dot that closes each Tibetan syllable.
 _MARKS = "\\p{M}\u200c\u200d\u0f0b"
 PATTERN = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}[\p{{L}}{_MARKS}]*| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"

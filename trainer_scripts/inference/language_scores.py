@@ -72,7 +72,7 @@ def sample_words(passages: Iterable[str]) -> list[WordInContext]:
     """The same words for any model, from the first of these passages."""
     import regex  # It is slow to import.
 
-    from ..tasks.shared.entities import UNSPACED
+    from tokenization.words import UNSPACED
 
     parts, size = [], 0
     for passage in passages:

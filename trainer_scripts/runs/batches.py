@@ -63,7 +63,8 @@ class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
 
     def __getitem__(self, index: int) -> TrainingRow | None:
         if os.name == "posix" and torch.utils.data.get_worker_info():
-            os.setpgid(0, 0)  # So that Ctrl-C does not end a loader process before the run has saved.
+            # So that Ctrl-C does not end a loader process before the run has saved. `Trainer` owns `worker_init_fn`.
+            os.setpgid(0, 0)
         step, slot = divmod(index, self.slots)
         return self.items[(self.first_step + step) * self.batch_size + slot] if slot < self.batch_size else None
 

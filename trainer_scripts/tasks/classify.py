@@ -113,10 +113,8 @@ class Classify(SequenceTask):
         if not outside:
             return set()
         if len(outside) == len(rows) and self.threshold is None:
-            raise InputError(
-                f"{rows[0].place}: the label {outside[0][0][:60]!r} is not among those that the model learns: "
-                f"{listed(self.labels)}. No row's is. Correct them, or give `threshold` if all are out of scope."
-            )
+            remedy = "No row's is. Correct them, or give `threshold` if all are out of scope."
+            raise ids.refusal(outside[0][0], rows[0].place, remedy)
         unknown = list(dict.fromkeys(name for name, _ in outside))
         if slip := first_misspelling(unknown, self.labels):
             raise InputError(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import regex
 
+from tokenization.words import UNSPACED
+
 # Tagged corpora set punctuation and clitics apart. Scripts without spaces are tagged character by character.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 WORD = regex.compile(
     rf"https?://\S*[\w/]|\d+(?:[.,:]\d+)+|(?<=\w)['’](?:s|re|ve|ll|d|m)\b|[@#]?[\w--{UNSPACED}]+|(?=\S)\X", regex.V1
 )

@@ -116,9 +116,12 @@ class LabelIds:
     def __call__(self, label: str, place: str) -> int:
         if (number := self.get(label, place)) is not None:
             return number
-        raise InputError(
-            f"{place}: the label {label[:60]!r} is not among those that the model learns: {listed(self.names)}. "
-            "Correct it, or train on rows that have it."
+        raise self.refusal(label, place, "Correct it, or train on rows that have it.")
+
+    def refusal(self, label: str, place: str, remedy: str) -> InputError:
+        known = listed(self.names)
+        return InputError(
+            f"{place}: the label {label[:60]!r} is not among those that the model learns: {known}. {remedy}"
         )
 
 

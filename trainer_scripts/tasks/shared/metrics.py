@@ -124,7 +124,7 @@ def answer_scores(answers: Sequence[str], predicted: str) -> tuple[float, float]
 def _answer_words(answer: str) -> list[str]:
     import regex
 
-    from .entities import UNSPACED
+    from tokenization.words import UNSPACED
 
     bare = answer.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
     # SQuAD's rule knows only ASCII's punctuation, and words between spaces.
