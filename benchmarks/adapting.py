@@ -4,6 +4,7 @@ The same command goes on where it stopped.
 """
 
 import argparse
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from trainer_scripts import MaskedLM, Predictor, finetune, pretrain
 from trainer_scripts.checkpoints.loading import load_model
 from trainer_scripts.cli.process import keep_freed_memory
 from trainer_scripts.corpus.text import CorpusOptions, read_corpus
-from trainer_scripts.files.folders import scratch_beside
 from trainer_scripts.pretraining.recipes import FAST_SMALL
 
 from .arguments import at_least, minutes
@@ -37,8 +37,8 @@ def pretrained(way: str, folder: StudyFolder, options: argparse.Namespace) -> di
         return {"model": start, "minutes": 0}
     flags: dict[str, Any] = {"start_from": start, "fit_vocabulary": True} if start else {}
     if way == "scratch-marks-cut":
-        with scratch_beside(out) as scratch:
-            text = read_corpus(folder.corpus, CorpusOptions(), scratch)
+        with tempfile.TemporaryDirectory() as scratch:
+            text = read_corpus(folder.corpus, CorpusOptions(), Path(scratch))
             flags["tokenizer"] = folder.path / "marks-cut"
             save_tokenizer(train_tokenizer(text, FAST_SMALL.vocab_size, keeping_marks=False), flags["tokenizer"])
     result = pretrain(*options.corpus, out=out, minutes=options.minutes, **flags)
