@@ -60,7 +60,8 @@ class Pretrained(Result):
         if self.masked_loss > self.unigram_loss - STALL_GAP:
             found.append(
                 f"the model has learned little or nothing from context: masked_loss is {self.masked_loss:.2f}, and "
-                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more `minutes` or more text."
+                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more text or, if it made only a few "
+                "passes over the text, more `minutes`."
             )
         if before is not None and self.masked_loss >= before:
             found.append(
