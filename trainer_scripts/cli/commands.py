@@ -47,7 +47,10 @@ def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> 
         return
     given = {name: value for name, value in rows.given(*vars(rows)).items() if value is not None}
     if for_labels := given.keys() - {setting.name for setting in declared(LanguageSettings)}:
-        raise InputError(f"{model.model} is not fine-tuned, so it is scored on text. Leave out `{min(for_labels)}`.")
+        raise InputError(
+            f"{model.model} is not fine-tuned, so it is scored on text, or on minimal pairs in the columns "
+            f"sentence_good and sentence_bad. Leave out `{min(for_labels)}`."
+        )
     console.show(MaskedLM(**vars(model)).evaluate(**given))
 
 

@@ -163,6 +163,7 @@ class MaskedLM(LoadedModel):
     def ids_of(self, text: str) -> list[int]:
         """The ids of a text whose `<mask>` is a mask. One without a mask, or one that is too long, is refused."""
         ids, mask = list(self.backend.encode(_valid(text)).ids), self.mask_token
+        self.encoder.check_accents(text)
         if self.encoder.mask not in ids:
             raise InputError(f'The text has no {mask}. Put one in, as in "It is a {mask}."')
         if len(ids) > self._longest:

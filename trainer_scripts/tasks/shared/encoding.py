@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, normalizers
 
+from tokenization.accents import AccentCheck
 from tokenization.errors import InputError
 from tokenization.literal import literal_encoder
 from tokenization.saved_tokenizer import control_id
@@ -45,6 +46,7 @@ class TextEncoder:
         if settings.lower_case:
             steps = [normalizers.Lowercase(), self.backend.normalizer]
             self.backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        self.check_accents = AccentCheck(self.backend)
         self.max_length = int(min(settings.max_length or tokenizer.model_max_length, longest_sequence(config)))
         self.cuts_start = follows_tokenizer and tokenizer.truncation_side == "left"
         roles = ("mask", "unk", "sep", "pad")
@@ -72,6 +74,7 @@ class TextEncoder:
 
     def encode(self, text: str) -> Encoding:
         """A text's own tokens, with no special ones and nothing cut."""
+        self.check_accents(text)
         return self.backend.encode(text) if len(text) < LONG_TEXT else self.backend.encode_batch([text])[0]
 
     def token_types(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -134,6 +137,7 @@ class TextEncoder:
     def encode_enough(self, text: str, from_end: bool = False) -> list[int]:
         """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
         if text in self._known:
+            self.check_accents(text)
             return self._known[text]
         enough = 2 * self.max_length
         size = CHARACTERS_PER_TOKEN * enough
