@@ -32,7 +32,7 @@ SCHEDULE_STEPS = 1_000_000  # The clock spreads them over the steps that there i
 def ours(blocks: Path, out: Path, minutes: float) -> Outcome:
     """The `pretrain` command as it comes. Its seconds include setting up, held-out scoring and saving."""
     started = time.perf_counter()
-    result = _command("pretrain", blocks, "--out", out, "--minutes", minutes)
+    result = _command("pretrain", blocks, "--out", out, "--minutes", minutes, "--size", "small")
     tokens = result["tokens_per_second"] * 60 * minutes
     return {"seconds": time.perf_counter() - started, "tokens": tokens, "masked_loss": result["masked_loss"]}
 

@@ -1,4 +1,4 @@
-"""Does faster pretraining give a better model? Ours and stock get the same time, and are fine-tuned."""
+"""Does faster pretraining give a better model? Ours and stock get the same time at size small, and are fine-tuned."""
 
 import argparse
 import itertools
@@ -39,8 +39,8 @@ class Experiment:
     def pretrain(self) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
         """Stock's trials, and the models to fine-tune. A stage's runs are equally long, so they can share cores."""
         long, short, arms = self.options.minutes, self.options.minutes / 6, self.options.only
-        settings = STOCK_TRIALS if "stock" in arms else []
-        names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in settings}
+        tried = STOCK_TRIALS if "stock" in arms else []
+        names = {f"stock, {short:g} minutes, batch {size}, rate {rate:g}": (size, rate) for size, rate in tried}
         first: Runs = {name: (contenders.stock, short, *settings) for name, settings in names.items()}
         if "ours-short" in arms:
             first[f"ours, {short:g} minutes"] = (contenders.ours, short)
