@@ -14,7 +14,8 @@ from typing import Any
 OUR_TYPE = "roberta-repro"
 # Each model type that holds this architecture, and how the names of Transformers' classes for it begin.
 CLASS_PREFIXES = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert", "bert": "Bert"}
-# What a BERT config means by a field that it leaves out.
+# What a config of Transformers' means by a field that it leaves out.
+ROBERTA_DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12}
 BERT_DEFAULTS = {
     "encoder_family": "bert",
     "vocab_size": 30522,
@@ -46,8 +47,13 @@ def is_bert(config: Any) -> bool:
 
 
 def with_family_defaults(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a config.json, completed if it is BERT's."""
-    return BERT_DEFAULTS | fields if "bert" in (fields.get("model_type"), fields.get("encoder_family")) else fields
+    """The fields of a config.json, completed as Transformers' own config for its type would be."""
+    if isinstance(ends := fields.get("eos_token_id"), list):  # Only generating text has a use for several.
+        fields = fields | {"eos_token_id": next(iter(ends), None)}
+    if "bert" in (fields.get("model_type"), fields.get("encoder_family")):
+        # BERT's positions do not depend on its padding id, so it may have none.
+        return BERT_DEFAULTS | fields | ({"pad_token_id": 0} if fields.get("pad_token_id") is None else {})
+    return ROBERTA_DEFAULTS | fields if fields.get("model_type") in tuple(CLASS_PREFIXES) else fields
 
 
 def position_origin(config: Any) -> int:
@@ -61,8 +67,8 @@ def longest_sequence(config: Any) -> int:
 
 
 def end_tokens(config: Any) -> tuple[int, int]:
-    """The ids that most likely open and close a text. A BERT config names none, and the official ones are taken."""
-    first, last = (101, 102) if is_bert(config) else (config.bos_token_id or 0, config.eos_token_id or 0)
+    """The ids that most likely open and close a text. If a config names none, the official BERT's are taken."""
+    first, last = (101, 102) if config.bos_token_id is None else (config.bos_token_id, config.eos_token_id or 0)
     return min(first, config.vocab_size - 1), min(last, config.vocab_size - 1)
 
 

@@ -9,15 +9,18 @@ from tokenizers.models import Unigram
 from .saved_tokenizer import CONTROL_ROLES, TOKEN_FIELDS
 
 
-def literal_encoder(tokenizer: Any, keeps_markers: bool = True) -> Tokenizer:
+def literal_encoder(tokenizer: Any, keeps_markers: bool = True, keeps_controls: bool = False) -> Tokenizer:
     """The backend of a tokenizer, ours or Transformers', that adds nothing, cuts nothing and reads controls as text.
 
-    Other special tokens, such as a marker `<e1>`, keep their one id if it `keeps_markers`.
+    Other special tokens, such as a marker `<e1>`, keep their one id if it `keeps_markers`. If it `keeps_controls` too,
+    it reads a text as Transformers does.
     """
     backend = tokenizer.backend_tokenizer
     added = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
     literal = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
-    if keeps_markers:
+    if keeps_controls:
+        literal = set()
+    elif keeps_markers:
         controls = tuple(filter(None, (tokenizer.special_tokens_map.get(f"{role}_token") for role in CONTROL_ROLES)))
         literal = {token for token in literal if token.startswith(controls)}  # CamemBERT has <s>NOTUSED too.
     # SentencePiece models also have the special tokens as ordinary pieces. No piece can match a space.

@@ -1,13 +1,39 @@
 """Finding the files of a model or a tokenizer, in a folder or on the Hub."""
 
+import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .errors import NO_ROOM, InputError, cause_like, first_line
 
 # `from_pretrained` finds nothing in a folder without these.
 MODEL_MARKER, TOKENIZER_MARKER = "config.json", "tokenizer_config.json"
+TRAINING_ROWS_FILE = "training_rows.npy"
+
+
+class HubName(str):
+    """The name of a repository on the Hub. All files that are read through one such object come from one commit."""
+
+    revision: str | None
+
+    def __new__(cls, name: str, revision: str | None = None) -> Self:
+        self = super().__new__(cls, name)
+        self.revision = revision
+        return self
+
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """The commit that the `revision` stood for when it was first needed. None if it has no model or tokenizer."""
+        markers = (_download(self, file, self.revision) for file in (MODEL_MARKER, TOKENIZER_MARKER))
+        return next((marker.parent.name for marker in markers if marker), None)
+
+
+def commit_of(name: str) -> str | None:
+    """What to give Transformers' loaders as the `revision`. It is None for a folder."""
+    if Path(name).is_dir():
+        return None
+    return (name if isinstance(name, HubName) else HubName(name)).commit
 
 
 def check_folder_or_hub_name(name: str) -> None:
@@ -23,7 +49,13 @@ def find_file(name: str, file: str) -> Path | None:
     """A file of a folder or of a Hub repository. None only if it is known to be absent, and not if the Hub fails."""
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
-    return _from_hub(name, file)
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    commit = commit_of(name) or getattr(name, "revision", None)
+    cached = try_to_load_from_cache(name, file, revision=commit)
+    if cached is _CACHED_NO_EXIST:
+        return None
+    return Path(cached) if cached else _download(name, file, commit)
 
 
 def read_json(name: str, file: str, kind: type = dict) -> Any:
@@ -41,31 +73,54 @@ def damaged(name: str, file: str, cause: str) -> InputError:
     return InputError(f"Cannot load {name}: {file} is damaged ({cause}). Copy or download it again.")
 
 
-def _from_hub(name: str, file: str) -> Path | None:
-    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+def _download(name: str, file: str, revision: str | None) -> Path | None:
+    from huggingface_hub import hf_hub_download, is_offline_mode
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RevisionNotFoundError
 
-    cached = None
     try:
-        # A model's config is read first, and asking for it moves the cache to the newest revision. So the other files
-        # need no request if the cache knows of them.
-        cached = try_to_load_from_cache(name, file)
-        if cached is None or file == MODEL_MARKER:
-            return Path(hf_hub_download(name, file))
-        return None if cached is _CACHED_NO_EXIST else Path(cached)
+        return Path(hf_hub_download(name, file, revision=revision))
     except Exception as error:  # HTTP, network and naming errors share no base class.
         if cause_like(NO_ROOM, error):
             raise
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        if isinstance(cause, RevisionNotFoundError):
+            raise InputError(f"{name} has no commit, branch or tag {revision!r}. Check `revision`.") from None
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
             return None
-        if isinstance(error, LocalEntryNotFoundError) and is_offline_mode() and file == MODEL_MARKER:
-            raise InputError(
-                f"{name} is no folder, and is not in the cache of downloads. Unset HF_HUB_OFFLINE to download it."
-            ) from None
-        if isinstance(error, LocalEntryNotFoundError) and (is_offline_mode() or cached is _CACHED_NO_EXIST):
+        if isinstance(error, LocalEntryNotFoundError) and _is_known_to_lack(name, file, revision):
             return None
+        if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
+            raise _not_cached(name, file, revision) from None
         raise InputError(
-            f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and "
-            "try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
+            f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and the connection, and "
+            "try again."
         ) from None
+
+
+def _is_known_to_lack(name: str, file: str, revision: str | None) -> bool:
+    """Whether the cache shows that the repository has no such file, and not only that it was never asked for."""
+    from huggingface_hub import _CACHED_NO_EXIST, get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return file not in {entry.path for entry in get_cached_repo_tree(name, revision=revision)}
+    except CachedRepoTreeNotFoundError:
+        return try_to_load_from_cache(name, file, revision=revision) is _CACHED_NO_EXIST
+
+
+def _not_cached(name: str, file: str, revision: str | None) -> InputError:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, MODEL_MARKER, revision=revision)
+    if not isinstance(config, str):
+        return InputError(
+            f"{name} is no folder, and is not in the cache of downloads. Unset HF_HUB_OFFLINE to download it."
+        )
+    snapshot = Path(config).parent
+    others = [folder for folder in snapshot.parent.iterdir() if folder != snapshot]
+    latest = max(others, key=lambda folder: folder.stat().st_mtime, default=None)
+    earlier = f", or give `revision` {latest.name} for the copy that was cached before" if latest else ""
+    return InputError(
+        f"The cache of downloads does not show whether {name} has a {file}, on which its answers may depend. Run this "
+        f"once without HF_HUB_OFFLINE{earlier}."
+    )

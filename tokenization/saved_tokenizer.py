@@ -70,10 +70,18 @@ def check_tokenizer(name: str, tokenizer: Any) -> None:
     # Given a model's folder with no tokenizer files, Transformers builds one of special tokens alone.
     if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_tokens) + 4:
         raise no_tokenizer_files(name)
-    if any(control_id(tokenizer, role) is None for role in ("cls", "sep", "pad", "mask")):
+    if any(control_id(tokenizer, role) is None for role in ("cls", "sep", "pad")):
         raise InputError(
-            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s>, <pad> and <mask>, or the like. Train one, "
+            f"{name} is not a RoBERTa tokenizer: it needs <s>, </s> and <pad>, or the like. Train one, "
             "or use FacebookAI/roberta-base."
+        )
+
+
+def check_has_mask(tokenizer: Any) -> None:
+    if control_id(tokenizer, "mask") is None:
+        raise InputError(
+            f"The tokenizer of {tokenizer.name_or_path} has no <mask> or the like, so no token can be hidden. Use a "
+            "pretrained model's, such as FacebookAI/roberta-base."
         )
 
 
@@ -166,7 +174,10 @@ def _token(saved: str | Settings, special: bool = True) -> AddedToken:
 
 
 def _byte_level(backend: Tokenizer, stored: Tokenizer, settings: Settings) -> None:
-    backend.model.dropout = None
+    model: Any = backend.model
+    model.dropout = model.unk_token = None
+    model.continuing_subword_prefix = model.end_of_word_suffix = ""
+    model.fuse_unk = model.byte_fallback = model.ignore_merges = False
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
 
@@ -181,6 +192,8 @@ def _sentence_piece(backend: Tokenizer, stored: Tokenizer, settings: Settings) -
 
 
 def _word_piece(backend: Tokenizer, stored: Tokenizer, settings: Settings) -> None:
+    model: Any = backend.model
+    model.continuing_subword_prefix, model.max_input_chars_per_word = "##", 100
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),

@@ -8,7 +8,7 @@ from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from .errors import InputError
-from .model_files import TOKENIZER_MARKER, check_folder_or_hub_name, find_file
+from .model_files import TOKENIZER_MARKER, check_folder_or_hub_name, commit_of, find_file
 from .saved_tokenizer import check_tokenizer, unreadable_tokenizer
 from .words import add_prefix_space, keeps_marks
 
@@ -17,7 +17,7 @@ def load_tokenizer(name: str, **options: bool) -> PreTrainedTokenizerBase:
     check_folder_or_hub_name(name)
     find_file(name, TOKENIZER_MARKER)  # Transformers would go on without it if the Hub failed to send it.
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=commit_of(name), trust_remote_code=False, **options)
     except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
         raise unreadable_tokenizer(name, error) from None
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -8,9 +8,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tokenization.errors import InputError
+from tokenization.model_files import HubName
 
 from .declarations import Kind, Settings, arguments, keywords
 
@@ -45,6 +47,13 @@ def _path(name: str, value: Any) -> str:
     return str(os.path.expanduser(value))  # noqa: PTH111 (Path would drop the ./ that tells a folder from a Hub name)
 
 
+def _model_name(name: str, value: Any) -> str:
+    if isinstance(value, HubName):
+        return value
+    path = _path(name, value)
+    return path if Path(path).is_dir() else HubName(path)
+
+
 def _strings(name: str, value: Any) -> list[str]:
     if isinstance(value, Mapping):
         return [f"{key}={item}" for key, item in value.items()]
@@ -62,8 +71,8 @@ Count = Annotated[int, whole_number(1)]
 BlockLength = Annotated[int, whole_number(6)]  # <s>, </s> and the four bytes that one character may need.
 Minutes = Annotated[float, Kind("M", _above_zero, float)]
 # These three are a str or an os.PathLike, and the first two may be a name on the Hub.
-ModelName = Annotated[Any, Kind("MODEL", _path)]
-TokenizerName = Annotated[Any, Kind("TOKENIZER", _path)]
+ModelName = Annotated[Any, Kind("MODEL", _model_name)]
+TokenizerName = Annotated[Any, Kind("TOKENIZER", _model_name)]
 Folder = Annotated[Any, Kind("DIR", _path)]
 RowSource = Annotated[Any, Kind("FILE")]  # A path, a name on the Hub, or rows in memory.
 Column = Annotated[str, Kind("COLUMN", lambda name, value: str(value))]
@@ -115,6 +124,23 @@ class Device(Settings):
     """Such as cpu, cuda, cuda:1 or mps. Default: the accelerator, if there is one."""
 
 
+@keywords
+class Revision(Settings):
+    revision: Annotated[str, Kind("COMMIT")] | None = None
+    """The commit, branch or tag of a model on the Hub. Default: the latest."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.revision is None:
+            return
+        roles = [role for role in ("model", "start_from", "tokenizer", "extend") if getattr(self, role, None)]
+        name = getattr(self, roles[0]) if roles else None
+        if not isinstance(name, HubName):
+            raise InputError("`revision` is for a model on the Hub, and none is named. Leave it out.")
+        if name.revision != self.revision:
+            object.__setattr__(self, roles[0], HubName(name, self.revision))
+
+
 @arguments
 class CorpusSettings(TextColumn):
     corpus: Annotated[Sequence[Any], Kind("CORPUS", several="args")] = ()
@@ -142,7 +168,7 @@ class Budget(Settings):
 
 
 @keywords
-class TrainingSettings(Device):
+class TrainingSettings(Device, Revision):
     out: Folder
     """The folder for the model. If it holds this run unfinished, the run is resumed."""
     batch_size: Count | None = None
@@ -164,7 +190,7 @@ class TrainingSettings(Device):
 
 
 @keywords
-class TokenizerSettings(CorpusSettings):
+class TokenizerSettings(CorpusSettings, Revision):
     vocab_size: Count | None = None
     """The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has."""
     extend: TokenizerName | None = None
@@ -172,7 +198,7 @@ class TokenizerSettings(CorpusSettings):
 
 
 @keywords
-class PrepareSettings(CorpusSettings, PackingSettings):
+class PrepareSettings(CorpusSettings, PackingSettings, Revision):
     tokenizer: TokenizerName
     """The folder or the Hub name of a tokenizer or a model."""
     max_length: BlockLength = 512
@@ -220,8 +246,8 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     task: Annotated[str, Kind("TASK")]
     """What the model learns: a class (classify), a number (regress), a tag for each word (tag), an answer within a
     text (qa) or the right one of several texts (choice)."""
-    train: RowSource = None
-    """Labelled rows: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set
+    train: Annotated[Any, Kind("FILE", several="words")] = None
+    """Labelled rows, in one file or several: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set
     (owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset. Default: none,
     to classify by the names in `labels` alone."""
     eval: RowSource = None
@@ -236,13 +262,13 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     """Whether a row may have several labels, as in a|b. Default: what the file shows."""
     lora: bool = False
     """Train low-rank adapters, and merge them into the result."""
-    calibrate: bool = False
-    """Fit the probabilities to rows that are set aside."""
+    calibrate: bool | None = None
+    """Fit the probabilities to how often the scored rows are right. That changes no label. Default: yes."""
     class_weights: Literal["balanced", "none"] = "none"
     """For classify: whether every class counts alike in the loss (balanced), or every row (none)."""
     few_shot: bool | None = None
-    """Start the classifier from the labels' names and from what the model already sees in the rows. Default: where
-    the rows are few, and the model is a sentence embedder or has a masked-LM head."""
+    """Start the classifier from the labels' names and from what the model already sees in the rows. Default: for
+    a sentence embedder, and on few rows for a masked-LM model of base size or more."""
     template: Annotated[str, Kind("TEXT")] | None = None
     """For `few_shot` with a masked-LM model, such as "This is <mask>: {text}". Default: the best of several."""
     label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = None
@@ -251,6 +277,11 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     def check(self) -> None:
         if self.train is None and not self.labels:
             raise InputError("Give labelled rows with `train` or, to classify without any, the classes with `labels`.")
+        if self.train is None and len(self.labels or []) == 1:
+            raise InputError(
+                f"`labels` is {self.labels!r:.80}. Give two or more different names, each as an argument of its own, "
+                "and not a file."
+            )
         if self.few_shot is False and (asked := self.asks_for_few_shot()):
             raise InputError(f"{asked} is for few-shot training, and `few_shot`=False turns that off. Leave one out.")
 
@@ -285,7 +316,7 @@ class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
 
 
 @arguments
-class LoadSettings(Device):
+class LoadSettings(Device, Revision):
     model: ModelName
     """The folder or the Hub name of the model."""
     _: KW_ONLY
@@ -369,13 +400,13 @@ class ServeSettings(Settings):
 
 
 @arguments
-class VerifySettings(Device):
+class VerifySettings(Device, Revision):
     model: ModelName = "FacebookAI/roberta-base"
     """The folder or the Hub name of the model."""
 
 
 @arguments
-class ExportSettings(Settings):
+class ExportSettings(Revision):
     model: ModelName
     """The folder or the Hub name of the model."""
     _: KW_ONLY

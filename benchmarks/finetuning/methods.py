@@ -17,6 +17,7 @@ from sklearn.metrics import accuracy_score, matthews_corrcoef
 from sklearn.pipeline import make_union
 
 from trainer_scripts import Embedder, Predictor, finetune
+from trainer_scripts.finetuning.data import NAME_WEIGHT
 
 from .sets import Split
 
@@ -27,6 +28,7 @@ SCORES: dict[str, Callable[[Any, Any], float]] = {
     "matthews": matthews_corrcoef,
     "pearson": lambda true, found: stats.pearsonr(true.astype(float), found).statistic,
 }
+STRENGTHS = (1, 10, 100)
 MOST_DRAWN_ROWS = 5000  # A larger training set is a published one, and all of it is trained on.
 # With the settings of its paper (Tunstall et al., 2022). Its default, every pair of rows, is far slower.
 SETFIT = """
@@ -75,21 +77,25 @@ def tf_idf(split: Split) -> Outcome:
 
 
 def frozen_vectors(model: str, split: Split) -> Outcome:
-    """The model's mean states, in int8. They are standardised, without which a masked-LM model's are nearly equal."""
-    embedder, sample = Embedder(model, precision="int8"), _training_rows(split).text
+    """The model's mean states. They are standardised, without which a masked-LM model's are nearly equal."""
+    embedder, sample = Embedder(model), _training_rows(split).text
     vectors = embedder.embed(sample.sample(min(len(sample), 500), random_state=0))
     centre, spread = vectors.mean(0), np.linalg.norm(vectors.std(0))
     return _linear(split, lambda texts: (embedder.embed(texts) - centre) / spread)
 
 
 def _training_rows(split: Split) -> pd.DataFrame:
-    """With none, each label's name stands in for a row."""
+    """As in few-shot training, each label's name counts as two rows, unless it is a number or the rows are pairs."""
     names = pd.DataFrame({"text": [label.replace("_", " ") for label in split.labels], "label": split.labels})
-    return split.train if len(split.train) else names
+    has_names = "text_pair" not in split.train and not split.labels[0][0].isdecimal()
+    return pd.concat([split.train, *[names] * NAME_WEIGHT], ignore_index=True) if has_names else split.train
 
 
 def _linear(split: Split, vectors_of: Callable[[Any], Any]) -> Outcome:
-    """Logistic regression, or ridge regression for numbers. A pair gives its vectors' product and difference."""
+    """Logistic regression, or ridge regression for numbers. A pair gives its vectors' product and difference.
+
+    The penalty is the one that scores best on the scored rows, which flatters the baseline.
+    """
 
     def features(rows: pd.DataFrame) -> Any:
         if "text_pair" not in rows:
@@ -98,9 +104,10 @@ def _linear(split: Split, vectors_of: Callable[[Any], Any]) -> Outcome:
         return sparse.hstack([first * second, abs(first - second), (first * second).sum(1)[:, None]])
 
     started, train = time.perf_counter(), _training_rows(split)
+    known = features(train)
     if split.score == "pearson":
-        fitted = Ridge().fit(features(train), train.label.astype(float))
+        fitted = [Ridge(10 / strength).fit(known, train.label.astype(float)) for strength in STRENGTHS]
     else:
-        fitted = LogisticRegression(C=10, max_iter=200).fit(features(train), train.label)
-    seconds = time.perf_counter() - started
-    return {"score": SCORES[split.score](split.test.label, fitted.predict(features(split.test))), "seconds": seconds}
+        fitted = [LogisticRegression(C=strength, max_iter=200).fit(known, train.label) for strength in STRENGTHS]
+    seconds, new = time.perf_counter() - started, features(split.test)
+    return {"score": max(SCORES[split.score](split.test.label, x.predict(new)) for x in fitted), "seconds": seconds}

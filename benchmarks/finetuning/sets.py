@@ -2,12 +2,14 @@
 
 import csv
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 
+NOVELS = {"domCasmurro": "Dom Casmurro", "esau": "Esaú e Jacó", "helena": "Helena", "quincas": "Quincas Borba"}
 PARTIES, PART_WORDS, PARTS_A_PRESIDENT = {"d": "Democratic", "r": "Republican"}, 1000, 10
 
 
@@ -38,6 +40,29 @@ def read_table(path: Path, **options: Any) -> pd.DataFrame:
 def banking77(data: Path, train: str = "train") -> Split:
     files = (data / f"intents/banking77_{part}.csv" for part in (train, "test"))
     return Split(*(read_table(file, header=0, names=["text", "label"]) for file in files))
+
+
+def some_intents(data: Path) -> Split:
+    """Eleven intents of BANKING77's training file, with 40 rows of each to score."""
+    rows = banking77(data).train.drop_duplicates("text")
+    sizes = rows.label.value_counts()
+    rows = rows[rows.label.isin(sorted(sizes.index[sizes >= 80])[::7])]
+    return _scoring_some(rows, 40)
+
+
+def portuguese_novels(data: Path) -> Split:
+    """Which of four novels by Machado de Assis a short sentence is from. Each has a name, so there is a clue."""
+    rows = []
+    for name, title in NOVELS.items():
+        file = data / f"corpora/machado_pt/{name}.txt"
+        sentences = re.split(r"(?<=[.!?]) ", " ".join(file.read_text(encoding="utf-8").split()))
+        rows += [(x, title) for x in sentences if 6 <= len(x.split()) <= 14 and re.search(r"[a-z] [A-Z][a-z]", x)]
+    return _scoring_some(pd.DataFrame(rows, columns=["text", "label"]).drop_duplicates("text"), 100)
+
+
+def _scoring_some(rows: pd.DataFrame, rows_a_class: int) -> Split:
+    scored = rows.sample(frac=1, random_state=0).groupby("label").head(rows_a_class).sample(frac=1, random_state=0)
+    return Split(rows.drop(scored.index), scored)
 
 
 def clinc150(data: Path) -> Split:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenization.model_files import MODEL_MARKER
+from trainer_scripts.checkpoints.provenance import Provenance
 from trainer_scripts.checkpoints.saving import save_model
 from trainer_scripts.corpus.prepared import Prepared
 from trainer_scripts.files.folders import new_folder
@@ -59,7 +60,7 @@ class Runs:
             self.data.tokenizer.model_max_length = self.data.report["max_length"]
             shutil.rmtree(model_folder, ignore_errors=True)  # Left by a run that was stopped before it was recorded.
             with new_folder(model_folder, MODEL_MARKER) as staging:
-                save_model(model, self.data.tokenizer, staging, "roberta-repro")
+                save_model(model, self.data.tokenizer, staging, "roberta-repro", Provenance("ours"))
         return curve
 
     def _schedule(self, arm: Arm, steps: int) -> dict[str, Any]:

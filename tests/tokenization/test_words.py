@@ -12,7 +12,6 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, RobertaTokenizer
 
 from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
-from tokenization.accents import AccentCheck
 from tokenization.bpe import train_tokenizer
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.words import word_splitter

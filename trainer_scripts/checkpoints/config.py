@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tokenization.errors import InputError
-from tokenization.model_files import MODEL_MARKER, check_folder_or_hub_name, read_json
+from tokenization.model_files import MODEL_MARKER, check_folder_or_hub_name, find_file, read_json
 
 if TYPE_CHECKING:
     from modeling_roberta_repro import families
@@ -41,6 +41,7 @@ DEFAULTS: dict[str, Any] = SIZES | {
     "problem_type": None,
 }
 FINETUNING = "finetuning"  # The field in which `finetune` keeps what `predict` needs.
+QUANTIZATION = "quantization"  # The field in which an int8 export keeps its format version.
 MAY_BE_ZERO = ("num_hidden_layers", "pad_token_id")
 
 Config = Any  # What `read_config` returns, or a model's own config. Both have their fields as attributes.
@@ -49,19 +50,33 @@ Config = Any  # What `read_config` returns, or a model's own config. Both have t
 def read_config(name: str) -> Config:
     """The config of a folder or a Hub repository. One that no RoBERTa could have is refused."""
     check_folder_or_hub_name(name)
-    if not (fields := read_json(name, MODEL_MARKER)):
+    fields = read_json(name, MODEL_MARKER)
+    if find_file(name, "adapter_config.json"):
+        raise InputError(
+            f"{name} holds a PEFT adapter, which cannot be applied here. Merge it into its model with peft's "
+            "merge_and_unload(), and save that and its tokenizer in a new folder."
+        )
+    if not fields:
+        _check_is_not_in_a_subfolder(name)
         where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
         raise InputError(
             f"Cannot load {name}{where}: it has no {MODEL_MARKER}. Give a finished model's folder, or a Hub name such "
             "as FacebookAI/roberta-base."
         )
+    if "model_type" not in fields:
+        _check_is_not_in_a_subfolder(name)
+        raise InputError(
+            f"Cannot load {name}: its {MODEL_MARKER} has no model_type, and BERT and RoBERTa count positions "
+            'differently. Add "model_type": "bert" to it, or "roberta".'
+        )
     _check_architecture(name, fields := DEFAULTS | families.with_family_defaults(fields))
     if field := _impossible_field(fields):
         raise InputError(
-            f"Cannot load {name}: {MODEL_MARKER} has the {field} {fields[field]!r:.60}, which cannot be. Correct it, "
-            "or copy the model again."
+            f"Cannot load {name}: {MODEL_MARKER} has the {field} {fields[field]!r:.60}, which cannot be. Correct it."
         )
-    named = fields.get("id2label") or {number: f"LABEL_{number}" for number in range(fields.get("num_labels", 2))}
+    named = fields.get("id2label") or {}
+    if (count := fields.get("num_labels", len(named) or 2)) != len(named):  # Transformers then drops the names too.
+        named = {number: f"LABEL_{number}" for number in range(count)}
     labels = {int(number): label for number, label in named.items()}
     return SimpleNamespace(**fields | {"id2label": labels, "num_labels": len(labels)})
 
@@ -71,6 +86,15 @@ def check_is_not_int8(name: str, config: Config) -> None:
         raise InputError(
             f"{name} is an int8 export, which can only be run. To train, export or verify, use the model that it was "
             "exported from."
+        )
+
+
+def _check_is_not_in_a_subfolder(name: str) -> None:
+    first = next(iter(read_json(name, "modules.json", list)), None)
+    if isinstance(first, dict) and (subfolder := first.get("path")):
+        raise InputError(
+            f"{name} keeps its encoder in {subfolder}, as early releases of sentence-transformers did. Load it with "
+            "SentenceTransformer, and save it to a new folder."
         )
 
 
@@ -99,7 +123,7 @@ def _impossible_field(fields: dict[str, Any]) -> str | None:
         "pad_token_id": fields["pad_token_id"] < min(fields["vocab_size"], fields["max_position_embeddings"] - 2),
         "layer_norm_eps": type(fields["layer_norm_eps"]) in (int, float) and 0 <= fields["layer_norm_eps"] < 1,
         "hidden_act": act == "gelu" or (isinstance(act, str) and fields["model_type"] != INT8_TYPE),
-        "id2label": isinstance(labels, dict) and set(labels) == set(map(str, range(len(labels)))),
+        "id2label": isinstance(labels, dict) and all(key.isdecimal() and len(key) < 10 for key in labels),
         "num_labels": type(count) is int and 0 <= count < 1 << 24,
         "architectures": isinstance(classes, list) and all(isinstance(x, str) for x in classes),
         **{field: type(fields[field] or 0) is int for field in ("bos_token_id", "eos_token_id")},

@@ -5,7 +5,7 @@ import re
 
 from tokenization.errors import InputError
 
-from .config import Config, families, read_config
+from .config import Config, families
 from .weights import stored_shapes
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,6 @@ PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.|cl
 KNOWN_CLASS = re.compile(rf"(RobertaRepro|{'|'.join(families.CLASS_PREFIXES.values())})({'|'.join(HEAD_MODULES)})")
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-def saved_head(name: str) -> str:
-    return head_of(name, read_config(name))
 
 
 def head_of(name: str, config: Config) -> str:

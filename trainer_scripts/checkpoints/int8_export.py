@@ -1,5 +1,6 @@
 """Writing a model in int8, for our own commands. roberta_kernels/int8.py describes its arrays."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -10,37 +11,38 @@ import roberta_kernels
 from roberta_kernels.int8 import quantized_layers, quantized_table
 from roberta_kernels.model import WORDS, Model, Weights, as_fp32, why_unfit
 from tokenization.errors import InputError
-from tokenization.model_files import MODEL_MARKER, TOKENIZER_MARKER, read_json
+from tokenization.model_files import MODEL_MARKER, TOKENIZER_MARKER
 from tokenization.saved_tokenizer import TOKENIZER_FILE
 
 from ..machine import threads
-from .config import INT8_TYPE, Config, check_is_not_int8, families, read_config
-from .heads import head_of
-from .provenance import FORMAT_VERSION, PRETRAINING, QUANTIZATION, pretrained_under
+from .config import INT8_TYPE, QUANTIZATION, check_is_not_int8, families
+from .description import Description
+from .provenance import FORMAT_VERSION, store_provenance, write_fingerprints
 from .sentence_modules import copy_modules
 from .shapes import DECODER, checked_weights
-from .tokenizer import tokenizer_of
 from .weights import INT8_FILE, let_others_read_weights, read_weights, unreadable_weights, weight_files
 
 
-def write_int8(name: str, folder: Path) -> None:
-    check_is_not_int8(name, config := read_config(name))
-    tokenizer = tokenizer_of(name, config)
-    save_file(_int8_weights(name, config), folder / INT8_FILE)
+def write_int8(original: Description, folder: Path) -> None:
+    name, tokenizer = original.name, original.tokenizer
+    check_is_not_int8(name, original.config)
+    save_file(_int8_weights(original), folder / INT8_FILE)
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER_FILE))
     (folder / TOKENIZER_MARKER).write_text(json.dumps(tokenizer.settings(), indent=2))
     copy_modules(name, folder)
+    write_fingerprints(folder, original.training_rows)
     # Under a type of its own, Transformers refuses it instead of misreading it.
-    fields = {field: value for field, value in read_json(name, MODEL_MARKER).items() if field != "auto_map"}
-    fields |= {"model_type": INT8_TYPE, "encoder_family": config.encoder_family}
-    fields[QUANTIZATION] = {"format_version": FORMAT_VERSION}
-    if version := pretrained_under(name, config):
-        fields[PRETRAINING] = {"format_version": version}
+    config = copy.copy(original.config)
+    config.model_type = INT8_TYPE
+    setattr(config, QUANTIZATION, {"format_version": FORMAT_VERSION})
+    store_provenance(config, original.provenance)
+    fields = {field: value for field, value in vars(config).items() if field != "auto_map"}
     (folder / MODEL_MARKER).write_text(json.dumps(fields, indent=2))
     let_others_read_weights(folder)
 
 
-def _int8_weights(name: str, config: Config) -> Weights:
+def _int8_weights(original: Description) -> Weights:
+    name, config = original.name, original.config
     try:
         build = roberta_kernels.load()
     except roberta_kernels.Unavailable as reason:
@@ -48,14 +50,14 @@ def _int8_weights(name: str, config: Config) -> Weights:
     if unfit := why_unfit(build, config):
         raise InputError(f"{name} cannot be exported to int8, since {unfit}. Run it as it is, with `precision` int8.")
     stored = read_weights(name, weight_files(name, config)).arrays
-    weights = checked_weights(name, stored, config, head_of(name, config))
+    weights = checked_weights(name, stored, config, original.head)
     model = Model(build, weights, config, families.position_origin(config), threads)
     tables = [WORDS]
     if (decoder := model.weights.get(f"{DECODER}.weight")) is not None:
         is_tied = config.tie_word_embeddings and np.array_equal(decoder, model.weights[f"{WORDS}.weight"])
         model.weights.pop(f"{DECODER}.weight") if is_tied else tables.append(DECODER)
     rounded: Weights = {}
-    layers = quantized_layers(model, families.end_tokens(config), portable=True)
+    layers = quantized_layers(model, original.end_tokens, portable=True)
     for part in [*(quantized_table(model, table) for table in tables), *layers]:
         rounded |= part
     rounded |= {key: as_fp32(array) for key, array in model.weights.items() if key not in rounded}

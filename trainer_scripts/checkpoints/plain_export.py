@@ -9,33 +9,36 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..isolation import quiet
 from .config import longest_sequence
+from .description import Description
 from .loading import load_model
-from .provenance import keep_provenance
+from .provenance import store_provenance
 from .saving import plain_config, save_model
-from .sentence_modules import copy_modules, text_settings
+from .sentence_modules import copy_modules
 
 
 @quiet()
-def write_plain(name: str, folder: Path) -> None:
-    keep_provenance(name, (loaded := load_model(name)).config)
-    save_model(loaded, load_tokenizer(name), folder, "roberta")
+def write_plain(original: Description, folder: Path) -> None:
+    name = original.name
+    save_model(load_model(name), load_tokenizer(name), folder, "roberta", original.provenance, original.training_rows)
     copy_modules(name, folder)
 
 
 @quiet()
-def write_onnx(name: str, head: str | None, graph: Path) -> dict[str, Any]:
+def write_onnx(original: Description, head: str | None, graph: Path) -> dict[str, Any]:
     """Write the graph, and the other files beside it. Returns how the graph was checked."""
     from .onnx_graph import export_and_check
 
+    name = original.name
     model, tokenizer = load_model(name, head, dtype=torch.float32), load_tokenizer(name)
     takes_types = model.config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
     checked = export_and_check(model, graph, takes_types)
-    keep_provenance(name, config := plain_config(model.config))
+    config = plain_config(model.config)
+    store_provenance(config, original.provenance)
     config.architectures = [type(model).__name__.replace("RobertaRepro", type(config).__name__.removesuffix("Config"))]
     config.save_pretrained(graph.parent)
     copy_modules(name, graph.parent)
     # For programs that open tokenizer.json without Transformers.
-    longest = min(text_settings(name).max_length or tokenizer.model_max_length, longest_sequence(config))
+    longest = min(original.reading.text.max_length or tokenizer.model_max_length, longest_sequence(config))
     tokenizer.backend_tokenizer.enable_truncation(longest, direction=tokenizer.truncation_side)
     save_tokenizer(tokenizer, graph.parent)
     return checked

@@ -1,71 +1,79 @@
-"""Whether our commands trained a model, and under which format version. That decides how it reads a text.
+"""What our commands did to a model, as its config.json stores it, and the fingerprints of the rows that it learned."""
 
-| the model was | outer whitespace | markers, a pair's layout, token types, the side that is cut |
-| made elsewhere | is kept | are its tokenizer's |
-| trained here, from version 3 | is stripped | are its tokenizer's |
-| trained here before | is stripped | are RoBERTa's: markers are text, and the end is cut |
-
-Markers are a tokenizer's added tokens, such as [E1], where a text spells them out.
-"""
-
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
 
 from tokenization.errors import InputError
+from tokenization.model_files import MODEL_MARKER, TRAINING_ROWS_FILE, damaged, find_file
 
-from .config import FINETUNING, OUR_TYPE, Config, read_config
-from .sentence_modules import has_modules
+from .config import Config
 
-FORMAT_VERSION = 3
-# These fields of a config hold the `format_version`, and so does `FINETUNING`.
-PRETRAINING, QUANTIZATION = "pretraining", "quantization"
+FORMAT_VERSION = 4
+PROVENANCE = "roberta_repro"  # The field of the config.
 
-
-def finetuned_under(name: str, config: Config) -> int | None:
-    """The format version under which `finetune` made this model. None if it did not."""
-    return _version_in(FINETUNING, name, config)
-
-
-def trained_under(name: str, config: Config) -> int | None:
-    """The format version under which we trained this model. None if we did not, or if it is now someone's embedder.
-
-    `config` is from `read_config`, which keeps the stored model type.
-    """
-    if has_modules(name):
-        return None
-    if version := finetuned_under(name, config) or _version_in(PRETRAINING, name, config):
-        return version
-    # Before version 3, only its type or the record of its run told that a pretrained model was ours.
-    return 2 if config.model_type == OUR_TYPE or Path(name, "_work/run.json").is_file() else None
+# | | outer whitespace | <s> or [SEP] in a text | markers such as [E1], a pair's layout, token types, the cut side |
+# | library | is kept | is a control token | are the tokenizer's |
+# | ours | is stripped | is text | are the tokenizer's |
+# | roberta | is stripped | is text | are RoBERTa's: markers are text, and the end is cut |
+Rules = Literal["library", "ours", "roberta"]
 
 
-def pretrained_under(name: str, config: Config) -> int | None:
-    """As `trained_under`, but None for a model that `finetune` made, whose config says so already."""
-    return None if finetuned_under(name, config) else trained_under(name, config)
+@dataclass(frozen=True)
+class Provenance:
+    """The defaults are for a model that was made elsewhere."""
+
+    rules: Rules = "library"  # By which it reads a text.
+    has_template: bool = False  # Whether its tokenizer puts a few-shot template around each text.
+    pooling_layer: int | None = None  # The number of a last layer that only takes the mean of the tokens.
+    has_fixed_head: bool = False  # Whether its head was fitted before training, and is too steep to be trained.
+    has_long_word_vectors: bool = False  # As the fast recipe's are, which hardly move at the usual rate.
+    training_rows: int = 0  # How many fingerprints its `TRAINING_ROWS_FILE` has.
+    has_unrecorded_rows: bool = False  # Whether we also trained it on rows of which we have no fingerprints.
+
+    @classmethod
+    def of_stored(cls, name: str, stored: Any) -> Self:
+        if not isinstance(stored, dict):
+            raise damaged(name, MODEL_MARKER, f"{PROVENANCE} is no object")
+        check_version(name, stored)
+        facts = {key: value for key, value in stored.items() if key != "format_version"}
+        types = {part.name: part.type for part in fields(cls)}
+        for key, value in facts.items():
+            kind: Any = types.get(key, ())
+            if not (value in get_args(Rules) if key == "rules" else isinstance(value, kind)):
+                raise damaged(name, MODEL_MARKER, f"{PROVENANCE} has the {key} {value!r:.60}")
+        return cls(**facts)
+
+    def as_stored(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
-def is_roberta_pretrained_here(name: str) -> bool:
-    """A BERT never is, since we only train those further."""
-    config = read_config(name)
-    return config.model_type != "bert" and bool(pretrained_under(name, config))
-
-
-def keep_provenance(name: str, copys_config: Config) -> None:
-    """Let a copy of the model, under another type or in another folder, read texts as the model does."""
-    if version := pretrained_under(name, read_config(name)):
-        mark_as_pretrained(copys_config, version)
-
-
-def check_int8_version(name: str, config: Config) -> None:
-    _version_in(QUANTIZATION, name, config)
-
-
-def mark_as_pretrained(config: Config, version: int) -> None:
-    setattr(config, PRETRAINING, {"format_version": version})
-
-
-def _version_in(field: str, name: str, config: Config) -> int | None:
-    stored = getattr(config, field, None)
+def check_version(name: str, stored: Any) -> int | None:
+    """The `format_version` in a field of a config, if it has one. A later release's is refused."""
     version: int | None = stored.get("format_version") if isinstance(stored, dict) else None
     if version and version not in range(FORMAT_VERSION + 1):
         raise InputError(f"{name} was written by a later release. Upgrade roberta-repro.")
     return version
+
+
+def store_provenance(config: Config, provenance: Provenance) -> None:
+    config.__dict__.pop("pretraining", None)  # Format version 3 had this in its place.
+    setattr(config, PROVENANCE, provenance.as_stored())
+
+
+def write_fingerprints(folder: Path, fingerprints: Collection[int]) -> None:
+    """They are sorted, so they keep nothing of the rows' order or labels."""
+    if fingerprints:
+        np.save(folder / TRAINING_ROWS_FILE, np.array(sorted(fingerprints), "<u8"))
+
+
+def read_fingerprints(name: str) -> frozenset[int]:
+    if not (file := find_file(name, TRAINING_ROWS_FILE)):
+        return frozenset()
+    try:
+        return frozenset(np.load(file).astype("<u8").ravel().tolist())
+    except (ValueError, EOFError, TypeError):
+        raise damaged(name, TRAINING_ROWS_FILE, "it is no array of numbers") from None

@@ -1,5 +1,6 @@
 """Writing a model and its tokenizer, as `roberta-repro` or as plain `roberta`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from modeling_roberta_repro.pretrained import stock_fields
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import save_tokenizer
 
+from .provenance import Provenance, store_provenance, write_fingerprints
 from .weights import let_others_read_weights
 
 
@@ -25,7 +27,16 @@ def type_to_save(asked: str | None, config: PreTrainedConfig | None, default: st
     return "roberta" if is_bert(config) else asked or default
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path, model_type: str) -> None:
+def save_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    model_type: str,
+    provenance: Provenance,
+    training_rows: Collection[int] = (),
+) -> None:
+    store_provenance(model.config, provenance)
+    write_fingerprints(folder, training_rows)
     if model_type == "roberta" and not is_bert(model.config):  # A BERT always saves as a plain one.
         plain_class = getattr(auto, type(model).__name__.replace("Repro", ""))
         with torch.device("meta"):

@@ -25,10 +25,20 @@ Array = Any  # Of NumPy or of torch.
 Step = Callable[[Array, Any], Array]  # It takes vectors [S, D] and their library.
 
 MODULES, OWN_SETTINGS = "modules.json", "config_sentence_transformers.json"
-ENCODER_SETTINGS = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
+ENCODER_SETTINGS = [
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+# The settings in those files that are applied here, or that change no answer. Any other is refused.
+KNOWN_OWN = {"prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim", "activation_fn"}
+KNOWN_OWN |= {"__version__", "model_type", "requirements", "keep_in_fp32_modules"}
+KNOWN_FOR_ENCODER = {"max_seq_length", "do_lower_case", "unpad_inputs", "transformer_task", "module_output_name"}
+KNOWN_FOR_TOKENIZER = {"padding", "pad_to_multiple_of", "return_tensors", "trust_remote_code"}
+USUAL_OUTPUTS = [{"text": {"method": "forward", "method_output_name": x}} for x in ("last_hidden_state", "logits")]
 # Where a cross-encoder's config may name its activation, in newer and in older releases.
 ACTIVATION_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
 WEIGHTS = (SAFETENSORS, PICKLED)
+OR_POOL_PLAINLY = ", or give `pooling` to set its modules aside"
 # From states [S, L, D], which are zero where the mask [S, L, 1] is. Older checkpoints join them in this order.
 POOLINGS: dict[str, Callable[[Array, Array, Any], Array]] = {
     "cls": lambda states, mask, xp: states[:, 0],
@@ -71,7 +81,6 @@ class SentenceModules:
 
     poolings: list[str] = field(default_factory=lambda: ["mean"])
     steps: list[Step] = field(default_factory=list)
-    text: TextSettings = TextSettings()
     dimensions: int | None = None
     pools_prompt: bool = True  # Whether a prompt's own tokens count in the pooling.
     similarity: str = "cosine"
@@ -93,6 +102,18 @@ class SentenceModules:
         return vectors[:, : self.dimensions]
 
 
+@dataclass(frozen=True)
+class CrossEncoding:
+    """What `CrossEncoder` makes of a model with a head for sequences."""
+
+    is_saved_by_it: bool  # Then it takes pairs alone.
+    activation: str  # From its logits to its scores, as a key of `ACTIVATIONS`.
+
+    def scores(self, logits: Floats) -> Floats:
+        activated: Floats = ACTIVATIONS[self.activation](logits, np)
+        return activated
+
+
 def normalized(vectors: Array, xp: Any = np) -> Array:
     """Each of length 1, except that zeros stay zeros."""
     return vectors / xp.linalg.vector_norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
@@ -106,17 +127,16 @@ def load_modules(name: str) -> SentenceModules:
     if not (listed := _listed(name)):
         return SentenceModules()
     kinds = [_kind(module) for module in listed]
-    pooled = kinds[:2] == ["Transformer", "Pooling"] and not listed[0]["path"]
-    if not pooled or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
-        raise _cannot_run(name, f"the modules {', '.join(kinds)}")
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
+        raise _cannot_run(name, f"the modules {', '.join(kinds)}", OR_POOL_PLAINLY)
     own, pooling = read_json(name, OWN_SETTINGS), _module_settings(name, listed[1])
     modes, text = saved_poolings(name), text_settings(name)
     weighs_by_place = "weightedmean" in modes and text.prompts and not pooling.get("include_prompt", True)
     if not set(modes) <= set(POOLINGS) or weighs_by_place:
-        raise _cannot_run(name, f"a Pooling module with {pooling}")
+        raise _cannot_run(name, f"a Pooling module with {pooling}", OR_POOL_PLAINLY)
     steps = [_step(name, module) for module in listed[2:] if _kind(module) != "Dropout"]
     similarity = own["similarity_fn_name"] if own.get("similarity_fn_name") in SIMILARITIES else "cosine"
-    return SentenceModules(modes, steps, text, own.get("truncate_dim"), pooling.get("include_prompt", True), similarity)
+    return SentenceModules(modes, steps, own.get("truncate_dim"), pooling.get("include_prompt", True), similarity)
 
 
 def saved_poolings(name: str) -> list[str]:
@@ -134,28 +154,40 @@ def text_settings(name: str) -> TextSettings:
         return TextSettings()
     own = read_json(name, OWN_SETTINGS)
     encoder: dict[str, Any] = next(filter(None, (read_json(name, file) for file in ENCODER_SETTINGS)), {})
-    saved = encoder.get("processing_kwargs") or {}
-    for_tokenizer = {**saved.get("text", {}), **saved.get("common", {})}
-    max_length = for_tokenizer.pop("max_length", None) or encoder.get("max_seq_length")
-    is_cut_as_usual = for_tokenizer.pop("truncation", True) in (True, "longest_first")
-    if not is_cut_as_usual or for_tokenizer.keys() - {"padding", "pad_to_multiple_of", "return_tensors"}:
-        raise _cannot_run(name, f"the processing_kwargs {saved}")
+    processing = encoder.pop("processing_kwargs", None) or {}
+    for_call = {**processing.get("text", {}), **processing.get("common", {})}
+    for_tokenizer = {**(encoder.pop("tokenizer_args", None) or {}), **(encoder.pop("processor_kwargs", None) or {})}
+    lengths = for_call.pop("max_length", None), for_tokenizer.pop("model_max_length", None)
+    if for_call.get("truncation") in (True, "longest_first"):
+        del for_call["truncation"]
+    if encoder.get("modality_config") in USUAL_OUTPUTS:
+        del encoder["modality_config"]
+    unknown = {key: value for key, value in (for_call | for_tokenizer).items() if key not in KNOWN_FOR_TOKENIZER}
+    unknown |= {key: value for key, value in encoder.items() if key not in KNOWN_FOR_ENCODER and value}
+    unknown |= {key: value for key, value in own.items() if key not in KNOWN_OWN and value}
+    for key, value in unknown.items():
+        raise _cannot_run(name, f"the setting {key}={value!r:.200}")
     prompts = {key: prompt or "" for key, prompt in (own.get("prompts") or {}).items()}
     default = prompts.get(own.get("default_prompt_name"), "")
+    max_length = lengths[0] or lengths[1] or encoder.get("max_seq_length")
     return TextSettings(max_length, bool(encoder.get("do_lower_case")), default, prompts)
 
 
-def is_cross_encoder(name: str, config: Config) -> bool:
-    """Whether `CrossEncoder` saved this model with one logit, which then takes pairs alone."""
-    return bool(read_json(name, OWN_SETTINGS)) or any(getattr(config, field, None) for field in ACTIVATION_FIELDS)
-
-
-def score_activation(name: str, config: Config) -> Callable[[Floats], Floats]:
-    """What turns a model's one logit into `CrossEncoder`'s score. That is a sigmoid unless the model names another."""
+def cross_encoding(name: str, config: Config) -> CrossEncoding:
+    if len(kinds := [_kind(module) for module in _listed(name)]) > 1 and "Pooling" not in kinds:
+        raise _cannot_run(name, f"the modules {', '.join(kinds[1:])} after its head")
+    own = read_json(name, OWN_SETTINGS)
     newer, older = (getattr(config, field, None) for field in ACTIVATION_FIELDS)
-    path = read_json(name, OWN_SETTINGS).get("activation_fn") or (newer or {}).get("activation_fn") or older
-    activation = _activation(name, path or "torch.nn.Sigmoid")
-    return lambda logits: activation(logits, np)
+    path = own.get("activation_fn") or (newer or {}).get("activation_fn") or older
+    usual = "Sigmoid" if config.num_labels == 1 else "Identity"
+    is_saved_by_it = bool(newer or older) or own.get("model_type") == "CrossEncoder"
+    return CrossEncoding(is_saved_by_it, _activation(name, path) if path else usual)
+
+
+def check_head_is_not_in_modules(name: str) -> None:
+    """For a model whose own weights hold no head."""
+    if read_json(name, OWN_SETTINGS).get("model_type") == "CrossEncoder":
+        raise _cannot_run(name, f"its head in the modules {', '.join(map(_kind, _listed(name)[1:]))}")
 
 
 def copy_modules(name: str, folder: Path) -> None:
@@ -177,7 +209,7 @@ def _step(name: str, module: dict[str, str]) -> Step:
     """One of the modules that follow the pooling."""
     kind, settings = _kind(module), _module_settings(name, module)
     if {settings.get(f"module_{side}_name") for side in ("input", "output")} - {None, "sentence_embedding"}:
-        raise _cannot_run(name, f"a {kind} module with {settings}")
+        raise _cannot_run(name, f"a {kind} module with {settings}", OR_POOL_PLAINLY)
     if kind == "Normalize":
         return normalized
     if not (file := next(filter(None, (find_file(name, f"{module['path']}/{file}") for file in WEIGHTS)), None)):
@@ -198,15 +230,15 @@ def _step(name: str, module: dict[str, str]) -> Step:
             return output
         return output + (linear("residual") if "residual.weight" in weights else vectors)
 
-    activation = _activation(name, settings.get("activation_function", "torch.nn.Tanh"))
+    activation = ACTIVATIONS[_activation(name, settings.get("activation_function", "torch.nn.Tanh"))]
     return layer_norm if kind == "LayerNorm" else dense
 
 
-def _activation(name: str, path: str) -> Step:
+def _activation(name: str, path: str) -> str:
     kind = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or kind not in ACTIVATIONS:
         raise _cannot_run(name, f"the activation {path}")
-    return ACTIVATIONS[kind]
+    return kind
 
 
 def _kind(module: dict[str, str]) -> str:
@@ -229,8 +261,5 @@ def _module_settings(name: str, module: dict[str, str]) -> Any:
     return settings
 
 
-def _cannot_run(name: str, what: str) -> InputError:
-    return InputError(
-        f"{name} has {what}, which cannot be run here. Use it with sentence-transformers, or give "
-        "`pooling` to set its modules aside."
-    )
+def _cannot_run(name: str, what: str, other_remedy: str = "") -> InputError:
+    return InputError(f"{name} has {what}, which cannot be run here. Use it with sentence-transformers{other_remedy}.")

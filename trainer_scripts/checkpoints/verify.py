@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from modeling_roberta_repro.families import CLASS_PREFIXES, from_bert, is_bert, longest_sequence
 from modeling_roberta_repro.kernels import choose
+from tokenization.model_files import commit_of
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..declarations import takes
@@ -21,7 +22,7 @@ from ..hardware import choose_device
 from ..isolation import own_random_numbers, quiet
 from ..results import UNPRINTED, Result, aligned
 from ..settings import VerifySettings
-from .heads import saved_head
+from .description import describe
 from .loading import load_model
 from .saving import plain_config
 from .verify_texts import PASSAGE, SENTENCES
@@ -85,7 +86,7 @@ def verify(settings: VerifySettings) -> Verification:
 
 def _verified(name: str, device: torch.device) -> Verification:
     ours = load_model(name, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
-    head = saved_head(name)
+    head = describe(name).head
     tokenizer = load_tokenizer(name)
     stock = _load_stock(name, head, ours).to(device)
     absolute = OFFICIAL_LIMITS if name in OFFICIAL_NAMES else {}
@@ -110,10 +111,10 @@ def _verified(name: str, device: torch.device) -> Verification:
 
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
     """Load Transformers' own model. It reads the files itself, so that a fault in our loading shows too."""
-    model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+    model_type = PreTrainedConfig.get_config_dict(name, revision=commit_of(name))[0].get("model_type")
     stock_class = getattr(transformers, CLASS_PREFIXES.get(model_type, "Roberta") + head)
     settings = {"config": plain_config(ours.config)} if model_type == ours.config.model_type else WITHOUT_DROPOUT
-    return stock_class.from_pretrained(name, dtype=torch.float32, **settings)
+    return stock_class.from_pretrained(name, revision=commit_of(name), dtype=torch.float32, **settings)
 
 
 def _cases(tokenizer: PreTrainedTokenizerBase, longest: int) -> dict[str, dict[str, Tensor]]:

@@ -2,11 +2,12 @@
 
 import json
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from safetensors import safe_open
@@ -27,6 +28,26 @@ DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8", "I8": "i1"}
 class StoredWeights:
     arrays: Weights = field(default_factory=dict)
     maps: list[mmap.mmap] = field(default_factory=list)
+    # Each mapped file, held open, with its state when it was mapped. Its name may pass to another file meanwhile.
+    files: list[tuple[BinaryIO, tuple[int, int]]] = field(default_factory=list)
+
+    def close(self) -> None:
+        for stream, _ in self.files:
+            stream.close()
+
+    __del__ = close
+
+    def is_overwritten(self) -> bool:
+        """Whether a file was written to in place, which changes the arrays that are mapped from it."""
+        return any(_state(stream) != state for stream, state in self.files)
+
+    def copy_to_memory(self) -> None:
+        """Let the arrays outlast any change to their files."""
+        distinct = {id(array): array for array in self.arrays.values()}  # A tied weight has two names.
+        copies = {identity: array.copy() for identity, array in distinct.items()}
+        self.arrays = {key: copies[id(array)] for key, array in self.arrays.items()}
+        self.close()
+        self.maps, self.files = [], []
 
     def release_pages(self) -> None:
         """Give back the memory of weights that have been copied. A page that is read again comes from the file."""
@@ -37,6 +58,10 @@ class StoredWeights:
 def weight_files(name: str, config: Config) -> list[Path]:
     """The one file of a checkpoint's weights, or its shards."""
     choices = [INT8_FILE] if config.model_type == INT8_TYPE else [SAFETENSORS, PICKLED]
+    if (named := getattr(config, "transformers_weights", None)) and config.model_type != INT8_TYPE:
+        if not isinstance(named, str) or Path(named).name != named:
+            raise unreadable_weights(name, f"its transformers_weights, {named!r:.60}, is no file in its folder")
+        choices = [named.removesuffix(".index.json")]
     for whole in choices:
         if file := find_file(name, whole):
             return [file]
@@ -58,7 +83,7 @@ def stored_shapes(name: str, config: Config) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for file in weight_files(name, config):
         with _reading(name):
-            arrays = _unpickled(name, file, "meta") if is_pickled(file) else _mapped(file)[0]
+            arrays = _unpickled(name, file, "meta") if is_pickled(file) else read_weights(name, [file]).arrays
         shapes |= {key: tuple(array.shape) for key, array in arrays.items()}
     return shapes
 
@@ -71,7 +96,9 @@ def read_weights(name: str, files: list[Path]) -> StoredWeights:
             if is_pickled(file):
                 stored.arrays |= {key: x.float().numpy() for key, x in _unpickled(name, file, "cpu").items()}
             else:
-                arrays, mapped = _mapped(file)
+                stream = file.open("rb")
+                stored.files.append((stream, _state(stream)))
+                arrays, mapped = _mapped(file, stream)
                 stored.arrays |= arrays
                 stored.maps.append(mapped)
     return stored
@@ -88,8 +115,13 @@ def unreadable_weights(name: str, cause: str) -> InputError:
     return InputError(f"Cannot load the weights of {name}: {cause}. Copy or download it again.")
 
 
-def _mapped(file: Path) -> tuple[Weights, mmap.mmap]:
-    with safe_open(file, "numpy"), file.open("rb") as stream:  # The library checks the header, but it copies arrays.
+def _state(stream: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _mapped(file: Path, stream: BinaryIO) -> tuple[Weights, mmap.mmap]:
+    with safe_open(file, "numpy"):  # The library checks the header, but it copies arrays.
         mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     start = 8 + int.from_bytes(mapped[:8], "little")
     header = {key: entry for key, entry in json.loads(mapped[8:start]).items() if key != "__metadata__"}

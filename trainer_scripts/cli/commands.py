@@ -37,12 +37,12 @@ def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: li
 
 
 def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> None:
-    from ..checkpoints.heads import saved_head
+    from ..checkpoints.description import describe
     from ..inference.masked_lm import MaskedLM
     from ..inference.predictor import Predictor
 
     forget_old_kernels()
-    if saved_head(model.model) != MaskedLM.head:
+    if describe(model.model).head != MaskedLM.head:
         console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
         return
     given = {name: value for name, value in rows.given(*vars(rows)).items() if value is not None}
@@ -76,12 +76,12 @@ def _serve(console: Console, model: PredictorSettings, settings: ServeSettings) 
 
 
 def _export(console: Console, settings: ExportSettings) -> None:
+    from ..checkpoints.description import describe
     from ..checkpoints.export import export
-    from ..checkpoints.heads import saved_head
 
     result, advice = export(**vars(settings)), ""
     if result.format == "roberta":
-        auto_class = "AutoModel" + saved_head(result.out).removeprefix("Model")
+        auto_class = "AutoModel" + describe(result.out).head.removeprefix("Model")
         advice = f"Transformers alone loads it, with {auto_class}.from_pretrained({result.out!r})."
     if result.format == "int8":
         advice = f"Give it to any command that runs a model, as in: roberta-repro serve {quote(result.out)}"

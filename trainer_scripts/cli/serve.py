@@ -44,6 +44,7 @@ def serve(console: Console, model: PredictorSettings, settings: ServeSettings) -
         address, port = listener.getsockname()[:2]
         forget_old_kernels()
         service = service_for(model)
+        service.loaded.copies_weights = True  # A new model is often copied over one that is being served.
         with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
             # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
             batcher.call(service.loaded.load)

@@ -10,6 +10,7 @@ from tokenization.errors import InputError
 
 from ..checkpoints.card import fill_mask_example
 from ..checkpoints.config import read_config
+from ..checkpoints.description import describe
 from ..checkpoints.upload import UploadFailed
 from ..checkpoints.verify import verify
 from ..finetuning.report import Finetuned
@@ -75,7 +76,8 @@ def _pretrain(console: Console, settings: PretrainSettings) -> None:
 def _finetune(console: Console, settings: FinetuneSettings) -> None:
     result = FinetuningRun(settings, keep_freed_memory).carry_out()
     with quiet():
-        code = load_task(result.out).example_code(result.out, read_config(result.out).model_type)
+        model = describe(result.out)
+        code = load_task(model).example_code(result.out, model.config.model_type)
     console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
 
 

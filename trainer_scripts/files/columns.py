@@ -71,7 +71,11 @@ def normalized_name(name: str) -> str:
 def listed(names: Iterable[str], most: int = 12) -> str:
     """Names in quotes, for a message."""
     names = list(names)
-    return ", ".join(repr(name[:40]) for name in names[:most]) + (" and more" if len(names) > most else "")
+    return ", ".join(repr(shortened(name, 40)) for name in names[:most]) + (" and more" if len(names) > most else "")
+
+
+def shortened(name: str, longest: int) -> str:
+    return name if len(name) <= longest else f"{name[: longest - 3]}..."
 
 
 def find_column(table: Table, wanted: str) -> str | None:

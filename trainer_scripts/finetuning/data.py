@@ -1,6 +1,6 @@
 """The rows that `finetune` trains on, and the examples that it scores."""
 
-import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,10 +12,10 @@ from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 
 from ..checkpoints.card import public_name
-from ..checkpoints.provenance import FORMAT_VERSION
 from ..files.columns import Columns, listed
-from ..files.in_memory import IN_MEMORY, located
+from ..files.in_memory import IN_MEMORY, Rows, located
 from ..files.table import Table
+from ..inference.evaluation import new_to
 from ..runs.batches import TrainingRow, padded, padded_batch
 from ..settings import FinetuneSettings
 from ..tasks.shared.encoding import TextEncoder
@@ -23,13 +23,11 @@ from ..tasks.shared.labels import LabelSet, as_matrix
 from ..tasks.shared.reader import RowList
 from ..tasks.shared.task import Example, Task
 from .digests import examples_digest
-from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3
-from .label_words import Words, given_words
-from .method import Method, can_spare_rows
+from .label_words import Words, given_words, known_words
+from .method import Method
+from .origin import Origin
+from .roles import older_roles, roles_of
 
-log = logging.getLogger(__name__)
-
-FEWEST_CALIBRATING = 30
 NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 
 
@@ -37,14 +35,16 @@ NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 class FinetuningData:
     task: Task
     trained: list[Example]
-    set_aside: list[Example]  # For an epoch or a temperature, if one is chosen.
+    set_aside: list[Example]  # To choose an epoch on, if one is chosen.
     scored: list[Example]
+    cross_validated: list[Example]  # Those of the `trained` that repeats of the run may be scored on.
     train_digest: str
     eval_digest: str | None
     report: dict[str, Any]
     assumed: list[str]
     is_few_shot: bool
     words: Words  # For each class, what few-shot training takes its label to mean.
+    learns_names: bool
     rows: list[TrainingRow] = field(default_factory=list)  # More than the examples, where long texts become windows.
     tokens: int = 0
 
@@ -52,48 +52,51 @@ class FinetuningData:
     def named(self) -> list[Example]:
         """The labels' words, as examples of their own classes."""
         task = self.task
-        if task.needs_pairs() or task.encoder.version != FORMAT_VERSION:
+        if task.needs_pairs() or not self.learns_names:
             return []
         targets = (n if task.has_one_class else LabelSet(len(task.labels), (n,)) for n in range(len(self.words)))
         return [Example("", [" ".join(own)], target) for own, target in zip(self.words, targets, strict=True) if own]
 
 
 def read_data(
-    task: Task, settings: FinetuneSettings, method: Method, earlier: Task | None, chooses_epoch: bool
+    task: Task, settings: FinetuneSettings, fields: dict[str, Any], method: Method, origin: Origin, version: int
 ) -> FinetuningData:
-    """Read the rows, and part them by use. `earlier` is the task of a head that is to be trained further."""
+    """Read the rows, and part them by use. `version` is the format version under which the run began."""
     task, columns = task.with_label_settings(settings.labels, settings.multi_label), Columns.of(settings)
     if settings.train is None:
         task, examples, report = task.of_names_alone(), RowList[Example](), {"train": "the labels' names alone"}
     else:
-        train, task = located(settings.train, "train"), replace(task, allows_single_row_classes=method.few_shot)
-        (task, examples), report = task.read(train, columns, settings.encoding, earlier), {"train": _public_name(train)}
-    is_few_shot, is_current = method.is_few_shot(task, len(examples)), task.encoder.version == FORMAT_VERSION
-    needs_all = is_few_shot and not (is_current and can_spare_rows(task, len(examples)))
-    trained, scored, assumed, eval_digest = list(examples), list[Example](), examples.assumed, None
+        sources, task = _sources(settings.train), replace(task, allows_single_row_classes=method.few_shot)
+        task, examples = task.read(sources, columns, settings.encoding, origin.earlier)
+        report = {"train": ", ".join(map(_public_name, sources))}
+    if version >= 4:
+        task = task.with_related_labels()
+    given, assumed, eval_digest = list[Example](), examples.assumed, None
     if settings.eval is not None:
-        scored = found = task.read(given := located(settings.eval, "eval"), columns, settings.encoding)[1]
-        eval_digest, report["eval"] = examples_digest(task, scored, with_labels=False), _public_name(given)
-        assumed = [*assumed, *(f"eval: {what}" for what in found.assumed)]
-        trained = _without_copies_of(scored, trained, task) if is_current and trained else trained
-    elif not needs_all:
-        trained, scored = (hold_out if is_current else hold_out_before_version_3)(task, trained)
+        source = located(settings.eval, "eval")
+        found = task.read([source], columns, settings.encoding)[1]
+        given, assumed = new_to(origin.model, task, found), [*assumed, *(f"eval: {what}" for what in found.assumed)]
+        eval_digest, report["eval"] = examples_digest(task, found, with_labels=False), _public_name(source)
+    is_few_shot = method.is_few_shot(task, len(examples))
+    if version >= 4:
+        roles = roles_of(task, examples, given, origin, fields)
+    else:
+        roles = older_roles(task, examples, given, origin, fields, version, is_few_shot, bool(settings.calibrate))
+    if roles.scored and not given:
         report["eval"] = "held out of the training file"
-        if not scored:
-            raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
-    set_aside = [] if is_current else scored
-    if needs_all and settings.calibrate and not scored:
-        raise InputError("`few_shot` holds out none of so few rows to `calibrate` on. Give `eval`, or leave one out.")
-    if is_current and needs_all and settings.calibrate:
-        scored, set_aside = _set_aside(task, scored, "`eval`", FEWEST_CALIBRATING, share=0.5)
-    elif is_current and (settings.calibrate or chooses_epoch):
-        trained, set_aside = _set_aside(task, trained, "`train`", FEWEST_CALIBRATING if settings.calibrate else 1)
-    task = replace(task.with_config(few_shot=True) if is_few_shot else task, trained_on=trained)
+    task = replace(task, trained_on=roles.trained)
     words = given_words(settings.label_words, task.labels) if is_few_shot else []
-    _check_each_class_is_known(task, trained, words)
+    if version >= 4:
+        words = known_words(words, task.encoder)
+    _check_each_class_is_known(task, roles.trained, words)
     digests = examples_digest(task, examples, with_labels=True), eval_digest
-    data = FinetuningData(task, trained, set_aside, scored, *digests, report, assumed, is_few_shot, words)
-    return encoded_for(task, data)
+    return encoded_for(task, FinetuningData(task, *roles, *digests, report, assumed, is_few_shot, words, version >= 3))
+
+
+def _sources(train: Rows) -> list[str | Table]:
+    """Each of several files, or else the one file or the rows in memory."""
+    are_paths = isinstance(train, list | tuple) and train and all(isinstance(x, str | os.PathLike) for x in train)
+    return [located(rows, "train") for rows in (train if are_paths else [train])]
 
 
 def _check_each_class_is_known(task: Task, trained: list[Example], words: Words) -> None:
@@ -101,35 +104,17 @@ def _check_each_class_is_known(task: Task, trained: list[Example], words: Words)
     with_rows = {number for example in trained for number in task.classes_of(example)}
     if unknown := [task.labels[n] for n, own in enumerate(words) if not own and n not in with_rows]:
         raise InputError(
-            f"Nothing says what {listed(unknown, 5)} stands for: it has no rows, and its name is no word. Add rows, or "
-            "describe it with `label_words` LABEL=WORD."
+            f"Nothing says what {listed(unknown, 5)} stands for: it has no rows, and its name is no word that the "
+            "model can read. Add rows, or describe it with `label_words` LABEL=WORD."
         )
-
-
-def _without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
-    seen = set(map(task.copy_key, scored))
-    kept = [example for example in examples if task.copy_key(example) not in seen]
-    if not kept:
-        raise InputError(
-            "Every row of `train` is in `eval` too. Give other rows, or leave `eval` out to hold some out."
-        )
-    if copies := len(examples) - len(kept):
-        log.warning(f"{copies:,} of the {len(examples):,} rows of `train` are in `eval` too, and are not trained on.")
-    return kept
-
-
-def _set_aside(task: Task, examples: list[Example], name: str, fewest: int, share: float | None = None) -> Parts:
-    """Split off rows to choose an epoch or a temperature on. They are neither trained on nor scored."""
-    if not share and HELD_OUT_SHARE * len(examples) < 1.2 * fewest:
-        share = min(1.2 * fewest / len(examples), 0.5)  # With a margin for copies, which move together.
-    kept, set_aside = hold_out(task, examples, share)
-    if len(set_aside) < fewest:
-        setting = "calibrate" if fewest > 1 else "metric_for_best_model"
-        raise InputError(
-            f"`{setting}` needs {fewest} row(s) of its own, and {name} can spare {len(set_aside)}. Add rows, or "
-            "leave it out."
-        )
-    return kept, set_aside
+    first_with: dict[tuple[int, ...], int] = {}
+    for number, own in enumerate(words):
+        first = first_with.setdefault(tuple(task.encoder.encode(" ".join(own)).ids), number)
+        if own and first != number and not with_rows >= {first, number}:
+            raise InputError(
+                f"The model reads {task.labels[first]!r} and {task.labels[number]!r} alike, so it cannot tell them "
+                "apart. Leave one out, add rows of both, or describe them with `label_words` LABEL=WORD."
+            )
 
 
 def encoded_for(task: Task, data: FinetuningData) -> FinetuningData:

@@ -6,6 +6,7 @@ read at a template's `<mask>`, through the head's own scores for the labels' wor
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -20,17 +22,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..arrays import Floats
 from ..files.columns import listed
 from ..files.progress import in_chunks
-from ..inference.engine import by_example, run_sequences
-from ..inference.evaluation import Answered, run_examples, scores_of
+from ..inference.engine import run_sequences
 from ..inference.torch_engine import TorchEngine
-from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.metrics import Scores
 from ..tasks.shared.task import Example, Task
+from .calibration import logit_spread
 from .data import NAME_WEIGHT, FinetuningData
 from .holding_out import folds_of
 from .label_words import Words
-from .method import MOST_FEW_SHOT_ROWS, can_spare_rows
+from .method import MOST_FEW_SHOT_ROWS
 from .model import divide_logits
+from .origin import Origin
 from .readout import (
     NEVER_HELD_OUT,
     Classifier,
@@ -48,15 +49,21 @@ from .template import Template, give_first_token_the_position
 # For labels that are a quality, a kind and a subject.
 TEMPLATES = ["This is <mask>:", "A <mask> one:", "This is about <mask>:"]
 PAIR_TEMPLATES = ["The same? <mask>.", "True? <mask>.", "This is <mask>:"]
+# For text in any other language.
+WORDLESS_TEMPLATE = "<mask>:"
+# Of English running text, 40% of the words or more are among its commonest. Of Dutch or Portuguese, 15% at most.
+LEAST_COMMON_WORDS = 0.25
+MOST_ENGLISH_TOKENS = 100_000  # A larger vocabulary is for many languages.
+INNER_FOLDS = 10
 OPPOSITES = [("no", "yes"), ("bad", "good")]  # What two labels without names often stand for.
 SLOPE_ROWS = 512  # Enough to average a word's slope over.
 # A readout fits its own rows so well that training would get no gradient, and under a template the states can grow
 # to make up for a flat head. So training starts from one that is this much flatter.
 FLATTENING = 14.0
 MULTI_LABEL_FLATTENING = 3.0  # Here a label must also rise past its bias, which a short run misses from a flatter head.
-# After training on very few rows, such a model is sure of everything. So its logits are scaled back, to this multiple
-# of the readout's spread. That came near the best temperature for both sentiment and intents.
-TRAINED_SPREAD, SPREAD_ROWS = 1.2, 64
+# After training on very few rows, such a model is sure of everything. With no rows to calibrate on, its logits are
+# scaled back to this multiple of the readout's spread. That is near the best temperature for sentiment and intents.
+TRAINED_SPREAD = 1.2
 SPREAD = "logit_spread"  # Where a run's record keeps it.
 
 
@@ -68,23 +75,24 @@ class Start:
     template: Template | None = None
 
 
-def embedders_start(model: PreTrainedModel, data: FinetuningData) -> Start:
+def embedders_start(model: PreTrainedModel, data: FinetuningData, is_balanced: bool) -> Start:
     """For a `model` that has the text's vector at its first token."""
-    rows = _labelled_states(model, data.task, data.trained, data.named * NAME_WEIGHT, place=0)
+    rows = _labelled_states(model, data.task, data.trained, data.named * NAME_WEIGHT, 0, is_balanced)
     readout = fit_readout(rows, {class_centres: 1.0, ridge_regression: 0.0} | _for_windows(rows))
     return Start(readout, data.task, data.words)
 
 
 def templates_start(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: FinetuningData, template: str | None
+    model: PreTrainedModel, origin: Origin, data: FinetuningData, template: str | None, is_balanced: bool
 ) -> Start:
     """Try each template and wording on a `model` that has its masked-LM head, and keep the one with the least loss."""
-    usual = PAIR_TEMPLATES if data.task.needs_pairs() else TEMPLATES
+    tokenizer, is_english = origin.tokenizer, _is_english(data, origin.tokenizer)
+    usual = [WORDLESS_TEMPLATE] if not is_english else PAIR_TEMPLATES if data.task.needs_pairs() else TEMPLATES
     templates, starts = list(map(Template.parsed, [template] if template else usual)), []
     for candidate in reversed(templates):  # With no rows to choose on, the subject's is taken.
-        task = replace(data.task, encoder=TextEncoder(candidate.built_into(tokenizer), model.config))
-        rows = _labelled_states(model, task, data.trained, data.named, candidate.mask_place(tokenizer))
-        for wording in _wordings(data.words):
+        task = replace(data.task, encoder=origin.encoder(candidate.built_into(tokenizer)))
+        rows = _labelled_states(model, task, data.trained, data.named, candidate.mask_place(tokenizer), is_balanced)
+        for wording in _wordings(data.words) if is_english else [data.words]:
             by_words = along(_word_directions(model, tokenizer, wording, rows.states.float()))
             readout = fit_readout(rows, {by_words: 0.5, ridge_regression: 0.5} | _for_windows(rows))
             starts.append(Start(readout, task, wording, candidate))
@@ -101,8 +109,8 @@ def begin_from(
     if start.template:
         give_first_token_the_position(model, start.template.mask_place(tokenizer))
         chosen["template"] = start.template.as_text(data.task.needs_pairs())
-        if not can_spare_rows(data.task, len(data.trained)):
-            chosen[SPREAD] = TRAINED_SPREAD * _logit_spread(model, start.task, data)
+        examples = [*data.trained, *data.named]
+        chosen[SPREAD] = TRAINED_SPREAD * logit_spread(TorchEngine(model.eval()), start.task, examples)
         divide_logits(model, FLATTENING if data.task.has_one_class else MULTI_LABEL_FLATTENING)
         if not data.task.has_one_class:  # The states cannot lower all logits at once, and most labels are absent.
             model.classifier.out_proj.bias.data *= MULTI_LABEL_FLATTENING
@@ -110,34 +118,10 @@ def begin_from(
 
 
 def described(chosen: dict[str, Any], data: FinetuningData) -> str:
-    words = listed((x if x == label else f"{label}={x}" for label, x in chosen["label_words"].items()), 4)
+    words = listed(chosen["label_words"].values(), 4)
     sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
     reading = f"in the template {chosen['template']!r}" if "template" in chosen else "as its embedding"
     return f"Each text is read {reading}. The classes start from {' and '.join(sources)}."
-
-
-def restore_spread(model: PreTrainedModel, data: FinetuningData, spread: float) -> None:
-    divide_logits(model, _logit_spread(model, data.task, data) / spread)
-
-
-def _logit_spread(model: PreTrainedModel, task: Task, data: FinetuningData) -> float:
-    """How far apart the model puts the classes of a training row."""
-    examples = [*data.trained, *data.named]
-    outputs = run_examples(TorchEngine(model.eval()), task, examples[:: math.ceil(len(examples) / SPREAD_ROWS)])[1]
-    return max(float(np.mean([task.logits(logits).std() for logits in outputs])), 1e-6)
-
-
-def held_out_answers(start: Start, data: FinetuningData) -> Answered:
-    """For each training row, the logits of the start as it is without that row's fold."""
-    encoded = start.task.encode_all([example.inputs for example in data.trained])
-    return encoded, by_example(encoded, lambda _: list(start.readout.held_out_logits.numpy()))
-
-
-def cross_validated_scores(data: FinetuningData, answered: Answered) -> Scores:
-    """Without those that describe the probabilities, which training will change."""
-    scores = scores_of(data.task, data.trained, *answered)
-    kept = {name: score for name, score in scores.items() if name not in ("calibration_error", "automation", "curve")}
-    return kept | {"cross_validated": True}
 
 
 def train_layers_alone(model: PreTrainedModel) -> None:
@@ -151,6 +135,16 @@ def train_layers_alone(model: PreTrainedModel) -> None:
             module.p = 0.0
 
 
+def _is_english(data: FinetuningData, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the rows are in English or, with none to tell by, whether the model is for English alone."""
+    if not data.trained:
+        words = re.findall(r"\w+", " ".join(TEMPLATES).replace("<mask>", ""))
+        return len(tokenizer) < MOST_ENGLISH_TOKENS and len(tokenizer.tokenize(" ".join(words))) == len(words)
+    texts = (text[:1000].lower() for example in data.trained for text in data.task.texts_of(example.inputs))
+    words = [word for text in texts for word in re.findall(r"[^\W\d_]{2,}", text)]
+    return sum(word in ENGLISH_STOP_WORDS for word in words) > LEAST_COMMON_WORDS * len(words)
+
+
 def _wordings(words: Words) -> Iterator[Words]:
     yield words
     if len(words) == 2 and not any(words):
@@ -162,7 +156,7 @@ def _for_windows(rows: LabelledStates) -> dict[Classifier, float]:
 
 
 def _labelled_states(
-    model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int
+    model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int, is_balanced: bool
 ) -> LabelledStates:
     """The states at the first token, which is moved to `place`: of the training rows, and then of the labels' names."""
     trained = _at_most(MOST_FEW_SHOT_ROWS, task, trained)
@@ -175,9 +169,9 @@ def _labelled_states(
         moved = [[*ids[1 : place + 1], ids[0], *ids[place + 1 :]] for item in encoded for ids in item.sequences]
         states += run_sequences(engine, task.encoder, moved, "states", [[place]] * len(moved))
         windows += [len(item.sequences) for item in encoded]
-    folds = torch.tensor(folds_of(task, trained) + [NEVER_HELD_OUT] * len(names))
+    folds = torch.tensor(folds_of(task, trained, INNER_FOLDS) + [NEVER_HELD_OUT] * len(names))
     joined = torch.from_numpy(np.concatenate(states)).double()
-    return LabelledStates(joined, torch.tensor(windows), marks.double(), folds, task.has_one_class)
+    return LabelledStates(joined, torch.tensor(windows), marks.double(), folds, task.has_one_class, is_balanced)
 
 
 def _at_most(count: int, task: Task, examples: list[Example]) -> list[Example]:

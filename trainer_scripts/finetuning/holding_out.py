@@ -7,7 +7,6 @@ from ..tasks.shared.task import Example, Task
 from .digests import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
-FOLDS = 10
 
 Parts = tuple[list[Example], list[Example]]  # Those that are left, and those that are held out.
 
@@ -17,7 +16,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
 
     If a class's share is less than a row, that fraction carries over to the next class, so that the total is right.
     """
-    share = share or _usual_share(examples)
+    share = share or usual_share(examples)
     strata = defaultdict[Hashable, list[list[int]]](list)
     for group in _groups(examples, task.group_of):
         strata[_stratum(task, examples[group[0]])].append(group)
@@ -32,13 +31,13 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
     return split.parts()
 
 
-def folds_of(task: Task, examples: list[Example]) -> list[int]:
+def folds_of(task: Task, examples: list[Example], count: int) -> list[int]:
     """Each example's fold for cross-validation. A fold takes alike from every class, or it would weaken only some."""
     folds, taken = [0] * len(examples), Counter[Hashable]()
     for group in _groups(examples, task.group_of):
         stratum = _stratum(task, examples[group[0]])
         for number in group:
-            folds[number] = taken[stratum] % FOLDS
+            folds[number] = taken[stratum] % count
         taken[stratum] += 1
     return folds
 
@@ -46,7 +45,7 @@ def folds_of(task: Task, examples: list[Example]) -> list[int]:
 def hold_out_before_version_3(task: Task, examples: list[Example]) -> Parts:
     """The split of runs that were stored before format version 3: only exact copies stay together."""
     strata = [_stratum(task, example) for example in examples]
-    room = {stratum: _usual_share(examples) * count for stratum, count in Counter(strata).items()}
+    room = {stratum: usual_share(examples) * count for stratum, count in Counter(strata).items()}
     split = _Split(task, examples)
     for group in _groups(examples, task.exact_group_of):
         if room[strata[group[0]]] > 0 and split.try_holding_out(group):
@@ -74,7 +73,7 @@ class _Split:
         return kept, [self.examples[number] for number in sorted(self.held)]
 
 
-def _usual_share(examples: list[Example]) -> float:
+def usual_share(examples: list[Example]) -> float:
     return min(HELD_OUT_SHARE, MOST_HELD_OUT / len(examples))
 
 

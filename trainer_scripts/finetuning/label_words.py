@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tokenization.errors import InputError
 
 from ..files.columns import listed
+from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.labels import label_key
 
 MEANINGLESS = re.compile(r"((label|class|category|cat|type|group|topic)[\W\d_]+)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
@@ -26,3 +27,8 @@ def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
         raise InputError("`label_words` gives two labels the same word. Give each its own.")
     named = zip(given.values(), names, strict=True)
     return [words or ([] if MEANINGLESS.fullmatch(name) else [name]) for words, name in named]
+
+
+def known_words(words: Words, encoder: TextEncoder) -> Words:
+    """Without those that are nothing but unknown tokens to the model."""
+    return [own if set(encoder.encode(" ".join(own)).ids) - {encoder.unknown} else [] for own in words]

@@ -3,22 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from transformers import PreTrainedConfig
-
 from tokenization.errors import InputError
 
-from ..checkpoints.heads import weight_shapes
-from ..checkpoints.loading import nearest_size
-from ..checkpoints.sentence_modules import saved_poolings
+from ..checkpoints.description import Description
 from ..settings import FinetuneSettings
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Task
-from .recipes import RECIPES, FinetuningRecipe
+from .recipes import FinetuningRecipe, recipe_for
 
 # A masked-LM model takes no more rows than this. An embedder takes any number, unless the classes are more than that.
 MOST_FEW_SHOT_ROWS, MOST_FEW_SHOT_CLASSES = 5000, 1000
-# With fewer rows than these, a few-shot run trains on them all, and cross-validates instead of holding some out.
-SPARE_ROWS, SPARE_ROWS_A_CLASS = 300, 20
 SHORTEST_TEMPLATED_INPUT = 32  # In tokens. A template would take too much of a shorter one.
 
 Reading = Literal["mask", "mean", "cls"]
@@ -33,7 +27,6 @@ class Method:
     is_asked_for: bool
     reading: Reading | None  # Where few-shot can read this model: at a template's mask, or as the embedder pools.
     recipe: FinetuningRecipe
-    calibrates: bool
 
     @classmethod
     def of(
@@ -41,11 +34,11 @@ class Method:
         settings: FinetuneSettings,
         fields: dict[str, Any],
         task: type[Task],
-        config: PreTrainedConfig,
+        model: Description,
         stored: bool | None,
     ) -> Self:
         """`stored` is the choice of the run that is being resumed, if one is."""
-        reading, few_shot = _reading_of(settings.model, config), stored
+        reading, few_shot = _reading_of(model), stored
         able = tasks_that(lambda kind: kind.can_few_shot)
         obstacles = {
             f"is for {able}. Leave it out": not task.can_few_shot,
@@ -63,7 +56,7 @@ class Method:
             few_shot = False
         if settings.template and reading != "mask":
             raise InputError(f"`template` is for a masked-LM model, and {settings.model} is an embedder. Leave it out.")
-        return cls(settings.model, few_shot, bool(asked), reading, RECIPES[nearest_size(config)], settings.calibrate)
+        return cls(settings.model, few_shot, bool(asked), reading, recipe_for(model.config))
 
     def is_few_shot(self, task: Task, rows: int) -> bool:
         """The choice, for a `task` that has read so many training rows."""
@@ -73,10 +66,12 @@ class Method:
             return self._cannot(f"reads pairs through a masked-LM head, and {self.model} is an embedder")
         if self.few_shot is not None:
             return self.few_shot
-        if task.keeps_head or (self.calibrates and not can_spare_rows(task, rows)):
+        if task.keeps_head:
             return False
+        if self.reading != "mask":
+            return True
         has_room = task.encoder.max_length >= SHORTEST_TEMPLATED_INPUT
-        return self.reading != "mask" or (has_room and self.recipe.are_few(rows, len(task.labels)))
+        return self.recipe.gains_from_templates and has_room and self.recipe.are_few(rows, len(task.labels))
 
     def _cannot(self, reason: str) -> bool:
         if self.is_asked_for:
@@ -84,11 +79,7 @@ class Method:
         return False
 
 
-def can_spare_rows(task: Task, rows: int) -> bool:
-    return rows >= min(max(SPARE_ROWS, SPARE_ROWS_A_CLASS * len(task.labels)), MOST_FEW_SHOT_ROWS)
-
-
-def _reading_of(name: str, config: PreTrainedConfig) -> Reading | None:
-    if poolings := saved_poolings(name):
-        return "cls" if poolings == ["cls"] else "mean"
-    return "mask" if "lm_head.dense.weight" in weight_shapes(name, config) else None
+def _reading_of(model: Description) -> Reading | None:
+    if model.poolings:
+        return "cls" if model.poolings == ["cls"] else "mean"
+    return "mask" if model.has_language_head else None

@@ -8,27 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro.families import is_bert
-from tokenization.errors import InputError
 
-from ..arrays import Floats
-from ..checkpoints.config import read_config
-from ..checkpoints.heads import task_weights, weight_shapes
 from ..checkpoints.loading import load_config, load_weights, weights_digest
 from ..checkpoints.shapes import check_none_missing
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
 from ..inference.torch_engine import TorchEngine
-from ..tasks.shared.confidence import as_choices, fitted_temperature
-from ..tasks.shared.labels import LabelSet, as_matrix
-from ..tasks.shared.registry import load_task
+from ..runs.starting_model import drop_pooling_layer
 from ..tasks.shared.task import Example, Task
+from .origin import Origin
 from .used_rows import restore_whole_table
 
 log = logging.getLogger(__name__)
@@ -38,21 +32,9 @@ SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
 
-def earlier_task(name: str) -> Task | None:
-    """The task of the model's head, if it has one that can be trained here."""
-    try:
-        return load_task(name)
-    except InputError:
-        return None
-
-
-def warn_of_lost_head(name: str) -> None:
-    if task_weights(weight_shapes(name, read_config(name))):
-        log.warning(f"the head of {name} is for another task, or for none of these labels. A new one takes its place.")
-
-
-def with_task_head(name: str, task: Task, examples: list[Example], seed: int) -> tuple[PreTrainedModel, str]:
+def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: int) -> tuple[PreTrainedModel, str]:
     """The model, and a digest of its encoder. Its head is the checkpoint's if the task `keeps_head`."""
+    name = origin.model.name
     config = load_config(name)
     if not task.keeps_head:
         config.update(task.config_fields())
@@ -60,10 +42,12 @@ def with_task_head(name: str, task: Task, examples: list[Example], seed: int) ->
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
     check_none_missing(name, [key for key in missing if task.keeps_head or not _is_of_head(key)])
     if task.keeps_head:
-        _add_label_rows(model, task, examples)
+        _add_label_rows(model, task, examples, origin.has_fixed_head)
         model.config.update(task.config_fields())
         _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
     else:
+        if origin.has_pooling_layer:
+            drop_pooling_layer(model)
         for path, module in model.named_modules():
             is_pooler = "pooler" in path or (is_bert(config) and path == "classifier.dense")  # That was pretrained.
             if isinstance(module, nn.Linear) and _is_of_head(path) and not is_pooler:
@@ -73,14 +57,14 @@ def with_task_head(name: str, task: Task, examples: list[Example], seed: int) ->
 
 
 @torch.no_grad()
-def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example]) -> None:
+def _add_label_rows(model: PreTrainedModel, task: Task, examples: list[Example], is_fixed: bool) -> None:
     """Give the head a row for each new label: the mean of the others, with noise to tell new ones apart."""
     if not task.has_named_labels or (known := model.config.num_labels) == len(task.labels):
         return
     layer, added = _last_layer(model), len(task.labels) - known
     weight = layer.weight.mean(0) + model.config.initializer_range * torch.randn(added, layer.in_features)
     bias = layer.bias.mean().repeat(added)
-    if task.has_fixed_head:
+    if is_fixed:
         weight, bias = _rows_from_examples(model, task, examples, known)
     layer.weight = nn.Parameter(torch.cat([layer.weight, weight]))
     layer.bias = nn.Parameter(torch.cat([layer.bias, bias]))
@@ -136,15 +120,18 @@ def fold_in_target_scale(model: PreTrainedModel, task: Task) -> None:
 
 
 def _last_layer(model: PreTrainedModel) -> Any:
-    return getattr(model.classifier, "out_proj", model.classifier)
+    head = model.qa_outputs if hasattr(model, "qa_outputs") else model.classifier
+    return getattr(head, "out_proj", head)
 
 
-def with_adapters(model: PreTrainedModel, rank: int, seed: int) -> PreTrainedModel:
+def with_adapters(model: PreTrainedModel, rank: int, seed: int, layers: int) -> PreTrainedModel:
+    """With adapters in the first so many `layers`."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
     heads = [name for name in HEAD_MODULES if any(name in key.split(".") for key in model.state_dict())]
-    settings = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=["query", "value"], modules_to_save=heads)
+    targets = {"target_modules": ["query", "value"], "layers_to_transform": list(range(layers))}
+    settings = LoraConfig(r=rank, lora_alpha=2 * rank, modules_to_save=heads, **targets)
     return get_peft_model(model, settings)
 
 
@@ -163,21 +150,6 @@ def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
 
 def _is_of_head(key: str) -> bool:
     return not set(HEAD_MODULES).isdisjoint(key.split("."))
-
-
-@torch.no_grad()
-def calibrate(model: PreTrainedModel, task: Task, examples: list[Example]) -> float:
-    """Fit a temperature to the examples, fold it into the last layer, and return it."""
-    outputs, targets = run_examples(TorchEngine(model), task, examples)[1], [example.target for example in examples]
-    marks = as_matrix(targets) if isinstance(targets[0], LabelSet) else None
-
-    def pooled(temperature: float) -> tuple[Floats, ArrayLike]:
-        logits = np.stack([task.logits([x / temperature for x in rows]) for rows in outputs])
-        return (logits, targets) if marks is None else as_choices(logits, marks)
-
-    temperature = fitted_temperature(pooled)
-    divide_logits(model, temperature)
-    return temperature
 
 
 @torch.no_grad()

@@ -5,11 +5,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
-
 from tokenization.errors import InputError
 
-from ..checkpoints.loading import nearest_size
 from ..checkpoints.saving import type_to_save
 from ..runs.options import (
     check_keeps_last_step,
@@ -23,7 +20,8 @@ from ..settings import FinetuneSettings
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Task
 from .data import FinetuningData
-from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, RECIPES, TOP_RATE_FACTOR
+from .origin import Origin
+from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, TOP_RATE_FACTOR, recipe_for
 
 # These decide the weights. A run's record stores them under these names.
 RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
@@ -75,8 +73,8 @@ def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str
     if settings.class_weights != "none" and not task.can_weigh_classes:
         able = tasks_that(lambda kind: kind.can_weigh_classes)
         raise InputError(f"`class_weights` is for {able}, and this is {task.name}. Leave it out.")
-    if settings.calibrate and not task.gives_probabilities:
-        able = tasks_that(lambda kind: kind.gives_probabilities)
+    if settings.calibrate and not task.calibrates:
+        able = tasks_that(lambda kind: kind.calibrates)
         raise InputError(f"`calibrate` is for {able}, and this is {task.name}. Leave it out.")
     if "metric_for_best_model" not in fields:
         check_keeps_last_step(fields)
@@ -94,33 +92,29 @@ def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan:
     return requested(settings.given(*RECORDED_SETTINGS) | digests, fields, plan.batch_size)
 
 
-def has_long_word_vectors(model: PreTrainedModel) -> bool:
-    """As those that the fast recipe counts. The paper's start at `initializer_range`."""
-    weights = model.get_input_embeddings().get_parameter("weight").detach()
-    return bool(weights.std() > 2 * model.config.initializer_range)
-
-
 def make_plan(
     settings: FinetuneSettings,
     fields: dict[str, Any],
     data: FinetuningData,
-    config: PreTrainedConfig,
+    origin: Origin,
     model_digest: str,
     processes: int,
     speed: float,
-    has_counted_words: bool,
 ) -> FinetuningPlan:
-    task, recipe, given = data.task, RECIPES[nearest_size(config)], deciding_fields(fields)
+    task, recipe, given = data.task, recipe_for(origin.model.config), deciding_fields(fields)
+    # A run that starts near its goal is short and gentle. A long one would forget what the model knew.
+    starts_near = data.is_few_shot or (task.keeps_head and origin.has_fixed_head and not settings.lora)
+    has_long_words = origin.model.provenance.has_long_word_vectors
     if given.get("label_smoothing_factor") and not task.can_smooth_labels:
         raise InputError(
             "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     epoch_steps = math.ceil(len(data.rows) / batch_size)
-    epochs = recipe.epochs(data.tokens, epoch_steps, speed, data.is_few_shot)
+    epochs = recipe.epochs(data.tokens, epoch_steps, speed, starts_near)
     is_rate_ours = not (settings.lora or task.keeps_head or "learning_rate" in given)
     tilts = recipe.tilts_rates and is_rate_ours and recipe.are_few(len(data.trained), len(task.labels))
-    if data.is_few_shot:
+    if starts_near:
         rate, tilts = recipe.few_shot_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours
     elif settings.lora:
         rate = recipe.lora_learning_rate
@@ -143,18 +137,18 @@ def make_plan(
         max_length=task.encoder.max_length,
         lora_rank=recipe.lora_rank if settings.lora else None,
         seed=settings.seed,
-        save_as=type_to_save(settings.save_as, config),
+        save_as=type_to_save(settings.save_as, origin.model.config),
         chosen_by=given.pop("metric_for_best_model", task.main_score).removeprefix("eval_"),
         arguments=defaults | given,
         chooses_epoch="metric_for_best_model" in fields,
         windows=task.config.windows,
-        calibrate=settings.calibrate,
+        calibrate=task.calibrates and settings.calibrate is not False,
         few_shot=data.is_few_shot,
         template=settings.template,
         label_words=settings.label_words,
         class_weights=settings.class_weights,
         head_rate_factor=HEAD_RATE_FACTOR if tilts else 1.0,
-        word_rate_factor=recipe.word_rate_factor if is_rate_ours and has_counted_words else 1.0,
+        word_rate_factor=recipe.word_rate_factor if is_rate_ours and has_long_words else 1.0,
         layer_decay=LAYER_DECAY if tilts else 1.0,
         trains_used_rows="optim" not in fields,  # Another optimizer may couple the rows.
     )

@@ -7,7 +7,7 @@ K = classifiers in the mix.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -29,10 +29,24 @@ class LabelledStates:
     marks: Tensor  # [N, C], 1 for each of a row's labels.
     folds: Tensor  # [N]
     has_one_class: bool
+    is_balanced: bool = False  # Whether every class counts alike, and not every row.
 
     def of_rows(self, chosen: Tensor) -> Self:
         states = self.states[chosen.repeat_interleave(self.windows)]
-        return type(self)(states, self.windows[chosen], self.marks[chosen], self.folds[chosen], self.has_one_class)
+        return replace(
+            self, states=states, windows=self.windows[chosen], marks=self.marks[chosen], folds=self.folds[chosen]
+        )
+
+    def weights(self) -> Tensor:
+        """How much each row counts, [N, 1]. Their mean is 1."""
+        if not (self.is_balanced and self.has_one_class):
+            return torch.ones_like(self.marks[:, :1])
+        weights = self.marks @ (1 / self.marks.sum(0).clamp(min=1))[:, None]
+        return weights / weights.mean()
+
+    def centre(self) -> Tensor:
+        """The state of an average row, [D]."""
+        return (self.weights() * self.means()).mean(0)
 
     def means(self) -> Tensor:
         """A state for each row, [N, D]."""
@@ -46,12 +60,15 @@ class LabelledStates:
 
     def prior(self) -> Tensor:
         """The logits [C] that the labels' frequencies alone give."""
+        if self.is_balanced:
+            return torch.zeros_like(self.marks[0])
         frequencies = (self.marks.sum(0) + 1) / (len(self.marks) + 2)
         return frequencies.log() if self.has_one_class else frequencies.logit()
 
     def summed_loss(self, logits: Tensor) -> Tensor:
         loss = functional.cross_entropy if self.has_one_class else functional.binary_cross_entropy_with_logits
-        return loss(self.pooled(logits), self.marks, reduction="sum")
+        losses = loss(self.pooled(logits), self.marks, reduction="none")
+        return (self.weights() * losses.view(len(losses), -1)).sum()
 
 
 Classifier = Callable[[LabelledStates], tuple[Tensor, Tensor]]  # It gives a weight [C, D] and a bias [C].
@@ -62,8 +79,7 @@ class Readout:
     weight: Tensor  # [C, D], for a state less the `centre`.
     centre: Tensor  # [D]
     bias: Tensor  # [C]
-    held_out_logits: Tensor  # For the windows of each row that has a fold, from the other folds.
-    loss: float  # Of those.
+    loss: float  # Of each row's logits from the other folds. The mix was chosen on those, so this flatters.
 
 
 def class_centres(rows: LabelledStates) -> tuple[Tensor, Tensor]:
@@ -75,11 +91,12 @@ def class_centres(rows: LabelledStates) -> tuple[Tensor, Tensor]:
 
 
 def ridge_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
-    means = rows.means()
-    centred, targets = means - means.mean(0), rows.marks - rows.marks.mean(0)
-    penalty = (RIDGE * centred.square().sum(1).mean() + 1e-9) * torch.eye(means.shape[1])
+    centre, weights = rows.centre(), rows.weights()
+    centred = weights.sqrt() * (rows.means() - centre)
+    targets = weights.sqrt() * (rows.marks - (weights * rows.marks).mean(0))
+    penalty = (RIDGE * centred.square().sum(1).mean() + 1e-9) * torch.eye(len(centre))
     weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ targets).T
-    return weight, -weight @ means.mean(0)
+    return weight, -weight @ centre
 
 
 def pooled_logistic_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
@@ -103,7 +120,7 @@ def pooled_logistic_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
 
 def along(directions: Tensor) -> Classifier:
     """A classifier with these weights [C, D], which takes only its zero from the rows."""
-    return lambda rows: (directions.double(), -directions.double() @ rows.means().mean(0))
+    return lambda rows: (directions.double(), -directions.double() @ rows.centre())
 
 
 def fit_readout(rows: LabelledStates, usual_shares: dict[Classifier, float]) -> Readout:
@@ -126,8 +143,7 @@ def fit_readout(rows: LabelledStates, usual_shares: dict[Classifier, float]) -> 
 
     weight, centre = torch.tensordot(shares * scales, weights, dims=1), rows.states.mean(0)
     bias = (shares * scales) @ (biases - levels[:, None]) + weight @ centre + prior + shift
-    logits = torch.tensordot(shares, scaled, dims=1) + prior + shift
-    return Readout(weight.float(), centre.float(), bias.float(), logits.float(), loss)
+    return Readout(weight.float(), centre.float(), bias.float(), loss)
 
 
 def _best_mix(rows: LabelledStates, scores: Tensor, prior: Tensor, usual: list[float]) -> tuple[Tensor, float, float]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..checkpoints.config import Config
+from ..checkpoints.loading import nearest_size
+
 FEW_ROWS_A_CLASS = 50
 # On few rows, a new head learns far too slowly at the encoder's rate. So under a recipe that `tilts_rates`, the head
 # gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
@@ -22,6 +25,7 @@ class FinetuningRecipe:
     token_budget: int  # What two cores train on in about half an hour.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
     tilts_rates: bool = False
+    gains_from_templates: bool = False  # A smaller masked-LM model knows too little, and does better without.
     # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
     word_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
@@ -59,7 +63,7 @@ class FinetuningRecipe:
         return max(min(wanted, affordable), self.fewest_epochs)
 
 
-# By the size nearest to the model's. Base takes the highest of the paper's three rates, since its runs are short.
+# By the size of the model's layers. Base takes the highest of the paper's three rates, since its runs are short.
 RECIPES = {
     "tiny": FinetuningRecipe(
         learning_rate=5e-4,
@@ -75,6 +79,13 @@ RECIPES = {
         token_budget=4_000_000,
         word_rate_factor=10,
     ),
+    "medium": FinetuningRecipe(
+        learning_rate=1e-4,
+        lora_learning_rate=7e-4,
+        few_shot_learning_rate=1e-4,
+        token_budget=1_500_000,
+        word_rate_factor=10,
+    ),
     "base": FinetuningRecipe(
         learning_rate=3e-5,
         lora_learning_rate=5e-4,
@@ -82,6 +93,7 @@ RECIPES = {
         token_budget=540_000,
         few_rows=2000,
         tilts_rates=True,
+        gains_from_templates=True,
     ),
     "large": FinetuningRecipe(
         learning_rate=1e-5,
@@ -90,8 +102,13 @@ RECIPES = {
         token_budget=150_000,
         few_rows=2000,
         tilts_rates=True,
+        gains_from_templates=True,
     ),
 }
+
+
+def recipe_for(config: Config) -> FinetuningRecipe:
+    return RECIPES[nearest_size(config)]
 
 
 def relative_speed(device: torch.device, precision: str, processes: int) -> float:

@@ -18,8 +18,8 @@ FEWEST_SCORED = 30
 
 AUTOMATION_FILE = "automation.png"
 CROSS_VALIDATED = (
-    "Every row was trained on. The scores are cross-validated on them before the layers are trained, so new rows "
-    "usually score higher."
+    "The model was trained on every row. The scores are from repeats of the whole run, each on a fifth of the rows "
+    "that it left out."
 )
 
 
@@ -29,7 +29,7 @@ class Finetuned(Result):
 
     evaluation: Evaluation | None = field(default=None, metadata=FLAT)  # Names alone have none without `eval`.
     scores_before: dict[str, float] | None = None  # Of a head that was trained further.
-    cross_validated: bool | None = None  # Whether the scores are of a few-shot run's start, on its training rows.
+    cross_validated: bool | None = None  # Whether the scores are of repeats of the run, on rows that they left out.
     few_shot: bool | None = None
     temperature: float | None = None
     template: str | None = None
@@ -103,8 +103,8 @@ def write_finetuning_card(
     task, plan, evaluation = training.task, training.plan, result.evaluation
     scored, results = training.data.scored, ["No rows were scored, so there is no estimate of how good it is."]
     if evaluation:
-        chose = training.data.set_aside is training.data.scored and (training.chooses_epoch or plan.calibrate)
-        results = ["These rows also chose the epoch or the temperature, so new rows may score lower."] if chose else []
+        chose = bool(scored) and training.data.set_aside is scored and training.chooses_epoch
+        results = ["These rows also chose the epoch, so new rows may score lower."] if chose else []
         results += [CROSS_VALIDATED] if result.cross_validated else []
         results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
         results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]

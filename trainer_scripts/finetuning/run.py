@@ -6,41 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from modeling_roberta_repro.families import longest_sequence
 from tokenization.errors import InputError
-from tokenization.tokenizer_files import load_tokenizer
 
+from ..checkpoints.description import describe
 from ..checkpoints.loading import load_config, load_model
-from ..checkpoints.provenance import FORMAT_VERSION, is_roberta_pretrained_here
+from ..checkpoints.provenance import FORMAT_VERSION, Provenance
 from ..checkpoints.saving import save_model
 from ..declarations import takes
-from ..inference.evaluation import Answered, run_examples, score_examples, scores_of
+from ..inference.evaluation import Answered, run_examples, scores_of
+from ..inference.predictor import Predictor
 from ..inference.torch_engine import TorchEngine
 from ..runs.folder import step_of
 from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
 from ..settings import FinetuneSettings
-from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.registry import task_named
+from ..tasks.shared.task import Example
 from . import few_shot
+from .calibration import calibrated, logit_spread
+from .cross_validation import affordable_folds, answers_of_folds, run_folds
 from .data import FinetuningData, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
 from .method import Method
 from .mistakes import mistakes_file, write_mistakes
-from .model import (
-    calibrate,
-    earlier_task,
-    fold_in_target_scale,
-    restored,
-    warn_of_lost_head,
-    with_adapters,
-    with_task_head,
-)
-from .plan import FinetuningPlan, check_request, has_long_word_vectors, make_plan, requested_settings
+from .model import divide_logits, fold_in_target_scale, restored, with_adapters, with_task_head
+from .origin import Origin
+from .plan import FinetuningPlan, check_request, make_plan, requested_settings
 from .pooling_layer import add_pooling_layer
 from .recipes import relative_speed
 from .report import Finetuned, write_finetuning_card
@@ -67,153 +62,193 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
 
     def __init__(self, settings: FinetuneSettings, *others: Any) -> None:
         super().__init__(settings, *others)
-        self.origin, self.settings, self.task_class = settings.model, settings, task_named(settings.task)
+        self.settings, self.task_class = settings, task_named(settings.task)
         check_request(settings, self.task_class, self.fields)
 
     def set_up(self) -> Record:
-        settings, config, stored = self.settings, load_config(self.origin), self.processes.on_first(self.stored)
-        tokenizer, version = self._tokenizer(longest_sequence(config)), stored.version if stored else FORMAT_VERSION
-        method = Method.of(settings, self.fields, self.task_class, config, stored.plan.few_shot if stored else None)
-        task = self.task_class(TextEncoder(tokenizer, config, version=version)).with_windows(settings.windows)
-        if task.encoder.has_template and task.long_texts != "pooled":
-            raise InputError(f"{self.origin} puts a few-shot template around its texts. Start from a pretrained model.")
-        earlier = None if method.few_shot or version < 3 else earlier_task(self.origin)
-        data = read_data(task, settings, method, earlier, chooses_epoch="metric_for_best_model" in self.fields)
-        if not (task := data.task).keeps_head and version >= 3:
-            warn_of_lost_head(self.origin)
-        model, model_digest = with_task_head(self.origin, task, data.trained, settings.seed)
+        settings, stored = self.settings, self.processes.on_first(self.stored)
+        load_config(settings.model)  # It refuses a model that cannot be trained.
+        given, version = describe(settings.model), stored.version if stored else FORMAT_VERSION
+        self.method = Method.of(settings, self.fields, self.task_class, given, stored.plan.few_shot if stored else None)
+        self.origin = Origin.of(given, self.task_class, settings.max_length, not self.method.few_shot, version)
+        task = self.task_class(self.origin.encoder()).with_windows(settings.windows)
+        self.data = data = read_data(task, settings, self.fields, self.method, self.origin, version)
+        if not data.task.keeps_head and version >= 3:
+            self.origin.warn_of_lost_head()
+        model, model_digest = with_task_head(self.origin, data.task, data.trained, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
-        is_counted = is_roberta_pretrained_here(self.origin) and has_long_word_vectors(model)
-        plan = make_plan(settings, self.fields, data, config, model_digest, self.processes.count, speed, is_counted)
+        plan = make_plan(settings, self.fields, data, self.origin, model_digest, self.processes.count, speed)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
-        self.scores_before: dict[str, float] | None = None
-        self.cross_validated: Answered | None = None
-        if not record.results:
-            model, tokenizer, data = self._ready_to_train(record, method, model, tokenizer, data)
-        self.training = Finetuning(self, record.plan, data, model, tokenizer)
+        if record.results:
+            return record
+        self._explain(record.plan)
+        if record.plan.few_shot:
+            # A checkpoint holds the head that was found, and another processor might now find another.
+            found = record.chosen if self.processes.on_first(self.folder.checkpoints) else None
+            record.chosen = self._start_few_shot(record.plan, model, data, found)
+            log.info(few_shot.described(record.chosen, data))
+        self.training = self._training(record.plan, model, data, record.chosen)
+        self.folds = affordable_folds(data, record.plan, self.method.recipe)
         return record
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
+        def repeat_on(data: FinetuningData) -> Finetuning:
+            model = with_task_head(self.origin, data.task, data.trained, record.plan.seed)[0]
+            chosen = self._start_few_shot(record.plan, model, data, None) if record.plan.few_shot else None
+            return self._training(record.plan, model, data, chosen)
+
         self.begin(record, checkpoint, self._describe())
-        if self.cross_validated and self.processes.is_first:
-            write_mistakes(self.folder, self.training.task, self.training.data.trained, *self.cross_validated)
         self.before_training()
-        return self.training.train(self.training.steps, checkpoint)
+        history = self.training.train(self.training.steps, checkpoint)
+        run_folds(self, record, self.data, self.folds, repeat_on)
+        return history
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
         training, plan, described = self.training, record.plan, self._describe()
         task, data, saved_steps = training.task, training.data, set(map(step_of, self.folder.checkpoints()))
         step = training.best_step([entry for entry in history if entry["step"] in saved_steps]) or max(saved_steps)
         model = restored(training.model, self.folder.path / f"checkpoint-{step}").to(self.device).eval()
-        own = {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
-        own |= {"scores_before": self.scores_before, "assumed": data.assumed, "few_shot": plan.few_shot or None}
-        chosen = dict(record.chosen or {})
-        if spread := chosen.pop(few_shot.SPREAD, None):
-            few_shot.restore_spread(model, data, spread)
-        if plan.calibrate:
-            own["temperature"] = calibrate(model, task, data.set_aside)
-        scores: Scores = {}
-        if data.scored:
-            scored_step, answered = training.latest
-            if plan.calibrate or spread or scored_step != step or training.scored_each_epoch is not data.scored:
-                answered = run_examples(TorchEngine(model), task, data.scored)
-            scores = scores_of(task, data.scored, *answered)
-            write_mistakes(self.folder, task, data.scored, *answered)
+        results = {"task": plan.task, **self._score_and_calibrate(record, model, step)}
+        results |= {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
+        results |= {name: (record.chosen or {}).get(name) for name in ("template", "label_words")}
+        results |= {"assumed": data.assumed, "few_shot": plan.few_shot or None}
+        results["best_epoch"] = None if plan.few_shot else round(step / training.epoch_steps, 2)
         fold_in_target_scale(model, task)
-        save_model(model, training.tokenizer, staging, plan.save_as)
-        record.steps = training.steps
-        own["best_epoch"] = None if plan.few_shot else round(step / training.epoch_steps, 2)
-        results = {"task": plan.task, **scores, **own, **chosen}
+        save_model(model, training.tokenizer, staging, plan.save_as, *self._provenance(plan, model))
+        record.steps, record.folds = training.steps, None
         result = Finetuned.of_json({**results, "out": str(self.folder.path)})
         described |= {"template": result.template, "label_words": result.label_words}
-        write_finetuning_card(staging, self.origin, training, described, result, history)
+        write_finetuning_card(staging, self.settings.model, training, described, result, history)
         return results
 
     def result(self, record: Record, results: dict[str, Any]) -> Finetuned:
         mistakes = str(file) if (file := mistakes_file(self.folder)).exists() else None
         result = Finetuned.of_json({**results, "mistakes": mistakes, "out": str(self.folder.path)})
-        for doubt in result.doubts(self.training.task.could_take_windows):
+        for doubt in result.doubts(self.data.task.could_take_windows):
             log.warning(doubt)
         return result
 
-    def _ready_to_train(
-        self,
-        record: Record,
-        method: Method,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        data: FinetuningData,
-    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, FinetuningData]:
-        """The three as they are at the first step, with all that is not to be trained frozen."""
-        task, plan = data.task, record.plan
-        if task.keeps_head and data.scored:
-            engine = TorchEngine(model.to(self.device).eval())
-            scores = self.processes.on_first(lambda: score_examples(engine, task, data.scored))
-            self.scores_before = {task.main_score: scores[task.main_score]}
+    def _explain(self, plan: FinetuningPlan) -> None:
+        """Say what was decided for the user."""
+        data, name = self.data, self.settings.model
+        if plan.few_shot and self.method.few_shot is None:
+            reason = (
+                f"{len(data.trained):,} rows are few" if self.method.reading == "mask" else "The model is an embedder"
+            )
+            log.info(f"{reason}, so this run is few-shot. `few_shot`=False turns that off.")
+        if self.settings.eval is not None:
+            return
+        if self.origin.model.has_unrecorded_rows:
+            log.info(f"{name} has no record of the rows that it was trained on, so no row of `train` can be scored.")
+        elif known := len(data.trained) - len(self.origin.unlearned(data.task, data.trained)):
+            log.info(f"{name} was already trained on {known:,} of these rows, so those are not scored.")
+
+    def _start_few_shot(
+        self, plan: FinetuningPlan, model: PreTrainedModel, data: FinetuningData, found: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """Set the model's head, and return what was chosen for it. That may have been `found` before."""
+        is_balanced = plan.class_weights == "balanced"
+
+        def search() -> few_shot.Start:
+            if self.method.reading != "mask":
+                return few_shot.embedders_start(model, data, is_balanced)
+            teacher = load_model(self.settings.model, "ForMaskedLM", dtype=torch.float32).requires_grad_(False)
+            return few_shot.templates_start(teacher.to(self.device), self.origin, data, plan.template, is_balanced)
+
+        if self.method.reading == "mean":
+            add_pooling_layer(model)
+        model.to(self.device)
+        return found or few_shot.begin_from(self.processes.on_first(search), model, self.origin.tokenizer, data)
+
+    def _training(
+        self, plan: FinetuningPlan, model: PreTrainedModel, data: FinetuningData, chosen: dict[str, Any] | None
+    ) -> Finetuning:
+        """The model and its rows as they are at the first step, with all that is not to be trained frozen."""
+        task, tokenizer = data.task, self.origin.tokenizer
+        keeps_pooling_layer = task.keeps_head and self.origin.has_pooling_layer
+        if keeps_pooling_layer:
+            model.base_model.encoder.layer[-1].requires_grad_(False)
         if plan.lora_rank:
-            model = with_adapters(model, plan.lora_rank, plan.seed)
-        if plan.few_shot:
-            self._start_few_shot(record, method, model, tokenizer, data)
-        if template := (record.chosen or {}).get("template"):
+            model = with_adapters(
+                model, plan.lora_rank, plan.seed, model.config.num_hidden_layers - keeps_pooling_layer
+            )
+        if template := (chosen or {}).get("template"):
             tokenizer = Template.parsed(template).built_into(tokenizer)
-            encoder = TextEncoder(tokenizer, model.config, version=record.version)
-            data = encoded_for(replace(task, encoder=encoder), data)
-        if task.has_fixed_head:
+            data = encoded_for(replace(task, encoder=self.origin.encoder(tokenizer)), data)
+        if self._has_fixed_head(plan):
             few_shot.train_layers_alone(model)
         elif plan.trains_used_rows and not plan.lora_rank:
             train_used_rows_alone(model, data.rows)
-        return model, tokenizer, data
+        return Finetuning(self, plan, data, model, tokenizer)
 
-    def _start_few_shot(
-        self,
-        record: Record,
-        method: Method,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        data: FinetuningData,
-    ) -> None:
-        """Set the model's head, and note in the record what was chosen."""
+    def _has_fixed_head(self, plan: FinetuningPlan) -> bool:
+        return plan.few_shot or (self.data.task.keeps_head and self.origin.has_fixed_head)
 
-        def search() -> few_shot.Start:
-            if method.reading != "mask":
-                return few_shot.embedders_start(model, data)
-            teacher = load_model(self.origin, "ForMaskedLM", dtype=torch.float32).to(self.device).requires_grad_(False)
-            return few_shot.templates_start(teacher, tokenizer, data, record.plan.template)
+    def _answers(self, record: Record, model: PreTrainedModel, step: int) -> tuple[list[Example], Answered]:
+        """The rows that are scored, with the answers of a model that was not trained on them."""
+        training, data = self.training, self.training.data
+        if record.folds:
+            return answers_of_folds(data, self.folds, record.folds)
+        scored_step, answered = training.latest
+        if scored_step != step or training.scored_each_epoch is not data.scored:
+            answered = run_examples(TorchEngine(model), data.task, data.scored)
+        return data.scored, answered
 
-        if method.few_shot is None:
-            reason = f"{len(data.trained):,} rows are few" if method.reading == "mask" else "The model is an embedder"
-            log.info(f"{reason}, so this run is few-shot. `few_shot`=False turns that off.")
-        if method.reading == "mean":
-            add_pooling_layer(model)
-        model.to(self.device)
-        # A checkpoint holds the head that was found, and another processor might now find another.
-        if not (record.chosen and self.processes.on_first(self.folder.checkpoints)):
-            start = self.processes.on_first(search)
-            record.chosen = few_shot.begin_from(start, model, tokenizer, data)
-            if data.trained and not data.scored:
-                self.cross_validated = few_shot.held_out_answers(start, data)
-                record.chosen |= few_shot.cross_validated_scores(data, self.cross_validated)
-        log.info(few_shot.described(record.chosen, data))
+    def _score_and_calibrate(self, record: Record, model: PreTrainedModel, step: int) -> Scores:
+        task, calibrates = self.training.task, record.plan.calibrate
+        examples, answered = self._answers(record, model, step)
+        if not examples:
+            self._restore_spread(record, model)
+            return {}
+        if calibrates:
+            temperature, answered, scores = calibrated(task, examples, answered)
+            divide_logits(model, temperature)
+            scores["temperature"] = temperature
+        else:
+            scores = scores_of(task, examples, *answered)
+        if record.folds:  # A threshold holds only for the model that it was found on.
+            scores = {name: x for name, x in scores.items() if name not in ("automation", "curve")}
+            scores["cross_validated"] = True
+        if task.keeps_head:
+            scores["scores_before"] = self.origin.score_before(task, examples, str(self.device))
+        write_mistakes(self.folder, task, examples, *answered)
+        return scores
 
-    def _tokenizer(self, limit: int) -> PreTrainedTokenizerBase:
-        # Every word is tagged with a space before it. Pipelines should give the first word one too.
-        options = {"add_prefix_space": True} if self.task_class.takes_words else {}
-        tokenizer, length = load_tokenizer(self.origin, **options), self.settings.max_length
-        if (length or 0) > limit:
-            raise InputError(f"Inputs of {length} tokens do not fit {self.origin}. Use `max_length` {limit}.")
-        tokenizer.model_max_length = length or min(limit, tokenizer.model_max_length)
-        return tokenizer
+    def _restore_spread(self, record: Record, model: PreTrainedModel) -> None:
+        """With no rows to calibrate on, keep a classifier about as sure of its answers as it was before training."""
+        task, data = self.training.task, self.training.data
+        examples, spread = [*data.trained, *data.named], (record.chosen or {}).get(few_shot.SPREAD)
+        if task.keeps_head and task.can_few_shot and record.plan.calibrate:
+            given = Predictor(self.settings.model, device=str(self.device))
+            spread = logit_spread(given.engine, given.task, examples)
+        if spread:
+            divide_logits(model, logit_spread(TorchEngine(model), task, examples) / spread)
+
+    def _provenance(self, plan: FinetuningPlan, model: PreTrainedModel) -> tuple[Provenance, frozenset[int]]:
+        task, data, given = self.training.task, self.training.data, self.origin.model
+        learned = [task.fingerprint(example.inputs) for example in [*data.trained, *data.set_aside]]
+        provenance, rows = given.after_learning(learned)
+        layers = model.config.num_hidden_layers
+        return replace(
+            provenance,
+            rules=task.encoder.reading.rules,
+            has_template=task.encoder.reading.has_template,
+            pooling_layer=layers - 1 if layers > given.depth else None,
+            has_fixed_head=self._has_fixed_head(plan),
+        ), rows
 
     def _checked(self, request: Record, data: FinetuningData) -> Record:
         """The record to go on with: the folder's if this run resumes it on the same tokens, and otherwise `request`."""
         if not (earlier := self.resumed(request)):
             return request
+        if not (earlier.results or self.folder.checkpoints()):  # It has no work to lose.
+            return request
         differs = not earlier.results and self.folder.checkpoints() and earlier.data_digest != request.data_digest
         if differs and earlier.data_digest != first_tokens_digest(data.task, data.trained):
             raise InputError(
                 f"{self.folder.path} holds a run that began with other tokens for these rows. Restore the tokenizer of "
-                f"{self.origin}, or give another `out`."
+                f"{self.settings.model}, or give another `out`."
             )
         return replace(earlier, data_digest=request.data_digest)
 
@@ -222,7 +257,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         return {
             "task": plan.task,
             **{name: training.data.report[name] for name in ("train_examples", "train_truncated")},
-            "eval_examples": len(training.data.scored),
+            "eval_examples": len(training.data.scored) + sum(map(len, self.folds)),
             "max_length": plan.max_length,
             "epochs": round(training.steps / training.epoch_steps, 2),
             "steps": training.steps,

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from tokenizers import Tokenizer
-from tokenizers.processors import TemplateProcessing
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro.families import position_origin
+from tokenization.built_in import surrounding
 from tokenization.errors import InputError
-from tokenization.words import add_prefix_space
 
 MASK = "<mask>"
 
@@ -56,20 +54,12 @@ class Template:
         return self.parts(tokenizer)[0].index(tokenizer.mask_token_id)
 
     def built_into(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-        """A tokenizer that adds this template. It is of the generic class, since RoBERTa's own would drop it."""
+        """A tokenizer that adds this template."""
         before, between, after = self.parts(tokenizer)
         if 2 * len(before + between + after) > tokenizer.model_max_length:
             raise InputError("The template takes over half of an input. Shorten `template`, or raise `max_length`.")
         before.insert(0, before.pop(self.mask_place(tokenizer)))
-        named = {"before": before, "between": between, "after": after}
-        added = [{"id": name, "ids": x, "tokens": tokenizer.convert_ids_to_tokens(x)} for name, x in named.items()]
-        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        backend.post_processor = TemplateProcessing("before $A after", "before $A between $B:0 after", added)
-        spaced = {"add_prefix_space": True} if hasattr(backend.pre_tokenizer, "add_prefix_space") else {}
-        add_prefix_space(backend)  # The text now follows a word.
-        inputs = {"model_max_length": tokenizer.model_max_length, "model_input_names": ["input_ids", "attention_mask"]}
-        inputs["truncation_side"] = tokenizer.truncation_side
-        return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **inputs, **spaced)
+        return surrounding(tokenizer, [before, between, after])
 
 
 @torch.no_grad()

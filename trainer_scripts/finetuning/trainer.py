@@ -50,7 +50,7 @@ class Finetuning(Training):
         self.latest: tuple[int, Answered] = 0, ([], [])  # The last step that was scored, and the model's answers.
         if plan.chosen_by != self.task.main_score and self.scored_each_epoch:
             sample = self.scored_each_epoch[:2]
-            known = [name for name in scores_of(self.task, sample, *self._answered(sample)) if name in TASK_SCORES]
+            known = [name for name in scores_of(self.task, sample, *self.answers(sample)) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
@@ -83,7 +83,7 @@ class Finetuning(Training):
             every = fields["eval_steps"]  # Below 1, it is a share of the run.
             was_due = stored.global_step % math.ceil(every * steps if every < 1 else every) == 0
             fields["eval_on_start"] = was_due and stored.global_step not in scored_steps
-        return fields
+        return fields | ({"report_to": "none"} if self.is_trial else {})
 
     def evaluate(self, trainer: GuardedTrainer) -> dict[str, float]:
         if not self.scored_each_epoch:
@@ -107,10 +107,10 @@ class Finetuning(Training):
         return math.ceil(max(self.steps / self.epoch_steps / MOST_SCORINGS, 5 * cost))
 
     def _scores_at(self, step: int) -> Scores:
-        self.latest = step, self._answered(self.scored_each_epoch)
+        self.latest = step, self.answers(self.scored_each_epoch)
         return scores_of(self.task, self.scored_each_epoch, *self.latest[1])
 
-    def _answered(self, examples: list[Example]) -> Answered:
+    def answers(self, examples: list[Example]) -> Answered:
         """In fp32, as `evaluate` does it later: the engine does not call `forward`, which is under autocast."""
         return run_examples(TorchEngine(self.model.eval()), self.task, examples)
 

@@ -11,10 +11,7 @@ import numpy as np
 from tokenization.errors import InputError
 
 from ..arrays import Floats
-from ..checkpoints.config import FINETUNING
-from ..checkpoints.provenance import trained_under
-from ..checkpoints.sentence_modules import SentenceModules, load_modules, normalized
-from ..checkpoints.tokenizer import tokenizer_of
+from ..checkpoints.sentence_modules import SentenceModules, normalized
 from ..declarations import takes
 from ..files.columns import Columns, listed
 from ..settings import EmbedderSettings, EmbedSettings
@@ -27,6 +24,8 @@ from .loaded import LoadedModel
 
 log = logging.getLogger(__name__)
 
+USUAL_PROMPTS = ("query", "document")  # To sentence-transformers, every model has these, and they may be empty.
+
 
 class Embedder(LoadedModel):
     """Embeds texts with any model's encoder. A sentence-transformers model gives that library's vectors."""
@@ -36,15 +35,11 @@ class Embedder(LoadedModel):
     @takes(EmbedderSettings)
     def __init__(self, settings: EmbedderSettings) -> None:
         super().__init__(settings)
-        config, self.normalize = self.config, settings.normalize
-        self.windows = settings.windows or bool(getattr(config, FINETUNING, {}).get("windows"))
-        self.modules = _plain_pooling(settings.pooling) or load_modules(self.name)
-        version = trained_under(self.name, config)
-        self.encoder = TextEncoder(tokenizer_of(self.name, self.config), config, self.modules.text, version)
-        self.encoder, self._has_chosen_prompt = (
-            self.with_prompt(self.encoder, settings.prompt_name),
-            bool(settings.prompt_name),
-        )
+        model, self.normalize = self.description, settings.normalize
+        self.windows = settings.windows or bool(model.stored_task.get("windows"))
+        self.modules, self.prompts = _plain_pooling(settings.pooling) or model.modules, model.reading.text.prompts
+        self.encoder = self.with_prompt(TextEncoder.of(model), settings.prompt_name)
+        self._has_chosen_prompt = bool(settings.prompt_name)
 
     @classmethod
     @takes(EmbedderSettings)
@@ -77,8 +72,8 @@ class Embedder(LoadedModel):
         """A copy of the encoder that puts the prompt of this name before each text. With no name, itself."""
         if name is None:
             return encoder
-        if name not in (prompts := self.modules.text.prompts):
-            remedy = f"Choose from: {listed(prompts)}." if prompts else "Put any prompt before each text yourself."
+        if name not in (prompts := dict.fromkeys(USUAL_PROMPTS, "") | self.prompts):
+            remedy = f"Choose from: {listed(self.prompts)}." if self.prompts else "Put it before each text yourself."
             raise InputError(f"The model declares no prompt called {name[:60]!r}. {remedy}")
         prompted = copy.copy(encoder)
         prompted.prompt = prompts[name]
@@ -86,7 +81,7 @@ class Embedder(LoadedModel):
 
     def warn_of_unused_prompts(self) -> None:
         """Say once that the model has prompts, if none is its default and none was chosen."""
-        names = [name for name, prompt in self.modules.text.prompts.items() if prompt]
+        names = [name for name, prompt in self.prompts.items() if prompt]
         if names and not self.encoder.prompt and not self._has_chosen_prompt:
             log.warning(f"{self.name} has the prompts {listed(names)}, and none is used. Choose with `prompt_name`.")
         self._has_chosen_prompt = True

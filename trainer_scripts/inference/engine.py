@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenization.errors import InputError
 
 from ..arrays import Floats
-from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.encoding import TextEncoder, token_types
 from ..tasks.shared.task import Encoded, Task
 
 Integers = NDArray[np.int64]
@@ -61,7 +61,7 @@ def run_batches(
             rows = np.array([first + position for number, first in starts for position in positions[number]], np.int64)
             counts = [len(positions[number]) for number in numbers]
         if encoder.has_token_types:
-            types = np.concatenate([encoder.token_types(np.array(ids)) for ids in batch])
+            types = np.array([kind for ids in batch for kind in token_types(ids)], np.int64)
         found = engine.run(batch, types, rows, output)
         if not np.isfinite(found).all():
             raise NotFiniteError(

@@ -1,18 +1,24 @@
 """Scoring a task's model on labelled examples."""
 
+import logging
 import math
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Self
 
+from tokenization.errors import InputError
+
 from ..arrays import Floats
-from ..files.columns import listed
+from ..checkpoints.description import Description
+from ..files.columns import listed, shortened
 from ..files.progress import in_chunks
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
 from ..tasks.shared.confidence import interval
 from ..tasks.shared.metrics import Scores, lower_is_better
 from ..tasks.shared.task import Encoded, Example, Task
 from .engine import Engine, by_example, task_logits
+
+log = logging.getLogger(__name__)
 
 Outputs = list[list[Floats]]
 Answered = tuple[list[Encoded], Outputs]
@@ -28,6 +34,7 @@ class Evaluation(Result):
     examples: int
     truncated: int
     scores: dict[str, float] = field(metadata=FLAT)
+    left_out: int | None = None  # The rows that are not scored, since the model was trained on them.
     out_of_scope: int | None = None  # The rows whose label the model lacks.
     best_threshold: float | None = None  # It gets the most rows right, if those out of scope should get no label.
     accuracy_interval: list[float] | None = None  # At 95%.
@@ -87,7 +94,7 @@ class Evaluation(Result):
             ]
         if classes and self.confusion and len(classes) <= MOST_CLASSES_SHOWN:
             rows = ([name, *counts] for name, counts in zip(classes, self.confusion, strict=True))
-            table: list[list[Any]] = [["true \\ predicted", *(name[:12] for name in classes)], *rows]
+            table: list[list[Any]] = [["true \\ predicted", *(shortened(name, 15) for name in classes)], *rows]
             rejected = [x["examples"] - sum(row) for x, row in zip(classes.values(), self.confusion, strict=True)]
             if self.task == "classify" and any(rejected):
                 table = [[*row, count] for row, count in zip(table, ["(no label)", *rejected], strict=True)]
@@ -104,6 +111,23 @@ class Evaluation(Result):
 def _level_row(level: dict[str, Any]) -> list[str]:
     threshold = "none is sure enough" if level["threshold"] is None else str(level["threshold"])
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
+
+
+def new_to(model: Description, task: Task, examples: list[Example]) -> list[Example]:
+    """The examples that can be scored. A score on rows that the model was trained on says nothing of new ones."""
+    learned = model.training_rows
+    are_known = [bool(learned) and task.fingerprint(example.inputs) in learned for example in examples]
+    if all(are_known):
+        raise InputError(
+            f"{examples[0].place}: {model.name} was trained on this row and on all the others, so a score would say "
+            "nothing of new rows. Give other rows, or use predict to see its answers to these."
+        )
+    if any(are_known):
+        log.warning(
+            f"{sum(are_known):,} of the {len(examples):,} rows are not scored, since {model.name} was trained on them. "
+            f"The first is {examples[are_known.index(True)].place}."
+        )
+    return [example for example, is_known in zip(examples, are_known, strict=True) if not is_known]
 
 
 def run_examples(engine: Engine, task: Task, examples: list[Example]) -> Answered:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -9,9 +10,8 @@ import roberta_kernels
 from roberta_kernels.model import why_unfit
 from tokenization.errors import InputError, needs_full_install
 
-from ..checkpoints.config import INT8_TYPE, read_config
-from ..checkpoints.heads import head_of
-from ..checkpoints.provenance import check_int8_version
+from ..checkpoints.config import INT8_TYPE
+from ..checkpoints.description import Stamps, describe
 from ..checkpoints.shapes import checked_weights
 from ..checkpoints.weights import is_pickled, read_weights, weight_files
 from ..machine import may_have_accelerator, why_no_compiled_kernels
@@ -28,38 +28,47 @@ class LoadedModel:
 
     head: ClassVar[str | None] = None  # The head to load. None is the checkpoint's own.
     encoder: TextEncoder
+    # Mapped weights load at once and are shared between processes, but do not outlast a change to their file.
+    copies_weights = False
 
     def __init__(self, settings: LoadSettings) -> None:
-        self.name, self.config = settings.model, read_config(settings.model)
+        self.description = describe(settings.model)
+        self.name, self.config = self.description.name, self.description.config
         self.precision = self._precision_for(settings.precision)
         self.device = self._device_for(settings.device or ("cpu" if self.precision == "int8" else None))
-        folder = Path(self.name)
-        self._settings = vars(settings) | {"model": str(folder.resolve()) if folder.is_dir() else self.name}
-        # So that `datasets` does not take a model that was trained again for the one in its cache.
-        self._version = [file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors"))]
+        # These name this very model to another process, and to the cache of `datasets`.
+        commit = self.description.commit
+        exact = str(self.name if commit else Path(self.name).resolve())
+        self._settings = vars(settings) | {"model": exact, "revision": commit}
 
     @functools.cached_property
     def engine(self) -> Engine:
-        name, config = self.name, self.config
-        head, files = self.head or head_of(name, config), weight_files(name, config)
-        if not is_pickled(files[0]):
-            stored = read_weights(name, files)
-            stored.arrays = checked_weights(name, stored.arrays, config, head)  # Also for torch's sake.
-            if self.device == "cpu" and not self._why_torch():
-                return NativeEngine(name, stored, config, head, self.precision)
-        with needs_full_install(f"{name}, whose weights are a pickle and not safetensors,"):
-            from .torch_engine import TorchEngine
-        return TorchEngine.load(name, config, head, self.device, self.precision)
+        engine = self._new_engine()
+        self.description.check_unchanged()  # Or these weights would be read by another model's labels.
+        return engine
 
     def load(self) -> Self:
         """Load the weights now."""
         _ = self.engine
         return self
 
+    def _new_engine(self) -> Engine:
+        model = self.description
+        head, files = self.head or model.head, weight_files(model.name, model.config)
+        if not is_pickled(files[0]):
+            stored = read_weights(model.name, files)
+            stored.arrays = checked_weights(model.name, stored.arrays, model.config, head)  # Also for torch's sake.
+            if self.device == "cpu" and not self._why_torch():
+                if self.copies_weights:
+                    stored.copy_to_memory()
+                return NativeEngine(model, stored, head, self.precision)
+        with needs_full_install(f"{model.name}, whose weights are a pickle and not safetensors,"):
+            from .torch_engine import TorchEngine
+        return TorchEngine.load(model, head, self.device, self.precision)
+
     def _precision_for(self, asked: str | None) -> str:
         if self.config.model_type != INT8_TYPE:
             return asked or "fp32"
-        check_int8_version(self.name, self.config)
         if asked not in (None, "int8"):
             raise InputError(
                 f"{self.name} is stored in int8, so it cannot run in {asked}. Leave `precision` out, or use the model "
@@ -88,12 +97,17 @@ class LoadedModel:
         return unfit and f"The compiled kernels cannot run {self.name}, since {unfit}."
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _loaded_again, (type(self), self._settings, self._version)
+        return _loaded_again, (type(self), self._settings, self.description.stamps)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, device={self.device!r}, precision={self.precision!r})"
 
 
-def _loaded_again(kind: Any, settings: dict[str, Any], _version: list[int]) -> LoadedModel:
-    loaded: LoadedModel = kind.from_pretrained(**settings)
+def _loaded_again(kind: Any, settings: dict[str, Any], stamps: Stamps) -> LoadedModel:
+    """A model in another process. If its files are others by now, using it is an error.
+
+    That is not raised here, since a pool of workers would wait for ever for one that fails to unpickle its job.
+    """
+    loaded: LoadedModel = kind(**settings)
+    loaded.description = replace(loaded.description, stamps=stamps)
     return loaded

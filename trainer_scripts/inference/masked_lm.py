@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tokenization.errors import InputError, needs_full_install
+from tokenization.saved_tokenizer import check_has_mask
 
 from ..arrays import Floats, softmax
 from ..checkpoints.config import longest_sequence
-from ..checkpoints.provenance import trained_under
-from ..checkpoints.tokenizer import tokenizer_of
+from ..checkpoints.sentence_modules import TextSettings
 from ..declarations import takes
 from ..files.columns import Columns
 from ..files.in_memory import located
@@ -87,9 +87,10 @@ class MaskedLM(LoadedModel):
     @takes(LoadSettings)
     def __init__(self, settings: LoadSettings) -> None:
         super().__init__(settings)
-        config, tokenizer = self.config, tokenizer_of(self.name, self.config)
+        config, tokenizer = self.config, self.description.tokenizer
+        check_has_mask(tokenizer)
         self.backend, self.mask_token = tokenizer.backend_tokenizer, tokenizer.special_tokens_map["mask_token"]
-        self.encoder = TextEncoder(tokenizer, config, version=trained_under(self.name, config))
+        self.encoder = TextEncoder.of(self.description, replace(self.description.reading, text=TextSettings()))
         self._longest = longest_sequence(config)
 
     @classmethod
@@ -163,7 +164,6 @@ class MaskedLM(LoadedModel):
     def ids_of(self, text: str) -> list[int]:
         """The ids of a text whose `<mask>` is a mask. One without a mask, or one that is too long, is refused."""
         ids, mask = list(self.backend.encode(_valid(text)).ids), self.mask_token
-        self.encoder.check_accents(text)
         if self.encoder.mask not in ids:
             raise InputError(f'The text has no {mask}. Put one in, as in "It is a {mask}."')
         if len(ids) > self._longest:

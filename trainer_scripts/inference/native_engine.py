@@ -11,7 +11,8 @@ import roberta_kernels
 from roberta_kernels.int8 import quantized_layers
 from roberta_kernels.model import Floats, Model, as_fp32
 
-from ..checkpoints.config import INT8_TYPE, Config, families
+from ..checkpoints.config import INT8_TYPE, families
+from ..checkpoints.description import Description, changed_model
 from ..checkpoints.shapes import DECODER
 from ..checkpoints.weights import StoredWeights
 from ..machine import threads
@@ -28,15 +29,15 @@ class NativeEngine:
 
     batch_tokens = CPU_BATCH_TOKENS
 
-    def __init__(self, name: str, stored: StoredWeights, config: Config, head: str, precision: str) -> None:
+    def __init__(self, model: Description, stored: StoredWeights, head: str, precision: str) -> None:
         """`stored` holds the arrays that `checked_weights` gives."""
-        self.name, self.head, self.stored = name, head, stored
+        self.name, self.head, self.stored, config = model.name, head, stored, model.config
         self.model = Model(roberta_kernels.load(), stored.arrays, config, families.position_origin(config), threads)
         self.linear = functools.cache(self.model.linear)
         self.is_packed, self._short_batches, self._packing = False, 0, threading.Lock()
         numbers = range(config.num_hidden_layers)
         if precision == "int8" and config.model_type != INT8_TYPE:
-            rounded = quantized_layers(self.model, families.end_tokens(config), portable=False)
+            rounded = quantized_layers(self.model, model.end_tokens, portable=False)
             self._pack(self.model.layer(number, weights) for number, weights in zip(numbers, rounded, strict=True))
         elif precision == "bf16":
             self._pack(self.model.layer(number, precision=precision) for number in numbers)
@@ -46,10 +47,17 @@ class NativeEngine:
     def run(
         self, sequences: Sequence[list[int]], token_types: Integers | None, rows: Integers | None, output: Output
     ) -> Floats:
+        self._check_files()
         hidden = self.model.embed(sequences, token_types)
         self._pack_if_it_pays(len(hidden))
         states = self.model.encode(self.layers, hidden, list(map(len, sequences)), rows)
-        return states if output == "states" else self._logits(states)
+        found = states if output == "states" else self._logits(states)
+        self._check_files()
+        return found
+
+    def _check_files(self) -> None:
+        if self.stored.is_overwritten():
+            raise changed_model(self.name)
 
     def _logits(self, states: Floats) -> Floats:
         """The head, on the last states of the tokens that it reads."""
@@ -77,10 +85,11 @@ class NativeEngine:
         return self.model.build.Linear(self.model.rows_of(DECODER, slice(None)), bias)
 
     def _pack_if_it_pays(self, tokens: int) -> None:
-        with self._packing:
-            self._short_batches = self._short_batches + 1 if tokens < SHORT_BATCH_TOKENS else 0
-            if self._short_batches >= SHORT_BATCHES_BEFORE_PACKING and not self.is_packed:
-                self._pack(self.layers)
+        self._short_batches = self._short_batches + 1 if tokens < SHORT_BATCH_TOKENS else 0
+        pays = self._short_batches >= SHORT_BATCHES_BEFORE_PACKING and not self.is_packed
+        # One thread packs, and no other waits for it. In a forked process, that thread may be gone.
+        if pays and self._packing.acquire(blocking=False):
+            self._pack(self.layers)
 
     def _pack(self, layers: Iterable[Any]) -> None:
         packed = []

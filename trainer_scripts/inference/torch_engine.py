@@ -11,7 +11,8 @@ from modeling_roberta_repro.freezing import DTYPES, check_can_freeze
 from tokenization.errors import InputError
 
 from ..arrays import Floats
-from ..checkpoints.config import INT8_TYPE, Config
+from ..checkpoints.config import INT8_TYPE
+from ..checkpoints.description import Description
 from ..checkpoints.loading import load_model, load_widened
 from ..hardware import choose_device
 from ..isolation import quiet
@@ -27,15 +28,17 @@ class TorchEngine:
         self.name, self.batch_tokens = self.model.name_or_path, batch_tokens(self.model.device.type)
 
     @classmethod
-    def load(cls, name: str, config: Config, head: str, device: str, precision: str) -> Self:
+    def load(cls, stored: Description, head: str, device: str, precision: str) -> Self:
         """Load a model with this head, and freeze it."""
         warn_of_missing_kernels(device)
+        name, config = stored.name, stored.config
         with quiet():
             if config.model_type == INT8_TYPE:
                 model, precision = load_widened(name, config, head), "fp32"
             else:
                 options = {"add_pooling_layer": False} if head == "Model" else {}
                 model = load_model(name, head, dtype=DTYPES[precision], padding_free=True, **options)
+        model.config.bos_token_id, model.config.eos_token_id = stored.end_tokens
         return cls(model.to(device).freeze_for_inference(precision))
 
     @torch.inference_mode()

@@ -63,8 +63,4 @@ def _fresh(plan: Plan, data: Prepared) -> PreTrainedModel:
 
 
 def _loaded(name: str) -> PreTrainedModel:
-    model = load_model(name, "ForMaskedLM", dtype=torch.float32)
-    # Loaded weights may be mapped from the file at any alignment, and kernels round differently by alignment.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    return model
+    return load_model(name, "ForMaskedLM", dtype=torch.float32)

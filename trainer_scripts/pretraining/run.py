@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from tokenization.errors import InputError
 
 from ..checkpoints.card import CURVE_FILE
-from ..checkpoints.provenance import mark_as_pretrained
+from ..checkpoints.description import describe
+from ..checkpoints.provenance import Provenance
 from ..checkpoints.saving import save_model
 from ..corpus.prepared import is_prepared, load_prepared, write_prepared
 from ..corpus.sources import Corpus, corpus_arguments, find_corpus
@@ -98,8 +99,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "tokens_per_second": round(last["tokens_per_second"]),
         }
         described = {**self._describe(last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
-        mark_as_pretrained(training.model.config, record.version)
-        save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
+        save_model(training.model, training.data.tokenizer, staging, record.plan.save_as, self._provenance(record))
         write_pretraining_card(
             staging, self.folder.path, record.plan, described, training.data.report, results, history
         )
@@ -110,6 +110,11 @@ class PretrainingRun(Run[Plan, Pretrained]):
         for doubt in result.doubts():
             log.warning(doubt)
         return result
+
+    def _provenance(self, record: Record) -> Provenance:
+        start = self.settings.start_from
+        are_long = describe(start).provenance.has_long_word_vectors if start else record.plan.neighbour_initialisation
+        return Provenance("ours" if record.version >= 3 else "roberta", has_long_word_vectors=are_long)
 
     def _plan_and_prepare(self) -> Record:
         settings, folder = self.settings, self.folder

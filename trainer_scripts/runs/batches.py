@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from tokenization.errors import InputError
 
 from ..hardware import total_memory
-from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.encoding import TextEncoder, token_types
 
 TrainingRow = dict[str, Any]
 
@@ -143,5 +143,5 @@ def padded_batch(sequences: Sequence[Sequence[int]], encoder: TextEncoder) -> di
     ids = padded(sequences, encoder.pad)
     batch = {"input_ids": ids, "attention_mask": padded([[1] * len(row) for row in sequences], 0)}
     if encoder.has_token_types:
-        batch["token_type_ids"] = torch.from_numpy(encoder.token_types(ids.numpy()))
+        batch["token_type_ids"] = padded(list(map(token_types, sequences)), 0)
     return batch

@@ -36,6 +36,7 @@ class RunRecord(Generic[P]):
     results: dict[str, Any] | None = None
     files: list[str] | None = None  # What the finished model consists of.
     chosen: dict[str, Any] | None = None  # What a few-shot run found before its first step.
+    folds: list[Any] | None = None  # The logits of each fold that has been cross-validated so far.
     # The format version under which the run began. It keeps that one's held-out rows and tokens to its end.
     version: int = FORMAT_VERSION
 

@@ -30,8 +30,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Safeguards(TrainerCallback):
-    def __init__(self, folder: RunFolder, processes: Processes, keep: int, save_by_the_clock: bool) -> None:
-        self.folder, self.processes, self.keep = folder, processes, keep
+    def __init__(
+        self, folder: RunFolder, processes: Processes, keep: int, save_by_the_clock: bool, saves: bool
+    ) -> None:
+        self.folder, self.processes, self.keep, self.saves = folder, processes, keep, saves
         self.save_seconds = SAVE_SECONDS if save_by_the_clock else math.inf
         self.received_signal = 0
         self.stopping = False
@@ -86,6 +88,7 @@ class Safeguards(TrainerCallback):
             self._stop(state, control)
         if not math.isfinite(loss) or (control.should_save and not all(p.isfinite().all() for p in model.parameters())):
             raise self.diverged(state.global_step)
+        control.should_save &= self.saves
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
@@ -107,4 +110,4 @@ class Safeguards(TrainerCallback):
     def _stop(self, state: TrainerState, control: TrainerControl) -> None:
         log.info("Stopping.")
         self.stopping = control.should_training_stop = True
-        control.should_save, control.should_evaluate = state.global_step > self.saved_step, False
+        control.should_save, control.should_evaluate = self.saves and state.global_step > self.saved_step, False

@@ -54,6 +54,7 @@ class Training(ABC):
     split: BatchSplit
     passes_per_step: float  # The share of the data that one step sees.
     custom_loss: Callable[[nn.Module, dict[str, Any]], Tensor] | None = None  # In place of the model's own.
+    is_trial: bool = False  # Then the model is not wanted afterwards, and nothing is saved.
 
     def __init__(self, run: "Run[Any, Any]", batch_size: int, seed: int) -> None:
         self.run, self.processes, self.batch_size, self.seed = run, run.processes, batch_size, seed
@@ -107,7 +108,7 @@ class Training(ABC):
         if processes.is_first:
             callbacks.append(self.progress(show_bar=not run.fields.get("disable_tqdm")))
         keep = run.fields.get("save_total_limit", self.kept_checkpoints)
-        safeguards = Safeguards(run.folder, processes, keep, self.saves_by_the_clock())
+        safeguards = Safeguards(run.folder, processes, keep, self.saves_by_the_clock(), saves=not self.is_trial)
         safeguards.best_step = self.best_step(stored.log_history if stored else [])
 
         first_step = stored.global_step if stored else 0

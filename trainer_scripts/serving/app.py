@@ -14,8 +14,7 @@ from starlette.exceptions import HTTPException
 
 from tokenization.errors import InputError
 
-from ..checkpoints.heads import saved_head
-from ..checkpoints.sentence_modules import has_modules
+from ..checkpoints.description import describe
 from ..inference.embedder import Embedder
 from ..inference.engine import NotFiniteError
 from ..inference.masked_lm import MaskedLM
@@ -38,13 +37,16 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "int8": "int8"}
 
 def service_for(settings: PredictorSettings) -> Service:
     """The service that suits a model's head. Its weights are not loaded yet."""
-    head = saved_head(settings.model)
-    if head not in ("Model", "ForMaskedLM"):
+    kind = describe(settings.model).kind
+    if kind == "fine-tuned":
         return Predicting(Predictor(**vars(settings)))
     embedder = Embedder(**vars(settings))
-    if head == "Model" or has_modules(settings.model):
+    if kind == "embedder":
         return Embedding(embedder, embedder)
-    return Filling(MaskedLM(settings.model, device=settings.device, precision=settings.precision), embedder)
+    return Filling(
+        MaskedLM(settings.model, revision=settings.revision, device=settings.device, precision=settings.precision),
+        embedder,
+    )
 
 
 def build_app(service: Service, batcher: Batcher, key: str | None, most_inputs: int | None = None) -> FastAPI:

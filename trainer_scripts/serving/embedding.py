@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays import Floats
 from ..checkpoints.sentence_modules import SIMILARITIES, normalized
 from ..files.json_rows import without_half_pairs
-from ..inference.embedder import Embedder, over_windows, sequence_vectors
+from ..inference.embedder import USUAL_PROMPTS, Embedder, over_windows, sequence_vectors
 from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import Candidate, MaskedLM
 from ..tasks.shared.encoding import TextEncoder
@@ -30,7 +30,7 @@ class Embedding(Service):
         super().__init__(loaded, {**examples, **compared})
         self.embedder, self.encoder = embedder, embedder.encoder
         # Requests share a batch if they have the same runner. A prompt can change the pooling, so each has its own.
-        encoders = [self.encoder, *(self.prompted(self.encoder, name) for name in embedder.modules.text.prompts)]
+        encoders = [self.encoder, *(self.prompted(self.encoder, name) for name in [*USUAL_PROMPTS, *embedder.prompts])]
         self.runners = {encoder.prompt: partial(self._pool, encoder) for encoder in encoders}
         embedder.warn_of_unused_prompts()
 

@@ -22,14 +22,13 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats
 from ..checkpoints.card import fill_mask_example, usage_example
-from ..checkpoints.heads import saved_head
-from ..checkpoints.loading import load_config
-from ..checkpoints.sentence_modules import has_modules, normalized
+from ..checkpoints.description import Reading, describe
+from ..checkpoints.sentence_modules import normalized
 from ..files.columns import Columns
 from ..files.in_memory import Rows, located
 from ..inference.embedder import Embedder
 from ..inference.engine import by_example
-from ..inference.evaluation import score_examples
+from ..inference.evaluation import new_to, score_examples
 from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
@@ -73,6 +72,10 @@ class ModelAdapter(ABC):
         """Whether these items are pairs of texts, each of which gets one class or number."""
         return False
 
+    def fingerprints(self, items: list[Any]) -> list[int]:
+        """Of those items whose labels a student learns from its teacher, and so cannot be scored on."""
+        return []
+
     def masker(self) -> Masker | None:
         """What masks the texts for training, if anything does."""
         return None
@@ -114,7 +117,7 @@ class TaskAdapter(ModelAdapter):
 
     def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
         self.loaded = Predictor(name, device=device, precision=precision)
-        self.reader = self.task = load_task(name, as_of) if as_of else self.loaded.task
+        self.reader = self.task = load_task(self.loaded.description, _reading(self.loaded, as_of))
         self.kind, self.pipeline_tag = self.task.name, self.task.pipeline_tag
         self.gives_distributions = self.task.has_one_class or self.task.reads_every_token
 
@@ -148,7 +151,11 @@ class TaskAdapter(ModelAdapter):
     def labelled(
         self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
     ) -> list[Example]:
-        return self.task.with_label_settings(labels).read(located(rows, "eval"), columns, encoding)[1]
+        examples = self.task.with_label_settings(labels).read([located(rows, "eval")], columns, encoding)[1]
+        return new_to(self.loaded.description, self.task, examples)
+
+    def fingerprints(self, items: list[Any]) -> list[int]:
+        return list(map(self.task.fingerprint, items))
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
         scores = score_examples(self.loaded.engine, self.task, examples)
@@ -165,7 +172,7 @@ class EmbedderAdapter(ModelAdapter):
     def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
         self.loaded = Embedder(name, device=device, precision=precision)
         if as_of:
-            self.loaded.encoder = TextEncoder(load_tokenizer(name), load_config(name), self.loaded.modules.text, as_of)
+            self.loaded.encoder = TextEncoder.of(self.loaded.description, _reading(self.loaded, as_of))
         self.reader = Reader(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
@@ -193,7 +200,7 @@ class EmbedderAdapter(ModelAdapter):
         self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
     ) -> list[Example]:
         task, examples = (
-            Regress(self.loaded.encoder).with_label_settings(labels).read(located(rows, "eval"), columns, encoding)
+            Regress(self.loaded.encoder).with_label_settings(labels).read([located(rows, "eval")], columns, encoding)
         )
         if not task.needs_pairs():
             raise InputError(
@@ -220,7 +227,7 @@ class MaskedLMAdapter(ModelAdapter):
     def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
         self.loaded = MaskedLM(name, device=device, precision=precision)
         if as_of:
-            self.loaded.encoder = TextEncoder(load_tokenizer(name), load_config(name), version=as_of)
+            self.loaded.encoder = TextEncoder.of(self.loaded.description, _reading(self.loaded, as_of))
         self.reader = WholeTexts(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
@@ -279,12 +286,13 @@ class MaskedLMAdapter(ModelAdapter):
 
 def adapter_for(name: str, device: str, precision: Precision, as_of: int | None) -> ModelAdapter:
     """The adapter that suits a model. `as_of` is an earlier format version, for a run that was stored under that."""
-    head = saved_head(name)
-    if head not in ("Model", "ForMaskedLM"):
-        return TaskAdapter(name, device, precision, as_of)
-    return (EmbedderAdapter if head == "Model" or has_modules(name) else MaskedLMAdapter)(
-        name, device, precision, as_of
-    )
+    adapters: dict[str, Any] = {"fine-tuned": TaskAdapter, "embedder": EmbedderAdapter, "masked-LM": MaskedLMAdapter}
+    adapter: ModelAdapter = adapters[describe(name).kind](name, device, precision, as_of)
+    return adapter
+
+
+def _reading(loaded: LoadedModel, as_of: int | None) -> Reading:
+    return replace(loaded.description.reading, rules="roberta") if as_of else loaded.description.reading
 
 
 def _padded(states: Tensor, real: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
@@ -18,7 +17,7 @@ from tokenization.errors import InputError
 from ..files.progress import in_chunks
 from ..inference.answers import CHUNK_ROWS
 from ..runs.batches import TrainingRow, padded_batch, shuffled
-from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.encoding import Pair, TextEncoder
 from ..tasks.shared.task import Encoded, Example, folded
 from .adapters import ModelAdapter
 
@@ -26,7 +25,21 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT, MOST_HELD_OUT_TOKENS = 0.05, 500, 16_000
 FEWEST = 10
-Ids = NDArray[np.int32]
+
+
+class Ids:
+    """A sequence's ids, in a tenth of the memory that a list takes."""
+
+    __slots__ = ("array", "second")
+
+    def __init__(self, ids: list[int]) -> None:
+        self.array, self.second = np.array(ids, dtype="<i4"), ids.second if isinstance(ids, Pair) else None
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def as_list(self) -> list[int]:
+        return self.array.tolist() if self.second is None else Pair(self.array.tolist(), self.second)
 
 
 @dataclass(frozen=True)
@@ -57,8 +70,8 @@ def hold_out_texts(
 
     items, groups = adapter.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
-    encoded = [[np.array(ids, dtype=np.int32) for ids in encode(item).sequences] for item in each]
-    digests = [xxhash.xxh3_128_digest(b"".join(x.astype("<i4").tobytes() for x in several)) for several in encoded]
+    encoded = [list(map(Ids, encode(item).sequences)) for item in each]
+    digests = [xxhash.xxh3_128_digest(b"".join(x.array.tobytes() for x in several)) for several in encoded]
     keys = digests if scored is None else list(map(copy_key, items))
     barred = set(map(copy_key, adapter.items([example.inputs for example in scored or []])))
     for number, key in enumerate(keys):
@@ -115,8 +128,8 @@ class DistillationExamples:
 
     def example(self, ids: Ids, number: int) -> DistillationExample:
         if not self.masker:
-            return DistillationExample(number, ids.tolist(), [True] * len(ids))
-        masked, labels = self.masker(ids, np.random.default_rng([self.seed, abs(number)]))
+            return DistillationExample(number, ids.as_list(), [True] * len(ids))
+        masked, labels = self.masker(ids.array, np.random.default_rng([self.seed, abs(number)]))
         return DistillationExample(number, masked.tolist(), (labels != IGNORED).tolist())
 
 

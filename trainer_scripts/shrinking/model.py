@@ -39,10 +39,12 @@ def with_layers(model: PreTrainedModel, kept: list[int]) -> PreTrainedModel:
     return model
 
 
-def ready_to_learn(student: PreTrainedModel, with_head: bool) -> PreTrainedModel:
+def ready_to_learn(student: PreTrainedModel, with_head: bool, has_pooling_layer: bool) -> PreTrainedModel:
     """Keep the embeddings fixed, so that words which the texts lack keep their meaning, and turn dropout off."""
     student.requires_grad_(with_head).base_model.embeddings.requires_grad_(False)
     student.base_model.encoder.requires_grad_(True)
+    if has_pooling_layer:
+        student.base_model.encoder.layer[-1].requires_grad_(False)
     for module in student.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -60,7 +62,7 @@ def check_can_trim(adapter: ModelAdapter, texts: Texts, name: str) -> None:
 
 def used_ids(adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, texts: Texts) -> set[int]:
     """The ids that the texts need: whole, at the start or after a word, and as the model gets them."""
-    used = {number for ids in (*texts.sequences, *texts.held_out_sequences) for number in ids.tolist()}
+    used = {number for ids in (*texts.sequences, *texts.held_out_sequences) for number in ids.as_list()}
     literal, specials = adapter.loaded.encoder.backend, tokenizer.all_special_tokens
     for rows in in_chunks(texts.rows, CHUNK_ROWS, "Finding the tokens"):
         strings = [form for row in rows for text in adapter.texts_of(row) for form in (text, f" {text}")]
@@ -73,8 +75,8 @@ def used_ids(adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, texts: T
 
 def unseen_share(texts: Texts) -> float:
     """The share of new text's tokens that a trimmed tokenizer lacks: about that of those seen once (Good, 1953)."""
-    distinct = {ids.tobytes(): ids for ids in (*texts.sequences, *texts.held_out_sequences)}
-    counts = Counter(number for ids in distinct.values() for number in ids.tolist())
+    distinct = {ids.array.tobytes(): ids for ids in (*texts.sequences, *texts.held_out_sequences)}
+    counts = Counter(number for ids in distinct.values() for number in ids.as_list())
     return sum(count == 1 for count in counts.values()) / counts.total()
 
 

@@ -23,10 +23,10 @@ from ..settings import ShrinkSettings
 from .data import Texts
 
 # Several times those of fine-tuning, since every feature of every token has a target.
-LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "base": 3e-4, "large": 1e-4}
+LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "medium": 4e-4, "base": 3e-4, "large": 1e-4}
 # A model of pairs learns poorly at those rates. docs/results.md has a run at this one. Only base size was tried.
-PAIR_RATES = {"tiny": 7e-4, "small": 2e-4, "base": 1e-4, "large": 3e-5}
-PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "base": 4e-5, "large": 1.5e-5}
+PAIR_RATES = {"tiny": 7e-4, "small": 2e-4, "medium": 1.4e-4, "base": 1e-4, "large": 3e-5}
+PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "medium": 8e-5, "base": 4e-5, "large": 1.5e-5}
 RECIPE = {"lr_scheduler_type": "linear", "warmup_steps": 0.06, "weight_decay": 0.0, "max_grad_norm": 1.0}
 RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6}
 DEFAULT_MINUTES, DEFAULT_PASSES = 30.0, 20
@@ -88,6 +88,7 @@ class Start:
     scores_pairs: bool
     config: PreTrainedConfig  # The teacher's, or a pretrained student's.
     kept_layers: list[int]
+    teacher_layers: int
     student_digest: str | None
 
 
@@ -103,7 +104,7 @@ def make_plan(
     pass_steps, minutes = math.ceil(len(texts.sequences) / batch_size), settings.minutes
     steps = settings.steps or given.pop("max_steps", None)
     steps = steps or math.ceil(given.pop("num_train_epochs", 0) * pass_steps) or None
-    if len(kept_layers) == config.num_hidden_layers:
+    if len(kept_layers) == start.teacher_layers:
         steps = 0
     elif not (steps or minutes):
         steps, minutes = DEFAULT_PASSES * pass_steps, DEFAULT_MINUTES

@@ -2,6 +2,7 @@
 it learns the teacher's logits alone.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,13 +19,15 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats
 from ..checkpoints.config import FINETUNING
+from ..checkpoints.description import Reading, describe
 from ..checkpoints.loading import load_config, load_weights
-from ..checkpoints.provenance import FORMAT_VERSION, PRETRAINING
-from ..checkpoints.sentence_modules import ACTIVATION_FIELDS, text_settings
+from ..checkpoints.provenance import Provenance
+from ..checkpoints.sentence_modules import ACTIVATION_FIELDS
 from ..checkpoints.shapes import check_none_missing
 from ..inference.engine import task_logits
 from ..inference.predictor import Predictor
 from ..runs.batches import padded_batch
+from ..runs.starting_model import drop_pooling_layer, with_text_settings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Encoded, SequenceTask
@@ -38,7 +41,8 @@ SCALE_SAMPLE = 64
 class PretrainedStudent:
     """The model `name`, with a new head for the teacher's task."""
 
-    def __init__(self, name: str, adapter: ModelAdapter) -> None:
+    def __init__(self, name: str, adapter: ModelAdapter, is_current: bool) -> None:
+        """`is_current` is false for a run that began before format version 4, which keeps its tokens and layers."""
         teacher = adapter.loaded
         if not isinstance(teacher, Predictor) or not isinstance(teacher.task, SequenceTask):
             able = tasks_that(lambda kind: issubclass(kind, SequenceTask))
@@ -47,16 +51,20 @@ class PretrainedStudent:
             raise InputError(
                 f"{teacher.name} reads windows, which another tokenizer would cut elsewhere. Leave out `student`."
             )
-        self.name, self.teacher, self.config, self.tokenizer = name, teacher, load_config(name), load_tokenizer(name)
+        self.name, self.teacher, self.config, self.origin = name, teacher, load_config(name), describe(name)
+        if self.origin.provenance.has_template:
+            raise InputError(f"{name} puts a few-shot template around its texts. Give a pretrained `student`.")
+        self.tokenizer = load_tokenizer(name)
         self.tokenizer.model_max_length = min(teacher.encoder.max_length, longest_sequence(self.config))
         self.tokenizer.truncation_side = "left" if teacher.encoder.cuts_start else "right"
+        if is_current:
+            self.tokenizer = with_text_settings(self.tokenizer, self.origin, with_prompt=True)
+        self.drops_pooling_layer = is_current and self.origin.provenance.pooling_layer is not None
         # The student of a model that was made elsewhere counts as made elsewhere too, so both read a text alike.
         is_foreign = teacher.task.is_foreign
-        settings, version = (text_settings(teacher.name), None) if is_foreign else (None, FORMAT_VERSION)
-        self.task = replace(teacher.task, encoder=TextEncoder(self.tokenizer, self.config, settings, version))
-        if self.task.encoder.has_template:
-            raise InputError(f"{name} puts a few-shot template around its texts. Give a pretrained `student`.")
-        for field in (PRETRAINING, FINETUNING, *ACTIVATION_FIELDS):
+        reading = Reading("library" if teacher.encoder.is_foreign else "ours", teacher.description.reading.text)
+        self.task = replace(teacher.task, encoder=TextEncoder(self.tokenizer, self.config, reading))
+        for field in (FINETUNING, *ACTIVATION_FIELDS):
             self.config.__dict__.pop(field, None)
         own = {field: getattr(teacher.config, field) for field in ACTIVATION_FIELDS if hasattr(teacher.config, field)}
         own |= {field: x for field, x in self.task.config_fields().items() if not (is_foreign and field == FINETUNING)}
@@ -67,12 +75,27 @@ class PretrainedStudent:
 
     def new_model(self, seed: int) -> PreTrainedModel:
         torch.manual_seed(seed)
-        options = {"config": self.config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+        options = {"config": copy.deepcopy(self.config), "dtype": torch.float32, "ignore_mismatched_sizes": True}
         model, missing = load_weights(self.name, self.task.head, **options)
         check_none_missing(self.name, [key for key in missing if not key.startswith("classifier.")])
+        if self.drops_pooling_layer:
+            drop_pooling_layer(model)
+        if self.origin.provenance.has_fixed_head:  # Its first layer is then no start for another head.
+            nn.init.normal_(model.classifier.dense.weight, std=self.config.initializer_range)
+            nn.init.zeros_(model.classifier.dense.bias)
         nn.init.normal_(model.classifier.out_proj.weight, std=self.config.initializer_range)
         nn.init.zeros_(model.classifier.out_proj.bias)
         return model
+
+    def provenance(self, teachers: Provenance, rows: frozenset[int]) -> tuple[Provenance, frozenset[int]]:
+        """It has learned its teacher's rows and its own, but has an ordinary head, and neither template nor pooling."""
+        own, rows = self.origin.after_learning(rows)
+        return Provenance(
+            self.task.encoder.reading.rules,
+            has_long_word_vectors=own.has_long_word_vectors,
+            training_rows=len(rows),
+            has_unrecorded_rows=own.has_unrecorded_rows or teachers.has_unrecorded_rows,
+        ), rows
 
     def scale(self, texts: Texts) -> tuple[float, float]:
         """The mean and the spread by which a teacher's numbers are standardised. Classes need none."""

@@ -15,8 +15,8 @@ from tokenization.tokenizer_files import load_tokenizer
 from tokenization.trimming import check_can_be_trimmed, needed_ids, trimmed
 
 from ..checkpoints.card import public_name
+from ..checkpoints.description import describe
 from ..checkpoints.loading import load_config, weights_digest
-from ..checkpoints.provenance import keep_provenance
 from ..checkpoints.saving import save_model
 from ..checkpoints.sentence_modules import copy_modules
 from ..declarations import takes
@@ -74,10 +74,16 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if isinstance(self.rows.texts, str | Path) and Path(self.rows.texts, MODEL_MARKER).is_file():
             raise InputError(f"{self.rows.texts} is a model. Give the `model` first, and then the `texts`.")
         settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
-        self.is_older_run = self.processes.on_first(self.version) < 3
-        layers = student_layers(settings, self.config.num_hidden_layers, self.fields)
+        version, self.given = self.processes.on_first(self.version), describe(self.origin)
+        self.given.check_has_no_other_head()
+        self.is_older_run = version < 3
+        # Before format version 4, a layer that only pools was counted, kept and trained like any other.
+        self.depth = self.given.depth if version >= 4 else self.config.num_hidden_layers
+        layers = student_layers(settings, self.depth, self.fields)
         self.teacher = teacher = self._adapter(self.origin)
-        self.pretrained = pretrained = PretrainedStudent(settings.student, teacher) if settings.student else None
+        self.pretrained = pretrained = (
+            PretrainedStudent(settings.student, teacher, version >= 4) if settings.student else None
+        )
         unlabelled, self.scored = rows.read(teacher)
         unlearned = None if self.is_older_run else self.scored
         self.texts = hold_out_texts(teacher, (pretrained or teacher).encode, unlabelled, self.texts_name, unlearned)
@@ -89,7 +95,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             teacher_type=teacher.loaded.config.model_type,
             scores_pairs=teacher.scores_pairs(self.texts.trained),
             config=(pretrained or self).config,
-            kept_layers=[] if pretrained else layers_to_keep(teacher, self.config.num_hidden_layers, layers),
+            kept_layers=[] if pretrained else layers_to_keep(teacher, self.depth, layers),
+            teacher_layers=self.depth,
             student_digest=weights_digest(pretrained.new_model(0).base_model.state_dict()) if pretrained else None,
         )
         plan = make_plan(settings, self.fields, self.texts, start, self.processes.count)
@@ -102,7 +109,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if plan.steps == 0:
             return []
         self.before_training()
-        student = ready_to_learn(self._new_student(plan), with_head=bool(self.pretrained)).to(self.device)
+        student = ready_to_learn(self._new_student(plan), bool(self.pretrained), bool(self._pooling_layers))
+        student.to(self.device)
         precision: Precision = "bf16" if self.trainer_arguments.bf16 else "fp32"
         if self.pretrained and self.device.type == "cpu" and not why_no_compiled_kernels():
             precision = "int8"  # The teacher's pass would be most of the run, and only its logits are wanted.
@@ -110,13 +118,13 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         return Distillation(self, plan, self.texts, teacher, student, self.pretrained).distil(checkpoint)
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
-        plan, record.steps, sizes = record.plan, 0, [self._size(whole_model(self.teacher))]
+        plan, record.steps, sizes = record.plan, 0, [self._size(whole_model(self.teacher), self.given.depth)]
         model = self._new_student(plan)
         if plan.steps != 0:
             restore(model if self.pretrained else model.base_model, last := self.folder.checkpoints()[-1])
             record.steps = step_of(last)
         self._write(model, plan, staging)
-        sizes.append(self._size(model))
+        sizes.append(self._size(model, describe(str(staging)).depth))
         del model
         adapters = self.teacher, self._adapter(str(staging))
         rates, agreement, least = compare(*adapters, self.texts.held_out)
@@ -155,19 +163,29 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
     def _new_student(self, plan: ShrinkingPlan) -> PreTrainedModel:
         if self.pretrained:
             return self.pretrained.new_model(plan.seed)
-        return with_layers(whole_model(self.teacher), plan.kept_layers)
+        return with_layers(whole_model(self.teacher), plan.kept_layers + self._pooling_layers)
+
+    @property
+    def _pooling_layers(self) -> list[int]:
+        """The teacher's last layer if it only pools, which a student that is cut from it needs too."""
+        return [] if self.pretrained else list(range(self.depth, self.config.num_hidden_layers))
 
     def _write(self, model: PreTrainedModel, plan: ShrinkingPlan, staging: Path) -> None:
         tokenizer = self.pretrained.tokenizer if self.pretrained else load_tokenizer(self.origin)
+        learned = self.teacher.fingerprints(self.texts.trained) if plan.steps != 0 else []
+        provenance, rows = self.given.after_learning(learned)
         if self.pretrained:
             self.pretrained.fold_in_scale(model, self.texts)
-        keep_provenance(self.origin, model.config)
+            provenance, rows = self.pretrained.provenance(provenance, rows)
+        elif provenance.pooling_layer is not None:
+            is_kept = provenance.pooling_layer in plan.kept_layers + self._pooling_layers
+            provenance = replace(provenance, pooling_layer=model.config.num_hidden_layers - 1 if is_kept else None)
         with scratch_beside(staging) as scratch:
             if plan.trim_vocabulary:
                 kept = needed_ids(tokenizer, used_ids(self.teacher, tokenizer, self.texts))
                 tokenizer = trimmed(tokenizer, kept, scratch)
                 trim_model(model, kept)
-            save_model(model.to(self._stored_dtype), tokenizer, staging, plan.save_as)
+            save_model(model.to(self._stored_dtype), tokenizer, staging, plan.save_as, provenance, rows)
         copy_modules(self.origin, staging)
 
     def _adapter(self, name: str, precision: Precision = "fp32") -> ModelAdapter:
@@ -177,9 +195,9 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
     def _stored_dtype(self) -> torch.dtype:
         return self.config.dtype or torch.float32
 
-    def _size(self, model: PreTrainedModel) -> dict[str, Any]:
+    def _size(self, model: PreTrainedModel, layers: int) -> dict[str, Any]:
         config, parameters = model.config, model.num_parameters()
-        counts = {"layers": config.num_hidden_layers, "vocab_size": config.vocab_size, "parameters": parameters}
+        counts = {"layers": layers, "vocab_size": config.vocab_size, "parameters": parameters}
         return counts | {"megabytes": round(parameters * self._stored_dtype.itemsize / 1e6, 2)}
 
     def _scores(self, adapter: ModelAdapter) -> dict[str, float] | None:

@@ -25,7 +25,7 @@ from ..files.columns import (
     require_column,
 )
 from ..files.table import Row, Table
-from .shared.confidence import confidence_scores
+from .shared.confidence import Confidences, class_confidences, confidence_scores
 from .shared.labels import label_key, label_text
 from .shared.metrics import Scores, majority_share
 from .shared.task import Encoded, Example, Mistake, Prediction, Task
@@ -58,7 +58,7 @@ class Choice(Task):
         Chosen,
     )
     roles = ("text_pair", "choices")
-    gives_probabilities = can_smooth_labels = True
+    gives_probabilities = calibrates = can_smooth_labels = True
     usage = (
         "AutoModelForMultipleChoice, AutoTokenizer",
         """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
@@ -175,6 +175,9 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
         confidence = confidence_scores(logits, true, self.first_copies(examples))
         return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence}
+
+    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+        return class_confidences(np.stack(list(map(self.logits, outputs))), [example.target for example in examples])
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         probabilities, choices = softmax(self.logits(outputs)), example.inputs[1]

@@ -13,11 +13,20 @@ from tokenization.errors import InputError
 
 from ..arrays import Floats, sigmoid, softmax
 from ..checkpoints.config import Config
-from ..files.columns import Columns, listed
+from ..checkpoints.description import Description
+from ..files.columns import PAIR_NAMES, Columns, listed
 from ..files.table import Row, Table
-from .shared.confidence import as_choices, best_threshold, calibration_error, confidence_scores, interval
+from .shared.confidence import (
+    Confidences,
+    best_threshold,
+    calibration_error,
+    class_confidences,
+    confidence_scores,
+    interval,
+)
 from .shared.encoding import TextEncoder
 from .shared.labels import (
+    LIKE_A_NAME,
     LabelIds,
     LabelSet,
     as_matrix,
@@ -32,6 +41,7 @@ from .shared.metrics import Scores, class_scores, label_set_scores
 from .shared.task import Encoded, Example, Mistake, Prediction, SequenceTask, Task
 
 MULTI_LABEL = "multi_label_classification"
+IMPOSSIBLE = -1e4  # As a logit.
 OUT_OF_SCOPE = -1  # The target of a row whose label the model lacks.
 # Labels that each have one row are taken for classes if they are no more, and neither ids nor sentences.
 MOST_NAMES, NAME = 1000, re.compile(r"(?!(.*\s){4})[^\d@]{1,60}\d?")
@@ -58,24 +68,35 @@ class Labels(Prediction):
 @dataclass(frozen=True)
 class Classify(SequenceTask):
     name, roles = "classify", ("text_pair", "labels")
-    gives_probabilities = has_named_labels = can_few_shot = can_weigh_classes = pools_by_log_mean_exp = True
+    gives_probabilities = calibrates = has_named_labels = can_few_shot = can_weigh_classes = True
+    pools_by_log_mean_exp = True
+    pair_names = [*PAIR_NAMES, *(("query", name) for name in ("text", "document", "doc"))]
     usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
 
     multi_label: bool | None = None  # None until the user or the training file has said.
     threshold: float | None = None
     takes_unknown_labels: bool = False
+    has_repeated_names: bool = False  # As a model from elsewhere may give two classes.
 
     @classmethod
     def fits(cls, config: Config) -> bool:
         return bool(config.num_labels > 1)
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
+    def of_model(cls, encoder: TextEncoder, model: Description) -> Self:
+        config, task = model.config, super().of_model(encoder, model)
         if config.problem_type == "regression":
             raise InputError(
-                f"{name} predicts {config.num_labels} numbers, not one. Use it through the model's own class."
+                f"{model.name} predicts {config.num_labels} numbers, not one. Use it through the model's own class."
             )
-        return replace(super().of_model(encoder, config, name), multi_label=config.problem_type == MULTI_LABEL)
+        activation = model.cross_encoder.activation if task.is_foreign else "Identity"
+        if activation not in ("Identity", "Sigmoid"):
+            raise InputError(
+                f"{model.name} has the activation {activation}, which gives no probabilities. Use it with "
+                "sentence-transformers."
+            )
+        task = replace(task, multi_label=config.problem_type == MULTI_LABEL or activation == "Sigmoid")
+        return replace(task, has_repeated_names=len(set(task.labels)) < len(task.labels))
 
     @property
     def predicts(self) -> type[Prediction]:
@@ -121,9 +142,10 @@ class Classify(SequenceTask):
                 f"{next(row.place for name, row in outside if name == slip[0])}: the label {slip[0]!r} is nearly the "
                 f"model's {slip[1]!r}. Correct it, or write 'other' if it is out of scope."
             )
+        counted = "wrong answers" if self.threshold is None else "out of scope, and not in the accuracy"
         table.warnings.append(
-            f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as out of scope, "
-            f"and not in the accuracy. In the calibration, they are wrong answers. The first is {outside[0][1].line}."
+            f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as {counted}. The "
+            f"first is {outside[0][1].line}."
         )
         return set(unknown)
 
@@ -137,7 +159,9 @@ class Classify(SequenceTask):
         absent = [name for name in self.number_names if label_key(name) not in counts]
         if 0 < len(absent) < len(self.number_names):
             named = set(map(label_key, self.number_names))
-            if slip := first_misspelling(absent, (name for name in labels if label_key(name) not in named)):
+            if slip := first_misspelling(
+                absent, (name for name in labels if label_key(name) not in named), LIKE_A_NAME
+            ):
                 raise InputError(
                     f"`labels` has {slip[0]!r}, and {table.source} has {slip[1]!r}. Correct one, or name both."
                 )
@@ -198,6 +222,16 @@ class Classify(SequenceTask):
         # A file in which each row happens to have one label does not change what the head means.
         return task and replace(task, multi_label=self.multi_label or not earlier.has_one_class)
 
+    def logits(self, outputs: list[Floats]) -> Floats:
+        """Of classes with one name, the last stands for them all. That is the one that a name is looked up as."""
+        logits = super().logits(outputs)
+        if not self.has_repeated_names:
+            return logits
+        last = {name: number for number, name in enumerate(self.labels)}
+        merged = np.full_like(logits, IMPOSSIBLE)
+        (np.maximum if self.multi_label else np.logaddexp).at(merged, [last[name] for name in self.labels], logits)
+        return merged
+
     def activated(self, logits: Floats) -> Floats:
         return sigmoid(logits) if self.multi_label else softmax(logits)
 
@@ -223,14 +257,17 @@ class Classify(SequenceTask):
         if self.multi_label:
             marks = as_matrix([example.target for example in examples])
             scores = label_set_scores(marks, are_given, self.labels)
-            return scores | {"calibration_error": calibration_error(*as_choices(logits, marks))}
+            return scores | {"calibration_error": calibration_error(*self.confidences(examples, encoded, outputs))}
         true, is_accepted = np.array([example.target for example in examples]), np.asarray(are_given.any(1))
         predicted, in_scope = np.where(is_accepted, logits.argmax(1), len(self.labels)), true != OUT_OF_SCOPE
         scores, independent = {}, self.first_copies(examples)
-        if in_scope.any():
-            scores = class_scores(true[in_scope].tolist(), predicted[in_scope].tolist(), self.labels)
+        # Only a threshold can get a row out of scope right. Without one, such a row is a mistake like any other.
+        counted = in_scope | (self.threshold is None)
+        if counted.any():
+            wanted = np.where(in_scope, true, len(self.labels) + 1)
+            scores = class_scores(wanted[counted].tolist(), predicted[counted].tolist(), self.labels)
             scores |= confidence_scores(logits, true.tolist(), independent)
-            scores["accuracy_interval"] = interval(scores["accuracy"], int(in_scope[independent].sum()) or 1)
+            scores["accuracy_interval"] = interval(scores["accuracy"], int(counted[independent].sum()) or 1)
         if not in_scope.all():
             scores["out_of_scope"] = int((~in_scope).sum())
         if not in_scope.all() and self.threshold is not None:
@@ -238,6 +275,12 @@ class Classify(SequenceTask):
         if in_scope.any() and not in_scope.all():
             scores["best_threshold"] = best_threshold(logits, true.tolist())
         return scores
+
+    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+        logits, targets = np.stack(list(map(self.logits, outputs))), [example.target for example in examples]
+        if self.multi_label:  # Each label is a choice between no and yes.
+            return class_confidences(np.pad(logits.reshape(-1, 1), [(0, 0), (1, 0)]), as_matrix(targets).ravel())
+        return class_confidences(logits, targets)
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         numbers = self.activated(self.logits(outputs))

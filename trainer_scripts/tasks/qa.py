@@ -17,6 +17,7 @@ from ..checkpoints.config import Config
 from ..files.columns import Columns, as_text, cell, guess_column, not_found, text_in
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
+from .shared.confidence import Confidences
 from .shared.encoding import windows
 from .shared.metrics import Scores, answer_scores
 from .shared.qa_files import Answer, read_answers, unnest_squad
@@ -71,7 +72,7 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     pair_names = [("question", name) for name in CONTEXT_NAMES]
     label_names = [["answers", "answer", "answertext"]]
     weight_decay, long_texts, hub_parameters = 0.01, "covered", ("top_k", "handle_impossible_answer")
-    reads_every_token = points_at_tokens = True
+    reads_every_token = points_at_tokens = calibrates = True
 
     @classmethod
     def fits(cls, config: Config) -> bool:
@@ -161,6 +162,12 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         ]
         exact, f1 = map(fmean, zip(*scores, strict=True))
         return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
+
+    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+        found = list(map(self.decode, (example.inputs for example in examples), encoded, outputs))
+        answers = ([answer.text for answer in example.target] for example in examples)
+        are_exact = [answer_scores(true, given.answer)[0] for true, given in zip(answers, found, strict=True)]
+        return np.array([given.probability for given in found]), np.array(are_exact, bool)
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         found, answers = self.decode(example.inputs, encoded, outputs), [answer.text for answer in example.target]

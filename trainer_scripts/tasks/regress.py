@@ -11,7 +11,7 @@ from tokenization.errors import InputError
 
 from ..arrays import Floats
 from ..checkpoints.config import Config
-from ..checkpoints.sentence_modules import is_cross_encoder, score_activation
+from ..checkpoints.description import Description
 from ..files.columns import LABEL_NAMES, PAIR_NAMES, Columns, cell
 from ..files.table import Row, Table
 from .shared.encoding import TextEncoder
@@ -43,27 +43,22 @@ class Regress(SequenceTask):
     spread: float = 1.0
     activation: Callable[[Floats], Floats] | None = None  # `CrossEncoder`'s, for a model made elsewhere.
     pipeline_function: str = "none"  # What Transformers' pipeline applies to the logit.
-    is_cross_encoder: bool = False
 
     @classmethod
     def fits(cls, config: Config) -> bool:
         return bool(config.num_labels == 1)
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
-        task = super().of_model(encoder, config, name)
+    def of_model(cls, encoder: TextEncoder, model: Description) -> Self:
+        task = super().of_model(encoder, model)
         if not task.is_foreign:
             return task
-        function = "none" if config.problem_type == "regression" else "sigmoid"
-        task = replace(task, is_cross_encoder=is_cross_encoder(name, config))
-        return replace(task, activation=score_activation(name, config), pipeline_function=function)
+        function = "none" if model.config.problem_type == "regression" else "sigmoid"
+        return replace(task, activation=model.cross_encoder.scores, pipeline_function=function)
 
     @property
     def predicts(self) -> type[Prediction]:
         return ScoredNumber if self.activation else Number
-
-    def needs_pairs(self) -> bool:
-        return self.is_cross_encoder or super().needs_pairs()
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.label

@@ -18,6 +18,7 @@ from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, gu
 from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from ..results import Result
+from .shared.confidence import Confidences
 from .shared.encoding import windows
 from .shared.entities import Span, entity_spans, is_unspaced, marks_entities, split_words
 from .shared.labels import LabelIds, collect_labels, label_key, label_text, missing_label
@@ -60,11 +61,12 @@ class Entities(Prediction):
     entities: list[Entity]
 
 
+@dataclass(frozen=True)
 class Tag(Task):
     name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
     usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
     roles, long_texts, hub_parameters = (), "covered", ("aggregation_strategy", "ignore_labels")
-    reads_every_token = takes_words = has_named_labels = True
+    reads_every_token = takes_words = has_named_labels = calibrates = True
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [
@@ -76,6 +78,8 @@ class Tag(Task):
     ]
     can_smooth_labels = True
     rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
+
+    takes_unknown_tags: bool = False
 
     @property
     def main_score(self) -> str:
@@ -103,8 +107,24 @@ class Tag(Task):
         if isinstance(listed_words := _as_words(value, row, columns.text), list):
             words = Words.joined([as_text(word, row, columns.text) for word in listed_words])
         else:
-            words = Words(text := whole(as_text(value, row, columns.text), row), split_words(text), is_raw=True)
+            words = Words(text := whole(as_text(value, row, columns.text), row), self._words_in(text), is_raw=True)
         return words if words.spans or self.answers_blanks else None
+
+    def _words_in(self, text: str) -> list[tuple[int, int]]:
+        """Where each word starts and ends. For a model from elsewhere, that is as in Transformers' pipeline.
+
+        But only WordPiece tells the pipeline its words. Otherwise it splits at spaces alone, and warns that this fails.
+        """
+        if not self.encoder.is_foreign:
+            return split_words(text)
+        if not getattr(self.encoder.backend.model, "continuing_subword_prefix", None):
+            return split_words(text, joins_hashtags=False)
+        encoding, spans = self.encoder.encode(text), list[tuple[int, int]]()
+        for number, token, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
+            if spans and len(token) != end - start and number != self.encoder.unknown:
+                start = spans.pop()[0]
+            spans.append((start, end))
+        return spans
 
     def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
         assert columns.text and columns.label
@@ -117,14 +137,36 @@ class Tag(Task):
         labels = labels or collect_labels(itertools.chain.from_iterable(sentences), table.notes)
         if len(labels) < 2:
             raise InputError(f"{table.source}: every word has the tag {listed(labels)}. Check `label`.")
+        if self.takes_unknown_tags:
+            labels = self._with_unknown(sentences, table)
         ids = LabelIds(labels)
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
         if self.labels:
-            return self
+            return replace(self, labels=tuple(labels))
         words = [word for example in examples for word in example.inputs.words()]
         by_character = 2 * sum(map(is_unspaced, words)) > len(words)
         return replace(self, labels=tuple(labels)).with_config(tags_characters=by_character)
+
+    def taking_unknown_labels(self) -> Self:
+        return replace(self, takes_unknown_tags=True)
+
+    def _with_unknown(self, sentences: list[list[str]], table: Table) -> list[str]:
+        """The model's tags, and then those of the file that it lacks, and so gets wrong."""
+        ids, found = LabelIds(self.labels), collect_labels(itertools.chain.from_iterable(sentences), [])
+        unknown = [tag for tag in found if ids.get(tag, table.source) is None]
+        if not set(found) - {*unknown, "O"}:  # The file is for another model, which is refused.
+            return list(self.labels)
+        if unknown:
+            table.warnings.append(f"{table.source}: the model lacks {listed(unknown, 5)}, and gets those words wrong.")
+        return [*self.labels, *unknown]
+
+    def with_related_labels(self) -> Self:
+        """A type whose entities in the file are all of one word still gets its tag for a second word."""
+        known = set(map(label_key, self.labels))
+        inside = [("I" if tag[0] == "B" else "i") + tag[1:] for tag in self.labels if tag.upper()[:2] in ("B-", "B_")]
+        is_bio = not any(tag.upper()[:2] in ("M-", "M_") for tag in self.labels)
+        return replace(self, labels=(*self.labels, *(tag for tag in inside if is_bio and label_key(tag) not in known)))
 
     def _tags_of_spans(
         self, examples: list[Example], rows: list[Row], table: Table, column: str
@@ -154,7 +196,8 @@ class Tag(Task):
 
     def encode(self, inputs: Words) -> Encoded:
         """The ids in windows. The `layout` lists, for each window, the first token of each word that it tags."""
-        ids, firsts = self._as_typed(inputs) if self.is_foreign and inputs.is_raw else self._word_by_word(inputs)
+        is_as_typed = self.encoder.is_foreign and inputs.is_raw
+        ids, firsts = self._as_typed(inputs) if is_as_typed else self._word_by_word(inputs)
         parts, lead = list(windows(len(ids), self.encoder.room(is_pair=False))), len(self.encoder.around_one[0])
         owned_words = (firsts[bisect_left(firsts, owned.start) : bisect_left(firsts, owned.stop)] for _, owned in parts)
         return Encoded(
@@ -197,9 +240,8 @@ class Tag(Task):
         words = [n for n in range(len(tokens)) if n == 0 or tokens[n] != tokens[n - 1]]
         ends = [inputs.spans[following - 1][1] for following in [*words[1:], len(tokens)]] if words else []
         tags, probabilities = [self.labels[number] for number in best[words].tolist()], probabilities[words]
-        spans = entity_spans(tags) if marks_entities(self.labels) else [Span(t, n, n + 1) for n, t in enumerate(tags)]
         entities = []
-        for kind, first, past in spans:
+        for kind, first, past in self._spans_of(tags):
             start, end = inputs.spans[words[first]][0], ends[past - 1]
             probability = float(probabilities[first:past].mean())
             entities.append(Entity(kind, inputs.text[start:end], start, end, probability))
@@ -209,6 +251,20 @@ class Tag(Task):
         sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]
         scores = self._scores(examples, sentences)
         return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.main_score]}
+
+    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+        sure, right = [], []
+        for example, item, logits in zip(examples, encoded, outputs, strict=True):
+            by_tag = softmax(_word_logits(item, logits))
+            true = set(self._spans_of([self.labels[tag] for tag in example.target]))
+            for span in self._spans_of([self.labels[tag] for tag in by_tag.argmax(1).tolist()]):
+                sure.append(by_tag[span.start : span.end].max(1).mean())
+                right.append(span in true)
+        return np.array(sure, np.float64), np.array(right, bool)
+
+    def _spans_of(self, tags: list[str]) -> list[Span]:
+        """The entities or, where every word has a tag, the words."""
+        return entity_spans(tags) if marks_entities(self.labels) else [Span(t, n, n + 1) for n, t in enumerate(tags)]
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         """The words that got another tag, each as WORD/TAG."""

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...arrays import Floats, log_sum_exp, softmax
+from ...arrays import Floats, softmax
 from .metrics import Scores
 
 BINS, ACCURACIES, CURVE_POINTS = 15, (0.9, 0.95, 0.99), 100
 RISK = 0.05  # That an interval misses, or that a threshold's accuracy is below its level.
 CANDIDATES = 10  # Thresholds that are tried for each level. They share the risk.
 LEAST_OUT_OF_SCOPE = 0.2
+LOG_TEMPERATURES = np.linspace(-3, 5, 17)  # Those that are tried first.
+
+Confidences = tuple[NDArray[np.float64], NDArray[np.bool_]]  # Each answer's probability, and whether it is right.
 
 
 def confidence_scores(logits: Floats, true: Sequence[int], independent: Sequence[int]) -> Scores:
@@ -20,7 +24,7 @@ def confidence_scores(logits: Floats, true: Sequence[int], independent: Sequence
 
     `independent` are the positions of the rows that are no copies of others.
     """
-    sure, right = _confidence_and_rightness(logits, true)
+    sure, right = class_confidences(logits, true)
     automation = []
     for accuracy in ACCURACIES:
         threshold = _threshold(sure[list(independent)], right[list(independent)], accuracy)
@@ -29,21 +33,20 @@ def confidence_scores(logits: Floats, true: Sequence[int], independent: Sequence
     accuracies = right[np.argsort(-sure, kind="stable")].cumsum() / np.arange(1, len(sure) + 1)
     drawn = np.unique(np.linspace(0, len(sure) - 1, CURVE_POINTS).astype(int))
     return {
-        "calibration_error": calibration_error(logits, true),
+        "calibration_error": calibration_error(sure, right),
         "accuracy_interval": interval(float(right.mean()), len(independent)),
         "automation": automation,
         "curve": [((drawn + 1) / len(sure)).tolist(), accuracies[drawn].tolist()],
     }
 
 
-def calibration_error(logits: Floats, true: ArrayLike) -> float:
+def calibration_error(sure: NDArray[np.float64], right: NDArray[np.bool_]) -> float:
     """The mean gap between probability and accuracy, over bins of probability."""
-    sure, right = _confidence_and_rightness(logits, true)
     gaps = np.bincount(np.minimum(sure * BINS, BINS - 1).astype(int), right - sure)
     return float(abs(gaps).sum() / len(sure))
 
 
-def _confidence_and_rightness(logits: Floats, true: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+def class_confidences(logits: Floats, true: ArrayLike) -> Confidences:
     """For each row, the probability of its likeliest class, and whether that is the true one."""
     return softmax(logits).max(1).astype(np.float64), logits.argmax(1) == np.asarray(true)
 
@@ -78,7 +81,7 @@ def best_threshold(logits: Floats, true: Sequence[int]) -> float:
 
     Labelled sets tend to have few such rows, so together they weigh at least `LEAST_OUT_OF_SCOPE` of all.
     """
-    sure, right = _confidence_and_rightness(logits, true)
+    sure, right = class_confidences(logits, true)
     values, places = np.unique(sure, return_inverse=True)
     is_out = np.asarray(true) < 0
     weight = max(1.0, LEAST_OUT_OF_SCOPE / (1 - LEAST_OUT_OF_SCOPE) * (~is_out).sum() / max(is_out.sum(), 1))
@@ -95,22 +98,32 @@ def _rounded_down(threshold: float, next_below: float) -> float:
     return next((short for short in shortened if next_below < short <= threshold), threshold)
 
 
-def as_choices(logits: Floats, marks: NDArray[np.bool_]) -> tuple[Floats, NDArray[np.bool_]]:
-    """Each label of a multi-label row as a choice between no and yes."""
-    return np.pad(logits.reshape(-1, 1), [(0, 0), (1, 0)]), marks.ravel()
-
-
-def fitted_temperature(logits_at: Callable[[float], tuple[Floats, ArrayLike]]) -> float:
-    """The temperature with the least cross-entropy. `logits_at` gives a temperature's logits, and the true classes."""
+def fitted_temperature(confidences_at: Callable[[float], Confidences]) -> float:
+    """The temperature under which the answers' probabilities best tell whether they are right."""
     from scipy import optimize
 
     def loss(logarithm: float) -> float:
-        logits, true = logits_at(math.exp(logarithm))
-        logits = logits.astype(np.float64)
-        losses = log_sum_exp(logits)[:, None] - logits
-        # One imagined mistake softens the targets, as in Platt's method. Or rows that are all right would ask for zero.
-        smoothing = 2 / (len(logits) + 2)
-        of_true = losses[np.arange(len(logits)), np.asarray(true, dtype=int)]
-        return float((1 - smoothing) * of_true.mean() + smoothing * losses.mean())
+        sure, right = confidences_at(math.exp(logarithm))
+        sure = sure.clip(1e-7, 1 - 1e-7)
+        # An imagined right answer and a wrong one soften the targets, as in Platt's method. Or answers that are all
+        # right would ask for certainty.
+        targets = (len(right) * right + 1) / (len(right) + 2)
+        return float(-(targets * np.log(sure) + (1 - targets) * np.log1p(-sure)).mean())
 
-    return math.exp(optimize.minimize_scalar(loss, bounds=(-3, 5), method="bounded").x)
+    if not len(confidences_at(1.0)[0]):
+        return 1.0
+    best = int(np.argmin(list(map(loss, LOG_TEMPERATURES))))
+    near = LOG_TEMPERATURES[max(best - 1, 0) : best + 2]
+    return math.exp(optimize.minimize_scalar(loss, bounds=near[[0, -1]], method="bounded", options={"xatol": 0.01}).x)
+
+
+def cross_fitted_error(confidences_at: Callable[[float], Confidences]) -> float:
+    """The `calibration_error` if each half of the answers has the temperature that fits the other half."""
+    order = np.random.default_rng(0).permutation(len(confidences_at(1.0)[0]))
+
+    def half(number: int, temperature: float) -> Confidences:
+        sure, right = confidences_at(temperature)
+        return sure[order[number::2]], right[order[number::2]]
+
+    halves = [half(number, fitted_temperature(partial(half, 1 - number))) for number in (0, 1)]
+    return calibration_error(*map(np.concatenate, zip(*halves, strict=True)))

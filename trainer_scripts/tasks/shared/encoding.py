@@ -1,22 +1,19 @@
-"""Texts to token ids, laid out as the model's own tokenizer does it. A literal `<s>` or `<mask>` stays text."""
+"""Texts to token ids, laid out as the model's own tokenizer does it."""
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Encoding, normalizers
+from tokenizers import Encoding, models, normalizers
 
-from tokenization.accents import AccentCheck
 from tokenization.errors import InputError
 from tokenization.literal import literal_encoder
 from tokenization.saved_tokenizer import control_id
 
 from ...checkpoints.config import Config, longest_sequence
-from ...checkpoints.provenance import FORMAT_VERSION
-from ...checkpoints.sentence_modules import TextSettings
+from ...checkpoints.description import Description, Reading
 from ...checkpoints.tokenizer import AnyTokenizer
 
 CHARACTERS_PER_TOKEN = 6  # A first guess, on the high side.
@@ -25,43 +22,51 @@ COMPARED_CHARACTERS = 1 << 16
 LONG_TEXT = 1 << 13
 
 
+class Pair(list[int]):
+    """The ids of two texts, for a model that tells them apart by type. A text may hold a separator of its own."""
+
+    def __init__(self, ids: Iterable[int], second: int) -> None:
+        super().__init__(ids)
+        self.second = second  # Where the second text begins.
+
+
+def token_types(ids: Sequence[int]) -> list[int]:
+    first = ids.second if isinstance(ids, Pair) else len(ids)
+    return [0] * first + [1] * (len(ids) - first)
+
+
 class TextEncoder:
     """A model's tokenizer, with the rules by which its texts are laid out, cut or covered by windows."""
 
-    def __init__(
-        self,
-        tokenizer: AnyTokenizer,
-        config: Config,
-        settings: TextSettings | None = None,
-        version: int | None = FORMAT_VERSION,
-    ) -> None:
-        """`version` is the one that we trained the model under, or None. provenance.py says what it changes."""
-        if tokenizer.backend_tokenizer.get_vocab_size() > config.vocab_size:
-            raise InputError(
-                f"The tokenizer of {tokenizer.name_or_path} has more tokens than its model. Save them together."
-            )
-        settings, follows_tokenizer = settings or TextSettings(), version is None or version >= 3
-        self.version, self.strips, self.prompt = version, version is not None, settings.prompt
-        self.backend = literal_encoder(tokenizer, keeps_markers=follows_tokenizer)
+    def __init__(self, tokenizer: AnyTokenizer, config: Config, reading: Reading | None = None) -> None:
+        self.name, self.vocab_size, self.reading = tokenizer.name_or_path, config.vocab_size, reading or Reading()
+        if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) > config.vocab_size:
+            raise InputError(f"The tokenizer of {self.name} has more tokens than its model. Save them together.")
+        settings, follows_tokenizer = self.reading.text, self.reading.rules != "roberta"
+        self.is_foreign = self.reading.rules == "library"
+        self.strips, self.prompt = not self.is_foreign, settings.prompt
+        self.backend = literal_encoder(tokenizer, keeps_markers=follows_tokenizer, keeps_controls=self.is_foreign)
         if settings.lower_case:
             steps = [normalizers.Lowercase(), self.backend.normalizer]
             self.backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self.check_accents = AccentCheck(self.backend)
         self.max_length = int(min(settings.max_length or tokenizer.model_max_length, longest_sequence(config)))
         self.cuts_start = follows_tokenizer and tokenizer.truncation_side == "left"
         roles = ("mask", "unk", "sep", "pad")
         self.mask, self.unknown, self.end, self.pad = (control_id(tokenizer, role) for role in roles)
+        self._has_rowless_tokens = self.backend.get_vocab_size() > config.vocab_size
         one, two = self._laid_out(tokenizer, "a"), self._laid_out(tokenizer, "a", "b")
-        # A few-shot model's tokenizer puts its template around each text.
-        self.has_template = one.ids[0] == self.mask
         self.around_one, self.around_two = _added(one), _added(two)
-        if not follows_tokenizer and not self.has_template:
+        if not follows_tokenizer and not self.reading.has_template:
             start, end = control_id(tokenizer, "cls"), self.end
             self.around_one, self.around_two = [[start], [end]], [[start], [end, end], [end]]
         has_types = follows_tokenizer and config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
-        self.ends_of_first = _ends_of_first_text(two, self.end, tokenizer.name_or_path) if has_types else 0
-        self.has_token_types = self.ends_of_first > 0  # Whether it tells the texts of a pair apart by type.
+        self.has_token_types = has_types and any(two.type_ids)  # Whether it tells the texts of a pair apart by type.
+        self._added_to_second = _added_to_second(two, self.name) if self.has_token_types else 0
         self._known: dict[str, list[int]] = {}
+
+    @classmethod
+    def of(cls, model: Description, reading: Reading | None = None) -> Self:
+        return cls(model.tokenizer, model.config, reading or model.reading)
 
     def knowing(self, texts: Iterable[str]) -> Self:
         """A copy that has the ids of these texts ready, from one call of the tokenizer."""
@@ -74,23 +79,20 @@ class TextEncoder:
 
     def encode(self, text: str) -> Encoding:
         """A text's own tokens, with no special ones and nothing cut."""
-        self.check_accents(text)
         return self.backend.encode(text) if len(text) < LONG_TEXT else self.backend.encode_batch([text])[0]
-
-    def token_types(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The token types for ids [..., L], for a model that `has_token_types`.
-
-        No text holds a separator, so the separators among the ids show where the second text begins.
-        """
-        is_end = (ids == self.end).astype(np.int64)
-        return (is_end.cumsum(-1) - is_end >= self.ends_of_first).astype(np.int64)
 
     def joined(self, first: list[int], second: list[int] | None = None) -> list[int]:
         """One or two texts' ids with the special tokens around them."""
+        if self._has_rowless_tokens and (last := max([0, *first, *(second or [])])) >= self.vocab_size:
+            raise InputError(
+                f"A text has {self.backend.id_to_token(last)!r}, which the tokenizer of {self.name} knows and its "
+                "model does not. Remove it from the text, or save the model and its tokenizer together."
+            )
         if second is None:
             return [*self.around_one[0], *first, *self.around_one[1]]
         before, between, after = self.around_two
-        return [*before, *first, *between, *second, *after]
+        ids = [*before, *first, *between, *second, *after]
+        return Pair(ids, len(ids) - len(second) - self._added_to_second) if self.has_token_types else ids
 
     def prompt_length(self) -> int:
         """How many of a sequence's first tokens sentence-transformers counts as the prompt."""
@@ -119,31 +121,45 @@ class TextEncoder:
     def sequences(self, text: str, *pair: str, whole: bool) -> tuple[list[list[int]], bool]:
         """The sequences for a text or a pair, and whether it was cut: windows over the `whole` of it, or else one."""
         if whole:
-            return self.encode_windows(self.prompt + text, *pair)
+            return self.encode_windows(text, *pair)
         ids, is_cut = self.encode_truncated(self.prompt + text, *pair)
         return [ids], is_cut
 
-    def encode_windows(self, *texts: str) -> tuple[list[list[int]], bool]:
-        """Windows over a text or the longer of a pair, and whether the shorter had to be cut to half a window."""
-        parts, room = [list(self.encode(text).ids) for text in texts], self.room(len(texts) > 1)
+    def encode_windows(self, text: str, *pair: str) -> tuple[list[list[int]], bool]:
+        """Windows over a text or the longer of a pair, and whether the shorter had to be cut to half a window.
+
+        Each window has the prompt.
+        """
+        first = self.encode(self.prompt + text)
+        parts, room = [first.ids, *(self.encode(second).ids for second in pair)], self.room(bool(pair))
         if sum(map(len, parts)) <= room:
             return [self.joined(*parts)], False
+        prompt_tokens = sum(end <= len(self.prompt) for _, end in first.offsets[: room // 4]) if self.prompt else 0
+        prompt, parts[0], room = parts[0][:prompt_tokens], parts[0][prompt_tokens:], room - prompt_tokens
         longer = max(parts, key=len)
         others = [ids for ids in parts if ids is not longer]
         spans = (seen for seen, _ in windows(len(longer), room - sum(min(len(ids), room // 2) for ids in others)))
         cuts = ([ids[seen.start : seen.stop] if ids is longer else ids[: room // 2] for ids in parts] for seen in spans)
-        return [self.joined(*cut) for cut in cuts], any(len(ids) > room // 2 for ids in others)
+        return [self.joined(prompt + cut[0], *cut[1:]) for cut in cuts], any(len(ids) > room // 2 for ids in others)
 
     def encode_enough(self, text: str, from_end: bool = False) -> list[int]:
         """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
         if text in self._known:
-            self.check_accents(text)
             return self._known[text]
         enough = 2 * self.max_length
         size = CHARACTERS_PER_TOKEN * enough
-        while len(ids := self.encode(text[-size:] if from_end else text[:size]).ids) < enough and size < len(text):
+        while True:
+            part = text[-size:] if from_end else text[:size]
+            if len(ids := self.encode(self._without_endless_words(part)).ids) >= enough or size >= len(text):
+                return list(ids)
             size *= 4
-        return list(ids)
+
+    def _without_endless_words(self, text: str) -> str:
+        """To WordPiece, a word past some length is one unknown token, however long it is."""
+        if len(text) < LONG_TEXT or not isinstance(self.backend.model, models.WordPiece):
+            return text
+        longest = self.backend.model.max_input_chars_per_word
+        return re.sub(r"[A-Za-z0-9]+", lambda word: word[0][: longest + 1], text)
 
     def _laid_out(self, tokenizer: AnyTokenizer, text: str, pair: str | None = None) -> Encoding:
         """A text or a pair with all that the tokenizer puts around it."""
@@ -158,17 +174,17 @@ class TextEncoder:
         return ids[max(len(ids) - count, 0) :] if self.cuts_start else ids[:count]
 
 
-def _ends_of_first_text(pair: Encoding, end: int, name: str) -> int:
-    """How many separators have the type of a pair's first text. 0 if the tokenizer gives no types."""
-    if not any(types := pair.type_ids):
-        return 0
-    first = pair.ids[: types.index(1)] if 1 in types else []
-    if first[-1:] != [end] or set(types[: len(first)]) != {0} or set(types[len(first) :]) != {1}:
+def _added_to_second(pair: Encoding, name: str) -> int:
+    """How many of the tokens that a tokenizer adds to a pair have the type of the second text."""
+    types, second = pair.type_ids, pair.sequence_ids.count(1)
+    changes = types.index(1) if 1 in types else 0
+    is_in_order = types == [0] * changes + [1] * (len(types) - changes)
+    if not is_in_order or 0 in pair.sequence_ids[changes:] or 1 in pair.sequence_ids[:changes]:
         raise InputError(
             f"The tokenizer of {name} gives a pair the token types {types}, which cannot be followed "
             "here. Use our model classes directly, with that tokenizer."
         )
-    return int(first.count(end))
+    return len(types) - changes - second
 
 
 def _added(encoding: Encoding) -> list[list[int]]:

@@ -20,8 +20,13 @@ class Span(NamedTuple):
     end: int
 
 
-def split_words(text: str) -> list[tuple[int, int]]:
-    return [match.span() for match in WORD.finditer(text)]
+def split_words(text: str, joins_hashtags: bool = True) -> list[tuple[int, int]]:
+    spans = []
+    for match in WORD.finditer(text):
+        start, end = match.span()
+        is_parted = not joins_hashtags and text[start] in "@#" and end > start + 1
+        spans += [(start, start + 1), (start + 1, end)] if is_parted else [(start, end)]
+    return spans
 
 
 def is_unspaced(word: str) -> bool:

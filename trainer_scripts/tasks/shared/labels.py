@@ -21,6 +21,7 @@ from ...files.json_rows import without_half_pairs
 from ...files.table import Row, Table
 
 SLIP_LIKENESS, MOST_SPELLINGS_CHECKED = 0.92, 100
+LIKE_A_NAME = 0.75  # Less will do where a name has no rows, and a label of the rows is not among the names.
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean|summe|gesamt|итого|合计)[:.]?", re.IGNORECASE)
 
 MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
@@ -51,6 +52,55 @@ def label_text(value: object, row: Row, column: str, table: Table) -> str:
     if isinstance(value, list | dict):
         raise InputError(f"{row.place}: column {column!r} holds a {type(value).__name__}, not a label. Check `label`.")
     return str(value).lower() if isinstance(value, bool) else without_half_pairs(str(value)).strip()
+
+
+def name_the_numbers(
+    names: Sequence[str], first: int | None, rows: list[Row], table: Table, columns: Sequence[str]
+) -> int | None:
+    """Let the table's labels that are numbers stand for the user's `names`, where only one reading is possible.
+
+    Returns the number that stands for the first name. `first` is that of an earlier file, if one has shown it.
+    """
+    keys = list(map(label_key, names))
+    numbers = _numbers_in(rows, columns[0]) if len(columns) == 1 else {}
+    if columns[0] in table.class_names:  # The table says itself that its classes count from 0.
+        first = 0
+    elif all(str(number) in keys for number in numbers):
+        return first
+    if first is None:
+        firsts = [x for x in (0, 1) if min(numbers) >= x and max(numbers) < len(names) + x] or [0]
+        if len(firsts) > 1:
+            raise InputError(
+                f"{table.source}: no row has the label 0, so 1 may stand for {names[0]!r} or for {names[1]!r}. "
+                "Write the names in the file, or add a row with the label 0."
+            )
+        first = firsts[0]
+    for number, row in numbers.items():
+        if number < first:
+            raise InputError(f"{row.place}: has the label 0, and the labels of `train` count from 1. Correct it.")
+        if str(number) in keys and keys.index(str(number)) != number - first and columns[0] not in table.class_names:
+            raise InputError(
+                f"{row.place}: the label {number} is one of `labels`, and other numbers in the file are not. Name all "
+                "of its labels as they are written, or use names that are no numbers."
+            )
+    table.class_names[columns[0]] = [*[""] * first, *names]
+    if first:
+        table.note(f"the label 1 stands for {names[0]!r}")
+    return first
+
+
+def _numbers_in(rows: list[Row], column: str) -> dict[int, Row]:
+    """The labels that are whole numbers, each with the first row that has it."""
+    found: dict[int, Row] = {}
+    for row in rows:
+        value = as_structure(cell(row, column))
+        parts = value if isinstance(value, list) else [value]
+        if isinstance(value, str) and re.fullmatch(r"[\d|;,\s]+", label_key(value)):  # Several, or a sentence's tags.
+            parts = re.split(r"[|;,\s]+", label_key(value))
+        for key in (label_key(str(part)) for part in parts):
+            if re.fullmatch(r"\d{1,9}", key):
+                found.setdefault(int(key), row)
+    return found
 
 
 def label_key(label: str) -> str:
@@ -125,11 +175,13 @@ class LabelIds:
         )
 
 
-def first_misspelling(strangers: Iterable[str], labels: Iterable[str]) -> tuple[str, str] | None:
+def first_misspelling(
+    strangers: Iterable[str], labels: Iterable[str], likeness: float = SLIP_LIKENESS
+) -> tuple[str, str] | None:
     """A name that is one of the labels but for a slip, and that label. Names that differ in a number are no slips."""
     by_key = {label_key(label): label for label in labels}
     for name in itertools.islice(strangers, MOST_SPELLINGS_CHECKED):
-        for key in difflib.get_close_matches(label_key(name), by_key, n=1, cutoff=SLIP_LIKENESS):
+        for key in difflib.get_close_matches(label_key(name), by_key, n=1, cutoff=likeness):
             is_negation = key.endswith(label_key(name)) or label_key(name).endswith(key)  # As "uninteresting" is.
             if re.findall(r"\d+", key) == re.findall(r"\d+", name) and not is_negation:
                 return name, by_key[key]

@@ -31,7 +31,7 @@ def majority_share(labels: Sequence[Hashable]) -> float:
 def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[str]) -> Scores:
     """Accuracy, F1 and Matthews' correlation. `f1` is the second class's of two, as in GLUE, or else the mean.
 
-    A row that was given no class is predicted as the number after the last.
+    A row that was given no class is predicted as the number after the last. One of an unknown class has the next.
     """
     from sklearn import metrics
 
@@ -42,7 +42,7 @@ def class_scores(true: Sequence[int], predicted: Sequence[int], names: Sequence[
         scores = {
             "accuracy": float(metrics.accuracy_score(true, predicted)),
             "f1": per_class[names[1]]["f1"] if len(names) == 2 else macro,
-            "matthews": _matthews(true, predicted, len(names) + 1),
+            "matthews": _matthews(true, predicted, len(names) + 2),
             "majority_baseline": majority_share(true),
             "classes": per_class,
         }

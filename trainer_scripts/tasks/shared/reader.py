@@ -65,7 +65,6 @@ class TaskConfig:
     always_answers: bool = False
     windows: bool = False  # From format version 2.
     tags_characters: bool = False  # Whether its words are characters of a script without spaces. From version 3.
-    few_shot: bool = False  # Whether its head was fitted before training, and must stay as it is. From version 3.
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,7 @@ from collections.abc import Callable
 
 from tokenization.errors import InputError
 
-from ...checkpoints.config import FINETUNING, Config, read_config
-from ...checkpoints.heads import head_of
-from ...checkpoints.provenance import finetuned_under
-from ...checkpoints.sentence_modules import text_settings
-from ...checkpoints.tokenizer import tokenizer_of
+from ...checkpoints.description import Description, Reading
 from .. import TASK_NAMES
 from .encoding import TextEncoder
 from .task import Task
@@ -26,23 +22,21 @@ def task_named(name: str) -> type[Task]:
 def tasks_that(has_ability: Callable[[type[Task]], bool]) -> str:
     """For a message, as in "the tasks choice and classify"."""
     names = [name for name in TASK_NAMES if has_ability(task_named(name))]
-    return f"the task{'s' if len(names) > 1 else ''} {' and '.join(names)}"
+    return f"the tasks {', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else f"the task {names[0]}"
 
 
-def load_task(name: str, as_of: int | None = None, config: Config = None) -> Task:
-    """The task of a fine-tuned model. `as_of` is an earlier format version, for a run that was stored under that."""
-    config = config or read_config(name)
-    version = finetuned_under(name, config)
-    stored_name = getattr(config, FINETUNING)["task"] if version and "task" in getattr(config, FINETUNING) else None
-    kind = task_named(stored_name) if stored_name else _task_by_head(name, config)
-    settings = text_settings(name) if version is None and not as_of else None
-    return kind.of_model(TextEncoder(tokenizer_of(name, config), config, settings, as_of or version), config, name)
+def load_task(model: Description, reading: Reading | None = None) -> Task:
+    """The task of a fine-tuned model. Another `reading` than its own is for a run that was stored under that."""
+    stored = model.stored_task.get("task")
+    kind = task_named(stored) if stored else _task_by_head(model)
+    return kind.of_model(TextEncoder.of(model, reading), model)
 
 
-def _task_by_head(name: str, config: Config) -> type[Task]:
+def _task_by_head(model: Description) -> type[Task]:
     """For a model whose config names no task. Of tasks that share a head, the most general is taken."""
-    head = head_of(name, config)
-    fitting = [kind for kind in map(task_named, TASK_NAMES) if kind.head == head and kind.fits(config)]
+    fitting = [kind for kind in map(task_named, TASK_NAMES) if kind.head == model.head and kind.fits(model.config)]
     if not fitting:
-        raise InputError(f"{name} is not fine-tuned for a task. Fine-tune it, or use it to embed, score or fill masks.")
+        model.check_has_no_other_head()
+        uses = "embed, score or fill masks" if model.head == "ForMaskedLM" else "embed"
+        raise InputError(f"{model.name} is not fine-tuned for a task. Fine-tune it, or use it to {uses}.")
     return min(fitting, key=lambda kind: len(kind.__mro__))

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from tokenization.errors import InputError
 from tokenization.model_files import MODEL_MARKER, damaged
@@ -19,11 +20,15 @@ from tokenization.model_files import MODEL_MARKER, damaged
 from ...arrays import Floats, log_sum_exp, sigmoid, softmax
 from ...checkpoints.card import usage_example
 from ...checkpoints.config import FINETUNING, Config
+from ...checkpoints.description import Description
+from ...checkpoints.provenance import FORMAT_VERSION
 from ...files.columns import Columns, is_blank, listed
+from ...files.joining import joined
 from ...files.table import Row, Table
 from ...results import Result
+from .confidence import Confidences
 from .encoding import TextEncoder
-from .labels import label_key, merged_labels, unnamed_numbers
+from .labels import label_key, merged_labels, name_the_numbers, unnamed_numbers
 from .metrics import Scores, overlap_scores
 from .reader import Reader, RowList, TaskConfig, log_how_read
 
@@ -99,6 +104,7 @@ class Task(Reader, ABC):
     long_texts: ClassVar[Literal["covered", "pooled", "cut"]] = "cut"
     pools_by_log_mean_exp: ClassVar[bool] = False  # Otherwise, windows are pooled by their mean.
     gives_probabilities: ClassVar[bool] = False  # Whether a prediction can list one for each label.
+    calibrates: ClassVar[bool] = False  # Whether its answers have probabilities, which a temperature can make truer.
     has_named_labels: ClassVar[bool] = False  # Whether its head has a row for each label in the files.
     can_few_shot: ClassVar[bool] = False
     can_weigh_classes: ClassVar[bool] = False
@@ -110,6 +116,7 @@ class Task(Reader, ABC):
     labels: Sequence[str] = ()
     is_foreign: bool = False  # Whether the model was fine-tuned elsewhere.
     number_names: Sequence[str] = ()  # What a file's labels 0, 1 and so on stand for, if the user has said.
+    first_number: int | None = None  # The label that stands for the first of them, once a file has shown that.
     # Otherwise, mostly unique labels are refused as a wrong column. None allows them if they look like names.
     allows_single_row_classes: bool | None = False
     trained_on: Sequence[Example] = field(default=(), repr=False)  # While training, for a baseline to learn from.
@@ -151,12 +158,15 @@ class Task(Reader, ABC):
         return False
 
     @classmethod
-    def of_model(cls, encoder: TextEncoder, config: Config, name: str) -> Self:
-        stored = dict(getattr(config, FINETUNING, None) or {})
-        stored.pop("format_version", None)
+    def of_model(cls, encoder: TextEncoder, model: Description) -> Self:
+        stored, names = model.stored_task, model.config.id2label
         if unknown := stored.keys() - {part.name for part in fields(TaskConfig)}:
-            raise damaged(name, MODEL_MARKER, f"{FINETUNING} has the unknown field {min(unknown)!r}")
-        labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
+            raise damaged(model.name, MODEL_MARKER, f"{FINETUNING} has the unknown field {min(unknown)!r}")
+        if nameless := set(range(len(names))) - names.keys():
+            raise InputError(
+                f"{model.name} has no name for label {min(nameless)}. In its {MODEL_MARKER}, number id2label from 0."
+            )
+        labels = tuple(str(names[number]) for number in range(len(names)))
         return cls(encoder, labels, is_foreign=not stored, config=TaskConfig(**stored))
 
     @property
@@ -192,18 +202,19 @@ class Task(Reader, ABC):
         return self
 
     def taking_unknown_labels(self) -> Self:
-        """This task, reading a row whose label the model lacks as out of scope, if it has such a notion."""
+        """This task, scoring a label that the model lacks as one that it missed, if it can."""
         return self
 
     def read(
-        self, source: str | Table, flags: Columns, encoding: str | None, earlier: "Task | None" = None
+        self, sources: Sequence[str | Table], flags: Columns, encoding: str | None, earlier: "Task | None" = None
     ) -> tuple[Self, RowList[Example]]:
-        """Read labelled rows. Returns the task that knows their labels, and the examples.
+        """Read labelled rows, from one table or several. Returns the task that knows their labels, and the examples.
 
         `earlier` is the task of a head that is to be trained further, and whose labels keep their places.
         """
         self.check_roles(flags)
-        table, columns = self.open(source, flags, encoding, "evaluate" if self.labels else "train")
+        purpose = "evaluate" if self.labels else "train"
+        table, columns = joined([self.open(source, flags, encoding, purpose) for source in sources])
         rows = list(table.rows())
         inputs = [self.inputs(row, columns) for row in rows]
         if None in inputs:
@@ -212,16 +223,22 @@ class Task(Reader, ABC):
                 f"as {inputs.count(None):,} row(s) do in all. Fill it in, or remove the row."
             )
         examples = [Example(row.place, texts) for row, texts in zip(rows, inputs, strict=True)]
-        if self.number_names:
-            table.class_names |= dict.fromkeys(columns.label or [], list(self.number_names))
-        task = self.read_targets(examples, rows, table, columns)
+        task = self
+        if self.number_names and columns.label:
+            first = name_the_numbers(self.number_names, self.first_number, rows, table, columns.label)
+            task = replace(task, first_number=first)
+        task = task.read_targets(examples, rows, table, columns)
         if self.number_names and set(map(label_key, self.number_names)).isdisjoint(map(label_key, task.labels)):
             raise InputError(f"{table.source}: `labels` names none of its labels, {listed(task.labels)}. Leave it out.")
         if type(earlier) is type(self) and (continued := task.continuing(earlier, table.source)):
             task = continued.read_targets(examples, rows, table, columns)
         found = RowList(examples, log_how_read(table, columns, len(examples)))
         width = len(table.columns) if table.header == "none" else None
-        return self if self.labels else task.with_config(columns=asdict(columns), numbered_columns=width), found
+        return task if self.labels else task.with_config(columns=asdict(columns), numbered_columns=width), found
+
+    def with_related_labels(self) -> Self:
+        """This task, with any labels at the end that new rows may need although the training file has none."""
+        return self
 
     def continuing(self, earlier: "Task", place: str) -> Self | None:
         """This task with the labels of an `earlier` one's head first. None if that head has nothing to give."""
@@ -230,8 +247,7 @@ class Task(Reader, ABC):
         labels = merged_labels(earlier.labels, self.labels)
         # Any two taggers share the tag O.
         if set(labels[: len(earlier.labels)]).intersection(self.labels) - {"O"}:
-            task = replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
-            return task.with_config(few_shot=earlier.config.few_shot)
+            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
         if list(self.labels) == list(map(str, range(len(earlier.labels)))):
             raise unnamed_numbers(place, earlier.labels)
         return None
@@ -254,11 +270,6 @@ class Task(Reader, ABC):
         if wanted and self.long_texts == "cut":
             raise InputError(f"`windows` has no meaning for the task {self.name}. Leave it out.")
         return self.with_config(windows=True) if wanted and self.long_texts == "pooled" else self
-
-    @property
-    def has_fixed_head(self) -> bool:
-        """Whether the head is a few-shot run's. Before format version 3, only the template told that."""
-        return self.config.few_shot or (self.keeps_head and self.encoder.has_template)
 
     @property
     def could_take_windows(self) -> bool:
@@ -308,6 +319,10 @@ class Task(Reader, ABC):
         """Equal for examples whose texts differ only in order, letter case, spaces or punctuation."""
         return "\n".join(sorted(map(folded, self.texts_of(example.inputs))))
 
+    def fingerprint(self, inputs: Any) -> int:
+        """By which a model knows a row that it was trained on, or a copy. It is stored, so it cannot change."""
+        return xxhash.xxh3_64_intdigest(self.copy_key(Example("", inputs)).encode(errors="replace"))
+
     def first_copies(self, examples: Sequence[Example]) -> list[int]:
         """The positions of the examples that copy no earlier one. Only those add to the evidence for a score."""
         firsts: dict[str, int] = {}
@@ -341,7 +356,7 @@ class Task(Reader, ABC):
 
     def config_fields(self) -> dict[str, Any]:
         """What the model's config.json has to hold for this task. `problem_type` chooses a sequence head's loss."""
-        stored = {"format_version": self.encoder.version, **asdict(self.config), "task": self.name}
+        stored = {"format_version": FORMAT_VERSION, **asdict(self.config), "task": self.name}
         return {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {name: number for number, name in enumerate(self.labels)},
@@ -357,6 +372,10 @@ class Task(Reader, ABC):
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         """What the model got wrong in this example, if anything. Without this, a task lists no mistakes."""
         return None
+
+    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+        """The probability of each answer that the model gave, and whether it is right. For a task that `calibrates`."""
+        raise NotImplementedError
 
     def target_scale(self) -> tuple[float, float] | None:
         """The mean and the spread by which `training_rows` standardises the targets, if it does."""
@@ -406,6 +425,16 @@ class SequenceTask(Task):
     head, pipeline_tag, long_texts = "ForSequenceClassification", "text-classification", "pooled"
     hub_parameters = ("top_k", "function_to_apply")
 
+    is_cross_encoder: bool = False  # Whether sentence-transformers saved it as one, which takes pairs alone.
+
+    @classmethod
+    def of_model(cls, encoder: TextEncoder, model: Description) -> Self:
+        task = super().of_model(encoder, model)
+        return replace(task, is_cross_encoder=task.is_foreign and model.cross_encoder.is_saved_by_it)
+
+    def needs_pairs(self) -> bool:
+        return self.is_cross_encoder or super().needs_pairs()
+
     @abstractmethod
     def activated(self, logits: Floats) -> Floats:
         """The scores for these logits, by the model's own function."""
@@ -418,7 +447,7 @@ class SequenceTask(Task):
     def label_scores(self, encoded: Encoded, outputs: list[Floats], function: str | None) -> list[dict[str, Any]]:
         """Each label with its score, the best first. `function` replaces the model's own."""
         functions = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray, None: self.activated}
-        scores = functions[function](self.logits(outputs))  # type: ignore[operator]
+        scores = functions[function](Task.logits(self, outputs))  # type: ignore[operator]
         ranked = sorted(zip(scores.tolist(), self.labels, strict=True), key=lambda pair: -pair[0])
         return [{"score": score, "label": label, **encoded.truncation_mark()} for score, label in ranked]
 

@@ -1,0 +1,75 @@
+"""Scoring a classifier whose rows are too few to hold any out for good.
+
+The whole run is repeated without a fifth of the rows, with all that it chooses, and that model answers those rows.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..inference.evaluation import Answered
+from ..runs.record import RunRecord
+from ..runs.run import Run
+from ..tasks.shared.task import Example
+from .data import FinetuningData, encoded_for
+from .holding_out import folds_of
+from .plan import FinetuningPlan
+from .recipes import FinetuningRecipe
+from .trainer import Finetuning
+
+log = logging.getLogger(__name__)
+
+FOLDS = 5
+# Folds are run until so many rows are scored, or until they have taken this share of the recipe's budget.
+ENOUGH_ROWS, BUDGET_SHARE = 200, 1 / 6
+
+Fold = list[Example]
+
+
+def affordable_folds(data: FinetuningData, plan: FinetuningPlan, recipe: FinetuningRecipe) -> list[Fold]:
+    """The rows that each repeat leaves out. The same rows and plan give the same folds on any machine."""
+    numbers = folds_of(data.task, data.cross_validated, FOLDS)
+    step_cost = plan.batch_size * data.tokens / len(data.rows) + recipe.step_tokens
+    cost = (1 - 1 / FOLDS) * plan.steps(len(data.rows)) * step_cost
+    folds = list[Fold]()
+    for number in sorted(set(numbers)):
+        fold = [example for example, own in zip(data.cross_validated, numbers, strict=True) if own == number]
+        if len(fold) < len(data.trained) or data.named:
+            folds.append(fold)
+        if sum(map(len, folds)) >= ENOUGH_ROWS or (
+            folds and (len(folds) + 1) * cost > BUDGET_SHARE * recipe.token_budget
+        ):
+            break
+    return folds
+
+
+def run_folds(
+    run: Run[FinetuningPlan, Any],
+    record: RunRecord[FinetuningPlan],
+    data: FinetuningData,
+    folds: list[Fold],
+    training_on: Callable[[FinetuningData], Finetuning],
+) -> None:
+    """Put each fold's logits into the record, so that a resumed run repeats only the fold that it was in."""
+    record.folds = record.folds or []
+    for number in range(len(record.folds), len(folds)):
+        log.info(f"Training again without {len(folds[number]):,} rows, to score them ({number + 1} of {len(folds)}).")
+        left_out = set(map(id, folds[number]))
+        others = replace(data, trained=[example for example in data.trained if id(example) not in left_out])
+        record.folds.append(_logits(training_on(encoded_for(data.task, others)), folds[number]))
+        run.processes.on_first(lambda: record.write(run.folder))
+
+
+def answers_of_folds(data: FinetuningData, folds: list[Fold], stored: list[Any]) -> tuple[list[Example], Answered]:
+    examples = [example for fold in folds for example in fold]
+    outputs = [list(np.array(windows, np.float32)) for fold in stored for windows in fold]
+    return examples, (data.task.encode_all([example.inputs for example in examples]), outputs)
+
+
+def _logits(training: Finetuning, fold: Fold) -> list[Any]:
+    training.is_trial = True
+    training.train(training.steps, checkpoint=None)
+    return training.processes.on_first(lambda: [np.stack(windows).tolist() for windows in training.answers(fold)[1]])

@@ -1,0 +1,99 @@
+"""The model that a run starts from, and what the run keeps of it."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from tokenization.errors import InputError
+from tokenization.tokenizer_files import load_tokenizer
+
+from ..checkpoints.config import FINETUNING, longest_sequence
+from ..checkpoints.description import Description, Reading
+from ..inference.evaluation import run_examples
+from ..inference.predictor import Predictor
+from ..runs.starting_model import with_text_settings
+from ..tasks.classify import IMPOSSIBLE
+from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.registry import load_task
+from ..tasks.shared.task import Example, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: Description
+    earlier: Task | None  # The task of its head, if that is the run's task and so may be trained further.
+    reading: Reading  # That of the new model. All else is built into its `tokenizer`.
+    tokenizer: PreTrainedTokenizerBase
+    has_pooling_layer: bool
+    has_fixed_head: bool
+
+    @classmethod
+    def of(cls, model: Description, kind: type[Task], max_length: int | None, wants_head: bool, version: int) -> Self:
+        """`version` is the format version under which the run began."""
+        earlier, provenance = _task_of(model, kind) if wants_head and version >= 3 else None, model.provenance
+        if provenance.has_template and kind.long_texts != "pooled":
+            raise InputError(f"{model.name} puts a few-shot template around its texts. Start from a pretrained model.")
+        if version < 4:  # Its checkpoints have the tokens, the layers and the frozen weights of their day.
+            reading = Reading("ours" if version == 3 else "roberta", has_template=provenance.has_template)
+            is_fixed = provenance.has_template or bool(getattr(model.config, FINETUNING, {}).get("few_shot"))
+            return cls(model, earlier, reading, _tokenizer(model, max_length, None, kind.takes_words), False, is_fixed)
+        reading = Reading(provenance.rules if earlier else "ours", has_template=provenance.has_template)
+        usual_length = earlier.encoder.max_length if earlier else None
+        tokenizer = _tokenizer(model, max_length, usual_length, kind.takes_words and reading.rules != "library")
+        tokenizer = with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
+        return cls(model, earlier, reading, tokenizer, provenance.pooling_layer is not None, provenance.has_fixed_head)
+
+    def encoder(self, with_template: PreTrainedTokenizerBase | None = None) -> TextEncoder:
+        if with_template is None:
+            return TextEncoder(self.tokenizer, self.model.config, self.reading)
+        return TextEncoder(with_template, self.model.config, replace(self.reading, has_template=True))
+
+    def unlearned(self, task: Task, examples: list[Example]) -> list[Example]:
+        """The examples that it was not trained on, nor on any that is held out with them. Only those can be scored."""
+        if self.model.has_unrecorded_rows:
+            return []
+        if not (learned := self.model.training_rows):
+            return examples
+        groups = {task.group_of(example) for example in examples if task.fingerprint(example.inputs) in learned}
+        return [example for example in examples if task.group_of(example) not in groups]
+
+    def score_before(self, task: Task, examples: list[Example], device: str) -> dict[str, float]:
+        """The main score of the model as the user gave it. It gets the labels that `task` has added wrong."""
+        given = Predictor(self.model.name, device=device)
+        encoded, outputs = run_examples(given.engine, given.task, examples)
+        if added := len(task.labels) - len(given.task.labels) if task.has_named_labels else 0:
+            outputs = [
+                [np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, added)], constant_values=IMPOSSIBLE) for x in several]
+                for several in outputs
+            ]
+        scores = replace(task, encoder=given.encoder, config=given.task.config).score(examples, encoded, outputs)
+        return {task.main_score: scores[task.main_score]}
+
+    def warn_of_lost_head(self) -> None:
+        if self.model.has_task_weights:
+            log.warning(
+                f"the head of {self.model.name} is for another task, or for none of these labels. A new one takes its "
+                "place."
+            )
+
+
+def _task_of(model: Description, kind: type[Task]) -> Task | None:
+    try:
+        task = load_task(model)
+    except InputError:
+        return None
+    return task if type(task) is kind else None
+
+
+def _tokenizer(model: Description, asked: int | None, usual: int | None, adds_space: bool) -> PreTrainedTokenizerBase:
+    if (asked or 0) > (limit := longest_sequence(model.config)):
+        raise InputError(f"Inputs of {asked} tokens do not fit {model.name}. Use `max_length` {limit}.")
+    # Every word is tagged with a space before it. Pipelines should give the first word one too.
+    tokenizer = load_tokenizer(model.name, **({"add_prefix_space": True} if adds_space else {}))
+    tokenizer.model_max_length = asked or usual or min(limit, tokenizer.model_max_length)
+    return tokenizer

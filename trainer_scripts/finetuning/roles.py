@@ -1,0 +1,94 @@
+"""Which rows are trained on, which choose an epoch, and which are scored."""
+
+import logging
+from typing import Any, NamedTuple
+
+from tokenization.errors import InputError
+
+from ..tasks.shared.task import Example, Task
+from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3, usual_share
+from .origin import Origin
+
+log = logging.getLogger(__name__)
+
+# A classifier with fewer rows than these trains on them all, and is cross-validated. A tenth of them would be too few
+# to score and to calibrate on. Past the last number, a tenth is enough however many the classes are.
+SPARE_ROWS, SPARE_ROWS_A_CLASS, ALWAYS_SPARE = 1000, 20, 5000
+
+
+class Roles(NamedTuple):
+    trained: list[Example]
+    set_aside: list[Example]
+    scored: list[Example]
+    cross_validated: list[Example]
+
+
+def roles_of(
+    task: Task, examples: list[Example], given: list[Example], origin: Origin, fields: dict[str, Any]
+) -> Roles:
+    """`given` are the rows of `eval`, and `fields` those of `TrainingArguments`."""
+    trained, scored = list(examples), given
+    chooses_epoch = "metric_for_best_model" in fields
+    if given and examples:
+        trained = _without_copies_of(given, trained, task)
+    elif not given and (new := origin.unlearned(task, trained)):
+        is_watched = chooses_epoch or "eval_steps" in fields or "eval_strategy" in fields
+        if task.can_few_shot and not is_watched and not _can_spare_rows(task, len(trained), SPARE_ROWS):
+            return Roles(trained, [], [], new)
+        trained, scored = _hold_out_of(new, trained, task)
+        if not scored and len(new) == len(examples):
+            raise InputError("`train` has too few different rows to hold some out. Add rows, or give `eval`.")
+    set_aside = list[Example]()
+    if chooses_epoch:
+        trained, set_aside = _hold_out_of(origin.unlearned(task, trained) or trained, trained, task)
+        if not set_aside:
+            raise InputError("`metric_for_best_model` needs a row of its own. Add rows to `train`, or leave it out.")
+    return Roles(trained, set_aside, scored, [])
+
+
+def older_roles(
+    task: Task,
+    examples: list[Example],
+    given: list[Example],
+    origin: Origin,
+    fields: dict[str, Any],
+    version: int,
+    is_few_shot: bool,
+    calibrates: bool,
+) -> Roles:
+    """For a run that began before format version 4. Its checkpoints may hold only the embeddings of its own rows."""
+    needs_all = is_few_shot and not (version == 3 and _can_spare_rows(task, len(examples), 300))
+    trained, scored = list(examples), given
+    if given and examples and version == 3:
+        trained = _without_copies_of(given, trained, task)
+    elif not given and not needs_all:
+        trained, scored = (hold_out if version == 3 else hold_out_before_version_3)(task, trained)
+    set_aside = scored if version < 3 else []
+    if version == 3 and not needs_all and (calibrates or "metric_for_best_model" in fields):
+        fewest = 1.2 * (30 if calibrates else 1)
+        share = min(fewest / len(trained), 0.5) if HELD_OUT_SHARE * len(trained) < fewest else None
+        trained, set_aside = hold_out(task, trained, share)
+    return Roles(trained, set_aside, [] if origin.model.has_unrecorded_rows and not given else scored, [])
+
+
+def _can_spare_rows(task: Task, rows: int, fewest: int) -> bool:
+    return rows >= min(max(fewest, SPARE_ROWS_A_CLASS * len(task.labels)), ALWAYS_SPARE)
+
+
+def _hold_out_of(new: list[Example], examples: list[Example], task: Task) -> Parts:
+    """As many as a tenth of the `examples`, but only from the `new` among them, and at most half of those."""
+    held = hold_out(task, new, min(usual_share(examples) * (len(examples) / len(new)), 0.5))[1]
+    gone = set(map(id, held))
+    return [example for example in examples if id(example) not in gone], held
+
+
+def _without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
+    seen = set(map(task.copy_key, scored))
+    kept = [example for example in examples if task.copy_key(example) not in seen]
+    if not kept:
+        raise InputError(
+            "Every row of `train` is in `eval` too. Give other rows, or leave `eval` out to hold some out."
+        )
+    if copies := len(examples) - len(kept):
+        log.warning(f"{copies:,} of the {len(examples):,} rows of `train` are in `eval` too, and are not trained on.")
+    return kept
