@@ -152,7 +152,9 @@ def tuned(cli, base, shared):
     def of_kind(kind):
         def tune(folder):
             file = task_files.write_rows(folder / "train.jsonl", getattr(task_files, f"{kind}_rows")())
-            flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", "2e-3", "--epochs", 8]
+            # Each of several labels is rare, and is learned late.
+            rate, epochs = (1e-3, 20) if kind == "multi_label" else (2e-3, 8)
+            flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", rate, "--epochs", epochs]
             return cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json")
 
         folder, outcome = shared(f"tuned-{kind}", tune)

@@ -26,9 +26,11 @@ def student(tmp_path):
 
 @pytest.mark.parametrize("kind", ["classify", "multi_label", "regress"])
 def test_it_learns_the_teachers_answers_and_runs_in_stock_transformers(tuned, student, tmp_path, kind):
-    rows = getattr(task_files, f"{kind}_rows")(600)
+    rows_of = getattr(task_files, f"{kind}_rows")
+    rows = rows_of(300) + rows_of(375, new=True)  # The agreement is that on a twentieth of the different texts.
     texts, teacher = [{key: row[key] for key in row if key.startswith("text")} for row in rows], tuned(kind)[0]
-    settings = {"student": student(rows), "out": tmp_path / "out", "steps": 250, "learning_rate": 3e-3}
+    steps = 500 if kind == "multi_label" else 250  # A random student learns the last of three labels late.
+    settings = {"student": student(rows), "out": tmp_path / "out", "steps": steps, "learning_rate": 3e-3}
     result = shrink(teacher, texts, **settings)
     assert result.agreement > 0.85 and shrink(teacher, texts, **settings) == result
     wanted, found = (Predictor(model).predict(texts[:50]) for model in (teacher, result.out))

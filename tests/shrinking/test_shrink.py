@@ -26,7 +26,9 @@ from trainer_scripts.shrinking.data import DistillationExamples
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
 SENTENCES = [" ".join(row) for row in parts(300)]
-FRESH_ROWS = [row for row in classify_rows(200, seed=9) if row not in classify_rows()]
+FRESH_ROWS = classify_rows(100, new=True)
+# A twentieth of the different texts is held out, so an agreement needs many.
+MANY_SENTENCES = [*SENTENCES, *(" ".join(row) for row in parts(375, new=True))]
 
 
 def weights(folder):
@@ -43,8 +45,10 @@ def teachers_inputs(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind):
     model = tuned(kind)[0]
-    rows = getattr(task_files, f"{kind}_rows")(500)
-    texts, file = (write_rows(tmp_path.with_name(f"{kind}-{len(x)}.jsonl"), x) for x in (rows, rows[:24]))
+    rows_of = getattr(task_files, f"{kind}_rows")
+    new_rows = rows_of(375, new=True)
+    texts = write_rows(tmp_path.with_name(f"{kind}-texts.jsonl"), rows_of(250) + new_rows[125:])
+    file = write_rows(tmp_path.with_name(f"{kind}-scored.jsonl"), new_rows[:125])
     flags = ["--eval", file, "--steps", 160, "--trim-vocabulary", "--json"]
     result = cli("shrink", model, texts, "--out", tmp_path, *flags).json
     large, small = result["teacher"], result["student"]
@@ -84,9 +88,10 @@ def test_an_embedder_keeps_its_modules_and_is_scored_on_pairs(base, tmp_path):
     width = encoder.get_embedding_dimension()
     layout = [encoder, modules.Pooling(width), modules.Dense(width, 16), modules.Normalize()]
     SentenceTransformer(modules=layout).save(str(tmp_path / "teacher"))
-    rows = list(zip(parts(100), parts(100, seed=1), strict=True))
+    unseen = parts(375, new=True)[-200:]
+    rows = list(zip(unseen[:100], unseen[100:], strict=True))
     pairs = [{"sentence1": " ".join(a), "sentence2": " ".join(b), "score": len(set(a) & set(b))} for a, b in rows]
-    result = shrink(tmp_path / "teacher", pairs, out=tmp_path / "student", steps=100, eval=pairs[:30])
+    result = shrink(tmp_path / "teacher", MANY_SENTENCES[:-200], out=tmp_path / "student", steps=100, eval=pairs)
     assert result.task == "embed" and result.agreement > 0.9
     assert result.student.scores["spearman"] > 0.9 * result.teacher.scores["spearman"] > 0.2
     theirs = SentenceTransformer(result.out).encode(SENTENCES[:5])
@@ -170,8 +175,8 @@ def test_stray_files_in_a_folder_are_named_and_passed_over(cli, tuned, tmp_path)
 
 
 def test_the_text_column_need_only_be_in_the_texts_or_in_the_scored_rows(tuned, tmp_path):
-    model, file, _ = tuned("classify")
-    rows = pd.DataFrame(classify_rows(40, seed=3))
+    model = tuned("classify")[0]
+    rows = pd.DataFrame(FRESH_ROWS[:40])
     odd_rows = rows.set_axis(["words", "label"], axis=1).assign(note="Other words.")
     odd_texts = pd.DataFrame({"words": SENTENCES, "note": "Other words."})
     (lines := tmp_path / "lines.txt").write_text("\n".join(SENTENCES))
@@ -182,7 +187,7 @@ def test_the_text_column_need_only_be_in_the_texts_or_in_the_scored_rows(tuned, 
     assert weights(tmp_path / "first") == weights(tmp_path / "second") and first.student.scores == second.student.scores
     assert "| eval_rows | 40 |" in (tmp_path / "first" / "README.md").read_text()
     with pytest.raises(InputError, match="has no single column 'wrods'"):
-        shrink(model, odd_texts, eval=file, text="wrods", out=tmp_path / "third")
+        shrink(model, odd_texts, eval=rows, text="wrods", out=tmp_path / "third")
 
 
 def test_an_agreement_on_one_label_is_doubted(tuned, tmp_path):
@@ -203,7 +208,7 @@ def test_a_poor_student_gets_a_plain_warning(cli, tuned, tmp_path):
 def test_a_student_is_stored_in_its_teachers_type_and_precision(tuned, tmp_path):
     export(tuned("classify")[0], to="roberta", out=(plain := tmp_path / "plain"))
     transformers.RobertaForSequenceClassification.from_pretrained(plain).bfloat16().save_pretrained(plain)
-    result = shrink(plain, SENTENCES, out=tmp_path / "out", steps=30, precision="bf16")
+    result = shrink(plain, MANY_SENTENCES, out=tmp_path / "out", steps=30, precision="bf16")
     config = transformers.AutoConfig.from_pretrained(result.out)
     assert (config.model_type, config.dtype) == ("roberta", torch.bfloat16) and result.agreement > 0.8
     assert Predictor.from_pretrained(result.out).predict(SENTENCES[:1])[0].label in ("moves", "makes", "stays")
@@ -254,7 +259,7 @@ def test_mistakes_in_naming_the_texts_are_explained(cli, tuned, tmp_path, monkey
 
 
 def test_texts_that_are_scored_are_not_learned_from(tuned, tmp_path, teachers_inputs):
-    predictor, scored = Predictor(tuned("classify")[0]), classify_rows(20)
-    shrink(predictor.name, [text.lower() for text in SENTENCES], eval=scored, out=tmp_path, steps=12)
+    predictor, scored = Predictor(tuned("classify")[0]), FRESH_ROWS[:20]
+    shrink(predictor.name, [text.lower() for text in MANY_SENTENCES], eval=scored, out=tmp_path, steps=12)
     barred = {tuple(predictor.encoder.encode_truncated(row["text"].lower())[0]) for row in scored}
     assert teachers_inputs and barred.isdisjoint(teachers_inputs)
