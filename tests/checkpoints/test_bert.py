@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, pipeline
 import modeling_roberta_repro as ours
 from modeling_roberta_repro.masking import Masker
 from trainer_scripts import Embedder, MaskedLM, Predictor, export, finetune, pretrain, shrink
-from trainer_scripts.checkpoints.heads import saved_head
+from trainer_scripts.checkpoints.description import describe
 from trainer_scripts.inference.loaded import LoadedModel
 from trainer_scripts.settings import LoadSettings
 
@@ -61,7 +61,7 @@ def test_every_head_loads_runs_verifies_and_saves_as_stock_does(bert, cli, tmp_p
     batch = inputs_for(head, (64, 64, 64, 64))
     batch["token_type_ids"] = batch["input_ids"] % 2
     model, info = getattr(ours, f"RobertaRepro{head}").from_pretrained(folder, output_loading_info=True)
-    assert not any(info.values()) and saved_head(str(folder)) == head
+    assert not any(info.values()) and describe(str(folder)).head == head
     assert_close(model(**batch).to_tuple(), stock(**batch).to_tuple(), atol=2e-5, rtol=1e-4)
     model.save_pretrained(tmp_path / "again")
     assert_close(assert_is_stock_bert(tmp_path / "again", head).state_dict(), stock.state_dict())
@@ -144,7 +144,7 @@ def test_a_head_without_a_class_name_is_told_by_its_pooler(bert):
     for head in ("ForSequenceClassification", "ForTokenClassification"):
         config = bert(head)[0] / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": None}))
-        assert saved_head(str(config.parent)) == head
+        assert describe(str(config.parent)).head == head
 
 
 def test_all_minilm_gives_its_librarys_vectors(download):

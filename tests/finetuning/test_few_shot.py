@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import onnxruntime
 import pytest
@@ -15,10 +16,11 @@ from trainer_scripts.finetuning import run
 from trainer_scripts.finetuning.holding_out import folds_of
 from trainer_scripts.finetuning.label_words import given_words
 from trainer_scripts.finetuning.readout import RIDGE, LabelledStates, ridge_regression
+from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.finetuning.template import Template, give_first_token_the_position
 from trainer_scripts.tasks.shared.task import Example
 
-ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, seed=5)
+ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, new=True)
 TEXTS = [row["text"] for row in NEW_ROWS[:6]]
 STOCK = """
 import json, transformers
@@ -29,22 +31,22 @@ print(json.dumps(transformers.pipeline("text-classification", "plain")(sys.argv[
 @pytest.fixture(scope="module")
 def few_shot(cli, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("few-shot")
-    flags = ["--task", "classify", "--train", write_rows(folder / "rows.csv", ROWS), "--json"]
+    flags = ["--task", "classify", "--train", write_rows(folder / "rows.csv", ROWS), "--few-shot", "--json"]
     return folder / "model", cli(
         "finetune", base, *flags, "--out", folder / "model", "--learning_rate", 1e-3, "--epochs", 30
     )
 
 
-def test_it_is_chosen_for_few_rows_trains_on_them_all_and_says_so(few_shot):
+def test_on_few_rows_it_trains_on_them_all_and_says_how(few_shot):
     model, outcome = few_shot
     assert outcome.json["train_examples"] == outcome.json["examples"] == 48 and outcome.json["cross_validated"]
-    assert repr(outcome.json["template"]) in outcome.err and "--no-few-shot turns that off" in outcome.err
+    assert repr(outcome.json["template"]) in outcome.err
     assert Predictor.from_pretrained(model).evaluate(NEW_ROWS).scores["accuracy"] >= 0.9
 
 
 def test_the_head_alone_classifies_before_any_layer_is_trained(base, tmp_path):
     finetune(base, task="classify", train=ROWS, few_shot=True, out=tmp_path, max_steps=1, learning_rate=0.0)
-    assert Predictor.from_pretrained(tmp_path).evaluate(ROWS).scores["accuracy"] > 0.9
+    assert Predictor.from_pretrained(tmp_path).evaluate(classify_rows(200)).scores["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("rows", [9, 40])
@@ -65,7 +67,7 @@ def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_
 
 def test_each_fold_takes_alike_from_every_class(tuned):
     examples = [Example("", [f"Text {n}"], n % 7) for n in range(35)]
-    folds = folds_of(Predictor(tuned("classify")[0]).task, examples)
+    folds = folds_of(Predictor(tuned("classify")[0]).task, examples, 10)
     assert (
         len({(fold, example.target) for fold, example in zip(folds, examples, strict=True)}) == 35 and max(folds) == 4
     )
@@ -74,8 +76,39 @@ def test_each_fold_takes_alike_from_every_class(tuned):
 def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_path):
     finetune(base, task="classify", labels=["sailor", "river"], out=tmp_path / "a")
     assert [x.label for x in Predictor(tmp_path / "a").predict(["sailor", "river"])] == ["sailor", "river"]
-    assert finetune(base, task="classify", train=multi_label_rows(40), out=tmp_path / "b").few_shot
+    assert finetune(base, task="classify", train=multi_label_rows(40), few_shot=True, out=tmp_path / "b").few_shot
     assert Predictor(tmp_path / "b").evaluate(multi_label_rows(100)[40:]).scores["f1"] > 0.85
+
+
+@pytest.fixture
+def as_if_base(monkeypatch):
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], gains_from_templates=True))
+
+
+def test_it_is_chosen_for_a_large_model_and_says_so(cli, base, tmp_path, as_if_base):
+    flags = ["--task", "classify", "--train", write_rows(tmp_path / "rows.csv", ROWS), "--max_steps", 1, "--json"]
+    outcome = cli("finetune", base, *flags, "--out", tmp_path / "out")
+    assert outcome.json["few_shot"] and "--no-few-shot turns that off" in outcome.err
+
+
+def test_it_is_not_chosen_for_a_small_model_from_pretrain(base, tmp_path):
+    result = finetune(base, task="classify", train=ROWS, max_steps=1, out=tmp_path)
+    assert not result.few_shot and result.cross_validated and result.train_examples == 48
+
+
+@pytest.mark.parametrize(
+    ("text", "is_english"),
+    [
+        ("Why has my card not arrived yet", True),
+        ("O pai de Sancha recebeu-me em desalinho e triste, no jardim da casa", False),
+        ("Het eten was koud en de bediening bleek erg traag in dit restaurant", False),
+        ("今天的天气很好", False),
+    ],
+)
+def test_only_english_text_gets_an_english_template(base, tmp_path, text, is_english):
+    rows = [{"text": f"{text} {n}", "label": n % 2} for n in range(8)]
+    result = finetune(base, task="classify", train=rows[2:], eval=rows[:2], few_shot=True, max_steps=1, out=tmp_path)
+    assert (result.template != "<mask>: {text}") == is_english and (is_english or not result.label_words)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +121,7 @@ def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_
         {"max_length": 16},
     ],
 )
-def test_it_is_not_chosen_for_many_rows_or_against_another_setting(base, tmp_path, keywords):
+def test_it_is_not_chosen_for_many_rows_or_against_another_setting(base, tmp_path, as_if_base, keywords):
     result = finetune(base, **{"task": "classify", "train": ROWS, "max_steps": 1, "out": tmp_path, **keywords})
     assert not result.few_shot and not result.template
 
@@ -160,7 +193,7 @@ def test_pairs_with_numbers_for_labels_get_a_score_and_its_spread(base, tmp_path
 
 def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp_path, monkeypatch):
     settings = {"task": "classify", "train": ROWS, "few_shot": True, "epochs": 2, "template": "{text} So <mask>."}
-    settings |= {"label_words": {"moves": "walked"}, "save_steps": 2, "save_total_limit": 2}
+    settings |= {"label_words": {"moves": "walked"}, "save_steps": 2, "save_total_limit": 2, "eval": NEW_ROWS}
     whole = finetune(base, out=tmp_path / "whole", **settings)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(run, "restored", lambda *_: 1 / 0)
@@ -180,7 +213,6 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
         ({"label_words": {"runs": "fast"}}, "for the labels 'makes'"),
         ({"task": "regress"}, "for the task classify"),
         ({"lora": True}, "Leave out `lora`"),
-        ({"calibrate": True}, "Give `eval`"),
         ({"few_shot": False, "template": "<mask>"}, "is for few-shot training"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
+from support import task_files
 from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows, json_lines, regress_rows, write_rows
 from transformers import pipeline
@@ -28,22 +29,28 @@ KINDS = {
 }
 
 
+def new_rows(kind, folder):
+    return write_rows(folder / "new.jsonl", getattr(task_files, f"{kind}_rows")(new=True))
+
+
 @pytest.fixture
 def tune(cli, base, tmp_path):
+    """Plain training that scores each epoch, on a tenth of the rows."""
     file = write_rows(tmp_path / "train.csv", classify_rows(70))
 
     def run(out, *flags):
-        flags = ["--task", "classify", "--train", file, "--no-few-shot", "--json", *flags]
+        flags = ["--task", "classify", "--train", file, "--eval_strategy", "steps", "--json", *flags]
         return cli("finetune", base, *flags, "--out", tmp_path / out)
 
     return run
 
 
 @pytest.mark.parametrize(("kind", "score"), KINDS.items())
-def test_each_task_learns_and_its_card_runs(cli, tuned, capsys, kind, score):
-    model, file, result = tuned(kind)
-    assert result[score] > 0.85 and result["train_examples"] + result["examples"] == 160
-    evaluated = cli("evaluate", model, file, "--json").json
+def test_each_task_learns_and_its_card_runs(cli, tuned, capsys, tmp_path, kind, score):
+    model, _, result = tuned(kind)
+    held_out = 0 if result.get("cross_validated") else result["examples"]
+    assert result[score] > 0.85 and result["train_examples"] + held_out == 160
+    evaluated = cli("evaluate", model, new_rows(kind, tmp_path), "--json").json
     assert evaluated[score] > 0.85 and evaluated["examples"] == 160
     assert not list(model.glob("checkpoint-*")) and (model / "loss_curve.png").exists()
     card = ModelCard.load(model / "README.md")
@@ -79,8 +86,10 @@ def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune
 
     monkeypatch.setattr(finetuning, "run_examples", noting_one_answer)
     monkeypatch.setattr(finetuning, "scores_of", lambda *given: scores_of(*given) | {"matthews": float(len(seen) == 2)})
-    file = write_rows(tmp_path / "dev.csv", classify_rows(30, seed=1))
-    result = tune("out", "--epochs", 4, "--eval", file, "--metric_for_best_model", "matthews", *flags).json
+    file = write_rows(tmp_path / "dev.csv", classify_rows(30, new=True))
+    result = tune(
+        "out", "--epochs", 4, "--no-calibrate", "--eval", file, "--metric_for_best_model", "matthews", *flags
+    ).json
     assert (result["best_epoch"], len(seen)) == (2, 4)
     assert cli("evaluate", tmp_path / "out", file, "--json").json["confusion"] == result["confusion"]
     (row,) = json_lines(cli("predict", tmp_path / "out", write_rows(tmp_path / "x.csv", [{"text": "The old miller"}])))
@@ -124,11 +133,11 @@ def test_a_finished_folder_is_neither_trained_again_nor_replaced(tune, tmp_path)
 def test_bf16_trains_and_predicts(cli, tune, tuned, tmp_path):
     assert tune("out", "--epochs", 1, "--precision", "bf16").code == 0
     assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
-    assert cli("evaluate", *tuned("qa")[:2], "--precision", "bf16", "--json").json["f1"] > 0.85
+    assert cli("evaluate", tuned("qa")[0], new_rows("qa", tmp_path), "--precision", "bf16", "--json").json["f1"] > 0.85
 
 
-def test_int8_evaluates_but_does_not_train(cli, tune, tuned, monkeypatch):
-    model, file, _ = tuned("qa")
+def test_int8_evaluates_but_does_not_train(cli, tune, tuned, tmp_path, monkeypatch):
+    model, file = tuned("qa")[0], new_rows("qa", tmp_path)
     assert cli("evaluate", model, file, "--precision", "int8", "--json").json["f1"] > 0.85
     assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
     monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
@@ -147,7 +156,7 @@ def test_a_plain_model_needs_nothing_of_ours_and_still_evaluates(cli, tune, tmp_
     outcome = tune("out", "--epochs", 1, "--save-as", "roberta", "--metric_for_best_model", "accuracy")
     done = run_python(WITHOUT_US + outcome.err.partition("Or in Python:")[2], cwd=tmp_path)
     assert "'label': 'moves'" in done.stdout
-    assert cli("evaluate", tmp_path / "out", tmp_path / "train.csv", "--json").json["examples"] == 70
+    assert cli("evaluate", tmp_path / "out", new_rows("classify", tmp_path), "--json").json["examples"] == 160
 
 
 def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tmp_path):
@@ -160,8 +169,8 @@ def test_numbered_columns_are_remembered_and_truncation_is_counted(cli, base, tm
         1,
         1,
     ) and "texts were truncated" in outcome.err
-    shown = cli("evaluate", tmp_path / "out", file).out
-    assert re.search(r"examples +31\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
+    shown = cli("evaluate", tmp_path / "out", scored).out
+    assert re.search(r"examples +2\ntruncated +1\n", shown) and "true \\ predicted" in shown and "recall" in shown
     other = write_rows(tmp_path / "b.csv", [{"id": 1, "text": "hello", "author": "Ada"}])
     assert "1 rows of CSV; text from column 'text'" in cli("predict", tmp_path / "out", other).err
     other = write_rows(tmp_path / "b.csv", [{"Nr": 1, "Antwort": "hello", "Name": "Ada"}])

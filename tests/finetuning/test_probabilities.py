@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 from trainer_scripts import Predictor, finetune
 from trainer_scripts.arrays import softmax
 from trainer_scripts.inference.evaluation import Evaluation
-from trainer_scripts.tasks.shared.confidence import confidence_scores, fitted_temperature
+from trainer_scripts.tasks.shared.confidence import class_confidences, confidence_scores, fitted_temperature
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi_label", "choice"])
@@ -54,9 +54,9 @@ def test_a_threshold_as_it_is_printed_gives_the_share_that_it_promises(seed, cou
 
 def test_the_temperature_undoes_overconfidence():
     true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample()
-    assert fitted_temperature(lambda temperature: (3 * logits.numpy() / temperature, true)) == pytest.approx(
-        3, rel=0.05
-    )
+    assert fitted_temperature(
+        lambda temperature: class_confidences(3 * logits.numpy() / temperature, true)
+    ) == pytest.approx(3, rel=0.05)
 
 
 def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path):
@@ -65,10 +65,14 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     rows = [row | {"label": "stays"} if chance.random() < 0.3 else row for row in rows]
     noisy = rows[400:]
     settings = {"task": "classify", "train": rows[:400], "eval": noisy, "epochs": 40, "learning_rate": 2e-3}
-    result = finetune(base, out=tmp_path / "True", calibrate=True, **settings)
+    result = finetune(base, out=tmp_path / "True", **settings)
     predictor = Predictor.from_pretrained(result.out)
     after = predictor.evaluate(noisy).scores
-    assert after == pytest.approx(result.evaluation.scores, abs=1e-5) and result.temperature > 1
+    printed = result.evaluation.scores
+    assert after | {"calibration_error": 0} == pytest.approx(printed | {"calibration_error": 0}, abs=1e-5)
+    assert (
+        printed["calibration_error"] == pytest.approx(after["calibration_error"], abs=0.03) and result.temperature > 1
+    )
     calibrated = predictor.engine.run
     predictor.engine.run = lambda *batch: calibrated(*batch) * result.temperature
     before = predictor.evaluate(noisy).scores

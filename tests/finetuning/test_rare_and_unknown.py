@@ -24,7 +24,7 @@ def test_where_the_text_says_nothing_balanced_weights_give_even_odds_and_none_gi
     rows = [{"text": "The old miller", "label": "rare" if n % 8 == 0 else "usual"} for n in range(64)]
     rows = [row | {"label": [row["label"]]} for row in rows] if several else rows
     settings = {"task": "classify", "train": rows, "eval": [rows[0] | {"text": "A baker"}], "multi_label": several}
-    settings |= {"few_shot": False, "batch_size": 64, "epochs": 30, "learning_rate": 2e-3}
+    settings |= {"calibrate": False, "batch_size": 64, "epochs": 30, "learning_rate": 2e-3}
     for weights, wanted in [("balanced", 0.5), ("none", 1 / 8)]:
         out = finetune(base, **settings, class_weights=weights, out=tmp_path / weights).out
         [found] = Predictor(out).predict(["The old miller"], probabilities=True)
@@ -41,7 +41,7 @@ def test_other_tasks_take_neither_weights_nor_a_threshold(base, tuned, tmp_path)
 
 
 def test_evaluate_scores_what_predict_gives_under_a_threshold(cli, tuned, tmp_path):
-    model, rows = tuned("classify")[0], classify_rows(30, seed=3) + STRANGE
+    model, rows = tuned("classify")[0], classify_rows(30, new=True) + STRANGE
     file = write_rows(tmp_path / "rows.csv", rows)
     threshold = sorted(row["probability"] for row in json_lines(cli("predict", model, file)))[15]
     found = json_lines(cli("predict", model, file, "--threshold", threshold))
@@ -52,6 +52,15 @@ def test_evaluate_scores_what_predict_gives_under_a_threshold(cli, tuned, tmp_pa
     assert outcome.json["out_of_scope_rejected"] == np.mean([row["predicted_label"] is None for row in found[30:]])
     cli("predict", model, file, "--threshold", 1, "--out", tmp_path / "out.csv")
     assert {row["predicted_label"] for row in csv.DictReader((tmp_path / "out.csv").open())} == {""}
+
+
+def test_without_a_threshold_a_label_that_the_model_lacks_is_a_mistake(tuned, caplog):
+    predictor, rows = Predictor(tuned("classify")[0]), classify_rows(60, new=True)
+    renamed = [row | {"label": row["label"].replace("moves", "go")} for row in rows]
+    right = np.mean([x.label == row["label"] for x, row in zip(predictor.predict(rows), renamed, strict=True)])
+    scored = predictor.evaluate(renamed)
+    assert scored.scores["accuracy"] == right < scored.accuracy_interval[1] < 0.8 and scored.scores["matthews"] < 0.6
+    assert "count as wrong answers" in caplog.text
 
 
 def test_a_file_with_no_known_label_is_a_mistake_unless_it_is_to_try_a_threshold(tuned):
@@ -83,7 +92,7 @@ def test_a_misspelt_label_is_neither_out_of_scope_nor_a_new_class(base, tmp_path
 
 
 def test_with_several_labels_the_threshold_takes_the_place_of_a_half(tuned):
-    predictor, rows = Predictor(tuned("multi_label")[0]), multi_label_rows(20)
+    predictor, rows = Predictor(tuned("multi_label")[0]), multi_label_rows(20, new=True)
     assert all(len(found.label) == 3 for found in predictor.predict(rows, threshold=0))
     assert predictor.evaluate(rows, threshold=0).scores["f1"] < 0.8 < predictor.evaluate(rows).scores["f1"]
 

@@ -1,7 +1,10 @@
 """What is printed about a model holds on rows that it has never seen."""
 
+import csv
 import random
+import shutil
 import string
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,6 +43,10 @@ def noise(count, seed):
     return [{"text": text, "label": chance.choice("ab")} for text in texts]
 
 
+def accuracy(model, rows):
+    return np.mean([x.label == row["label"] for x, row in zip(Predictor(model).predict(rows), rows, strict=True)])
+
+
 @pytest.mark.parametrize("rows", [40, 300, 2000])
 @pytest.mark.parametrize("model", MODELS)
 def test_the_interval_and_the_thresholds_hold_on_fresh_rows_at_their_stated_confidence(model, rows):
@@ -75,18 +82,81 @@ def test_a_model_at_chance_is_hardly_ever_said_to_beat_the_baseline(rows):
     assert passed / DRAWS <= RISK / 2
 
 
-@pytest.mark.parametrize("options", [{}, {"metric_for_best_model": "accuracy", "calibrate": True}])
+@pytest.mark.parametrize("options", [{}, {"metric_for_best_model": "accuracy"}])
 def test_the_printed_score_of_random_labels_is_that_of_fresh_rows(base, tmp_path, options):
     """Each text also comes with a full stop, a capital and a double space. The model learns them all by heart."""
     forms = [str, "{}.".format, str.capitalize, lambda text: text.replace(" ", "  ", 1)]
     rows = [row | {"text": form(row["text"])} for row in noise(150, 0) for form in forms]
     result = finetune(base, task="classify", train=rows, out=tmp_path, learning_rate=2e-3, epochs=8, **options)
-    on_training_rows, on_fresh_rows = (
-        Predictor(tmp_path).evaluate(x).scores["accuracy"] for x in (rows, noise(999, 1))
-    )
+    on_training_rows, on_fresh_rows = (accuracy(tmp_path, x) for x in (rows, noise(999, 1)))
     assert options or on_training_rows > 0.85
     assert result.accuracy_interval[0] < on_fresh_rows < result.accuracy_interval[1]
     assert "no more than chance" in result.doubts()[0] and result.evaluation.scores["accuracy"] < 0.75
+
+
+def test_random_labels_score_at_chance_although_few_shot_chooses_a_template_and_words(base, tmp_path):
+    """Chosen on the scored rows, the best of its fifteen starts would score about 0.6."""
+    found = []
+    for seed in range(8):
+        rows = [row | {"label": n % 2} for n, row in enumerate(noise(30, seed))]
+        result = finetune(base, task="classify", train=rows, few_shot=True, max_steps=1, out=tmp_path / str(seed))
+        assert result.cross_validated and result.evaluation.examples == 30
+        found.append(result.evaluation.scores["accuracy"])
+    assert np.mean(found) == pytest.approx(0.5, abs=0.065)  # Twice the error of 240 rows.
+
+
+@pytest.mark.parametrize("watched", [{}, {"eval_steps": 1}], ids=["cross-validated", "held out"])
+def test_random_labels_score_at_chance_after_retraining_on_a_grown_file(base, shared, tmp_path, watched):
+    first, added = noise(100, 0), noise(100, 1)
+    settings = {"task": "classify", "train": first, "eval": noise(9, 2), "learning_rate": 2e-3, "epochs": 30}
+    model = shared("by-heart", lambda out: finetune(base, out=out, **settings) and None)[0]
+    assert accuracy(model, first) > 0.9
+    grown = [row | {"text": row["text"].upper()} for row in first[:50]] + first[50:] + added
+    result = finetune(model, task="classify", train=grown, out=tmp_path / "second", max_steps=1, **watched)
+    assert result.evaluation.examples == (20 if watched else 100) and result.accuracy_interval[0] < 0.5
+    scored = {row["text"] for row in csv.DictReader(Path(result.mistakes).read_text().splitlines())}
+    assert scored <= {row["text"] for row in added}
+    # The second model has learned the first one's rows too, whatever it was trained on.
+    third = finetune(result.out, task="classify", train=first, out=tmp_path / "third", max_steps=1)
+    assert third.evaluation is None and "no estimate" in third.doubts()[0]
+    with pytest.raises(InputError, match="was trained on this row and on all the others"):
+        Predictor(third.out).evaluate(first)
+    with pytest.raises(InputError, match="was trained on this row and on all the others"):
+        finetune(model, task="classify", train=added, eval=first, out=tmp_path / "fourth")
+
+
+def test_a_model_whose_rows_are_not_known_gets_a_score_only_from_eval(tuned, tmp_path):
+    shutil.copytree(tuned("classify")[0], model := tmp_path / "public", ignore=shutil.ignore_patterns("*.npy"))
+    settings = {"task": "classify", "train": classify_rows(), "max_steps": 1}
+    assert finetune(model, **settings, out=tmp_path / "a").evaluation is None
+    assert finetune(tmp_path / "a", **settings | {"train": noise(9, 0)}, out=tmp_path / "b").evaluation is None
+    assert finetune(model, **settings, eval=classify_rows(9, new=True), out=tmp_path / "c").evaluation.examples == 9
+
+
+def test_the_score_before_is_that_of_the_model_as_it_was_given(tuned, tmp_path):
+    rows = [row | {"label": row["label"].replace("stays", "rests")} for row in classify_rows(120, new=True)]
+    settings = {"task": "classify", "train": rows[:60], "eval": rows[60:], "max_length": 16, "max_steps": 1}
+    wanted = Predictor(tuned("classify")[0]).evaluate(rows[60:]).scores["matthews"]
+    assert finetune(tuned("classify")[0], **settings, out=tmp_path).scores_before == {"matthews": pytest.approx(wanted)}
+
+
+def test_a_run_that_is_stopped_in_a_fold_goes_on_from_that_fold(base, tmp_path, monkeypatch, caplog):
+    settings = {"task": "classify", "train": classify_rows(40), "epochs": 1}
+    whole, train, calls = finetune(base, **settings, out=tmp_path / "a"), finetuning.Finetuning.train, []
+
+    def failing_once(self, *given, **named):
+        calls.append(self.is_trial)
+        return 1 / 0 if len(calls) == 4 else train(self, *given, **named)
+
+    monkeypatch.setattr(finetuning.Finetuning, "train", failing_once)
+    with pytest.raises(ZeroDivisionError):
+        finetune(base, **settings, out=tmp_path / "b")
+    resumed = finetune(base, **settings, out=tmp_path / "b")
+    assert calls.count(True) == 5 + 1 and (resumed.evaluation, resumed.temperature) == (
+        whole.evaluation,
+        whole.temperature,
+    )
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "ab"}) == 1
 
 
 def test_no_row_has_two_roles_and_rows_of_eval_are_not_trained_on(base, tmp_path, monkeypatch, caplog):
@@ -96,15 +166,13 @@ def test_no_row_has_two_roles_and_rows_of_eval_are_not_trained_on(base, tmp_path
     )
     rows = noise(200, 0)
     scored = [row | {"text": row["text"].upper() + "!"} for row in rows[:20]]
-    settings = {"task": "classify", "train": rows, "max_steps": 1, "calibrate": True}
+    settings = {"task": "classify", "train": rows, "max_steps": 1}
     finetune(base, **settings, eval=scored, out=tmp_path / "a", metric_for_best_model="accuracy")
     trained, set_aside = ({x.inputs[0] for x in part} for part in (seen[0].trained, seen[0].set_aside))
-    assert len(set_aside) >= 30 and trained ^ set_aside == {row["text"] for row in rows[20:]}
+    assert len(set_aside) >= 17 and trained ^ set_aside == {row["text"] for row in rows[20:]}
     assert "20 of the 200 rows of `train` are in `eval` too" in caplog.text
     with pytest.raises(InputError, match="Every row of `train` is in `eval`"):
         finetune(base, **settings, eval=rows, out=tmp_path / "b")
-    with pytest.raises(InputError, match="`calibrate` needs 30 row"):
-        finetune(base, **settings, eval=rows[:4], few_shot=True, out=tmp_path / "b")
 
 
 @pytest.mark.parametrize(("classes", "each"), [(77, 2), (77, 3), (77, 5), (3000, 3), (3000, 10)])
@@ -116,7 +184,7 @@ def test_a_tenth_is_held_out_however_small_the_classes(tuned, classes, each):
 
 def test_a_class_that_was_not_scored_is_named(cli, base, tmp_path):
     rows = write_rows(tmp_path / "a.csv", classify_rows(60) + [{"text": "Send money.", "label": "fraud"}] * 4)
-    flags = ["--task", "classify", "--train", rows, "--no-few-shot", "--max_steps", 1]
+    flags = ["--task", "classify", "--train", rows, "--eval_steps", 1, "--max_steps", 1]
     outcome = cli("finetune", base, *flags, "--out", tmp_path / "out")
     assert "no scored row has 'fraud'" in outcome.err and "Mind the warnings" in outcome.err
 
@@ -147,6 +215,11 @@ def test_a_run_that_learned_nothing_or_ended_worse_says_so_at_any_length(base, c
     harmed = pretrain(corpus, start_from=base, out=tmp_path / "b", steps=2, learning_rate=0.1)
     assert "no better than it began" in harmed.doubts()[-1]
     worse = finetune(
-        tuned("classify")[0], task="classify", train=classify_rows(), out=tmp_path / "c", max_steps=3, learning_rate=0.1
+        tuned("classify")[0],
+        task="classify",
+        train=classify_rows(new=True),
+        out=tmp_path / "c",
+        max_steps=3,
+        learning_rate=0.1,
     )
     assert worse.scores_before["matthews"] > 0.8 and any("ended worse than it began" in x for x in worse.doubts())

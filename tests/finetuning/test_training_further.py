@@ -12,9 +12,9 @@ from support.task_files import classify_rows, regress_rows, tag_rows, write_rows
 
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
-from trainer_scripts.checkpoints.heads import saved_head
+from trainer_scripts.checkpoints.description import describe
 
-UNMOVED = {"max_steps": 1, "learning_rate": 0.0}
+UNMOVED = {"max_steps": 1, "learning_rate": 0.0, "calibrate": False, "eval_steps": 1}
 TEXTS = [row["text"] for row in classify_rows(9, seed=4)]
 
 
@@ -41,7 +41,7 @@ def stock(tokenizer, tmp_path):
 @pytest.mark.parametrize("architectures", [None, ["RobertaForMaskedLM"]])
 @pytest.mark.parametrize("head", HEADS)
 def test_a_head_is_known_by_its_weights(stock, head, architectures):
-    assert saved_head(str(stock(head, architectures))) == head
+    assert describe(str(stock(head, architectures))).head == head
 
 
 def test_a_head_under_another_class_name_is_exported_and_one_of_another_make_is_refused(stock, tmp_path):
@@ -84,7 +84,12 @@ def test_numbers_go_with_unnamed_labels_and_need_names_beside_named_ones(cli, st
         1,
     ]
     cli(*command, "--out", tmp_path / "out").refused("--labels moves other")
-    assert cli(*command, "--out", tmp_path / "out", "--labels", "other", "moves", "--learning_rate", 0).code == 0
+    assert (
+        cli(
+            *command, "--out", tmp_path / "out", "--labels", "other", "moves", "--learning_rate", 0, "--no-calibrate"
+        ).code
+        == 0
+    )
     assert rows_by_label(tmp_path / "out") == rows_by_label(model)
 
 
@@ -112,9 +117,22 @@ def test_a_regressor_keeps_its_numbers_also_in_other_units(tuned, tmp_path, fact
 def test_a_few_shot_model_keeps_its_answers_and_learns_a_new_label(base, tmp_path, lora):
     rows = classify_rows(120)
     two_classes = [row for row in rows if row["label"] != "stays"]
-    first = finetune(base, task="classify", train=two_classes[:24], few_shot=True, out=tmp_path / "first").out
-    same = finetune(first, task="classify", train=two_classes, out=tmp_path / "same", lora=lora, max_steps=1).out
+    first = finetune(
+        base, task="classify", train=two_classes[:24], eval=two_classes[-4:], few_shot=True, out=tmp_path / "first"
+    ).out
+    same = finetune(
+        first, task="classify", train=two_classes, out=tmp_path / "same", lora=lora, max_steps=1, eval_steps=1
+    ).out
     assert [x.label for x in Predictor(same).predict(TEXTS)] == [x.label for x in Predictor(first).predict(TEXTS)]
-    more = finetune(first, task="classify", train=rows, out=tmp_path / "more", lora=lora, epochs=20).out
+    more = finetune(
+        first,
+        task="classify",
+        train=rows,
+        eval=classify_rows(4, seed=1, new=True),
+        out=tmp_path / "more",
+        lora=lora,
+        epochs=20,
+        calibrate=False,
+    ).out
     assert rows_by_label(first).items() < rows_by_label(more).items()
-    assert Predictor(more).evaluate(classify_rows(60, seed=5)).scores["accuracy"] > 0.9
+    assert Predictor(more).evaluate(classify_rows(60, new=True)).scores["accuracy"] > 0.9

@@ -12,11 +12,11 @@ from transformers import AutoModelForSequenceClassification
 from modeling_roberta_repro import RobertaReproConfig
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, finetune
+from trainer_scripts.checkpoints.description import Reading
 from trainer_scripts.checkpoints.sentence_modules import TextSettings
 from trainer_scripts.finetuning.data import collate
 from trainer_scripts.finetuning.trainer import pool_windows
 from trainer_scripts.tasks.shared.encoding import TextEncoder
-from trainer_scripts.tasks.shared.registry import load_task
 from trainer_scripts.tasks.shared.task import Example
 
 NEEDLES = {"paid": "PAID IN FULL.", "owing": "Due: 1,250,000."}
@@ -35,7 +35,9 @@ def documents(count, sentences, seed=0):
 @pytest.fixture(scope="module")
 def windowed(base, tmp_path_factory):
     settings = {"epochs": 6, "batch_size": 4, "learning_rate": 1e-3, "out": tmp_path_factory.mktemp("windowed")}
-    return finetune(base, task="classify", train=documents(200, 8), windows=True, **settings).out
+    return finetune(
+        base, task="classify", train=documents(200, 8), eval=documents(20, 8, seed=2), windows=True, **settings
+    ).out
 
 
 def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
@@ -48,7 +50,7 @@ def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
 
 
 def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
-    task, gradients = load_task(windowed), []
+    task, gradients = Predictor(windowed).task, []
     examples = [Example("", [row["text"]], number % 2) for number, row in enumerate(documents(3, 6))]
     batch = collate([row for x in examples for row in task.training_rows(x, task.encode(x.inputs))], task.encoder)
     for at_once in (2, 1000):
@@ -61,7 +63,7 @@ def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
 
 @given(st.lists(st.integers(1, 80), min_size=1, max_size=2))
 def test_windows_fit_and_hold_every_token_of_the_longer_text(tokenizer, lengths):
-    encoder = TextEncoder(tokenizer, RobertaReproConfig(), TextSettings(max_length=32))
+    encoder = TextEncoder(tokenizer, RobertaReproConfig(), Reading(text=TextSettings(max_length=32)))
     texts = ["".join(chr(0x21 + n) for n in range(length)) for length in lengths]
     sequences, is_cut = encoder.encode_windows(*texts)
     parts = [encoder.encode(text).ids for text in texts]

@@ -28,7 +28,7 @@ def read(encoder, tmp_path):
         )
         try:
             with console.listening():
-                return task_named(task)(encoder).read(options.rows, Columns.of(options), options.encoding)
+                return task_named(task)(encoder).read([options.rows], Columns.of(options), options.encoding)
         except InputError as error:
             raise InputError(console.with_flags(str(error))) from None
 

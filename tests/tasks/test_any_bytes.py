@@ -25,7 +25,7 @@ ROWS = st.lists(st.fixed_dictionaries({"text": st.just("a b") | VALUES, "label":
 
 def read(encoder, task, path):
     with suppress(InputError):
-        reader, examples = task_named(task)(encoder).read(str(path), Columns(), None)
+        reader, examples = task_named(task)(encoder).read([str(path)], Columns(), None)
         assert examples and all(reader.training_rows(example, reader.encode(example.inputs)) for example in examples)
 
 

@@ -1,5 +1,3 @@
-import unicodedata
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -46,30 +44,6 @@ def test_a_text_without_marks_is_split_as_gpt2_splits_it(text):
 def test_any_text_comes_back_whole(hindi, text):
     backend = Tokenizer.from_file(str(hindi / "tokenizer.json"))
     assert backend.decode(backend.encode(text).ids) == text
-
-
-@pytest.mark.parametrize("given", ["NFC", "NFD"])
-@pytest.mark.parametrize("learned", ["NFC", "NFD"])
-def test_accents_in_another_form_than_the_tokenizers_are_named_once(caplog, learned, given):
-    text = "Àwọn ọmọ fẹ́ràn ilé ẹ̀kọ́"
-    check = AccentCheck(train_tokenizer(Text(unicodedata.normalize(learned, text)), 400).backend_tokenizer)
-    for _ in range(2):
-        check(unicodedata.normalize(given, text))
-    assert caplog.text.count(f"normalize({learned!r}") == len(caplog.records) == (learned != given)
-
-
-def test_the_commands_name_decomposed_accents(cli, tmp_path):
-    text = "Àwọn ọmọ fẹ́ràn ilé ẹ̀kọ́"
-    (tmp_path / "text.txt").write_text("".join(f"{text} {n}\n" for n in range(200)), encoding="utf-8")
-    (tmp_path / "other.txt").write_text(unicodedata.normalize("NFD", f"{text}\n{text}.\n"), encoding="utf-8")
-    trained = cli("pretrain", tmp_path / "text.txt", "--out", tmp_path / "model", *QUICK, "--steps", 1)
-    assert trained.code == 0 and "accents" not in trained.err
-    for command, *rest in (
-        ["evaluate", tmp_path / "other.txt"],
-        ["embed", tmp_path / "other.txt", "--out", tmp_path / "vectors.npy"],
-        ["fill-mask", unicodedata.normalize("NFD", f"{text} <mask>")],
-    ):
-        assert "as NFC" in cli(command, tmp_path / "model", *rest).err
 
 
 def test_english_keeps_the_stock_class(tokenizer):

@@ -124,9 +124,9 @@ def has_modules(name: str) -> bool:
 
 
 def load_modules(name: str) -> SentenceModules:
-    if not (listed := _listed(name)):
+    listed = _listed(name)
+    if (kinds := [_kind(module) for module in listed]) in ([], ["Transformer"]):
         return SentenceModules()
-    kinds = [_kind(module) for module in listed]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Normalize", "Dense", "LayerNorm", "Dropout"}:
         raise _cannot_run(name, f"the modules {', '.join(kinds)}", OR_POOL_PLAINLY)
     own, pooling = read_json(name, OWN_SETTINGS), _module_settings(name, listed[1])

@@ -71,5 +71,5 @@ def answers_of_folds(data: FinetuningData, folds: list[Fold], stored: list[Any])
 
 def _logits(training: Finetuning, fold: Fold) -> list[Any]:
     training.is_trial = True
-    training.train(training.steps, checkpoint=None)
+    training.train(training.steps, None)
     return training.processes.on_first(lambda: [np.stack(windows).tolist() for windows in training.answers(fold)[1]])
