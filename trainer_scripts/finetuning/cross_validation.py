@@ -33,7 +33,7 @@ def affordable_folds(data: FinetuningData, plan: FinetuningPlan, recipe: Finetun
     """The rows that each repeat leaves out. The same rows and plan give the same folds on any machine."""
     numbers = folds_of(data.task, data.cross_validated, FOLDS)
     step_cost = plan.batch_size * data.tokens / len(data.rows) + recipe.step_tokens
-    cost = (1 - 1 / FOLDS) * plan.steps(len(data.rows)) * step_cost
+    cost = plan.steps(len(data.rows)) * step_cost
     folds = list[Fold]()
     for number in sorted(set(numbers)):
         fold = [example for example, own in zip(data.cross_validated, numbers, strict=True) if own == number]
@@ -55,11 +55,12 @@ def run_folds(
 ) -> None:
     """Put each fold's logits into the record, so that a resumed run repeats only the fold that it was in."""
     record.folds = record.folds or []
+    steps = record.plan.steps(len(data.rows))  # With fewer, a repeat would be less sure of its answers than the model.
     for number in range(len(record.folds), len(folds)):
         log.info(f"Training again without {len(folds[number]):,} rows, to score them ({number + 1} of {len(folds)}).")
         left_out = set(map(id, folds[number]))
         others = replace(data, trained=[example for example in data.trained if id(example) not in left_out])
-        record.folds.append(_logits(training_on(encoded_for(data.task, others)), folds[number]))
+        record.folds.append(_logits(training_on(encoded_for(data.task, others)), steps, folds[number]))
         run.processes.on_first(lambda: record.write(run.folder))
 
 
@@ -69,7 +70,7 @@ def answers_of_folds(data: FinetuningData, folds: list[Fold], stored: list[Any])
     return examples, (data.task.encode_all([example.inputs for example in examples]), outputs)
 
 
-def _logits(training: Finetuning, fold: Fold) -> list[Any]:
+def _logits(training: Finetuning, steps: int, fold: Fold) -> list[Any]:
     training.is_trial = True
-    training.train(training.steps, None)
+    training.train(steps, None)
     return training.processes.on_first(lambda: [np.stack(windows).tolist() for windows in training.answers(fold)[1]])

@@ -78,6 +78,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         model, model_digest = with_task_head(self.origin, data.task, data.trained, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
         plan = make_plan(settings, self.fields, data, self.origin, model_digest, self.processes.count, speed)
+        if version < 4:  # It was calibrated only on request.
+            plan = replace(plan, calibrate=bool(settings.calibrate))
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
         record = self.processes.on_first(lambda: self._checked(request, data))
         if record.results:

@@ -17,6 +17,7 @@ from ...checkpoints.description import Description, Reading
 from ...checkpoints.tokenizer import AnyTokenizer
 
 CHARACTERS_PER_TOKEN = 6  # A first guess, on the high side.
+LONGEST_WORD = 128  # In tokens. A word that is cut may have other tokens than it has whole.
 COMPARED_CHARACTERS = 1 << 16
 # From this many characters, encoding lets other threads run.
 LONG_TEXT = 1 << 13
@@ -146,7 +147,7 @@ class TextEncoder:
         """The ids of a text, or of a part of it that is well beyond what fits. Encoding takes 200 bytes a character."""
         if text in self._known:
             return self._known[text]
-        enough = 2 * self.max_length
+        enough = self.max_length + max(self.max_length, LONGEST_WORD)
         size = CHARACTERS_PER_TOKEN * enough
         while True:
             part = text[-size:] if from_end else text[:size]
