@@ -132,3 +132,19 @@ def test_an_unfinished_run_that_trains_part_of_its_model_ends_with_the_same_weig
     assert outcome.code == 0 and "Resuming from" in outcome.err
     weight = load_file(f"{sample}/run/model.safetensors")[expected["weight"]]
     assert weight.sum(0).tolist() == pytest.approx(expected["sums"], abs=1e-3)
+
+
+@pytest.mark.parametrize("sample", ["third-pooled", "version-4"])
+def test_a_stored_classifier_from_an_embedder_keeps_its_answers_and_its_pooling_layer_is_known(cli, stored, sample):
+    shutil.copytree(STORED / sample, sample)
+    expected, model = json.loads(Path(sample, "expected.json").read_text()), Predictor(f"{sample}/model")
+    assert [x.probability for x in model.predict(expected["texts"])] == pytest.approx(expected["probabilities"], abs=1e-5)
+    assert model.description.depth == 2 and model.description.provenance.has_fixed_head
+    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err and Predictor(f"{sample}/run").description.depth == 2
+    # The model was trained on half of the run's rows. Version 3 did not record which.
+    assert outcome.json.get("examples") == (12 if sample == "version-4" else None)
+
+
+def test_a_stored_student_that_took_over_its_teachers_few_shot_mark_has_an_ordinary_head():
+    assert not Predictor(STORED / "third-pooled/student").description.provenance.has_fixed_head

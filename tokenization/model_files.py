@@ -2,6 +2,7 @@
 
 import functools
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +54,7 @@ def find_file(name: str, file: str) -> Path | None:
 
     commit = commit_of(name) or getattr(name, "revision", None)
     cached = try_to_load_from_cache(name, file, revision=commit)
-    if cached is _CACHED_NO_EXIST:
+    if cached is _CACHED_NO_EXIST or (not cached and _is_known_to_lack(name, file, commit)):
         return None
     return Path(cached) if cached else _download(name, file, commit)
 
@@ -86,6 +87,7 @@ def _download(name: str, file: str, revision: str | None) -> Path | None:
         if isinstance(cause, RevisionNotFoundError):
             raise InputError(f"{name} has no commit, branch or tag {revision!r}. Check `revision`.") from None
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
+            _cache_the_listing(name, revision)
             return None
         if isinstance(error, LocalEntryNotFoundError) and _is_known_to_lack(name, file, revision):
             return None
@@ -95,6 +97,15 @@ def _download(name: str, file: str, revision: str | None) -> Path | None:
             f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and the connection, and "
             "try again."
         ) from None
+
+
+def _cache_the_listing(name: str, revision: str | None) -> None:
+    """So that offline, the files that another command looks for are known to be absent too."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    with suppress(Exception), disable_progress_bars():  # A mirror may serve files and no listing.
+        snapshot_download(name, revision=revision, allow_patterns=[MODEL_MARKER, TOKENIZER_MARKER])
 
 
 def _is_known_to_lack(name: str, file: str, revision: str | None) -> bool:
@@ -121,6 +132,6 @@ def _not_cached(name: str, file: str, revision: str | None) -> InputError:
     latest = max(others, key=lambda folder: folder.stat().st_mtime, default=None)
     earlier = f", or give `revision` {latest.name} for the copy that was cached before" if latest else ""
     return InputError(
-        f"The cache of downloads does not show whether {name} has a {file}, on which its answers may depend. Run this "
+        f"The cache of downloads has no {file} of {name}, and its answers may depend on one. Run this "
         f"once without HF_HUB_OFFLINE{earlier}."
     )

@@ -103,7 +103,7 @@ def test_a_model_from_the_hub_is_one_commit_and_a_file_that_is_not_cached_is_not
     # As if another library had fetched the new commit, without the files that it does not need.
     (tmp_path / f"cache/hub/models--me--model/snapshots/{second}/modules.json").unlink()
     refusal = embed(is_offline=True)
-    assert "does not show whether me/model has a modules.json" in refusal and f"`revision` {first}" in refusal
+    assert "has no modules.json of me/model" in refusal and f"`revision` {first}" in refusal
     assert embed(first, is_offline=True) == old
     hub.shutdown()
 

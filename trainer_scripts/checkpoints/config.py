@@ -59,6 +59,8 @@ def read_config(name: str) -> Config:
     if not fields:
         _check_is_not_in_a_subfolder(name)
         where = "" if Path(name).is_dir() else ", which is no folder, from the Hub"
+        if revision := getattr(name, "revision", None):
+            raise InputError(f"The Hub has no {MODEL_MARKER} of {name} at {revision!r}. Check the name and `revision`.")
         raise InputError(
             f"Cannot load {name}{where}: it has no {MODEL_MARKER}. Give a finished model's folder, or a Hub name such "
             "as FacebookAI/roberta-base."
