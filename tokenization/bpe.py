@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, RobertaTokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerBase, RobertaTokenizer
 
 from .errors import InputError
 from .literal import literal_encoder
+from .nfc import composed, reading_nfc
 from .words import has_marks, keeps_marks, word_splitter
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,14 @@ def check_vocab_size(vocab_size: int, base: PreTrainedTokenizerBase | None = Non
 
 
 def is_byte_level(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return isinstance(tokenizer, RobertaTokenizer) or keeps_marks(tokenizer.backend_tokenizer)
+    """Whether its steps are RoBERTa's or ours, whatever its class."""
+    backend = tokenizer.backend_tokenizer
+    return (
+        isinstance(backend.model, models.BPE)
+        and isinstance(backend.normalizer, normalizers.NFC | None)
+        and (isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) or keeps_marks(backend))
+        and isinstance(backend.post_processor, processors.RobertaProcessing)
+    )
 
 
 def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None = None) -> PreTrainedTokenizerBase:
@@ -154,7 +162,7 @@ def describe_fit(tokenizer: PreTrainedTokenizerBase, text: Passages) -> dict[str
 def _short_sample(text: Passages) -> list[str]:
     """Paragraphs from all over the corpus, of about a million characters."""
     sample, size = list[str](), 0
-    for passage in text.shuffled_passages():
+    for passage in map(composed, text.shuffled_passages()):
         sample += filter(None, passage.split("\n"))
         if (size := size + len(passage)) > 1_000_000:
             break
@@ -164,7 +172,7 @@ def _short_sample(text: Passages) -> list[str]:
 def sampled_paragraphs(text: Passages) -> Iterator[list[str]]:
     """The paragraphs of passages from all over the corpus: all of them, unless a bound is reached."""
     seen, distinct_bytes, characters = set[str](), 0, 0
-    for passage in text.shuffled_passages():
+    for passage in map(composed, text.shuffled_passages()):
         new_words = set(passage.split()) - seen
         seen |= new_words
         distinct_bytes += len("".join(new_words).encode())
@@ -192,8 +200,5 @@ def _as_tokenizer(
     mask = AddedToken("<mask>", lstrip=True, normalized=False, special=True)
     settings: dict[str, Any] = {"model_max_length": max_length, "add_prefix_space": adds_space}
     stock = RobertaTokenizer(vocab=vocab, merges=[tuple(pair) for pair in merges], mask_token=mask, **settings)
-    if not keeping_marks:
-        return stock
     stock.backend_tokenizer.pre_tokenizer = word_splitter(keeping_marks, adds_space)
-    settings |= stock.special_tokens_map | {"mask_token": mask, "model_input_names": stock.model_input_names}
-    return PreTrainedTokenizerFast(tokenizer_object=stock.backend_tokenizer, **settings)
+    return reading_nfc(stock)

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from .bpe import Passages, extend_tokenizer, further_merges, is_byte_level, sampled_paragraphs
 from .errors import InputError
 from .literal import literal_encoder
+from .nfc import reading_nfc
 from .trimming import needed_ids, specification, trimmed, with_specification
 from .words import is_part_of_a_word
 
@@ -34,6 +35,7 @@ def check_can_be_fitted(base: PreTrainedTokenizerBase) -> None:
 
 def fit_tokenizer(base: PreTrainedTokenizerBase, text: Passages, scratch: Path) -> PreTrainedTokenizerBase:
     """Every single character or byte of `base` stays, so other texts are spelled out and not lost."""
+    base = reading_nfc(base)
     words = _count_words(text)
     fewest_uses = max(FEWEST_USES, words.total() // WORDS_PER_USE)
     known = trimmed(base, needed_ids(base, _count_tokens(base, words)), scratch)

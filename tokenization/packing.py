@@ -114,7 +114,8 @@ class ParagraphEncoder:
         self.by_words = (
             any(splits_like(encoder, word_splitter(keeping_marks)) for keeping_marks in (False, True))
             and spec["model"]["type"] == "BPE"
-            and not (spec["normalizer"] or spec["model"]["dropout"])
+            and spec["normalizer"] in (None, {"type": "NFC"})  # Nothing composes across a space.
+            and not spec["model"]["dropout"]
             and all(token["special"] for token in spec["added_tokens"])
         )
         self._known = _KnownWords(encoder)
@@ -130,7 +131,7 @@ class ParagraphEncoder:
         if self.by_words:
             data = np.frombuffer(line.encode(), dtype=np.uint8)
             sizes = self._token_bytes[ids]
-            if sizes.sum() == len(data):  # A foreign vocabulary may lack a byte.
+            if sizes.sum() == len(data):  # A foreign vocabulary may lack a byte, and composing changes some.
                 characters = np.cumsum(data & 0xC0 != 0x80) - 1
                 return list(characters[sizes.cumsum() - sizes].tolist())
         return [start for start, _ in self.encoder.encode(line).offsets]

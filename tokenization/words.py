@@ -1,15 +1,14 @@
 """How byte-level BPE splits a text into words, within which it merges.
 
 GPT-2's pattern ends a word at every combining mark, and so at most vowels of Hindi, Tamil or Thai. Ours is the same,
-except that marks and joiners stay with their letters. `RobertaTokenizer` would drop it on loading, so a tokenizer that
-has it is of the generic class.
+except that marks and joiners stay with their letters.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 import regex
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 # A letter of a script that is written without spaces.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -55,3 +54,6 @@ def add_prefix_space(backend: Tokenizer) -> None:
         backend.pre_tokenizer = word_splitter(True, adds_space=True)
     elif isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         backend.pre_tokenizer.add_prefix_space = True
+    if isinstance(backend.post_processor, processors.RobertaProcessing):
+        # Otherwise it takes the added space for one of the text's, and starts the first token a character late.
+        backend.post_processor.add_prefix_space = True

@@ -1,16 +1,17 @@
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoTokenizer, RobertaTokenizer
+from transformers import AutoTokenizer
 
 from tokenization import bpe
+from tokenization.nfc import composed
 from trainer_scripts.corpus import text as corpus
 
 PORTUGUESE = "Não quero dizer nada sobre aquela manhã, quando todos saíram depressa.\n" * 40
 
 
-def test_the_trained_file_is_a_stock_roberta_tokenizer(tokenizer):
-    assert type(tokenizer) is RobertaTokenizer and (len(tokenizer), tokenizer.model_max_length) == (360, 512)
+def test_the_trained_file_has_robertas_special_tokens(tokenizer):
+    assert (len(tokenizer), tokenizer.model_max_length) == (360, 512)
     assert tokenizer.convert_tokens_to_ids(["<s>", "<pad>", "</s>", "<unk>", "<mask>"]) == [0, 1, 2, 3, 359]
     assert tokenizer.decode(tokenizer("a", "b")["input_ids"]) == "<s>a</s></s>b</s>"
     assert tokenizer.encode("a <mask>") == [0, tokenizer.convert_tokens_to_ids("a"), 359, 2]
@@ -19,7 +20,7 @@ def test_the_trained_file_is_a_stock_roberta_tokenizer(tokenizer):
 @given(st.text(st.characters(codec="utf-8")))
 def test_any_text_round_trips(tokenizer, text):
     ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-    assert tokenizer.unk_token_id not in ids and tokenizer.decode(ids) == text
+    assert tokenizer.unk_token_id not in ids and tokenizer.decode(ids) == composed(text)
 
 
 def test_the_two_classic_files_encode_alike(tokenizer, tokenizer_folder):

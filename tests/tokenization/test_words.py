@@ -12,7 +12,6 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, RobertaTokenizer
 
 from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Masker
-from tokenization.accents import AccentCheck
 from tokenization.bpe import train_tokenizer
 from tokenization.tokenizer_files import load_tokenizer
 from tokenization.words import word_splitter
@@ -46,35 +45,13 @@ def test_a_text_without_marks_is_split_as_gpt2_splits_it(text):
 @given(st.text() | st.text("कि्ष a\u0301\u200d\n"))
 def test_any_text_comes_back_whole(hindi, text):
     backend = Tokenizer.from_file(str(hindi / "tokenizer.json"))
-    assert backend.decode(backend.encode(text).ids) == text
+    assert backend.decode(backend.encode(text).ids) == unicodedata.normalize("NFC", text)
 
 
-@pytest.mark.parametrize("given", ["NFC", "NFD"])
-@pytest.mark.parametrize("learned", ["NFC", "NFD"])
-def test_accents_in_another_form_than_the_tokenizers_are_named_once(caplog, learned, given):
-    text = "Àwọn ọmọ fẹ́ràn ilé ẹ̀kọ́"
-    check = AccentCheck(train_tokenizer(Text(unicodedata.normalize(learned, text)), 400).backend_tokenizer)
-    for _ in range(2):
-        check(unicodedata.normalize(given, text))
-    assert caplog.text.count(f"normalize({learned!r}") == len(caplog.records) == (learned != given)
-
-
-def test_the_commands_name_decomposed_accents(cli, tmp_path):
-    text = "Àwọn ọmọ fẹ́ràn ilé ẹ̀kọ́"
-    (tmp_path / "text.txt").write_text("".join(f"{text} {n}\n" for n in range(200)), encoding="utf-8")
-    (tmp_path / "other.txt").write_text(unicodedata.normalize("NFD", f"{text}\n{text}.\n"), encoding="utf-8")
-    trained = cli("pretrain", tmp_path / "text.txt", "--out", tmp_path / "model", *QUICK, "--steps", 1)
-    assert trained.code == 0 and "accents" not in trained.err
-    for command, *rest in (
-        ["evaluate", tmp_path / "other.txt"],
-        ["embed", tmp_path / "other.txt", "--out", tmp_path / "vectors.npy"],
-        ["fill-mask", unicodedata.normalize("NFD", f"{text} <mask>")],
-    ):
-        assert "as NFC" in cli(command, tmp_path / "model", *rest).err
-
-
-def test_english_keeps_the_stock_class(tokenizer):
-    assert type(tokenizer) is RobertaTokenizer
+def test_english_is_split_as_robertas_own_class_splits_it(tokenizer, tokenizer_folder):
+    text = "The old miller's café, at 10 <mask>."
+    stock = RobertaTokenizer.from_pretrained(tokenizer_folder)
+    assert tokenizer(text, text, return_offsets_mapping=True) == stock(text, text, return_offsets_mapping=True)
 
 
 def test_every_way_to_load_a_model_gives_the_same_ids(cli, hindi, tmp_path):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.errors import InputError, first_line
+from tokenization.nfc import composed, reading_nfc, reads_nfc
 from tokenization.packing import Packer, Packing
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 TOKENIZER_FOLDER, COUNTS_FILE = "tokenizer", "token_counts.npy"
 CHECKED_BYTES = 1_000_000_000  # About a second's work. A larger set is sampled evenly.
+# Blocks count as NFC if, in a sample of so many, composing changes no more than this share of the words.
+SAMPLED_BLOCKS, MOST_DECOMPOSED_SHARE = 500, 0.01
 REMEDY = "Copy it again, or prepare it anew."
 
 
@@ -57,6 +60,18 @@ def load_prepared(folder: Path) -> Prepared:
     except (OSError, ValueError, KeyError, EOFError, pyarrow.ArrowException) as error:
         raise InputError(f"{folder} is damaged or incomplete ({first_line(error)}). {REMEDY}") from None
     return data
+
+
+def with_nfc_tokenizer(data: Prepared) -> Prepared:
+    """Data from an earlier release gets a tokenizer that reads NFC, unless its blocks teach another form."""
+    if reads_nfc(data.tokenizer.backend_tokenizer):
+        return data
+    blocks = data.blocks["train"]
+    sample = blocks[:: math.ceil(len(blocks) / SAMPLED_BLOCKS)]["input_ids"]
+    words = " ".join(data.tokenizer.backend_tokenizer.decode_batch(sample)).split()
+    if sum(word != composed(word) for word in words) > MOST_DECOMPOSED_SHARE * len(words):
+        return data
+    return replace(data, tokenizer=reading_nfc(data.tokenizer))
 
 
 def is_block(ids: NDArray[np.int64], start_id: int) -> bool:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenization.errors import InputError
+from tokenization.nfc import composed
 from tokenization.paragraphs import DOCUMENT_END, DocumentRule, Paragraphs, sentence_ends
 
 from ..files.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, normalized_name, text_column
@@ -49,6 +50,7 @@ class CorpusOptions:
     text: str | None = None
     encoding: str | None = None
     document: DocumentRule | None = None
+    nfc: bool = False  # Whether to compose it first, so that its Unicode form moves no cut and no held-out text.
 
 
 @dataclass
@@ -195,15 +197,16 @@ def _folded(text: str) -> bytes:
 def _source_text(source: Source, options: CorpusOptions, notes: _SourceNotes) -> Iterator[str]:
     paragraphs, form, encoding = Paragraphs(options.document or "file"), source.format, options.encoding
     said_encoding = ""
+    in_form = composed if options.nfc else str
     if isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
         said_encoding = f" in {encoding}" if encoding else ""
         form = format_of(source.path, encoding)
     if isinstance(source, FileSource) and form == "text":
-        yield from paragraphs.of_lines(read_lines(source.path, encoding))
+        yield from paragraphs.of_lines(map(in_form, read_lines(source.path, encoding)))
     else:
         with suppress(NoRowsError):
             for text in _row_texts(_open_table(source, form, options.text, encoding), options.text, notes):
-                yield from paragraphs.of_text(text)
+                yield from paragraphs.of_text(in_form(text))
     units = {"file": "file" if form == "text" else "row", "line": "line"}
     unit = units.get(options.document or "file", "run of lines between blank ones")
     notes.assumed[:0] = [f"read as {form}{said_encoding}", f"a document is a {unit}"]

@@ -54,12 +54,12 @@ def read_pairs(source: str | Table, encoding: str | None) -> RowList[list[str]] 
     return pairs
 
 
-def read_words(source: str | Table, text: str | None, encoding: str | None) -> RowList[WordInContext]:
+def read_words(source: str | Table, text: str | None, encoding: str | None, nfc: bool) -> RowList[WordInContext]:
     """A fixed sample of the words of a corpus, which is read as `pretrain` reads it."""
     corpus = find_corpus([source], text)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(read_corpus(corpus, CorpusOptions(text, encoding), Path(scratch))) as read,
+        closing(read_corpus(corpus, CorpusOptions(text, encoding, nfc=nfc), Path(scratch))) as read,
     ):
         notes = [*read.report["assumed"], *(f"skipped {what}" for what in read.report["skipped"])]
         log.info("; ".join(notes))

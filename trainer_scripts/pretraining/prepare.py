@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from tokenization import bpe
 from tokenization.fitting import fit_tokenizer
 from tokenization.model_files import TOKENIZER_MARKER
+from tokenization.nfc import reading_nfc
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..corpus.prepared import write_prepared
@@ -80,7 +81,7 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
 @takes(PrepareSettings)
 def prepare(settings: PrepareSettings) -> PreparedReport:
     """Tokenize a corpus and pack it into blocks, which `pretrain` takes in place of the text."""
-    tokenizer, folder = load_tokenizer(settings.tokenizer), Path(settings.out)
+    tokenizer, folder = reading_nfc(load_tokenizer(settings.tokenizer)), Path(settings.out)
     corpus = find_corpus(corpus_arguments(settings.corpus), settings.text)
     with new_folder(folder, PREPARED_RECORD) as staging, opened(corpus, settings, staging) as (text, scratch):
         report = write_prepared(text, tokenizer, settings.max_length, settings.packing or "full", staging, scratch)
@@ -88,9 +89,11 @@ def prepare(settings: PrepareSettings) -> PreparedReport:
 
 
 @contextmanager
-def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> Iterator[tuple[CorpusText, Path]]:
+def opened(
+    corpus: Corpus, settings: CorpusSettings | Plan, staging: Path, nfc: bool = True
+) -> Iterator[tuple[CorpusText, Path]]:
     """Read a corpus. Yields its text, and a folder for intermediate files."""
-    options = CorpusOptions(settings.text, settings.encoding, settings.document)
+    options = CorpusOptions(settings.text, settings.encoding, settings.document, nfc)
     with (
         scratch_beside(staging) as scratch,
         dataset_bars(shows_bars()),
@@ -100,12 +103,10 @@ def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> It
 
 
 def learn_tokenizer(
-    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None, keeping_marks: bool | None = None
+    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
     log.info(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
-    tokenizer = (
-        bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size, keeping_marks)
-    )
+    tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
     fit = bpe.describe_fit(tokenizer, text)
     if len(tokenizer) < vocab_size:
         fit["warnings"].append(

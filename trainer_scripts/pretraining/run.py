@@ -8,11 +8,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
+from tokenization.nfc import reading_nfc, reads_nfc
+from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.card import CURVE_FILE
 from ..checkpoints.provenance import mark_as_pretrained
 from ..checkpoints.saving import save_model
-from ..corpus.prepared import is_prepared, load_prepared, write_prepared
+from ..corpus.prepared import is_prepared, load_prepared, with_nfc_tokenizer, write_prepared
 from ..corpus.sources import Corpus, corpus_arguments, find_corpus
 from ..declarations import takes
 from ..files.folders import move_into_place, new_staging, vacate
@@ -132,12 +134,19 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def _prepare(self, corpus: Corpus, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         plan, folder, staging = record.plan, self.folder, new_staging(self.folder.scratch)
-        with opened(corpus, plan, staging) as (text, scratch):
-            if tokenizer is None:  # A run of format version 2 began with words that end at each combining mark.
-                keeping_marks = None if record.version > 2 else False
-                tokenizer, _ = learn_tokenizer(text, plan.vocab_size, keeping_marks=keeping_marks)
+        # A run that has lost its blocks makes them again with the tokenizer that its weights have learned.
+        checkpoints = folder.checkpoints()
+        learned = load_tokenizer(str(checkpoints[-1])) if checkpoints else None
+        nfc = learned is None or reads_nfc(learned.backend_tokenizer)
+        with opened(corpus, plan, staging, nfc) as (text, scratch):
+            if learned:
+                tokenizer = learned
+            elif tokenizer is None:
+                tokenizer, _ = learn_tokenizer(text, plan.vocab_size)
             elif plan.fit_vocabulary:
                 tokenizer = fitted_tokenizer(tokenizer, text, scratch)
+            else:
+                tokenizer = reading_nfc(tokenizer)
             report = write_prepared(text, tokenizer, plan.max_length, plan.packing, staging, scratch)
         # In this order, a kill never leaves a record beside data that was made for another.
         vacate(folder.data, folder.scratch)
@@ -147,7 +156,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def _open(self, record: Record, checkpoint: Path | None) -> Pretraining:
         self.check_all_see(self.data_folder)
-        data = load_prepared(self.data_folder)
+        data = with_nfc_tokenizer(load_prepared(self.data_folder))
         if checkpoint and record.data_digest != data.report["digest"]:
             raise InputError(
                 f"The blocks in {self.data_folder} are not the ones that this run began with. Restore that folder, or "
