@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tokenization.errors import InputError, needs_full_install
+from tokenization.nfc import reads_nfc
 
 from ..arrays import Floats, softmax
 from ..checkpoints.config import longest_sequence
@@ -124,7 +125,7 @@ class MaskedLM(LoadedModel):
         source = located(settings.rows, "rows")
         if not settings.text and (pairs := read_pairs(source, settings.encoding)):
             return self._on_pairs(pairs)
-        words = read_words(source, settings.text, settings.encoding)
+        words = read_words(source, settings.text, settings.encoding, reads_nfc(self.backend))
         evaluation = score_words(words, self.encoder, self.engine)
         if evaluation.unknown_share:
             log.warning(f"{evaluation.unknown_share:.1%} of the tokens are unknown to this model, which flatters it.")

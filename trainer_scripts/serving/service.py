@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenization.nfc import whole_offsets
+
 from ..checkpoints.card import public_name
 from ..inference.answers import marked
 from ..inference.loaded import LoadedModel
@@ -63,7 +65,8 @@ class Service:
     def _tokens(self, text: str, with_special: bool) -> list[dict[str, Any]]:
         """Offsets count bytes of UTF-8."""
         encoding, tokens, seen, size = self.encoder.encode(text), [], 0, 0
-        for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+        offsets = whole_offsets(self.encoder.backend, text, encoding)
+        for number, (start, stop) in zip(encoding.ids, offsets, strict=True):
             seen, size = start, size + len(text[seen:start].encode()) - len(text[start:seen].encode())
             span = {"start": size, "stop": size + len(text[start:stop].encode())}
             tokens.append({"id": number, "text": text[start:stop], "special": False, **span})

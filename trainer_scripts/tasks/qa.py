@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tokenization.errors import InputError
+from tokenization.nfc import whole_offsets
 
 from ..arrays import Floats, log_sum_exp
 from ..checkpoints.config import Config
@@ -122,11 +123,12 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         room, (before, between, _) = self.encoder.room(is_pair=True), self.encoder.around_two
         asked, ids = question[: min(LONGEST_QUESTION, room // 2)], context.ids
         parts = [seen for seen, _ in windows(len(ids), room - len(asked))]
+        offsets = whole_offsets(self.encoder.backend, inputs[1], context)
         return Encoded(
             [self.encoder.joined(asked, ids[seen.start : seen.stop]) for seen in parts],
             truncated=len(asked) < len(question),
             layout=Windows(
-                len(before + asked + between), [seen.start for seen in parts], np.array(context.offsets).reshape(-1, 2)
+                len(before + asked + between), [seen.start for seen in parts], np.array(offsets).reshape(-1, 2)
             ),
         )
 
