@@ -31,11 +31,11 @@ def stock_folder(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_use_for_roberta_loads_our_code_and_saves_plain_roberta(stock_folder, tmp_path, head):
+def test_use_for_roberta_loads_our_code_and_saves_plain_roberta(stock_folder, tokenizer, tmp_path, head):
     folder = stock_folder(head)
     with use_for_roberta():
         model = auto_class(head).from_pretrained(folder)
-        assert type(AutoTokenizer.from_pretrained(folder)) is transformers.RobertaTokenizer
+        assert type(AutoTokenizer.from_pretrained(folder)) is type(tokenizer)
     assert is_ours(model) and is_ours(pickle.loads(pickle.dumps(model)))
     model.save_pretrained(tmp_path / "again")
     assert json.loads((tmp_path / "again/config.json").read_text()) == json.loads((folder / "config.json").read_text())

@@ -90,6 +90,8 @@ CHANGES = [
 @pytest.mark.parametrize("change", CHANGES)
 def test_byte_level_bpe_however_it_was_saved(tokenizer_folder, tmp_path, change):
     transformers.RobertaConfig().save_pretrained(folder := shutil.copytree(tokenizer_folder, tmp_path / "model"))
+    if change is not CHANGES[0]:  # The others start from RoBERTa's own class.
+        transformers.RobertaTokenizer.from_pretrained(folder).save_pretrained(folder)
     change(folder)
     assert_same(folder)
 

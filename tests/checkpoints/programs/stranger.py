@@ -25,7 +25,7 @@ if turn == "first":
         models = load_with_every_head(name)
         torch.testing.assert_close(models["ForMaskedLM"](**batch).logits, logits)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=True)
-        assert type(tokenizer) is transformers.RobertaTokenizer and len(tokenizer) == 360
+        assert tokenizer.encode("e\u0301") == tokenizer.encode("\xe9") and len(tokenizer) == 360
 
     model = models["ForSequenceClassification"].train()
     model(**batch, labels=torch.tensor([0, 1])).loss.backward()
