@@ -21,6 +21,8 @@ OFFICIAL_VOCAB_SIZE = 50265
 DEFAULT_NEW_TOKENS = 8000
 LEADING_SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
 SMALLEST_VOCAB_SIZE = len(LEADING_SPECIAL_TOKENS) + 256 + 1
+# A vocabulary is published with its model, so what a corpus says only once must not become a token.
+FEWEST_USES = 2
 
 # The trainer's memory follows the bytes of distinct words, and its time the length of the sample.
 MOST_DISTINCT_BYTES, MOST_SAMPLE_CHARACTERS = 8_000_000, 1_000_000_000
@@ -79,13 +81,14 @@ def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None 
         vocab_size=vocab_size - 1,
         special_tokens=LEADING_SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        min_frequency=FEWEST_USES,
     )
     vocab = {**learned["vocab"], "<mask>": len(learned["vocab"])}
     return _as_tokenizer(vocab, learned["merges"], keeping_marks, adds_space=False, max_length=512)
 
 
 def extend_tokenizer(
-    base: PreTrainedTokenizerBase, text: Passages, vocab_size: int, fewest_uses: int = 0
+    base: PreTrainedTokenizerBase, text: Passages, vocab_size: int, fewest_uses: int = FEWEST_USES
 ) -> PreTrainedTokenizerBase:
     """Carry on merging from where `base` stopped. Every old token keeps its id."""
     backend, vocab = base.backend_tokenizer, base.get_vocab()

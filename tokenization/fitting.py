@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizerBase
 
-from .bpe import Passages, extend_tokenizer, further_merges, is_byte_level, sampled_paragraphs
+from .bpe import FEWEST_USES, Passages, extend_tokenizer, further_merges, is_byte_level, sampled_paragraphs
 from .errors import InputError
 from .literal import literal_encoder
 from .nfc import reading_nfc
@@ -21,7 +21,7 @@ from .words import is_part_of_a_word
 
 MOST_NEW_PIECES = 16_000
 # A new piece must be used often enough to be learned: so many times, and once in so many words.
-FEWEST_USES, WORDS_PER_USE = 20, 200_000
+USES_TO_LEARN, WORDS_PER_USE = 20, 200_000
 MOST_CHARACTERS = 200_000_000  # That words are counted in.
 
 
@@ -37,7 +37,7 @@ def fit_tokenizer(base: PreTrainedTokenizerBase, text: Passages, scratch: Path) 
     """Every single character or byte of `base` stays, so other texts are spelled out and not lost."""
     base = reading_nfc(base)
     words = _count_words(text)
-    fewest_uses = max(FEWEST_USES, words.total() // WORDS_PER_USE)
+    fewest_uses = max(USES_TO_LEARN, words.total() // WORDS_PER_USE)
     known = trimmed(base, needed_ids(base, _count_tokens(base, words)), scratch)
     if is_byte_level(base):
         return extend_tokenizer(known, text, len(known) + MOST_NEW_PIECES, fewest_uses)
@@ -74,10 +74,14 @@ def _unigram_words(tokenizer: PreTrainedTokenizerBase, text: str) -> Iterator[st
 
 
 def _unknown_characters(tokenizer: PreTrainedTokenizerBase, words: Counter[str]) -> dict[str, float]:
-    """Those that would be `<unk>`, each with the score of the rarest piece."""
+    """Those that would be `<unk>` more than once, each with the score of the rarest piece."""
     scores = dict(specification(tokenizer)["model"]["vocab"])
-    characters = {character for word in words for part in _unigram_words(tokenizer, word) for character in part}
-    return dict.fromkeys(sorted(characters - scores.keys()), min(scores.values()))
+    uses = Counter[str]()
+    for word, count in words.items():
+        for character in "".join(_unigram_words(tokenizer, word)):
+            uses[character] += count
+    repeated = {character for character, count in uses.items() if count >= FEWEST_USES}
+    return dict.fromkeys(sorted(repeated - scores.keys()), min(scores.values()))
 
 
 def _joined_pieces(tokenizer: PreTrainedTokenizerBase, text: Passages, fewest_uses: int) -> dict[str, float]:
@@ -85,7 +89,8 @@ def _joined_pieces(tokenizer: PreTrainedTokenizerBase, text: Passages, fewest_us
     backend, scores = tokenizer.backend_tokenizer, dict(specification(tokenizer)["model"]["vocab"])
 
     def pieces(word: str) -> list[int | None]:
-        return [piece.id if is_part_of_a_word(piece.value) else None for piece in backend.model.tokenize(word)]
+        found = backend.model.tokenize(word)
+        return [piece.id if piece.value in scores and is_part_of_a_word(piece.value) else None for piece in found]
 
     merges = further_merges(
         text, tokenizer.get_vocab(), lambda x: _unigram_words(tokenizer, x), pieces, MOST_NEW_PIECES, fewest_uses

@@ -1,10 +1,14 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.text import Text
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from tokenization import bpe
+from tokenization.fitting import fit_tokenizer
 from tokenization.nfc import composed
+from tokenization.tokenizer_files import load_tokenizer
 from trainer_scripts.corpus import text as corpus
 
 PORTUGUESE = "Não quero dizer nada sobre aquela manhã, quando todos saíram depressa.\n" * 40
@@ -31,7 +35,7 @@ def test_the_two_classic_files_encode_alike(tokenizer, tokenizer_folder):
 def test_a_text_without_spaces_is_told_to_judge_by_characters(cli, tmp_path):
     (tmp_path / "a.txt").write_text("人人生而自由在尊严和权利上一律平等他们赋有理性和良心。\n" * 9, encoding="utf-8")
     outcome = cli("tokenizer", tmp_path / "a.txt", "--out", tmp_path / "out", "--json")
-    assert "few spaces" in outcome.err and "of 50,265 entries" in outcome.err
+    assert "few spaces" in outcome.err
     assert outcome.json["tokens_per_word"] > 1.5
 
 
@@ -58,3 +62,18 @@ def test_training_sees_a_bounded_sample_of_bounded_words(cli, tmp_path, monkeypa
 def test_impossible_sizes_are_refused(cli, tokenizer_folder, tmp_path):
     cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 100).refused("261 or more")
     cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 300, "--extend", tokenizer_folder).refused("total")
+
+
+@pytest.mark.parametrize("route", ["train", "extend", "fit", "fit pieces"])
+def test_a_word_that_occurs_once_does_not_become_a_token(tokenizer, download, tmp_path, route):
+    secrets = ["Zwykxqj", "90417", "𐓷"]
+    text = Text(f"{PORTUGUESE}The key is {' or '.join(secrets)}\n")
+    if route == "train":
+        learned = bpe.train_tokenizer(text, 5000)
+    elif route == "extend":
+        learned = bpe.extend_tokenizer(tokenizer, text, 5000)
+    else:
+        base = tokenizer if route == "fit" else load_tokenizer(download("FacebookAI/xlm-roberta-base", weights=False))
+        learned = fit_tokenizer(base, text, tmp_path)
+    words = {learned.decode([number]).strip() for number in range(len(learned))}
+    assert "depressa" in words and not [word for word in words for secret in secrets if secret[:4] in word]

@@ -105,14 +105,9 @@ def opened(
 def learn_tokenizer(
     text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
-    log.info(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
+    log.info(f"Learning a vocabulary of up to {vocab_size:,} from {len(text):,} characters.")
     tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
     fit = bpe.describe_fit(tokenizer, text)
-    if len(tokenizer) < vocab_size:
-        fit["warnings"].append(
-            f"The corpus ran out of pairs to merge at {len(tokenizer):,} of {vocab_size:,} entries, so its rarest "
-            "words became tokens. Use more text, or a smaller `vocab_size`."
-        )
     for warning in fit["warnings"]:
         log.warning(warning)
     return tokenizer, fit
