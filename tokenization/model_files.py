@@ -69,3 +69,8 @@ def _from_hub(name: str, file: str) -> Path | None:
             f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and "
             "try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
         ) from None
+
+
+# Fingerprints of what a model has trained on. They would confirm a guess at a row or a sentence, so they stay private.
+TRAINING_TEXT_FILE = "training_text.npy"
+TRAINING_ROWS_FILE = "training_rows.npy"
