@@ -51,6 +51,7 @@ def outcomes(home):
         ("no token", "needs a token"),
         ("not mine", "Cannot write to other/model"),
         ("public", "me/model is public"),
+        ("public unasked", "give --hub_private_repo false"),
         ("stays private", "me/secret is private"),
         *((f"busy {file}", f"Cannot get {file}") for file in BUSY_FILES),
         ("no rows", "a.csv: no such file"),
@@ -72,7 +73,14 @@ def test_a_failed_upload_keeps_the_result_and_can_be_retried(outcomes, hub, home
 
 def test_a_repository_is_created_only_for_an_upload_and_is_private_unless_told_otherwise(outcomes, hub):
     assert "me/unborn" not in hub.repositories
-    assert hub.private == {"me/secret", "me/flaky", "me/classifier", "me/student"} and "me/model" in hub.repositories
+    assert hub.private == {"me/secret", "me/flaky", "me/classifier", "me/student", "me/closed-rows"}
+    assert "me/model" in hub.repositories
+
+
+def test_fingerprints_of_the_training_data_go_to_private_repositories_alone(outcomes, hub):
+    assert set(hub.repositories["me/open-rows"]) == {"config.json"}
+    assert set(hub.repositories["me/closed-rows"]) == {"config.json", "training_rows.npy"}
+    assert "training_text.npy" in hub.repositories["me/secret"].keys() - hub.repositories["me/model"].keys()
 
 
 def account(role, scopes=(), in_team="write"):
@@ -103,7 +111,7 @@ def test_only_the_named_split_is_downloaded(outcomes, hub):
 
 def test_nothing_of_the_corpus_reaches_the_server(outcomes, hub, home):
     assert set(hub.repositories["me/flaky"]) == {
-        *("README.md", "loss_curve.png", "config.json", "model.safetensors"),
+        *("README.md", "loss_curve.png", "config.json", "model.safetensors", "training_text.npy"),
         *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
     }
     received = b"".join(hub.received)

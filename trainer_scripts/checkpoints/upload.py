@@ -11,6 +11,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from tokenization.errors import InputError, first_line
+from tokenization.model_files import TRAINING_ROWS_FILE, TRAINING_TEXT_FILE
 
 from ..results import Result
 from .card import CARD_FILE, model_line
@@ -23,7 +24,10 @@ class UploadFailed(InputError):
 
 
 def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
-    """Refuse a repository that the token cannot write to, and return its full name. Nothing is created."""
+    """Return the repository's full name. Nothing is created.
+
+    One that the token cannot write to is refused, and so is a public one unless a public upload was asked for.
+    """
     token = fields.get("hub_token") or get_token()
     if not token:
         raise InputError(f"`push_to_hub` {repository} needs a token. Run `hf auth login`, or set HF_TOKEN.")
@@ -40,10 +44,18 @@ def check_can_upload(repository: str, fields: dict[str, Any]) -> str:
             f"Cannot write to {repository} on the Hub: {first_line(error)}. Check the name and that your token may "
             "write there, or leave `push_to_hub` out and add it once the run has finished."
         ) from None
-    if is_private is not None and fields.get("hub_private_repo") not in (None, is_private):
-        now, wanted = ("private", "public") if is_private else ("public", "private")
-        raise InputError(f"{name} is {now}, and a {wanted} upload was asked for. Make it {wanted}, or name another.")
+    if is_private and _asks_for_public(fields):
+        raise InputError(f"{name} is private, and a public upload was asked for. Make it public, or name another.")
+    if is_private is False and not _asks_for_public(fields):
+        raise InputError(
+            f"{name} is public, so anyone could download the model. Make it private or name another, or give "
+            "`hub_private_repo` false to publish it."
+        )
     return name
+
+
+def _asks_for_public(fields: dict[str, Any]) -> bool:
+    return fields.get("hub_private_repo") is False
 
 
 def _check_can_create(name: str, account: dict[str, Any]) -> None:
@@ -68,6 +80,9 @@ def upload(repository: str, folder: Path, files: list[str], fields: dict[str, An
     api = HfApi(token=fields.get("hub_token"))
     try:
         name = check_can_upload(repository, fields)
+        is_public = _asks_for_public(fields)
+        if is_public:
+            files = [file for file in files if file not in (TRAINING_ROWS_FILE, TRAINING_TEXT_FILE)]
         paths = [path for file in files for path in (folder / file, *(folder / file).glob("*")) if path.is_file()]
         contents: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths}
         if CARD_FILE in contents:
@@ -75,7 +90,7 @@ def upload(repository: str, folder: Path, files: list[str], fields: dict[str, An
             card = (folder / CARD_FILE).read_text(encoding="utf-8")
             contents[CARD_FILE] = re.sub(r"(?m)^name = .*$", lambda _: model_line(name), card, count=1).encode()
         operations = [CommitOperationAdd(file, content) for file, content in contents.items()]
-        api.create_repo(name, private=fields.get("hub_private_repo") is not False, exist_ok=True)
+        api.create_repo(name, private=not is_public, exist_ok=True)
         api.create_commit(name, operations, commit_message="Upload the model trained with roberta-repro")
     except Exception as error:
         raise UploadFailed(

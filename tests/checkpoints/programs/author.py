@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from modeling_roberta_repro import DataCollatorForDynamicMasking
+from trainer_scripts.checkpoints.upload import upload
 from trainer_scripts.cli import main
 
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a server other than the endpoint.
@@ -38,6 +39,7 @@ pretrain("pushed", "model", "--push-to-hub", "me/model", "--hub_token", token, "
 os.environ["HF_TOKEN"] = token
 pretrain("not mine", "refused", "--push-to-hub", "other/model")
 pretrain("public", "refused", "--push-to-hub", "me/model", "--hub_private_repo", "true")
+pretrain("public unasked", "refused", "--push-to-hub", "me/model")
 pretrain("private", "private", "--push-to-hub", "secret")
 pretrain("stays private", "refused", "--push-to-hub", "secret", "--hub_private_repo", "false")
 cli("no rows", "finetune", "model", "--task", "tag", "--train=a.csv", "--out=refused", "--push-to-hub=me/unborn")
@@ -60,6 +62,11 @@ for file in ("modules.json", "1_Pooling/config.json", "tokenizer_config.json"):
     cli(
         f"busy {file}", "embed", f"busy/{file.partition('.')[0].replace('/', '-')}", "lines.txt", "--out", "refused.npy"
     )
+Path("rows").mkdir()
+for file in ("config.json", "training_rows.npy"):
+    Path("rows", file).write_text("{}")
+for name, fields in [("me/open-rows", {"hub_private_repo": False}), ("me/closed-rows", {})]:
+    upload(name, Path("rows"), ["config.json", "training_rows.npy"], fields)
 cli("no model", "fill-mask", "other/nothing", "<mask>")
 Path("outcomes.json").write_text(json.dumps(outcomes))
 
