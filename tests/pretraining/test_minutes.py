@@ -7,10 +7,13 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import TrainerState, get_linear_schedule_with_warmup
 
 from trainer_scripts.pretraining import trainer as training
 from trainer_scripts.pretraining.trainer import Timing
 from trainer_scripts.runs import clock
+from trainer_scripts.runs.processes import Processes
 from trainer_scripts.runs.trainer import GuardedTrainer
 
 FLAGS = ["--size", "tiny", "--batch-size", 2, "--minutes", 1, "--logging_steps", 1, "--json"]
@@ -75,3 +78,22 @@ def test_a_warm_up_in_steps_takes_that_many(cli, prepared, tmp_path, machine):
     machine.pace = lambda _: 4
     assert cli("pretrain", prepared, "--out", tmp_path, *FLAGS, "--warmup_steps", 4).code == 0
     assert shares_of_the_peak_rate(tmp_path, 15)[:5] == pytest.approx([0, 0.25, 0.5, 0.75, 1])
+
+
+def test_updates_that_fp16_skips_do_not_move_the_schedule_back(machine):
+    def rates(skipped):
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        schedule, state, found = get_linear_schedule_with_warmup(optimizer, 3, 30), TrainerState(), []
+        timer = clock.Clock(60, 30, 10**6, 0, None, Processes())
+        timer.on_train_begin(None, state, None)
+        while state.global_step < state.max_steps:
+            machine.now += 0.1
+            state.global_step += 1
+            if state.global_step not in skipped:
+                optimizer.step()
+                schedule.step()
+            timer.on_step_end(None, state, None, schedule)
+            found += schedule.get_last_lr()
+        return found[:-1]
+
+    assert rates({1, 2, 3, 4, 200}) == pytest.approx(plain := rates(set())) and min(plain) > 0

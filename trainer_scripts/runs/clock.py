@@ -34,6 +34,7 @@ class Clock(TrainerCallback):
         self.spent = stored.stateful_callbacks[KEY]["seconds"] if stored else 0.0
         self.recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self.evaluation_seconds = 0.0
+        self.place = 0.0  # In the schedule, where `_spread` last put it.
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.read_at = time.monotonic()
@@ -57,9 +58,11 @@ class Clock(TrainerCallback):
 
     def _spread(self, scheduler: Any, steps_left: int) -> None:
         if isinstance(scheduler, LambdaLR):  # The others follow the loss, not the step.
-            place = scheduler.last_epoch - 1
+            # `Trainer` has moved the schedule on by one, unless fp16's scaler skipped the update.
+            place = max(self.place, scheduler.last_epoch - 1)
             scheduler.last_epoch = place + (self.planned - place) / (steps_left + 1) - 1  # type: ignore[assignment]
             scheduler.step()
+            self.place = scheduler.last_epoch
 
     def _lap(self) -> float:
         before, self.read_at = self.read_at, time.monotonic()
