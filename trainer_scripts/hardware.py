@@ -9,7 +9,7 @@ from modeling_roberta_repro.cpu.features import cpu_has_bf16
 from modeling_roberta_repro.kernels import choose
 from tokenization.errors import InputError
 
-from .machine import memory_limits, why_no_compiled_kernels
+from .machine import available_cores, memory_limits, why_no_compiled_kernels
 
 MOST_LOADERS = 8
 
@@ -43,7 +43,7 @@ def has_bf16(device: torch.device) -> bool:
 
 def loader_processes(device: torch.device) -> int:
     """How many make batches ahead for each training process. On a CPU, they would only take its cores."""
-    cores = (psutil.cpu_count(logical=False) or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = min(psutil.cpu_count(logical=False) or 1, available_cores()) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return 0 if device.type == "cpu" else min(max(cores - 1, 1), 2 if device.type == "mps" else MOST_LOADERS)
 
 

@@ -21,17 +21,20 @@ GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def threads() -> int:
-    """The threads for one call of the kernels. In a process that has torch, its setting holds for both."""
+    """The threads for one call of the kernels. In a process that has torch, its setting holds for both.
+
+    torch knows nothing of a container's quota, so that caps it.
+    """
     torch: Any = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if hasattr(torch, "get_num_threads") else default_threads()
+    if not hasattr(torch, "get_num_threads"):
+        return default_threads()
+    return min([int(torch.get_num_threads()), *_first_quotas()])
 
 
 def available_cores() -> int:
     """The cores that this process may use, within a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quotas = [text.split() for text in _group_settings("cpu.max")]
-    quotas += map(list, zip(_group_settings("cpu.cfs_quota_us"), _group_settings("cpu.cfs_period_us"), strict=False))
-    return min([allowed, *(math.ceil(int(time) / int(period)) for time, period in quotas if time.isdigit())])
+    return min([allowed, *_quotas()])
 
 
 def memory_limits() -> list[int]:
@@ -80,6 +83,16 @@ def default_threads() -> int:
         return int(asked)
     files = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in os.sched_getaffinity(0)]
     return min(available_cores(), len({file.read_text() if file.exists() else file for file in files}))
+
+
+def _quotas() -> list[int]:
+    """The limits on this process's time, in cores."""
+    quotas = [text.split() for text in _group_settings("cpu.max")]
+    quotas += map(list, zip(_group_settings("cpu.cfs_quota_us"), _group_settings("cpu.cfs_period_us"), strict=False))
+    return [math.ceil(int(time) / int(period)) for time, period in quotas if time.isdigit()]
+
+
+_first_quotas = functools.cache(_quotas)  # Each call of the kernels asks, and reading files would slow it.
 
 
 def _group_settings(name: str) -> Iterator[str]:

@@ -89,6 +89,15 @@ def test_a_quota_of_cores_limits_the_threads(monkeypatch):
     assert os.environ["OMP_NUM_THREADS"] == "1"
 
 
+def test_a_quota_also_holds_from_python_and_for_loaders(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 48)
+    monkeypatch.setattr(container.psutil, "cpu_count", lambda logical: 48)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(48)))
+    monkeypatch.setattr(machine, "_group_settings", lambda name: ["300000 100000"] * (name == "cpu.max"))
+    monkeypatch.setattr(machine, "_first_quotas", machine._quotas)
+    assert (machine.threads(), container.loader_processes(torch.device("cuda"))) == (3, 2)
+
+
 def test_no_module_imports_datasets_before_it_reads_data():
     script = """
 import importlib, pkgutil, sys

@@ -8,6 +8,7 @@ import torch
 
 from modeling_roberta_repro.configuration import SIZES
 
+from ..machine import threads
 from .recipes import Recipe
 
 # Operations a second in training. A core's is measured, on Zen 3 in fp32. The others are cautious guesses.
@@ -32,7 +33,7 @@ class Means:
             return cls(
                 ACCELERATOR_SPEEDS.get(device.type, OTHER_SPEED) * (1 if is_counted else processes), corpus_tokens
             )
-        cores = 0 if is_counted else processes * torch.get_num_threads()
+        cores = 0 if is_counted else processes * threads()
         return cls(CORE_SPEED * cores * (2 if precision == "bf16" else 1), corpus_tokens)
 
     def size(self, minutes: float) -> str:
