@@ -3,9 +3,14 @@
 The order depends on the seed alone, so a resumed run starts at its step without reading the earlier ones.
 """
 
+import functools
 import hashlib
 import math
+import multiprocessing
 import os
+import signal
+import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -63,10 +68,24 @@ class TrainingSteps(torch.utils.data.Dataset[TrainingRow | None]):
 
     def __getitem__(self, index: int) -> TrainingRow | None:
         if os.name == "posix" and torch.utils.data.get_worker_info():
-            # So that Ctrl-C does not end a loader process before the run has saved. `Trainer` owns `worker_init_fn`.
-            os.setpgid(0, 0)
+            _outlast_a_stop()  # `Trainer` owns `worker_init_fn`.
         step, slot = divmod(index, self.slots)
         return self.items[(self.first_step + step) * self.batch_size + slot] if slot < self.batch_size else None
+
+
+@functools.cache
+def _outlast_a_stop() -> None:
+    """Keep this loader process alive while the run saves, after Ctrl-C or a SIGTERM that is sent to every process."""
+    os.setpgid(0, 0)
+    if sys.platform == "linux" and (run := multiprocessing.parent_process()):
+
+        def end_when_the_run_says_so() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != run.pid:
+                pass
+            os._exit(0)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=end_when_the_run_says_so, daemon=True).start()
 
 
 def shuffled(place: int, count: int, key: str) -> int:
