@@ -3,6 +3,7 @@
 import functools
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -91,7 +92,12 @@ class Pretraining(Training):
                 getattr(self.model, f"{name}_enable")()
                 break
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.run.precision]
-        return time_step(self.model, self.blocks, self.collate, self.split, dtype, self.processes)
+        return time_step(self.model, self.blocks, self.collate, self.split, dtype, self.processes, self.loaders)
+
+    @property
+    def loaders(self) -> int:
+        """How many processes make the batches ahead."""
+        return int(self.run.fields.get("dataloader_num_workers", loader_processes(self.run.device)))
 
     def count_steps(self, timing: Timing | None = None) -> int:
         """The run's steps. Under `minutes`, this is the estimate that the schedule is made for."""
@@ -123,10 +129,13 @@ class Pretraining(Training):
             "eval_on_start": self.plan.start_from is not None,
             "per_device_eval_batch_size": self.split.micro_batch,
             "save_steps": NEVER,
-            "dataloader_num_workers": loader_processes(self.run.device),
+            "dataloader_num_workers": self.loaders,
             # An untied head has a second bias, which nothing reads.
             "ddp_find_unused_parameters": not self.model.config.tie_word_embeddings,
         }
+        if self.loaders and sys.platform == "linux":
+            # Python's own choice from 3.14 on would run the user's script again in each loader.
+            defaults["dataloader_multiprocessing_context"] = "fork"
         fields = {**defaults, **given, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
         if self.plan.decay_share:
             fields |= held_rate(steps, self.warmup_steps(steps), self.plan.decay_share)
@@ -141,20 +150,25 @@ def time_step(
     split: BatchSplit,
     dtype: torch.dtype,
     processes: Processes,
+    loaders: int,
 ) -> Timing:
     """Time single micro-batches and updates, since one whole step of 8,192 sequences can take hours.
 
     The optimizer's rate is zero, so the weights stay as they are.
     """
     device, optimizer = model.train().device, torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    makings: list[float] = []
     passes: list[float] = []
     updates: list[float] = []
     memory = 0
     for trial in range(MOST_TRIALS):
         started = time.perf_counter()
-        rows = [items[trial * split.micro_batch + row] for row in range(split.micro_batch)]
+        batch = pad([items[trial * split.micro_batch + row] for row in range(split.micro_batch)])
+        makings.append(time.perf_counter() - started)
+
+        started = time.perf_counter()
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = model(**{name: x.to(device) for name, x in pad(rows).items()}).loss
+            loss = model(**{name: x.to(device) for name, x in batch.items()}).loss
         memory = max(memory, memory_in_use(device))
         loss.backward()
         wait_for(device)
@@ -169,9 +183,11 @@ def time_step(
         optimizer.zero_grad(set_to_none=split.accumulation == 1)
         wait_for(device)
         updates.append(time.perf_counter() - started - passes[-1])
-        if processes.sum([len(passes) >= FEWEST_TRIALS and sum(passes) > ENOUGH_SECONDS])[0]:
+        if processes.sum([len(passes) >= FEWEST_TRIALS and sum(makings + passes) > ENOUGH_SECONDS])[0]:
             break
     optimizer.zero_grad()
     # The first trial also pays for warming up.
-    seconds = split.accumulation * statistics.median(passes[1:]) + statistics.median(updates[1:])
+    making = split.accumulation * statistics.median(makings[1:])
+    training = split.accumulation * statistics.median(passes[1:]) + statistics.median(updates[1:])
+    seconds = max(making / loaders, training) if loaders else making + training  # Loaders work while the model trains.
     return processes.on_first(lambda: Timing(seconds, memory))
