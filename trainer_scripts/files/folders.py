@@ -62,10 +62,15 @@ def scratch_folder(folder: Path, out: Path) -> Iterator[Path]:
                 yield folder
             finally:
                 is_clear = _clear(folder)
+                if is_clear and os.name == "posix":
+                    # While it is held: afterwards it may be the next run's, and a third could then lock a new one.
+                    with suppress(OSError):
+                        (folder / MARK).unlink()
     finally:
         if is_clear:
             with suppress(OSError):
-                (folder / MARK).unlink(missing_ok=True)
+                if os.name != "posix":  # Windows deletes no file that is held, be it by us or by the next run.
+                    (folder / MARK).unlink(missing_ok=True)
                 for path in made:
                     path.rmdir()  # Succeeds only while they are empty.
 
