@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.masking import Masker
 from trainer_scripts.corpus.prepared import load_prepared
 from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
-from trainer_scripts.pretraining.recipes import FROM_SCRATCH
+from trainer_scripts.pretraining.recipes import CONTINUING, FROM_SCRATCH
 from trainer_scripts.pretraining.scale import ENOUGH_STEPS, Means, layer_weights
 
 SMALL, WEIGHTS = FROM_SCRATCH["fast"]["small"], layer_weights(4, 256)
@@ -35,9 +36,25 @@ def test_the_size_grows_only_with_both_time_and_text(device, minutes, tokens, si
 
 
 @given(st.sampled_from(["cpu", "cuda", "mps"]), st.floats(0.01, 1e4), st.integers(1, 10**11))
-def test_a_larger_batch_leaves_enough_steps(device, minutes, tokens):
-    rows = on(device, tokens).batch_size(minutes, WEIGHTS, SMALL, 128)
-    assert rows == 16 or (16 < rows <= 512 and SMALL.most_passes * tokens / (128 * rows) >= ENOUGH_STEPS)
+def test_the_batch_is_the_largest_that_leaves_enough_steps(device, minutes, tokens):
+    means = on(device, tokens)
+    rows = means.batch_size(minutes, WEIGHTS, SMALL, 128)
+    # Training takes six operations for each weight and token.
+    steps = min(SMALL.most_passes * tokens, 60 * minutes * means.speed / (6 * WEIGHTS)) / (128 * rows)
+    assert rows in (16, 32, 64, 128, 256, 512)
+    assert rows == 16 or steps >= ENOUGH_STEPS
+    assert rows == 512 or steps < 2 * ENOUGH_STEPS
+
+
+@pytest.mark.parametrize(("minutes", "tokens", "rows"), [(10, 10**9, 16), (120, 10**9, 64), (120, 300_000, 32)])
+def test_on_a_cpu_the_batch_grows_with_both_time_and_text(minutes, tokens, rows):
+    assert Means(speed=60e9, corpus_tokens=tokens).batch_size(minutes, WEIGHTS, SMALL, 128) == rows
+
+
+def test_every_size_can_be_trained_further_and_a_larger_one_more_gently():
+    assert CONTINUING["fast"].keys() == CONTINUING["paper"].keys() == SIZES.keys()
+    rates = [CONTINUING["fast"][size].learning_rate for size in SIZES]
+    assert rates == sorted(set(rates), reverse=True)
 
 
 def test_a_gpu_gets_large_steps_and_a_counted_run_ignores_the_processes():

@@ -88,6 +88,9 @@ CONTINUING = {
     "fast": {
         "tiny": replace(ADAPTING, learning_rate=1e-3),
         "small": replace(ADAPTING, learning_rate=3e-4),
+        # Not measured. From small to base the rate falls as one over the layers' weights, and this continues that line
+        # at the largest models that count as medium, such as distilroberta-base.
+        "medium": replace(ADAPTING, learning_rate=2e-5, batch_size=8),
         "base": replace(ADAPTING, learning_rate=1e-5, batch_size=8),
         "large": replace(ADAPTING, learning_rate=5e-6, batch_size=8),
     },
