@@ -69,4 +69,5 @@ def _can_be_a_later_part(character: str) -> bool:
 
 
 def _composes(step: Any) -> bool:
-    return any(map(_composes, step)) if isinstance(step, normalizers.Sequence) else isinstance(step, normalizers.NFC)
+    is_sequence = isinstance(step, normalizers.Sequence)
+    return any(map(_composes, step)) if is_sequence else isinstance(step, normalizers.NFC)

@@ -33,6 +33,7 @@ from .recipes import held_rate
 from .report import PretrainingProgress
 
 NEVER = 2**62
+START_METHOD = "dataloader_multiprocessing_context"
 
 FEWEST_TRIALS, MOST_TRIALS, ENOUGH_SECONDS = 3, 40, 4.0
 
@@ -133,9 +134,9 @@ class Pretraining(Training):
             # An untied head has a second bias, which nothing reads.
             "ddp_find_unused_parameters": not self.model.config.tie_word_embeddings,
         }
-        if self.loaders and sys.platform == "linux":
+        if self.loaders and sys.platform == "linux" and hasattr(self.run.trainer_arguments, START_METHOD):
             # Python's own choice from 3.14 on would run the user's script again in each loader.
-            defaults["dataloader_multiprocessing_context"] = "fork"
+            defaults[START_METHOD] = "fork"
         fields = {**defaults, **given, **self.plan.arguments, "warmup_steps": self.warmup_steps(steps)}
         if self.plan.decay_share:
             fields |= held_rate(steps, self.warmup_steps(steps), self.plan.decay_share)
