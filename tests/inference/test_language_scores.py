@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import task_files
 from support.text import prose
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForMaskedLM, AutoTokenizer, BertConfig, BertForMaskedLM, BertTokenizer
 
 from trainer_scripts import MaskedLM
 from trainer_scripts.corpus.prepared import load_prepared
@@ -42,12 +42,49 @@ def test_an_endless_text_gives_a_fixed_sample():
     assert len(found := sample_words(endless())) == SAMPLE_WORDS and found == sample_words(endless())
 
 
-def test_pretrain_reports_what_evaluate_finds_on_the_held_out_text(cli, pretrained, tmp_path):
+def test_pretrain_reports_what_evaluate_finds_on_the_held_out_files(pretrained, corpus):
+    """The text comes from the user's own files, which are told by their words being absent from the training blocks."""
     data = load_prepared(pretrained[0] / "_work/data")
-    texts = [data.tokenizer.decode(block[1:]).replace("</s>", " ") for block in data.blocks["validation"]["input_ids"]]
-    file = task_files.write_rows(tmp_path / "held-out.jsonl", [{"text": " ".join(texts)}])
-    found = cli("evaluate", pretrained[0], file, "--json").json
-    assert found["bits_per_character"] == pytest.approx(pretrained[1].json["bits_per_character"], abs=1e-3)
+    trained = "".join(data.tokenizer.batch_decode(list(data.blocks["train"]["input_ids"]), skip_special_tokens=True))
+    files = [file.read_text(encoding="utf-8") for file in sorted(corpus.iterdir())]
+    held_out = [text for text in files if text.replace("\n", "") not in trained]
+    found = MaskedLM(pretrained[0]).evaluate([" ".join(held_out)])
+    assert 0 < len(held_out) < 3
+    assert found.bits_per_character == pytest.approx(pretrained[1].json["bits_per_character"], abs=1e-3)
+
+
+@pytest.fixture
+def uncased(tmp_path):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abeiklmnow", *(f"##{x}" for x in "abeiklmnow")]
+    BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    BertForMaskedLM(BertConfig(vocab_size=len(pieces), **sizes)).save_pretrained(tmp_path)
+    return MaskedLM(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["ẹ̀kọ́ ni ọmọ wá", "e\u0301ko\u0300 ni omo wa", "e\xadko n\u200bi omo \u200b wa"])
+def test_characters_that_the_tokenizer_drops_do_not_count_as_predicted(uncased, text):
+    assert uncased.evaluate([text]).bits_per_character == uncased.evaluate(["eko ni omo wa"]).bits_per_character
+
+
+def test_nor_do_those_of_an_unknown_word(uncased):
+    short, long = (uncased.evaluate([f"eko {word} omo"]) for word in ("z", "zzzzzzzzzzzz"))
+    assert short.bits_per_character == long.bits_per_character and short.unknown_share > 0
+
+
+@pytest.mark.parametrize("pattern", ["", "*.jsonl"])
+def test_the_minimal_pairs_of_a_folder_or_a_glob_give_one_accuracy(cli, base, tmp_path, pattern):
+    task_files.write_rows(tmp_path / "a.jsonl", [{"sentence_good": GOOD, "sentence_bad": BAD}] * 3)
+    task_files.write_rows(tmp_path / "b.jsonl", [{"sentence_good": BAD, "sentence_bad": GOOD}])
+    (tmp_path / "README.md").write_text("Two paradigms.")
+    found = cli("evaluate", base, tmp_path / pattern, "--json").json
+    assert (found["examples"], found["accuracy"]) == (4, 0.75)
+
+
+def test_a_folder_of_other_tables_is_running_text(cli, base, tmp_path):
+    task_files.write_rows(tmp_path / "a.csv", [{"text": GOOD, "label": "a"}])
+    (tmp_path / "empty.jsonl").touch()
+    assert cli("evaluate", base, tmp_path, "--json").json["words"] == len(GOOD.split())
 
 
 def test_minimal_pairs_give_an_accuracy(cli, base, tmp_path):

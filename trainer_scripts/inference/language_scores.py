@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenization.nfc import composed, whole_offsets
+
 from ..arrays import log_sum_exp
 from ..files.progress import in_chunks
 from ..results import UNPRINTED, Result, list_fields
@@ -45,7 +47,7 @@ class TextEvaluation(Result):
     bits_per_character: float
     standard_error: float
     words: int
-    unknown_share: float  # Of the hidden tokens. `<unk>` is easy to guess, and says nothing of its characters.
+    unknown_share: float  # Of the hidden tokens. `<unk>` is easy to guess, and its characters do not count.
     assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
 
 
@@ -105,26 +107,36 @@ def score_words(words: Sequence[WordInContext], encoder: TextEncoder, engine: En
     terms = (term for chunk in chunks for term in log_probabilities(engine, encoder, chunk))
     bits = [-math.fsum(next(terms) for _ in queries) / math.log(2) for queries, _ in hidden]
     sizes, tokens = [size for _, size in hidden], [query.token for queries, _ in hidden for query in queries]
-    rate = sum(bits) / sum(sizes)
+    characters = max(sum(sizes), 1)
+    rate = sum(bits) / characters
     return TextEvaluation(
         bits_per_character=round(rate, 4),
-        standard_error=round(math.dist(bits, [rate * size for size in sizes]) / sum(sizes), 4),
+        standard_error=round(math.dist(bits, [rate * size for size in sizes]) / characters, 4),
         words=len(words),
         unknown_share=round(tokens.count(encoder.unknown) / max(len(tokens), 1), 4),
     )
 
 
 def _hidden(word: WordInContext, encoder: TextEncoder) -> tuple[list[Query], int]:
-    """A query for each of the word's tokens, and the characters that those cover. A token may reach beyond the word."""
+    """A query for each of the word's tokens, and the characters that those spell. A token may reach beyond the word."""
     encoding, room = encoder.encode(word.text), encoder.room(is_pair=False)
-    ids, offsets = encoding.ids, encoding.offsets
+    ids, offsets = encoding.ids, whole_offsets(encoder.backend, word.text, encoding)
     own = [n for n, (start, end) in enumerate(offsets) if start < word.end and end > word.start]
     if not own:  # The tokenizer drops these characters.
-        return [], word.end - word.start
+        return [], 0
     queries = []
     for place in own:
         masked = [*ids[:place], *[encoder.mask] * (own[-1] + 1 - place), *ids[own[-1] + 1 :]]
         first = max(0, min(place - room // 2, len(ids) - room))
         sequence = encoder.joined(masked[first : first + room])
         queries.append(Query(sequence, len(encoder.around_one[0]) + place - first, ids[place]))
-    return queries, max(word.end, offsets[own[-1]][1]) - min(word.start, offsets[own[0]][0])
+    covered = word.text[min(word.start, offsets[own[0]][0]) : max(word.end, offsets[own[-1]][1])]
+    unknown = [word.text[slice(*offsets[place])].strip() for place in own if ids[place] == encoder.unknown]
+    return queries, _characters_read(covered, encoder) - sum(_characters_read(part, encoder) for part in unknown)
+
+
+def _characters_read(text: str, encoder: TextEncoder) -> int:
+    """A text's length in NFC, without what the tokenizer drops, as an uncased BERT does accents."""
+    letters, normalizer = composed(text.strip()), encoder.backend.normalizer
+    kept = composed(normalizer.normalize_str(letters)).strip() if normalizer else letters
+    return len(text) - len(text.strip()) + min(len(letters), len(kept))

@@ -3,7 +3,7 @@
 import glob
 import logging
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tokenization.errors import InputError
@@ -12,7 +12,7 @@ from ..corpus.sources import find_corpus
 from ..corpus.text import CorpusOptions, read_corpus
 from ..files.columns import normalized_name, text_in
 from ..files.opening import STANDARD_INPUT, TableOptions, open_table
-from ..files.table import Table
+from ..files.table import NoRowsError, Table
 from ..tasks.shared.reader import SPLITS, RowList, whole
 from .language_scores import WordInContext, sample_words
 
@@ -26,7 +26,34 @@ def read_pairs(source: str | Table, encoding: str | None) -> RowList[list[str]] 
     if source in STANDARD_INPUT:
         raise InputError("Text to score on cannot come from standard input. Save it to a file.")
     if isinstance(source, str) and (Path(source).is_dir() or (glob.has_magic(source) and not Path(source).exists())):
+        return _pairs_in_files(source, encoding)
+    pairs = _pairs_in_table(source, encoding)
+    if pairs:
+        log.info(f"{source.source if isinstance(source, Table) else source}: {len(pairs):,} {pairs.assumed[0]}")
+    return pairs
+
+
+def _pairs_in_files(pattern: str, encoding: str | None) -> RowList[list[str]] | None:
+    """The pairs of all the tables in a folder or a glob. Its other files, such as a README, are left out."""
+    pairs, others = RowList[list[str]](assumed=[]), []
+    for file in find_corpus([pattern]).sources:
+        found = None
+        if file.format != "text":
+            with suppress(NoRowsError):
+                found = _pairs_in_table(str(file), encoding)
+        if found:
+            pairs += found
+            pairs.assumed += [note for note in found.assumed if note not in pairs.assumed]
+        else:
+            others.append(f"skipped {file}: no minimal pairs")
+    if not pairs:
         return None
+    pairs.assumed += others
+    log.info(f"{pattern}: {len(pairs):,} {'; '.join(pairs.assumed[:5])}")
+    return pairs
+
+
+def _pairs_in_table(source: str | Table, encoding: str | None) -> RowList[list[str]] | None:
     wanted = list(map(normalized_name, PAIR_COLUMNS))
     options = TableOptions(
         encoding,
@@ -50,7 +77,6 @@ def read_pairs(source: str | Table, encoding: str | None) -> RowList[list[str]] 
         pairs.append([whole(text_in(row, name).strip(), row) for name in columns])
         if not all(pairs[-1]):
             raise InputError(f"{row.place}: lacks one of its two sentences. Fill it in, or remove the row.")
-    log.info(f"{table.source}: {len(pairs):,} {pairs.assumed[0]}")
     return pairs
 
 
