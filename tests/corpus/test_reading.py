@@ -233,3 +233,27 @@ def test_one_huge_line_is_held_in_bounded_passages():
     passages = list(corpus._passages([line, "\n\n"]))
     assert "".join(passages) == f"{line}\n\n" and len(passages) > 5
     assert all(len(p) <= 2 * corpus.PASSAGE_CHARACTERS and p.rstrip()[-1] in ".!?" for p in passages)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("a.conll", "{word}\t{tag}"),
+        ("train.txt", "{word} NN {tag}"),
+        ("dev.tsv", "{word}\t{tag}"),
+        ("a.conllu", "{number}\t{word}\t_\tNOUN\t_\t_\t0\troot\t_\t_"),
+    ],
+)
+def test_tagged_sentences_are_read_without_their_tags(read, name, line):
+    def lines(sentence):
+        return "".join(
+            line.format(number=number, word=word, tag="B-LOC" if word == "Évora" else "O") + "\n"
+            for number, word in enumerate(sentence.split(), start=1)
+        )
+
+    assert read(name, f"{lines('We left Évora')}\n{lines('It rained')}") == "We left Évora\nIt rained\n\n"
+    assert "CoNLL" in read.report["assumed"][0]
+
+
+def test_a_list_whose_lines_end_like_tags_is_still_text(read):
+    assert read("a.txt", "Take E-mail\nSend B-side\n") == "Take E-mail\nSend B-side\n\n"

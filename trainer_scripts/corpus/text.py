@@ -1,6 +1,7 @@
 """A corpus read once into an Arrow table of passages, which later stages can slice at will."""
 
 import gc
+import itertools
 import json
 import logging
 import re
@@ -20,12 +21,13 @@ from tokenization.nfc import composed
 from tokenization.paragraphs import DOCUMENT_END, DocumentRule, Paragraphs, sentence_ends
 
 from ..files.columns import TEXT_NAMES, cell, is_blank, is_paragraphs, normalized_name, text_column
+from ..files.conll import ENTITY_TAG, open_conll
 from ..files.json_rows import without_half_pairs
 from ..files.layouts import format_of
 from ..files.lines import LONGEST_RECORD, BinaryFileError, encoding_named, read_lines, too_long
 from ..files.opening import TableOptions, of_hub, open_table
 from ..files.progress import dataset_bars
-from ..files.sources import FileSource, HubSource
+from ..files.sources import TASK_SUFFIXES, FileSource, HubSource
 from ..files.table import NoRowsError, Table
 from ..machine import available_cores
 from .sources import Corpus, Source
@@ -40,6 +42,8 @@ PASSAGE_CHARACTERS = 1 << 16
 PARALLEL_FROM = 4_000_000
 NOT_IN_KEYS = (string.whitespace + string.punctuation).encode()
 TEXT_COLUMN = "the text is column"
+CONLL, CONLL_SAMPLE_LINES = "CoNLL, without its tags", 200
+CONLL_HEADER = {"word", "words", "token", "tokens", "tag", "tags", "label", "labels"}
 HALF_PAIRS = "half a surrogate pair stands for U+FFFD"
 
 
@@ -165,10 +169,10 @@ def _rows(sources: Sequence[Source], options: CorpusOptions) -> Iterator[dict[st
                 *finished, rest = passage.split(DOCUMENT_END)
                 keys, ends, end = [], [], 0
                 for document in finished:
-                    keys.append(zlib.crc32(_folded(document), key))
+                    keys.append(zlib.crc32(folded(document), key))
                     ends.append(end := end + len(document) + len(DOCUMENT_END))
                     key = 0
-                key, empty = zlib.crc32(_folded(rest), key), False
+                key, empty = zlib.crc32(folded(rest), key), False
                 yield {
                     "text": passage,
                     "size": len(passage),
@@ -189,7 +193,7 @@ def _rows(sources: Sequence[Source], options: CorpusOptions) -> Iterator[dict[st
             return
 
 
-def _folded(text: str) -> bytes:
+def folded(text: str) -> bytes:
     """A text without letter case and without ASCII's spaces and punctuation, by which copies are recognised."""
     return text.casefold().encode().translate(None, NOT_IN_KEYS)
 
@@ -201,17 +205,40 @@ def _source_text(source: Source, options: CorpusOptions, notes: _SourceNotes) ->
     if isinstance(source, FileSource) and form not in ("Parquet", "Excel"):
         said_encoding = f" in {encoding}" if encoding else ""
         form = format_of(source.path, encoding)
-    if isinstance(source, FileSource) and form == "text":
+    if isinstance(source, FileSource) and form in ("text", "TSV") and not options.text and _is_conll(source, encoding):
+        form = CONLL
+        yield from paragraphs.of_lines(map(in_form, _conll_lines(source, encoding)))
+    elif isinstance(source, FileSource) and form == "text":
         yield from paragraphs.of_lines(map(in_form, read_lines(source.path, encoding)))
     else:
         with suppress(NoRowsError):
             for text in _row_texts(_open_table(source, form, options.text, encoding), options.text, notes):
                 yield from paragraphs.of_text(in_form(text))
-    units = {"file": "file" if form == "text" else "row", "line": "line"}
+    units = {"file": "file" if form in ("text", CONLL) else "row", "line": "line"}
     unit = units.get(options.document or "file", "run of lines between blank ones")
     notes.assumed[:0] = [f"read as {form}{said_encoding}", f"a document is a {unit}"]
     if paragraphs.rejoined:
         notes.assumed.append("hard-wrapped lines are rejoined")
+
+
+def _is_conll(source: FileSource, encoding: str | None) -> bool:
+    """Whether its name says so, or its first lines are each a word and an entity's tag, with or without others."""
+    if not set(TASK_SUFFIXES).isdisjoint(map(str.lower, source.path.suffixes)):
+        return True
+    lines = itertools.islice(read_lines(source.path, encoding), CONLL_SAMPLE_LINES)
+    rows = [line.split() for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
+    is_tagged = all(len(row) == len(rows[0]) > 1 and ENTITY_TAG.fullmatch(row[-1]) for row in rows)
+    return is_tagged and any(row[-1] == "O" for row in rows)
+
+
+def _conll_lines(source: FileSource, encoding: str | None) -> Iterator[str]:
+    """Each sentence's words as a line, and a blank line after it."""
+    options = TableOptions(encoding, lambda cells: normalized_name(cells[0]) in CONLL_HEADER, lambda _: False)
+    with suppress(NoRowsError):
+        table = open_conll(source.path, options)
+        for row in table.rows():
+            yield " ".join(row.values["form" if "form" in table.columns else "tokens"])
+            yield ""
 
 
 def _open_table(source: Source, form: str, wanted: str | None, encoding: str | None) -> Table:
