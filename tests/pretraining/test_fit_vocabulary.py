@@ -46,7 +46,7 @@ def test_the_model_says_the_same_of_the_tokens_that_it_keeps(base, tmp_path):
 def test_at_first_only_the_new_rows_learn(cli, flags, base, tmp_path, monkeypatch):
     monkeypatch.setattr(new_rows, "FIRST_SHARE", 1.0)
     result = cli(*flags, "--steps", 20, "--out", tmp_path / "out").json
-    assert result["masked_loss"] < result["masked_loss_before"]
+    assert result["bits_per_character"] < result["bits_per_character_before"]
     old, new = load_tokenizer(str(base)), load_tokenizer(str(tmp_path / "out"))
     start, end = (AutoModelForMaskedLM.from_pretrained(folder) for folder in (base, tmp_path / "out"))
     change_vocabulary(start, old, new)

@@ -148,7 +148,7 @@ def test_continuing_with_an_extended_tokenizer(cli, pretrained, tmp_path):
 
     flags = ["--from", source, "--tokenizer", tmp_path / "t", "--steps", 30, "--json"]
     result = cli("pretrain", tmp_path / "pt.txt", "--out", tmp_path / "out", *flags).json
-    assert result["masked_loss"] < result["masked_loss_before"] - 1
+    assert result["bits_per_character"] < result["bits_per_character_before"] - 1
     assert AutoModelForMaskedLM.from_pretrained(tmp_path / "out").config.vocab_size == 370
 
 

@@ -3,6 +3,8 @@
 Shards depend on the text alone, so any number of workers makes the same blocks.
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +26,25 @@ class Shard:
 
     spans: list[Span]
     held_out: float = 0.0
+
+
+class TrainingText:
+    """A corpus without its held-out text, to within a block."""
+
+    def __init__(self, text: CorpusText) -> None:
+        self.text, self.spans = text, list[Span]()
+        for shard in plan_shards(text):
+            for start, end in shard.spans:
+                kept_end = end - round(shard.held_out * (end - start))
+                inner = text.bounds[slice(*np.searchsorted(text.bounds, [start, kept_end]))].tolist()
+                self.spans += [(a, b) for a, b in itertools.pairwise([start, *inner, kept_end]) if a < b]
+
+    def __len__(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+    def shuffled_passages(self) -> Iterator[str]:
+        for number in np.random.default_rng(0).permutation(len(self.spans)):
+            yield self.text[slice(*self.spans[number])]
 
 
 def plan_shards(text: CorpusText) -> list[Shard]:

@@ -1,7 +1,7 @@
 """Masked blocks to train on, and the held-out ones that measure what the model has learned."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,13 +12,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from modeling_roberta_repro.inputs import IGNORED
 from modeling_roberta_repro.masking import Ids, Masker, pad_masked_rows
 from tokenization.errors import InputError
+from tokenization.literal import literal_encoder
 
 from ..corpus.prepared import REMEDY, Prepared, is_block
-from ..inference.language_scores import sample_words, score_words
+from ..inference.language_scores import WordInContext, sample_words, score_words
 from ..inference.torch_engine import TorchEngine
 from ..runs.batches import TrainingRow, shuffled
 from ..runs.processes import Processes
 from ..tasks.shared.encoding import TextEncoder
+from .seen_text import paragraphs_of
 
 if TYPE_CHECKING:
     import datasets
@@ -104,16 +106,20 @@ class HeldOut:
         labels = np.concatenate([row["labels"] for row in self.rows])
         self.unigram_loss = -unigram_log_probabilities(data)[labels[labels != IGNORED]].mean().item()
 
-    def bits_per_character(self, model: PreTrainedModel) -> float:
-        """As `evaluate` measures it, on the text of the held-out blocks."""
-        encoder = TextEncoder(self.tokenizer, model.config)
+    @cached_property
+    def words(self) -> list[WordInContext]:
+        """A sample of the words of the held-out blocks."""
+        decode = literal_encoder(self.tokenizer).decode
 
         def text_of(blocks: list[list[int]]) -> str:
-            paragraphs = (list(ids) for x in blocks for is_end, ids in groupby(x[1:], encoder.end.__eq__) if not is_end)
-            return " ".join(map(encoder.backend.decode, paragraphs))
+            return " ".join(decode(ids) for block in blocks for ids in paragraphs_of(block, self.tokenizer))
 
-        words = sample_words(text_of(batch["input_ids"]) for batch in self.blocks.iter(BLOCKS_PER_PASSAGE))
-        return score_words(words, encoder, TorchEngine(model.eval())).bits_per_character
+        return sample_words(text_of(batch["input_ids"]) for batch in self.blocks.iter(BLOCKS_PER_PASSAGE))
+
+    def bits_per_character(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> float:
+        """As `evaluate` measures it. Any model gets the same words, whatever its tokenizer."""
+        encoder = TextEncoder(tokenizer, model.config)
+        return score_words(self.words, encoder, TorchEngine(model.eval())).bits_per_character
 
     @torch.no_grad()
     def masked_loss(self, model: PreTrainedModel, batch_size: int, processes: Processes) -> float:

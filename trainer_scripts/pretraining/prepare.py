@@ -17,6 +17,7 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..corpus.prepared import write_prepared
 from ..corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
+from ..corpus.split import TrainingText
 from ..corpus.text import CorpusOptions, CorpusText, read_corpus
 from ..declarations import takes
 from ..files.folders import new_folder, scratch_beside
@@ -115,7 +116,8 @@ def learn_tokenizer(
 
 def fitted_tokenizer(base: PreTrainedTokenizerBase, text: CorpusText, scratch: Path) -> PreTrainedTokenizerBase:
     log.info(f"Fitting the vocabulary to {len(text):,} characters.")
-    fitted = fit_tokenizer(base, text, scratch)
+    # Keeping just the tokens that the held-out text uses would tell the model which words to expect there.
+    fitted = fit_tokenizer(base, TrainingText(text), scratch)
     new = len(fitted.get_vocab().keys() - base.get_vocab().keys())
     before, after = (bpe.describe_fit(tokenizer, text)["tokens_per_word"] for tokenizer in (base, fitted))
     log.info(

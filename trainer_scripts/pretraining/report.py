@@ -41,7 +41,9 @@ on the tokenizer. `bits_per_character`, for whole hidden words, does not."""
 class Pretrained(Result):
     """The result of `pretrain`. The model uses context if `masked_loss` is well below `unigram_loss`."""
 
+    # The score of the model that the run started from: the first under the same tokens, and otherwise the second.
     masked_loss_before: float | None = None
+    bits_per_character_before: float | None = None
     masked_loss: float
     unigram_loss: float
     bits_per_character: float | None = None  # A run that finished before format version 3 has none.
@@ -50,23 +52,33 @@ class Pretrained(Result):
     loss_curve: str
     out: str
     hub: str | None = None
+    held_out_is_unseen: bool = field(default=True, repr=False, metadata=UNPRINTED)
     # How the corpus was read. The command says this while it prepares the text.
     assumed: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
     skipped: list[str] = field(default_factory=list, repr=False, metadata=UNPRINTED)
 
     def doubts(self) -> list[str]:
         """The reasons not to rely on the model."""
-        found, before = [], self.masked_loss_before
+        found = []
         if self.masked_loss > self.unigram_loss - STALL_GAP:
             found.append(
                 f"the model has learned little or nothing from context: masked_loss is {self.masked_loss:.2f}, and "
                 f"word frequencies alone give {self.unigram_loss:.2f}. Give it more text or, if it made only a few "
                 "passes over the text, more `minutes`."
             )
-        if before is not None and self.masked_loss >= before:
+        for measure, before, after in [
+            ("masked_loss", self.masked_loss_before, self.masked_loss),
+            ("bits_per_character", self.bits_per_character_before, self.bits_per_character),
+        ]:
+            if before is not None and after is not None and after >= before:
+                found.append(
+                    f"the model is no better than it began: {measure} went from {before:.3f} to {after:.3f}. "
+                    "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
+                )
+        if not self.held_out_is_unseen:
             found.append(
-                f"the model is no better than it began: masked_loss went from {before:.3f} to {self.masked_loss:.3f}. "
-                "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
+                "the model that it started from has trained on all of this text, so the scores flatter it. "
+                "Evaluate both models on another text."
             )
         return found
 

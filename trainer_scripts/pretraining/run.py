@@ -5,13 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
+from tokenization.model_files import TRAINING_TEXT_FILE
 from tokenization.nfc import reading_nfc, reads_nfc
-from tokenization.tokenizer_files import load_tokenizer
+from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.card import CURVE_FILE
+from ..checkpoints.loading import load_model
 from ..checkpoints.provenance import mark_as_pretrained
 from ..checkpoints.saving import save_model
 from ..corpus.prepared import is_prepared, load_prepared, with_nfc_tokenizer, write_prepared
@@ -28,6 +32,7 @@ from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_set
 from .prepare import fitted_tokenizer, learn_tokenizer, opened
 from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
 from .scale import Means
+from .seen_text import fingerprints_after, stored_fingerprints, with_unseen_held_out
 from .trainer import Pretraining
 
 log = logging.getLogger(__name__)
@@ -90,21 +95,23 @@ class PretrainingRun(Run[Plan, Pretrained]):
             )
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
-        training, first, last = self.training, evaluations(history)[0], evaluations(history)[-1]
-        results = {
-            **({"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}),
+        training, last = self.training, evaluations(history)[-1]
+        results: dict[str, Any] = {
+            **self._before(record.plan, history),
             "masked_loss": round(last["eval_masked_loss"], 4),
             "unigram_loss": round(last["eval_unigram_loss"], 4),
-            "bits_per_character": training.held_out.bits_per_character(training.model),
+            "bits_per_character": training.held_out.bits_per_character(training.model, training.data.tokenizer),
             "steps": last["step"],
             "tokens_per_second": round(last["tokens_per_second"]),
         }
         described = {**self._describe(last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
         mark_as_pretrained(training.model.config, record.version)
         save_model(training.model, training.data.tokenizer, staging, record.plan.save_as)
+        np.save(staging / TRAINING_TEXT_FILE, fingerprints_after(training.data, self.seen, self.held_out_is_unseen))
         write_pretraining_card(
             staging, self.folder.path, record.plan, described, training.data.report, results, history
         )
+        results["held_out_is_unseen"] = self.held_out_is_unseen
         return results | {name: training.data.report[name] for name in ("assumed", "skipped")}
 
     def result(self, record: Record, results: dict[str, Any]) -> Pretrained:
@@ -112,6 +119,16 @@ class PretrainingRun(Run[Plan, Pretrained]):
         for doubt in result.doubts():
             log.warning(doubt)
         return result
+
+    def _before(self, plan: Plan, history: History) -> dict[str, float]:
+        """The held-out score of the model as it was given. A loss for each token holds only under the same tokens."""
+        if plan.start_from:
+            own = load_tokenizer(plan.start_from)
+            if tokenizer_digest(own) != tokenizer_digest(self.training.data.tokenizer):
+                given = load_model(plan.start_from, "ForMaskedLM", dtype=torch.float32).to(self.device)
+                return {"bits_per_character_before": self.training.held_out.bits_per_character(given, own)}
+        first = evaluations(history)[0]
+        return {"masked_loss_before": round(first["eval_masked_loss"], 4)} if first["step"] == 0 else {}
 
     def _plan_and_prepare(self) -> Record:
         settings, folder = self.settings, self.folder
@@ -162,7 +179,10 @@ class PretrainingRun(Run[Plan, Pretrained]):
                 f"The blocks in {self.data_folder} are not the ones that this run began with. Restore that folder, or "
                 f"start a new run with `start_from` {checkpoint}."
             )
-        self.training = Pretraining(self, record.plan, record.version, data, checkpoint)
+        self.seen = stored_fingerprints(record.plan.start_from)
+        fair = with_unseen_held_out(data, self.seen)
+        self.held_out_is_unseen = fair is not None
+        self.training = Pretraining(self, record.plan, record.version, fair or data, checkpoint)
         self.before_training()
         return self.training
 
