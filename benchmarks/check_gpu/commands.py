@@ -25,8 +25,8 @@ def trials(device: str) -> Iterator[tuple[str, bool]]:
         yield f"pretrain: masked_loss {loss:.2f}, unigram_loss {unigram:.2f}", loss < unigram
 
         result = trainer_scripts.pretrain(lines, out=fitted, start_from=first, fit_vocabulary=True, **short)
-        loss, before = result.masked_loss, result.masked_loss_before
-        yield f"pretrain --fit-vocabulary: masked_loss from {before:.2f} to {loss:.2f}", loss < before
+        loss, unigram = result.masked_loss, result.unigram_loss
+        yield f"pretrain --fit-vocabulary: masked_loss {loss:.2f}, unigram_loss {unigram:.2f}", loss < unigram
 
         tuning = trainer_scripts.finetune(first, task="classify", train=rows, epochs=3, out=tuned, device=device)
         assert tuning.evaluation
