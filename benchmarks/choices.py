@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=at_least(0), default=3, help="0 only prints what is there")
     parser.add_argument("--out", type=Path, default=Path("build/bench-choices"))
     options = parser.parse_args()
-    if not (trials := [trial for trial in TRIALS if any(map(Path(trial.name).match, options.only))]):
+    if not (trials := [trial for glob in options.only for trial in TRIALS if Path(trial.name).match(glob)]):
         parser.error(f"--only names no trial. Choose from: {', '.join(trial.name for trial in TRIALS)}")
     options.out.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()

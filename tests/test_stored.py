@@ -138,7 +138,9 @@ def test_an_unfinished_run_that_trains_part_of_its_model_ends_with_the_same_weig
 def test_a_stored_classifier_from_an_embedder_keeps_its_answers_and_its_pooling_layer_is_known(cli, stored, sample):
     shutil.copytree(STORED / sample, sample)
     expected, model = json.loads(Path(sample, "expected.json").read_text()), Predictor(f"{sample}/model")
-    assert [x.probability for x in model.predict(expected["texts"])] == pytest.approx(expected["probabilities"], abs=1e-5)
+    assert [x.probability for x in model.predict(expected["texts"])] == pytest.approx(
+        expected["probabilities"], abs=1e-5
+    )
     assert model.description.depth == 2 and model.description.provenance.has_fixed_head
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "Resuming from" in outcome.err and Predictor(f"{sample}/run").description.depth == 2

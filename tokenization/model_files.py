@@ -10,7 +10,8 @@ from .errors import NO_ROOM, InputError, cause_like, first_line
 
 # `from_pretrained` finds nothing in a folder without these.
 MODEL_MARKER, TOKENIZER_MARKER = "config.json", "tokenizer_config.json"
-TRAINING_ROWS_FILE = "training_rows.npy"
+# Fingerprints of what a model has trained on. They would confirm a guess at a row or a sentence, so they stay private.
+TRAINING_ROWS_FILE, TRAINING_TEXT_FILE = "training_rows.npy", "training_text.npy"
 
 
 class HubName(str):

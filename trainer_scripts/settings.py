@@ -179,7 +179,7 @@ class TrainingSettings(Device, Revision):
     """The model type to save. A plain roberta loads without this package. Default: roberta-repro, but a shrunk model
     takes after its teacher."""
     push_to_hub: Annotated[str, Kind("REPO")] | None = None
-    """Upload the finished model to this repository of the Hub. A new one is private."""
+    """Upload the finished model to this repository of the Hub. It must be private, unless hub_private_repo is false."""
     precision: Literal["fp32", "bf16"] | None = None
     """The precision to train in. Default: bf16 where the hardware has it."""
     training_arguments: Annotated[Any, Kind("", several="kwargs")] = None

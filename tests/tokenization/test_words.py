@@ -43,11 +43,13 @@ def test_a_text_without_marks_is_split_as_gpt2_splits_it(text):
 @given(st.text() | st.text("कि्ष a\u0301\u200d\n"))
 def test_any_text_comes_back_whole(hindi, text):
     backend = Tokenizer.from_file(str(hindi / "tokenizer.json"))
-    assert backend.decode(backend.encode(text).ids) == text
+    assert backend.decode(backend.encode(text).ids) == unicodedata.normalize("NFC", text)
 
 
-def test_english_keeps_the_stock_class(tokenizer):
-    assert type(tokenizer) is RobertaTokenizer
+def test_english_is_split_as_robertas_own_class_splits_it(tokenizer, tokenizer_folder):
+    text = "The old miller's café, at 10 <mask>."
+    stock = RobertaTokenizer.from_pretrained(tokenizer_folder)
+    assert tokenizer(text, text, return_offsets_mapping=True) == stock(text, text, return_offsets_mapping=True)
 
 
 def test_every_way_to_load_a_model_gives_the_same_ids(cli, hindi, tmp_path):

@@ -1,10 +1,12 @@
 """Writing a model in a form that needs nothing of ours: a plain checkpoint, or an ONNX graph."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tokenization.model_files import TRAINING_TEXT_FILE, find_file
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..isolation import quiet
@@ -21,6 +23,8 @@ def write_plain(original: Description, folder: Path) -> None:
     name = original.name
     save_model(load_model(name), load_tokenizer(name), folder, "roberta", original.provenance, original.training_rows)
     copy_modules(name, folder)
+    if fingerprints := find_file(name, TRAINING_TEXT_FILE):
+        shutil.copyfile(fingerprints, folder / TRAINING_TEXT_FILE)
 
 
 @quiet()

@@ -16,6 +16,7 @@ from tokenization.errors import InputError
 from tokenization.fitting import check_can_be_fitted
 from tokenization.packing import Packing
 from tokenization.paragraphs import DocumentRule
+from tokenization.saved_tokenizer import check_has_mask
 from tokenization.tokenizer_files import load_tokenizer, tokenizer_digest
 
 from ..checkpoints.loading import load_config, load_model, nearest_size, weights_digest
@@ -100,6 +101,8 @@ def given_tokenizer(settings: PretrainSettings, prepared: Prepared | None) -> Pr
             check_can_be_fitted(own)
         tokenizer = tokenizer or own
         check_keeps_ids(own, tokenizer, settings.start_from)
+    if tokenizer:
+        check_has_mask(tokenizer)
     return tokenizer
 
 
@@ -182,11 +185,12 @@ def _recipe(
 
 
 def _continuing(settings: PretrainSettings, config: PreTrainedConfig, max_length: int | None) -> Recipe:
+    assert settings.start_from is not None
     name, limit = settings.start_from, longest_sequence(config)
     if max_length and max_length > limit:
         raise InputError(f"Blocks of {max_length} tokens do not fit {name}. Use `max_length` {limit} or less.")
     recipe = CONTINUING[settings.recipe][nearest_size(config)]
-    usual_length = min(limit, load_tokenizer(str(name)).model_max_length)
+    usual_length = min(limit, load_tokenizer(name).model_max_length)
     if settings.fit_vocabulary and settings.recipe == "fast":
         recipe, usual_length = fitting(recipe), min(usual_length, FITTING_LENGTH)
     return replace(recipe, max_length=max_length or usual_length)

@@ -12,10 +12,13 @@ from transformers import PreTrainedTokenizerBase
 from tokenization import bpe
 from tokenization.fitting import fit_tokenizer
 from tokenization.model_files import TOKENIZER_MARKER
+from tokenization.nfc import reading_nfc
+from tokenization.saved_tokenizer import check_has_mask
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
 from ..corpus.prepared import write_prepared
 from ..corpus.sources import PREPARED_RECORD, Corpus, corpus_arguments, find_corpus
+from ..corpus.split import TrainingText
 from ..corpus.text import CorpusOptions, CorpusText, read_corpus
 from ..declarations import takes
 from ..files.folders import new_folder, scratch_beside
@@ -80,7 +83,8 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
 @takes(PrepareSettings)
 def prepare(settings: PrepareSettings) -> PreparedReport:
     """Tokenize a corpus and pack it into blocks, which `pretrain` takes in place of the text."""
-    tokenizer, folder = load_tokenizer(settings.tokenizer), Path(settings.out)
+    tokenizer, folder = reading_nfc(load_tokenizer(settings.tokenizer)), Path(settings.out)
+    check_has_mask(tokenizer)
     corpus = find_corpus(corpus_arguments(settings.corpus), settings.text)
     with new_folder(folder, PREPARED_RECORD) as staging, opened(corpus, settings, staging) as (text, scratch):
         report = write_prepared(text, tokenizer, settings.max_length, settings.packing or "full", staging, scratch)
@@ -88,9 +92,11 @@ def prepare(settings: PrepareSettings) -> PreparedReport:
 
 
 @contextmanager
-def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> Iterator[tuple[CorpusText, Path]]:
+def opened(
+    corpus: Corpus, settings: CorpusSettings | Plan, staging: Path, nfc: bool = True
+) -> Iterator[tuple[CorpusText, Path]]:
     """Read a corpus. Yields its text, and a folder for intermediate files."""
-    options = CorpusOptions(settings.text, settings.encoding, settings.document)
+    options = CorpusOptions(settings.text, settings.encoding, settings.document, nfc)
     with (
         scratch_beside(staging) as scratch,
         dataset_bars(shows_bars()),
@@ -100,18 +106,11 @@ def opened(corpus: Corpus, settings: CorpusSettings | Plan, staging: Path) -> It
 
 
 def learn_tokenizer(
-    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None, keeping_marks: bool | None = None
+    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
-    log.info(f"Learning a vocabulary of {vocab_size:,} from {len(text):,} characters.")
-    tokenizer = (
-        bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size, keeping_marks)
-    )
+    log.info(f"Learning a vocabulary of up to {vocab_size:,} from {len(text):,} characters.")
+    tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
     fit = bpe.describe_fit(tokenizer, text)
-    if len(tokenizer) < vocab_size:
-        fit["warnings"].append(
-            f"The corpus ran out of pairs to merge at {len(tokenizer):,} of {vocab_size:,} entries, so its rarest "
-            "words became tokens. Use more text, or a smaller `vocab_size`."
-        )
     for warning in fit["warnings"]:
         log.warning(warning)
     return tokenizer, fit
@@ -119,7 +118,8 @@ def learn_tokenizer(
 
 def fitted_tokenizer(base: PreTrainedTokenizerBase, text: CorpusText, scratch: Path) -> PreTrainedTokenizerBase:
     log.info(f"Fitting the vocabulary to {len(text):,} characters.")
-    fitted = fit_tokenizer(base, text, scratch)
+    # Keeping just the tokens that the held-out text uses would tell the model which words to expect there.
+    fitted = fit_tokenizer(base, TrainingText(text), scratch)
     new = len(fitted.get_vocab().keys() - base.get_vocab().keys())
     before, after = (bpe.describe_fit(tokenizer, text)["tokens_per_word"] for tokenizer in (base, fitted))
     log.info(

@@ -88,6 +88,7 @@ CONTINUING = {
     "fast": {
         "tiny": replace(ADAPTING, learning_rate=1e-3),
         "small": replace(ADAPTING, learning_rate=3e-4),
+        "medium": replace(ADAPTING, learning_rate=5e-5, batch_size=8),  # Not measured: it is between its neighbours.
         "base": replace(ADAPTING, learning_rate=1e-5, batch_size=8),
         "large": replace(ADAPTING, learning_rate=5e-6, batch_size=8),
     },
