@@ -1,3 +1,5 @@
+import unicodedata
+
 import numpy as np
 import onnxruntime
 import pytest
