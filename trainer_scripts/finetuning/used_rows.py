@@ -26,10 +26,12 @@ class UsedRows(nn.Module):
 
     def __init__(self, table: nn.Embedding, used: Tensor) -> None:
         super().__init__()
-        self.whole = table.weight.detach()  # [V, D]. It is no parameter, so it is neither moved nor saved.
+        # [V, D]. It is no parameter, so it is not saved, and it stays on the CPU wherever the model is or goes.
+        self.whole = table.weight.detach().cpu()
         self.padding_idx = table.padding_idx
         self.used = nn.Buffer(used, persistent=False)  # [U], in ascending order.
         self.weight = nn.Parameter(functional.pad(self.whole[used], (0, 0, 0, 1), value=1.0))
+        self.to(table.weight.device)
 
     def forward(self, ids: Tensor) -> Tensor:
         places = torch.searchsorted(self.used, ids.contiguous()).clamp(max=len(self.used) - 1)
@@ -41,12 +43,12 @@ class UsedRows(nn.Module):
 
     @torch.no_grad()
     def as_table(self) -> nn.Embedding:
-        """The whole table as it now stands. It takes over the memory of the one from the start."""
+        """The whole table as it now stands. On the CPU, it takes over the memory of the one from the start."""
         weight = self.weight.cpu()
         self.whole *= weight[-1]
         self.whole[self.used.cpu()] = weight[:-1]
         table: nn.Embedding = nn.Embedding.from_pretrained(self.whole, freeze=False, padding_idx=self.padding_idx)
-        return table
+        return table.to(self.weight.device)
 
 
 def train_used_rows_alone(model: PreTrainedModel, rows: Iterable[TrainingRow]) -> None:
