@@ -32,6 +32,8 @@ RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6}
 DEFAULT_MINUTES, DEFAULT_PASSES = 30.0, 20
 # On a CPU, many small steps teach more than a few large ones.
 STEP_TOKENS, SMALLEST_BATCH, LARGEST_BATCH = 512, 4, 32
+# Such steps leave a GPU idle. Its steps are larger, as far as the default passes still come to `ENOUGH_STEPS`.
+GPU_STEP_TOKENS, ENOUGH_STEPS = 8192, 10_000
 
 
 def student_layers(settings: ShrinkSettings, teacher_layers: int, fields: dict[str, Any]) -> int:
@@ -97,9 +99,8 @@ def make_plan(
     config, kept_layers = start.config, start.kept_layers
     rates = PRETRAINED_STUDENTS_RATES if start.student_digest else PAIR_RATES if start.scores_pairs else LEARNING_RATES
     given = deciding_fields(fields)
-    fitting = 2 ** round(math.log2(STEP_TOKENS / texts.mean_length))
     batch_size = given_batch_size(settings.batch_size, fields, processes)
-    batch_size = batch_size or int(min(max(fitting, SMALLEST_BATCH), LARGEST_BATCH))
+    batch_size = batch_size or default_batch_size(len(texts.sequences), texts.mean_length, fields["use_cpu"])
     pass_steps, minutes = math.ceil(len(texts.sequences) / batch_size), settings.minutes
     steps = settings.steps or given.pop("max_steps", None)
     steps = steps or math.ceil(given.pop("num_train_epochs", 0) * pass_steps) or None
@@ -120,6 +121,16 @@ def make_plan(
         arguments={"learning_rate": rates[nearest_size(config)], **RECIPE, **given},
         student=start.student_digest,
     )
+
+
+def default_batch_size(sequences: int, mean_length: float, on_cpu: bool) -> int:
+    """The sequences in a step, which are a power of two."""
+    fitting = 2 ** round(math.log2(STEP_TOKENS / mean_length))
+    small = int(min(max(fitting, SMALLEST_BATCH), LARGEST_BATCH))
+    if on_cpu:
+        return small
+    largest = min(GPU_STEP_TOKENS / mean_length, DEFAULT_PASSES * sequences / ENOUGH_STEPS)
+    return max(small, int(2 ** math.floor(math.log2(largest))))
 
 
 def requested_settings(settings: ShrinkSettings, fields: dict[str, Any], plan: ShrinkingPlan) -> dict[str, Any]:
