@@ -78,4 +78,4 @@ def test_the_gpu_check_runs_on_a_stand_in_and_notices_wrong_numbers(capsys, monk
 
 def test_each_training_command_learns_in_the_gpu_checks_short_runs():
     found = dict(commands.trials("cpu"))
-    assert len(found) == 4 and all(found.values()), found
+    assert len(found) == 5 and all(found.values()), found

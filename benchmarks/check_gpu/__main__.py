@@ -21,15 +21,17 @@ TIMED = {"packed pretraining": (timings.pretraining, 16, 1.5), "mixed-length inf
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.check_gpu", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "mps", "cpu"], help="default: the GPU. cpu tries the check itself")
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cuda:0", "mps", "cpu"],
+        help="default: the first GPU. CUDA_VISIBLE_DEVICES picks another. cpu tries the check itself",
+    )
     parser.add_argument("--size", choices=SIZES, default="base", help="of the timed model (default: base)")
     parser.add_argument("--rows", type=int, choices=range(1, 4097), metavar="N", help="default: 16 and 256 a batch")
     parser.add_argument("--no-compiled", action="store_true", help="leave compiled stock out, and its long start")
     parser.add_argument("--no-commands", action="store_true", help="leave the training commands out")
-    options, gpu = parser.parse_args(arguments), torch.accelerator.current_accelerator(check_available=True)
-    if options.device != "cpu" and (gpu is None or options.device not in (None, gpu.type)):
-        sys.exit(f"error: torch {torch.__version__} sees no such GPU. Run this where it sees one of CUDA or MPS.")
-    device, precisions = torch.device(options.device or str(gpu)), ["fp32"]
+    options = parser.parse_args(arguments)
+    device, precisions = chosen_device(options.device), ["fp32"]
     if device.type == "cuda":
         precisions += ["fp16", "bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
         _describe_card(device, precisions)
@@ -55,6 +57,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"  {title}: {each}. That is {ratio:.2f}x the best stock, and the target is {target}x.", flush=True)
 
 
+def chosen_device(name: str | None) -> torch.device:
+    """A CUDA card comes with its number: without one, training refuses to choose among several."""
+    if name == "cpu":
+        return torch.device("cpu")
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if gpu is None or (name and torch.device(name).type != gpu.type):
+        sys.exit(f"error: torch {torch.__version__} sees no such GPU. Run this where it sees one of CUDA or MPS.")
+    return torch.device("cuda:0" if gpu.type == "cuda" else gpu.type)
+
+
 def _check_commands(device: torch.device) -> None:
     try:
         importlib.import_module("datasets")
@@ -63,7 +75,7 @@ def _check_commands(device: torch.device) -> None:
         print(f"The training commands are NOT checked, since {error.name} is missing. `pip install .` brings it.")
         return
     print("A short run of each training command:", flush=True)
-    for report, has_learned in trials(device.type):
+    for report, has_learned in trials(str(device)):
         print(f"  {report}", flush=True)
         if not has_learned:
             sys.exit("error: that command learned too little on this device. Use --device cpu, and report this.")
