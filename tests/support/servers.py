@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from json import dumps, loads
@@ -49,21 +49,31 @@ class Running:
         return content
 
 
+@contextmanager
+def serving(model, device="cpu", key=None, most_inputs=None):
+    """A server for a model's folder, on the loopback interface."""
+    with closing(Batcher(256)) as batcher:
+        service, listener = service_for(PredictorSettings(model, device=device)), socket.create_server(("127.0.0.1", 0))
+        server = build_server(build_app(service, batcher, key, most_inputs))
+        running = Running(listener.getsockname()[1], batcher, service)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield running
+        finally:
+            server.should_exit = True
+            thread.join(10)
+
+
 @pytest.fixture(scope="session")
 def served(base, tuned):
-    """A server on the loopback interface, for a kind of data or a model's folder."""
+    """A server that stays up, for a kind of data or a model's folder."""
     running = {}
 
     def start(kind, key=None, most_inputs=None):
         if (kind, key, most_inputs) not in running:
             model = base if kind == "base" else tuned(kind)[0] if isinstance(kind, str) else kind
-            batcher, listener = stack.enter_context(closing(Batcher(256))), socket.create_server(("127.0.0.1", 0))
-            app = build_app(service := service_for(PredictorSettings(model, device="cpu")), batcher, key, most_inputs)
-            server = build_server(app)
-            running[kind, key, most_inputs] = Running(listener.getsockname()[1], batcher, service)
-            (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-            stack.callback(thread.join, 10)
-            stack.callback(setattr, server, "should_exit", True)
+            running[kind, key, most_inputs] = stack.enter_context(serving(model, key=key, most_inputs=most_inputs))
         return running[kind, key, most_inputs]
 
     with ExitStack() as stack:
