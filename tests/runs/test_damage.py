@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
+from support.flags import changed
 from support.kernel_sets import on_torch
 from transformers import PreTrainedModel, Trainer
 
@@ -55,7 +56,7 @@ def test_damaged_blocks_are_refused(cli, prepared, tmp_path, name, spoil):
 def test_damage_that_the_sample_of_a_large_set_misses_stops_training(cli, prepared, tmp_path, monkeypatch):
     monkeypatch.setattr(prepared_module, "_check_contents", lambda data: None)
     zero(next(shutil.copytree(prepared, tmp_path / "data").glob("train/*.arrow")))
-    cli("pretrain", tmp_path / "data", "--out", tmp_path / "out", *FLAGS, "--batch-size", 32).refused(
+    cli("pretrain", tmp_path / "data", "--out", tmp_path / "out", *changed(FLAGS, "--batch-size", 32)).refused(
         "Block", "damaged"
     )
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.flags import changed
 from support.task_files import classify_rows, write_rows
 from support.text import QUICK
 from torch.testing import assert_close
@@ -52,7 +53,7 @@ def unbroken(cli, prepared, tmp_path_factory):
 
 @pytest.fixture
 def run(cli, prepared, tmp_path):
-    return lambda *flags: cli("pretrain", prepared, "--out", tmp_path, *FLAGS, *flags)
+    return lambda *flags: cli("pretrain", prepared, "--out", tmp_path, *changed(FLAGS, *flags))
 
 
 @pytest.fixture
@@ -134,7 +135,7 @@ def test_a_run_cut_off_at_its_end_is_finished_from_a_whole_checkpoint(
     ],
 )
 def test_other_settings_are_refused_by_name(cli, prepared, unbroken, flags, phrase):
-    cli("pretrain", prepared, "--out", unbroken[0], *FLAGS, *flags).refused(phrase)
+    cli("pretrain", prepared, "--out", unbroken[0], *changed(FLAGS, *flags)).refused(phrase)
 
 
 def test_spelling_out_a_default_is_no_difference(cli, prepared, unbroken):
