@@ -38,11 +38,31 @@ COMMANDS: dict[str, tuple[str, list[type[Settings]]]] = {
 }
 # `from` is a keyword in Python, and in sentence-transformers `prompt` is the text itself.
 OTHER_FLAGS = {"start_from": "--from", "prompt_name": "--prompt"}
+SWITCH: dict[str, Any] = {"action": "store_true", "default": None}  # None is what `Given` takes for not given.
 TRAINER_HELP = "Other flags go to TrainingArguments, as in --learning_rate 5e-5 or --report_to tensorboard."
+
+
+class Given(argparse.Namespace):
+    """Parsed flags, of which none overwrites another: a list is extended, and a second value is refused."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        earlier = getattr(self, name, None)
+        if isinstance(earlier, list):
+            value = [*earlier, *value]
+        elif earlier is not None and earlier != value:
+            message = f"{self.flag_of(name)} is given twice, as {earlier} and as {value}, and takes one value. Keep one"
+            raise argparse.ArgumentError(None, message)
+        super().__setattr__(name, value)
+
+    def flag_of(self, name: str) -> str:
+        return flag_of(name)
 
 
 class Parser(argparse.ArgumentParser):
     commands: dict[str, "Parser"]
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(args, namespace or Given())
 
     @property
     def version(self) -> str:
@@ -66,7 +86,7 @@ def build_parser(first_word: str = "") -> Parser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for setting in (setting for kind in classes for setting in declared(kind)):
             _add(command, setting)
-        command.add_argument("--json", action="store_true", help="Print one JSON object, or one for each input row.")
+        command.add_argument("--json", **SWITCH, help="Print one JSON object, or one for each input row.")
     return parser
 
 
@@ -87,7 +107,7 @@ def _add(command: Parser, setting: Setting) -> None:
     text = re.sub(r" In Python, .*?\.(?= Default|$)", "", setting.help).replace("%", "%%")
     options: dict[str, Any] = {"help": re.sub(r"`(\w+)`", lambda name: flag_of(name[1]), text)}
     if setting.annotation is bool:
-        options["action"] = "store_true"
+        options |= SWITCH
     elif setting.annotation == bool | None:
         options["action"] = argparse.BooleanOptionalAction
     elif choices := TASK_NAMES if setting.name == "task" else setting.choices:
@@ -95,7 +115,7 @@ def _add(command: Parser, setting: Setting) -> None:
     else:
         options |= {"metavar": kind.metavar, "type": kind.parse}
     if kind.several:
-        options |= {"action": "append"} if kind.several == "flags" else {"nargs": "+"}
+        options["nargs"] = 1 if kind.several == "flags" else "+"
     if setting.is_positional:
         if not is_required:
             options.setdefault("nargs", "?")

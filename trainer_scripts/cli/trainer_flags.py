@@ -10,7 +10,7 @@ from transformers import HfArgumentParser, TrainingArguments
 from tokenization.errors import InputError
 
 from ..runs.options import REFUSED
-from .parser import build_parser
+from .parser import Given, build_parser
 
 STRAY_WORD = {
     "pretrain": "If it is part of the corpus, name it before the flags.",
@@ -22,6 +22,11 @@ STRAY_WORD = {
 SYNONYMS = {"--lr": "--learning_rate", "--epochs": "--num_train_epochs", "--steps": "--max_steps"}
 
 
+class _GivenFields(Given):
+    def flag_of(self, name: str) -> str:
+        return f"--{name}"
+
+
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See the documentation of TrainingArguments.")
@@ -31,7 +36,7 @@ def parse_trainer_flags(flags: Sequence[str], command: str) -> dict[str, Any]:
     parser = _Parser(TrainingArguments, allow_abbrev=False, add_help=False)
     for action in parser._actions:
         action.default = argparse.SUPPRESS
-    given, unknown = parser.parse_known_args(flags)
+    given, unknown = parser.parse_known_args(flags, _GivenFields())
     if unknown:
         flag = unknown[0].partition("=")[0]
         known = [*parser._option_string_actions, *build_parser().commands[command]._option_string_actions]
