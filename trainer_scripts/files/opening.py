@@ -13,7 +13,18 @@ from tokenization.errors import InputError, needs_full_install
 from .columns import TEXT_NAMES, is_paragraphs, normalized_name
 from .delimited import SAMPLE_ROWS, DelimitedFile, find_start
 from .json_rows import Record, is_json_lines, items_of, numbered_items, parse_lines, read_document, split_of
-from .layouts import WIKI, WIKI_START, check_labels_are_in_a_column, first_lines, format_of, no_labels, wiki_records
+from .layouts import (
+    WIKI,
+    WIKI_START,
+    check_labels_are_in_a_column,
+    check_opening,
+    check_record,
+    first_lines,
+    folder_for_a_file,
+    format_of_rows,
+    no_labels,
+    wiki_records,
+)
 from .lines import STREAM, encoding_named, read_lines
 from .sources import HubSource, check_readable, load_from_hub, path_and_part
 from .table import ROWS_AT_ONCE, Row, Table
@@ -51,11 +62,9 @@ def table_format(argument: str | Table, encoding: str | None) -> str:
     if not path.exists():
         return "Hub data set"
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name the file in it that holds the rows.")
+        raise folder_for_a_file(path)
     check_readable(path)
-    if path.suffix.lower() in (".xls", ".ods", ".numbers", ".xlsb"):
-        raise InputError(f"{path} is in a spreadsheet format that cannot be read here. Save it as .xlsx or CSV.")
-    return format_of(path, encoding)
+    return format_of_rows(path, encoding)
 
 
 def open_table(argument: str | Table, options: TableOptions, form: str | None = None, labelled: bool = False) -> Table:
@@ -109,6 +118,7 @@ def _of_stream(options: TableOptions) -> Table:
     """Plain lines, or records if the first line opens one. Nothing is read ahead of the first row."""
     lines = read_lines(None, options.encoding)
     first = next(lines, "")
+    check_opening(first, STREAM)
     lines = itertools.chain([first] if first else [], lines)
     if re.match(r'\s*\{\s*"', first):
         form, rows = "JSON Lines", _of_records(parse_lines(lines, STREAM), STREAM)
@@ -204,6 +214,7 @@ def _of_json(path: Path, split: str | None, form: str, options: TableOptions) ->
         return parse_lines(read_lines(path, options.encoding), source) if items is None else items
 
     first = next(iter(records()), ("", None))[1]
+    check_record(first, source)
     if options.lists_are_rows and isinstance(first, list):
         return Table(source, form, [], lambda: _of_lists(records(), len(first), source), header="none")
     return Table(source, form, [], lambda: _of_records(records(), source))

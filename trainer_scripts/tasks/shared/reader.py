@@ -1,5 +1,6 @@
 """Opening a task's file, and settling which columns hold its texts and labels."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,9 +25,11 @@ from ...files.columns import (
     text_in,
 )
 from ...files.in_memory import Rows, as_row, is_stored_dataset, items_in, located
+from ...files.layouts import check_label
 from ...files.opening import STANDARD_INPUT, TableOptions, open_table
 from ...files.sources import path_and_part
 from ...files.table import Row, Table
+from ...files.verdicts import accepted
 from .encoding import TextEncoder
 
 log = logging.getLogger(__name__)
@@ -111,6 +114,10 @@ class Reader:
         columns = self.find_columns(table, flags, labelled=purpose != "predict")
         if len(set(columns.names())) < len(columns.names()):
             raise InputError(f"{table.source}: one column has two roles ({columns.described()}). Name two columns.")
+        if purpose != "predict":
+            table = accepted(table, columns, labels_are_spans=self.takes_words)
+            for row, column in itertools.product(table.rows(), columns.label or []):
+                check_label(row, column)
         return table, columns
 
     def input_rows(

@@ -12,6 +12,7 @@ from tokenization.errors import InputError
 from ...files.columns import as_structure, cell, find_column, guess_column, is_blank, normalized_name
 from ...files.conll import open_conll
 from ...files.json_rows import Record, numbered_items, without_half_pairs
+from ...files.layouts import BRAT, not_read
 from ...files.lines import read_lines
 from ...files.opening import TableOptions, open_table, table_format
 from ...files.table import Row, Table
@@ -39,13 +40,15 @@ def open_tagged(
         table_format(argument, options.encoding),
         Path(argument if isinstance(argument, str) else "").expanduser(),
     )
+    if known_tags is None and path.suffix == ".txt" and path.with_suffix(".ann").is_file():
+        raise not_read(path, BRAT)
     if form in ("text", "TSV"):
         lines = [line for line in itertools.islice(read_lines(path, options.encoding), 50) if line.strip()]
         is_tagged = known_tags is None or 2 * sum(_has_tag(line, known_tags) for line in lines) > len(lines)
         if CONLL_SUFFIXES & {x.lower() for x in path.suffixes} or (is_tagged and not _is_table(lines)):
             return open_conll(path, options)
     table = open_table(argument, replace(options, unnest=unnest_label_studio), form, labelled=known_tags is None)
-    return _by_sentence(table if known_tags is not None else _accepted(table), words)
+    return _by_sentence(table, words)
 
 
 def _has_tag(line: str, tags: Sequence[str]) -> bool:
@@ -60,15 +63,6 @@ def _is_table(lines: list[str]) -> bool:
         x.lstrip('"').startswith(("['", '["', "[[", "[{")) and "]" in x for row in rows[:5] for x in row[1:]
     )
     return has_lists or (len(header) > 2 and not SENTENCE_NAMES.isdisjoint(map(normalized_name, header)))
-
-
-def _accepted(table: Table) -> Table:
-    """The table without the rows that Prodigy's annotator turned down."""
-    if not all(row.values.get("answer") in ("accept", "reject", "ignore") for row in table.sample):
-        return table
-    if refused := [row.line for row in table.rows() if row.values.get("answer") != "accept"]:
-        table.warnings.append(f"{len(refused):,} row(s) are not accepted and are left out, the first at {refused[0]}.")
-    return replace(table, rows=lambda: (row for row in table.rows() if row.values.get("answer") == "accept"), sample=[])
 
 
 def _by_sentence(table: Table, words: str | None) -> Table:
@@ -106,21 +100,26 @@ def _by_sentence(table: Table, words: str | None) -> Table:
 
 
 def unnest_label_studio(document: object) -> Iterator[Record] | None:
-    """A row for each task of Label Studio's full export, or None for another layout."""
+    """A row for each task of Label Studio's full export, or None for another layout, as its export of classes is."""
     tasks = document if isinstance(document, list) else []
     if not tasks or not all(isinstance(x, dict) and isinstance(x.get("data"), dict) for x in tasks):
+        return None
+    values = [value for task in tasks for x in _objects(task.get("annotations")) for value in _values(x)]
+    if values and not any("start" in value for value in values):
         return None
     return numbered_items(map(_flat_task, tasks)) if any("annotations" in task for task in tasks) else None
 
 
+def _values(annotation: dict[str, Any]) -> list[dict[str, Any]]:
+    return [_object(part.get("value")) for part in _objects(annotation.get("result"))]
+
+
 def _flat_task(task: dict[str, Any]) -> dict[str, Any]:
     annotations = [x for x in _objects(task.get("annotations")) if not x.get("was_cancelled")]
-    versions = [
-        [part["value"] for part in _objects(x.get("result")) if "start" in _object(part.get("value"))]
-        for x in annotations
-    ]
+    standing = [x for x in annotations if x.get("last_action") != "rejected"]
+    versions = [[value for value in _values(x) if "start" in value] for x in standing]
     agreed = len({frozenset(map(repr, version)) for version in versions}) == 1
-    problem = "has annotations that disagree" if versions else "was never annotated"
+    problem = "has annotations that disagree" if versions else "was rejected" if annotations else "was never annotated"
     return {**task["data"], "label": versions[0] if agreed else Unsettled(problem)}
 
 
