@@ -173,7 +173,7 @@ def test_the_examples_in_the_docs_work_and_other_routes_name_them(served, rerank
     assert "swagger" in server.get("/docs") and set(posts) == set(server.get("/info")["routes"])
     for path, post in posts.items():
         [example] = post["requestBody"]["content"]["application/json"]["schema"]["examples"]
-        assert json.dumps(server.get(path, example | {"truncate": True}))
+        assert json.dumps(server.get(path, example))
     for path in {"/predict", "/rerank", "/embed", "/v1/embeddings"} - set(posts):
         status, error = server.ask(path, {"inputs": "Text."})
         assert (status, error["error_type"]) == (424, "Backend") and all(

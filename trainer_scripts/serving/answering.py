@@ -39,8 +39,8 @@ LONGEST_HEADER = 2000
 class Answering:
     """Answers requests. Parsing, tokenizing and writing have one thread for short requests and another for long."""
 
-    def __init__(self, service: Service, batcher: Batcher, most_inputs: int) -> None:
-        self.service, self.batcher, self.most_inputs, self.metrics = service, batcher, most_inputs, Metrics(batcher)
+    def __init__(self, service: Service, batcher: Batcher) -> None:
+        self.service, self.batcher, self.metrics = service, batcher, Metrics(batcher)
         self.short, self.long = ThreadPoolExecutor(1, "short"), ThreadPoolExecutor(1, "long")
         self.long_turns = asyncio.Semaphore(MOST_LONG_AT_ONCE)
 
@@ -49,7 +49,7 @@ class Answering:
         async with self.long_turns if is_long else nullcontext():
             parse = partial(requests.parsed, kind, content, path)
             body = await self._on_thread(is_long, partial(_then_rest, parse) if is_long else parse)
-            check_count(count := len(body.batch), self.most_inputs)
+            check_count(count := len(body.batch), self.service.most_inputs)
             is_long, size = is_long or count > SHORT_INPUTS, "batch" if count > 1 else "single"
             self.metrics.requests.labels(size).inc()
             work = await self._on_thread(is_long, lambda: getattr(self.service, method)(body))

@@ -48,7 +48,8 @@ def service_for(settings: PredictorSettings) -> Service:
 
 
 def build_app(service: Service, batcher: Batcher, key: str | None, most_inputs: int | None = None) -> FastAPI:
-    answering = Answering(service, batcher, most_inputs or MOST_INPUTS)
+    service.most_inputs = most_inputs or MOST_INPUTS
+    answering = Answering(service, batcher)
     served = f"It serves POST {', '.join(service.examples)}: see /docs."
     asks_for_key = [Depends(HTTPBearer(auto_error=False))] if key else []  # So that /docs has a place to type it.
     app = FastAPI(title=service.name, version=version("roberta-repro"), redoc_url=None, dependencies=asks_for_key)
@@ -88,7 +89,7 @@ def build_app(service: Service, batcher: Batcher, key: str | None, most_inputs: 
     @app.get("/info")
     async def info() -> Response:
         model = {"model_id": service.name, "served_model_name": service.name, "model_type": service.model_type()}
-        limits = {"max_concurrent_requests": MOST_IN_FLIGHT, "max_client_batch_size": answering.most_inputs}
+        limits = {"max_concurrent_requests": MOST_IN_FLIGHT, "max_client_batch_size": service.most_inputs}
         limits |= {"max_input_length": service.encoder.max_length, "max_batch_tokens": batcher.most_tokens}
         rest = {"model_dtype": DTYPES[service.loaded.precision], "auto_truncate": True, "tokenization_workers": 2}
         return as_json({**model, **limits, **rest, "version": app.version, "routes": [*service.examples]})

@@ -103,6 +103,9 @@ class Embedding(Service):
             raise Refusal(
                 422, "Token ids are those of /tokenize, and an input needs one. Send those, or the text.", "Tokenizer"
             )
+        if encoder.prompt and not _has_prompt(encoder, given):
+            # A prompt's last token may merge with the text's first, so their ids cannot just be joined.
+            return self._encoded(encoder, _text_of(encoder, given))
         if (excess := len(given) - encoder.max_length) <= 0:
             return Encoded([given])
         kept = [given[0], *given[1 + excess :]] if encoder.cuts_start else [*given[: -1 - excess], given[-1]]
@@ -164,3 +167,14 @@ class Filling(Embedding):
 
     def _likeliest(self, sequences: list[list[int]]) -> list[Any]:
         return self.loaded.likeliest(sequences, MOST_CANDIDATES)
+
+
+def _text_of(encoder: TextEncoder, ids: list[int]) -> str:
+    around = {token for side in encoder.around_one for token in side}
+    return str(encoder.backend.decode([token for token in ids if token not in around]))
+
+
+def _has_prompt(encoder: TextEncoder, ids: list[int]) -> bool:
+    """Whether ids begin with the encoder's prompt, as those from /tokenize do."""
+    prompt = _text_of(encoder, encoder.encode(encoder.prompt).ids)
+    return _text_of(encoder, ids).lstrip().startswith(prompt.strip())

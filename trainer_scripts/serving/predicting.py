@@ -13,7 +13,6 @@ from ..files.columns import Columns
 from ..inference.engine import task_logits
 from ..inference.evaluation import Outputs
 from ..inference.predictor import Predictor
-from ..settings import MOST_INPUTS
 from ..tasks.shared.task import QUESTION, SENTENCE, Encoded, SequenceTask
 from . import requests
 from .limits import Refusal, check_characters, check_count
@@ -56,16 +55,27 @@ class Predicting(Service):
         return self._work([(request.query, text) for text in request.texts], request, respond)
 
     def infer(self, request: requests.Infer) -> Work:
-        request.check_asks_only(*self.task.hub_parameters)
+        gives_scores = isinstance(self.task, SequenceTask)
+        request.check_asks_only(*self.task.hub_parameters, *["raw_scores"] * gives_scores)
         parameters = (request.parameters or requests.Parameters()).model_dump(exclude_defaults=True)
+        if request.raw_scores and parameters.setdefault("function_to_apply", "none") != "none":
+            raise Refusal(422, "raw_scores contradicts function_to_apply. Leave one out.")
+        is_one_pair = self._is_one_pair(request.inputs)
         task = self.task.for_hub_parameters(parameters)
 
         def respond(inputs: list[Any], encoded: list[Encoded], outputs: Outputs) -> Any:
             found = [task.hub_answer(*row, parameters) for row in zip(inputs, encoded, outputs, strict=True)]
             # The Hub's client expects labels with their scores in a list, also for one input.
-            return found if isinstance(request.inputs, list) or isinstance(task, SequenceTask) else found[0]
+            return found if (isinstance(request.inputs, list) or gives_scores) and not is_one_pair else found[0]
 
-        return self._work(list(map(_without_nesting, request.batch)), request, respond)
+        rows = [request.inputs] if is_one_pair else list(map(_without_nesting, request.batch))
+        return self._work(rows, request, respond)
+
+    def _is_one_pair(self, inputs: Any) -> bool:
+        """Two texts are a pair to Text Embeddings Inference, and a batch to the Hub. The model decides."""
+        are_two_texts = isinstance(inputs, list) and [type(text) for text in inputs] == [str, str]
+        task = self.task
+        return are_two_texts and isinstance(task, SequenceTask) and (task.needs_pairs() or task.is_reranker)
 
     def _work(self, rows: list[Any], request: requests.Truncating, respond: Respond) -> Work:
         task = replace(self.task, encoder=self.encoder_for(request))
@@ -80,7 +90,7 @@ class Predicting(Service):
         if task.long_texts == "covered" or task.config.windows:
             check_characters(sum(len(text) for row in inputs for text in task.texts_of(row)))
         if choices := sum(map(task.choice_count, inputs)):
-            check_count(choices, MOST_INPUTS, "choices")
+            check_count(choices, self.most_inputs, "choices")
         self.check_fit(encoded := task.encode_all(inputs), request)
         return Work(partial(respond, inputs, encoded), encoded, self._logits)
 

@@ -13,6 +13,8 @@ Text = Annotated[str, AfterValidator(without_half_pairs)]
 Texts = Annotated[list[Text], Field(fail_fast=True)]
 Ids = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
 TextOrPair = Annotated[Texts, Field(min_length=1, max_length=2)]
+# Clients send these to choose a model, to name their user and to wait for a model that loads.
+WITHOUT_EFFECT = {"model", "user", "options"}
 
 
 def _refuse_ids(inputs: Any) -> Any:
@@ -33,12 +35,17 @@ def parsed(kind: type["Body"], content: bytes, path: str) -> "Body":
     if not isinstance(fields, dict):
         raise Refusal(400, "The body is no JSON object. Send one.", "Validation")
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
     except ValidationError as error:
         fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
         field = ".".join(map(str, fault["loc"][: 2 if fault["loc"][0] == "parameters" else 1]))
         shapes = " A pair is [text, text], and a batch [[text], [text, text]]." if path == "/predict" else ""
         raise Refusal(422, f"{field[:80]}: {fault['msg']}.{shapes} See /docs.") from None
+    for name, value in fields.items():
+        # An option that was passed over would change the answer unseen.
+        if name not in kind.model_fields and name not in WITHOUT_EFFECT and value is not None:
+            raise Refusal(422, f"{name[:80]!a} is no option of {path}, which takes {', '.join(kind.model_fields)}.")
+    return body
 
 
 def listed(inputs: Any) -> list[Any]:
@@ -145,6 +152,7 @@ class Infer(Embedding):
     inputs: Text | dict[str, Any] | list[Any]
     parameters: Parameters | None = None
     encoding_format: Literal["float"] = "float"
+    raw_scores: bool = False
 
     @property
     def batch(self) -> list[Any]:
@@ -159,6 +167,7 @@ class Infer(Embedding):
     def asked(self) -> set[str]:
         """The names of the options that were sent with a value."""
         own = self.model_dump(include={"normalize", "dimensions", "prompt_name"}, exclude_unset=True, exclude_none=True)
+        own |= self.model_dump(include={"raw_scores"}, exclude_defaults=True)
         return {*own, *(self.parameters or Parameters()).model_dump(exclude_defaults=True)} - {"truncation"}
 
     def check_asks_only(self, *applied: str) -> None:

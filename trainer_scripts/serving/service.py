@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoints.card import public_name
 from ..inference.answers import marked
 from ..inference.loaded import LoadedModel
+from ..settings import MOST_INPUTS
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.task import Encoded
 from . import requests
@@ -27,6 +28,8 @@ class Work:
 class Service:
     """A served model. It has a method for each route, which plans the `Work` for a request."""
 
+    most_inputs = MOST_INPUTS  # In a request. Each choice of a row is one.
+
     def __init__(self, loaded: LoadedModel, examples: dict[str, Any]) -> None:
         self.loaded, self.name, self.encoder = loaded, public_name(loaded.name), loaded.encoder
         self.examples = examples | {"/tokenize": {"inputs": "A fine film."}}  # One for each route that it serves.
@@ -38,7 +41,7 @@ class Service:
         raise NotImplementedError
 
     def tokenize(self, request: requests.Tokenize) -> Work:
-        prompt = self.prompted(self.encoder, request.prompt_name).prompt if request.prompt_name else ""
+        prompt = (self.prompted(self.encoder, request.prompt_name) if request.prompt_name else self.encoder).prompt
         check_characters(sum(map(len, texts := [prompt + text for text in request.batch])))
         return Work(lambda _: [self._tokens(text, request.add_special_tokens) for text in texts])
 
