@@ -40,5 +40,5 @@ def test_a_flag_of_trainer_is_refused_the_second_time(flags):
 
 
 def test_a_list_of_trainer_is_extended():
-    given = parse_trainer_flags(["--debug", "a", "--debug", "b", "c"], "pretrain")
-    assert given == {"debug": ["a", "b", "c"]}
+    given = parse_trainer_flags(["--debug", "underflow_overflow", "--debug", "tpu_metrics_debug"], "pretrain")
+    assert given == {"debug": ["underflow_overflow", "tpu_metrics_debug"]}

@@ -35,7 +35,7 @@ def test_every_task_scores_the_accepted_rows_alone(cli, tuned, tmp_path, kind):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_rejected_class_is_not_learned_even_far_down_a_joined_file(cli, base, tmp_path, name):
     rows = classify_rows(80, new=True)
-    wrong = [row | {"label": "flies", "answer": "Reject"} for row in rows[70:]]
+    wrong = [row | {"label": "flies", "answer": "Reject."} for row in rows[70:]]
     file = write_rows(tmp_path / name, (rows[:70] if name == "a.jsonl" else judged(rows[:70], "")) + wrong)
     flags = ["--task", "classify", "--no-few-shot", "--max_steps", 1, "--out", tmp_path / "out"]
     assert "10 row(s) are not accepted" in cli("finetune", base, "--train", file, *flags).err
@@ -56,6 +56,12 @@ def test_other_answers_are_no_verdicts_and_predict_keeps_every_row(cli, tuned, t
     rejected = write_rows(tmp_path / "a.jsonl", judged(rows, "reject"))
     assert len(json_lines(cli("predict", model, rejected))) == 9
     cli("evaluate", model, rejected).refused("a.jsonl: each row was rejected or ignored")
+
+
+def test_an_unclear_verdict_is_refused(cli, tuned, tmp_path):
+    rows = classify_rows(9, new=True)
+    file = write_rows(tmp_path / "a.csv", judged(rows[:8], "reject") + judged(rows[8:], "maybe"))
+    cli("evaluate", tuned("classify")[0], file).refused("a.csv, line 10: has 'maybe' in column 'answer'")
 
 
 def test_a_rejected_span_is_no_entity(cli, tuned, tmp_path):

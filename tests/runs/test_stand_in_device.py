@@ -59,6 +59,17 @@ def rows_of(tmp_path):
     return write
 
 
+@pytest.fixture
+def labelled(rows_of, tmp_path):
+    """The flags for a task's rows. With rows to score on, `finetune` trains only once."""
+
+    def flags(kind):
+        scored = write_rows(tmp_path / "scored.jsonl", getattr(task_files, f"{kind}_rows")(12))
+        return ["--task", task_of(kind), "--train", rows_of(kind), "--eval", scored]
+
+    return flags
+
+
 @pytest.fixture(scope="session")
 def foreign(shared):
     """A folder with two BERTs as others publish them: `reranker`, which has one label, and `embedder`."""
@@ -118,26 +129,29 @@ def test_pretrain_goes_on_from_a_model(train, base, corpus, further):
         ("classify", ["--lora", "--class-weights", "balanced"]),
     ],
 )
-def test_finetune_learns_each_task(train, base, rows_of, kind, flags):
-    result = train("finetune", base, "--task", task_of(kind), "--train", rows_of(kind, 120), "--no-few-shot", *flags)
+def test_finetune_learns_each_task(train, base, labelled, kind, flags):
+    result = train("finetune", base, *labelled(kind), "--no-few-shot", *flags)
     assert result["task"] == task_of(kind)
 
 
 @pytest.mark.parametrize("start", ["masked-LM model", "embedder"])
-def test_finetune_learns_from_few_rows(train, base, foreign, rows_of, tmp_path, start):
+def test_finetune_learns_from_few_rows_and_cross_validates(train, base, foreign, rows_of, start):
     model = foreign / "embedder" if start == "embedder" else base
-    scored = write_rows(tmp_path / "scored.csv", classify_rows(9))
-    flags = ["--task", "classify", "--few-shot", "--train", rows_of("classify"), "--eval", scored]
-    assert train("finetune", model, *flags)["examples"] == 9
+    assert (
+        train("finetune", model, "--task", "classify", "--few-shot", "--train", rows_of("classify"))["examples"] == 24
+    )
 
 
 def test_finetune_trains_a_classifier_further(train, tuned, rows_of):
-    result = train("finetune", tuned("classify")[0], "--task", "classify", "--train", rows_of("classify", 120))
+    result = train("finetune", tuned("classify")[0], "--task", "classify", "--train", rows_of("classify"))
     assert result["accuracy"] > 0.85
 
 
 def test_finetune_trains_a_reranker_further(train, foreign, tmp_path):
-    rows = [{"query": "the river", "passage": row["text"], "score": row["price"] / 5000} for row in regress_rows(120)]
+    rows = [
+        {"query": "the river", "passage": row["text"], "score": row["price"] / 5000}
+        for row in regress_rows(24, new=True)
+    ]
     result = train(
         "finetune", foreign / "reranker", "--task", "regress", "--train", write_rows(tmp_path / "a.csv", rows)
     )
@@ -181,11 +195,11 @@ def test_shrink_takes_larger_steps_than_on_a_cpu_only_where_it_has_enough(
 
 @pytest.mark.parametrize("command", ["pretrain", "finetune", "shrink"])
 def test_an_interrupted_run_resumes_to_the_same_weights(
-    on_device, base, corpus, rows_of, tmp_path, monkeypatch, command
+    on_device, base, corpus, labelled, tmp_path, monkeypatch, command
 ):
     arguments = {
         "pretrain": [corpus, *QUICK],
-        "finetune": [base, "--task", "tag", "--train", rows_of("tag", 120)],
+        "finetune": [base, *labelled("tag")],
         "shrink": [base, corpus],
     }
     start, step = [command, *arguments[command], "--max_steps", 4, "--out"], GuardedTrainer.training_step

@@ -1,15 +1,17 @@
 """An annotator's verdicts, which Prodigy writes beside each row and span. What was turned down is no label."""
 
+import unicodedata
 from dataclasses import replace
 from typing import Any
 
 from tokenization.errors import InputError
 
-from .columns import Columns, as_structure, find_column, is_blank
+from .columns import Columns, as_structure, find_column, is_blank, normalized_name
 from .table import SAMPLE_ROWS, Row, Table
 
 VERDICT = "answer"
 TURNED_DOWN = {"reject", "ignore"}
+LEAST_SHARE = 0.25  # Of a column's values that are verdicts, for it to be one of verdicts.
 
 
 def accepted(table: Table, columns: Columns, labels_are_spans: bool) -> Table:
@@ -18,8 +20,7 @@ def accepted(table: Table, columns: Columns, labels_are_spans: bool) -> Table:
     If `labels_are_spans`, a row whose spans are all turned down has no entity. Any other such row has no known label.
     """
     rows, column = list(table.rows()), find_column(table, VERDICT) or VERDICT
-    verdicts = {_verdict(row.values, column) for row in rows}
-    has_verdicts = column not in columns.names() and verdicts <= {"", "accept", *TURNED_DOWN}
+    has_verdicts = column not in columns.names() and _holds_verdicts(rows, column)
     kept, lost_rows, lost_spans = list[Row](), list[Row](), list[Row]()
     for row in rows:
         is_lost = has_verdicts and _verdict(row.values, column) in TURNED_DOWN
@@ -42,8 +43,22 @@ def accepted(table: Table, columns: Columns, labels_are_spans: bool) -> Table:
     return replace(table, rows=lambda: iter(kept), sample=kept[:SAMPLE_ROWS], column_rows=None)
 
 
+def _holds_verdicts(rows: list[Row], column: str) -> bool:
+    """Whether a column is one of verdicts. A stray "reject" among other answers is none, and the reverse is refused."""
+    filled = [row for row in rows if _verdict(row.values, column)]
+    others = [row for row in filled if _verdict(row.values, column) not in ("accept", *TURNED_DOWN)]
+    if len(filled) - len(others) <= LEAST_SHARE * len(filled):
+        return False
+    if others:
+        raise InputError(
+            f"{others[0].place}: has {str(others[0].values[column])[:40]!r} in column {column!r}, where other rows have "
+            "an annotator's verdict. Write accept, reject or ignore, or rename the column."
+        )
+    return True
+
+
 def _verdict(values: dict[str, Any], name: str) -> str:
-    return "" if is_blank(value := values.get(name)) else str(value).strip().lower()
+    return "" if is_blank(value := values.get(name)) else normalized_name(unicodedata.normalize("NFKC", str(value)))
 
 
 def _is_turned_down(span: object) -> bool:
