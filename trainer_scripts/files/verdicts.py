@@ -51,8 +51,8 @@ def _holds_verdicts(rows: list[Row], column: str) -> bool:
         return False
     if others:
         raise InputError(
-            f"{others[0].place}: has {str(others[0].values[column])[:40]!r} in column {column!r}, where other rows have "
-            "an annotator's verdict. Write accept, reject or ignore, or rename the column."
+            f"{others[0].place}: has {str(others[0].values[column])[:40]!r} in column {column!r}, where other rows "
+            "have an annotator's verdict. Write accept, reject or ignore, or rename the column."
         )
     return True
 
