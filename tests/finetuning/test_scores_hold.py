@@ -119,8 +119,9 @@ def test_random_labels_score_at_chance_after_retraining_on_a_grown_file(base, sh
     # The second model has learned the first one's rows too, whatever it was trained on.
     third = finetune(result.out, task="classify", train=first, out=tmp_path / "third", max_steps=1)
     assert third.evaluation is None and "no estimate" in third.doubts()[0]
-    with pytest.raises(InputError, match="was trained on this row and on all the others"):
-        Predictor(third.out).evaluate(first)
+    fit = Predictor(third.out).evaluate(first)
+    assert fit.as_json()["trained_on"] == 100 and "nothing of new rows" in fit.doubts()[0]
+    assert fit.accuracy_interval is None and fit.automation is None
     with pytest.raises(InputError, match="was trained on this row and on all the others"):
         finetune(model, task="classify", train=added, eval=first, out=tmp_path / "fourth")
 

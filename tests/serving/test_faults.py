@@ -318,8 +318,8 @@ def test_the_limit_on_inputs_can_be_set(served):
             {"inputs": ["a <mask>", "b <mask>"]},
             "send one text with <mask>. To embed any texts, send them to /embed",
         ),
-        ("base", "/embed", {"prompt_name": "query"}, "declares no prompt called"),
-        ("base", "/tokenize", {"prompt_name": "query"}, "declares no prompt called"),
+        ("base", "/embed", {"prompt_name": "title"}, "declares no prompt called"),
+        ("base", "/tokenize", {"prompt_name": "title"}, "declares no prompt called"),
     ],
 )
 def test_an_option_that_would_not_be_applied_is_refused(served, kind, path, body, phrase):

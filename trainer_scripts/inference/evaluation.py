@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Outputs = list[list[Floats]]
 Answered = tuple[list[Encoded], Outputs]
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
+CLAIMS_ABOUT_NEW_ROWS = ("accuracy_interval", "automation", "curve")
 SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
 
 
@@ -35,6 +36,7 @@ class Evaluation(Result):
     truncated: int
     scores: dict[str, float] = field(metadata=FLAT)
     left_out: int | None = None  # The rows that are not scored, since the model was trained on them.
+    trained_on: int | None = None  # Set if the model was trained on every row. The scores then show only its fit.
     out_of_scope: int | None = None  # The rows whose label the model lacks.
     best_threshold: float | None = None  # It gets the most rows right, if those out of scope should get no label.
     accuracy_interval: list[float] | None = None  # At 95%.
@@ -61,6 +63,11 @@ class Evaluation(Result):
 
     def doubts(self) -> list[str]:
         """Warnings about what the scores do not show."""
+        if self.trained_on:
+            return [
+                "the model was trained on every one of these rows, so this shows how well it fits them, and nothing "
+                "of new rows. For a score, give other rows."
+            ]
         if not (unscored := [name for name, scores in (self.classes or {}).items() if not scores["examples"]]):
             return []
         return [f"no scored row has {listed(unscored)}, so the scores say nothing of {len(unscored):,} label(s)."]
@@ -113,14 +120,17 @@ def _level_row(level: dict[str, Any]) -> list[str]:
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
+def are_learned(model: Description, task: Task, examples: list[Example]) -> list[bool]:
+    return [bool(model.training_rows) and task.fingerprint(x.inputs) in model.training_rows for x in examples]
+
+
 def new_to(model: Description, task: Task, examples: list[Example]) -> list[Example]:
     """The examples that can be scored. A score on rows that the model was trained on says nothing of new ones."""
-    learned = model.training_rows
-    are_known = [bool(learned) and task.fingerprint(example.inputs) in learned for example in examples]
+    are_known = are_learned(model, task, examples)
     if all(are_known):
         raise InputError(
             f"{examples[0].place}: {model.name} was trained on this row and on all the others, so a score would say "
-            "nothing of new rows. Give other rows, or use predict to see its answers to these."
+            "nothing of new rows. Give other rows."
         )
     if any(are_known):
         log.warning(

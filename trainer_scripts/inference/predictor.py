@@ -19,7 +19,7 @@ from ..tasks.shared.registry import load_task, tasks_that
 from ..tasks.shared.task import Prediction, Task
 from .answers import Answers, marked, warn_of_truncation
 from .engine import by_example, task_logits
-from .evaluation import Evaluation, new_to, run_examples, scores_of
+from .evaluation import CLAIMS_ABOUT_NEW_ROWS, Evaluation, are_learned, new_to, run_examples, scores_of
 from .loaded import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -48,16 +48,23 @@ class Predictor(LoadedModel):
 
     @takes(EvaluateSettings)
     def evaluate(self, settings: EvaluateSettings) -> Evaluation:
-        """Score the model on labelled rows. Any that it was trained on are left out, and counted."""
+        """Score the model on labelled rows. Any that it was trained on are left out, and counted.
+
+        Given its training rows alone, it reports how well it fits them, and sets `trained_on`.
+        """
         with needs_full_install("evaluate"):  # Now, and not after the model has run.
             importlib.import_module("sklearn.metrics")
         task = self.task.with_windows(settings.windows).with_label_settings(settings.labels)
         task = task.with_threshold(settings.threshold).taking_unknown_labels()
         task, rows = task.read([located(settings.rows, "rows")], Columns.of(settings), settings.encoding)
-        examples = new_to(self.description, task, rows)
+        is_fit = all(are_learned(self.description, task, rows))
+        examples = rows if is_fit else new_to(self.description, task, rows)
         encoded, outputs = run_examples(self.engine, task, examples)
         warn_of_truncation(marked(x.truncated for x in encoded), len(examples), task.encoder, task.could_take_windows)
         scores = scores_of(task, examples, encoded, outputs)
+        if is_fit:
+            scores = {name: x for name, x in scores.items() if name not in CLAIMS_ABOUT_NEW_ROWS}
+            scores["trained_on"] = len(rows)
         counts = {"left_out": len(rows) - len(examples) or None, "assumed": rows.assumed}
         evaluation = Evaluation.of_json({"task": task.name, **scores, **counts})
         for doubt in evaluation.doubts():

@@ -38,7 +38,8 @@ class TorchEngine:
             else:
                 options = {"add_pooling_layer": False} if head == "Model" else {}
                 model = load_model(name, head, dtype=DTYPES[precision], padding_free=True, **options)
-        model.config.bos_token_id, model.config.eos_token_id = stored.end_tokens
+        if precision == "int8":
+            model.config.bos_token_id, model.config.eos_token_id = stored.end_tokens
         return cls(model.to(device).freeze_for_inference(precision))
 
     @torch.inference_mode()
