@@ -12,7 +12,7 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import elsewhere
-from support.task_files import classify_rows, tag_rows
+from support.task_files import classify_rows, regress_rows, tag_rows
 from support.text import prose
 from transformers import AutoConfig, AutoModel, AutoTokenizer, pipeline
 
@@ -297,3 +297,8 @@ def test_a_command_keeps_what_must_be_kept_or_names_why_it_cannot(models, served
     with pytest.raises(InputError, match=REFUSED[check][kind]):
         check(**given, served=served, corpus=corpus)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_new_head_keeps_nothing_of_a_few_shot_one(models, tmp_path):
+    finetune(models("pooled"), task="regress", train=regress_rows(20), out=tmp_path, **STILL)
+    assert AutoModel.from_pretrained(tmp_path).pooler.dense.weight.all()

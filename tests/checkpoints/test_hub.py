@@ -138,7 +138,8 @@ def test_a_hub_data_set_is_a_corpus(outcomes):
 
 def test_fine_tuning_reads_splits_from_the_hub_and_uploads_its_model(outcomes, hub):
     assert outcomes["tuned"]["code"] == outcomes["evaluated"]["code"] == 0, outcomes["tuned"]["err"]
-    assert [json.loads(outcomes[case]["out"])["examples"] for case in ("tuned", "evaluated")] == [9, 40]
+    tuned, evaluated = (json.loads(outcomes[case]["out"]) for case in ("tuned", "evaluated"))
+    assert tuned["examples"] == 9 and evaluated["examples"] + evaluated["left_out"] == 40
     card = ModelCard(hub.repositories["me/classifier"]["README.md"].decode())
     assert (card.data.pipeline_tag, card.data.base_model) == ("text-classification", "me/model")
     assert "name = 'me/classifier'" in card.text

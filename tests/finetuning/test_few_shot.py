@@ -24,7 +24,7 @@ ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, new=True)
 TEXTS = [row["text"] for row in NEW_ROWS[:6]]
 STOCK = """
 import json, transformers
-print(json.dumps(transformers.pipeline("text-classification", "plain")(sys.argv[1:])))
+print(json.dumps(transformers.pipeline("text-classification", "plain")(sys.argv[1:], truncation=True)))
 """
 
 
@@ -45,8 +45,9 @@ def test_on_few_rows_it_trains_on_them_all_and_says_how(few_shot):
 
 
 def test_the_head_alone_classifies_before_any_layer_is_trained(base, tmp_path):
-    finetune(base, task="classify", train=ROWS, few_shot=True, out=tmp_path, max_steps=1, learning_rate=0.0)
-    assert Predictor.from_pretrained(tmp_path).evaluate(classify_rows(200)).scores["accuracy"] > 0.9
+    rows = classify_rows(375, new=True)
+    settings = {"train": rows[:275], "eval": rows[275:], "max_steps": 1, "learning_rate": 0.0}
+    assert finetune(base, task="classify", few_shot=True, out=tmp_path, **settings).evaluation.scores["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("rows", [9, 40])
@@ -58,11 +59,15 @@ def test_the_regression_is_ridges_for_fewer_rows_than_features_and_for_more(rows
 
 
 def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_has_copies(base, tmp_path):
-    chance = random.Random(0)
-    texts = ["".join(chance.choices("abcdefg ", k=20)) for _ in range(60)]
-    rows = [{"text": form, "label": n % 2} for n, text in enumerate(texts) for form in (text, f"{text}.", f"{text}!")]
-    result = finetune(base, task="classify", train=rows, few_shot=True, max_steps=1, out=tmp_path)
-    assert result.cross_validated and result.accuracy_interval[0] < 0.5 and "no more than chance" in result.doubts()[0]
+    def scored(seed):
+        chance = random.Random(seed)
+        texts = ["".join(chance.choices("abcdefg ", k=20)) for _ in range(60)]
+        rows = [{"text": text + end, "label": n % 2} for n, text in enumerate(texts) for end in ("", ".", "!")]
+        return finetune(base, task="classify", train=rows, few_shot=True, max_steps=1, out=tmp_path / str(seed))
+
+    # A 95% interval misses for one draw in twenty, so no single draw decides.
+    _, middle, _ = sorted(map(scored, range(3)), key=lambda result: result.evaluation.scores["accuracy"])
+    assert middle.cross_validated and middle.accuracy_interval[0] < 0.5 and "no more than chance" in middle.doubts()[0]
 
 
 def test_each_fold_takes_alike_from_every_class(tuned):
@@ -138,12 +143,15 @@ def test_one_row_a_class_is_enough_and_a_classifier_is_told_what_it_lacks(base, 
 def test_pipelines_stock_and_onnx_give_its_predictions_from_raw_text(few_shot, tmp_path):
     found = Predictor.from_pretrained(few_shot[0]).predict(TEXTS)
     wanted = [{"label": x.label, "score": pytest.approx(x.probability, abs=1e-4)} for x in found]
-    assert pipeline("text-classification", str(few_shot[0]))(TEXTS, batch_size=3) == wanted
+    assert pipeline("text-classification", str(few_shot[0]))(TEXTS, batch_size=3, truncation=True) == wanted
     export(few_shot[0], to="roberta", out=tmp_path / "plain")
     assert json.loads(run_python(WITHOUT_US + STOCK, *TEXTS, cwd=tmp_path).stdout) == wanted
     graph = onnxruntime.InferenceSession(export(few_shot[0], to="onnx", out=tmp_path / "onnx").out)
     [logits] = graph.run(
-        None, dict(AutoTokenizer.from_pretrained(tmp_path / "onnx")(TEXTS, padding=True, return_tensors="np"))
+        None,
+        dict(
+            AutoTokenizer.from_pretrained(tmp_path / "onnx")(TEXTS, padding=True, truncation=True, return_tensors="np")
+        ),
     )
     assert torch.tensor(logits).softmax(1).amax(1).tolist() == [x["score"] for x in wanted]
 

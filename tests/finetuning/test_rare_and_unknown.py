@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, matthews_corrcoef
 from support.task_files import classify_rows, json_lines, multi_label_rows, write_rows
 
 from tokenization.errors import InputError
@@ -57,9 +58,10 @@ def test_evaluate_scores_what_predict_gives_under_a_threshold(cli, tuned, tmp_pa
 def test_without_a_threshold_a_label_that_the_model_lacks_is_a_mistake(tuned, caplog):
     predictor, rows = Predictor(tuned("classify")[0]), classify_rows(60, new=True)
     renamed = [row | {"label": row["label"].replace("moves", "go")} for row in rows]
-    right = np.mean([x.label == row["label"] for x, row in zip(predictor.predict(rows), renamed, strict=True)])
+    true, given = [row["label"] for row in renamed], [x.label for x in predictor.predict(rows)]
     scored = predictor.evaluate(renamed)
-    assert scored.scores["accuracy"] == right < scored.accuracy_interval[1] < 0.8 and scored.scores["matthews"] < 0.6
+    assert scored.scores["accuracy"] == accuracy_score(true, given) < scored.accuracy_interval[1] < 0.8
+    assert scored.scores["matthews"] == pytest.approx(matthews_corrcoef(true, given))
     assert "count as wrong answers" in caplog.text
 
 

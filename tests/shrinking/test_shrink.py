@@ -22,7 +22,7 @@ from trainer_scripts import Embedder, Predictor, export, shrink
 from trainer_scripts.runs.trainer import GuardedTrainer
 from trainer_scripts.shrinking import loss as teacher
 from trainer_scripts.shrinking import reading
-from trainer_scripts.shrinking.data import DistillationExamples
+from trainer_scripts.shrinking.data import DistillationExamples, Ids
 
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
 SENTENCES = [" ".join(row) for row in parts(300)]
@@ -71,6 +71,7 @@ def test_a_student_keeps_its_teachers_task_and_scores(cli, tuned, tmp_path, kind
         assert side["scores"].items() <= cli("evaluate", folder, file, "--json").json.items()
         assert side["megabytes"] == pytest.approx(len(weights(folder)) / 1e6, abs=0.02)
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (model, tmp_path))
+    assert after["roberta_repro"].pop("training_rows") > before["roberta_repro"].pop("training_rows")
     assert {name for name in before if before[name] != after[name]} <= {"num_hidden_layers", "vocab_size"}
     assert "| agreement |" in ModelCard.load(tmp_path / "README.md").text and not list(tmp_path.glob("checkpoint-*"))
 
@@ -112,7 +113,7 @@ def test_no_text_goes_through_the_teacher_twice(tuned, tmp_path, teachers_inputs
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 3))
 def test_a_pass_has_every_sequence_and_each_keeps_its_place(count, batch_size, seed):
-    examples = DistillationExamples([np.array([n]) for n in range(count)], batch_size, seed, None)
+    examples = DistillationExamples([Ids([n]) for n in range(count)], batch_size, seed, None)
     size = examples.pass_steps * batch_size
     first, second = (
         {(item % batch_size, examples[item]["example"].number) for item in range(start, start + size)}
@@ -141,11 +142,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(cli, base, corpus, tuned
 
 
 def test_a_finished_run_is_scored_on_other_rows_without_training(cli, tuned, tmp_path):
-    model, file, _ = tuned("classify")
+    unseen = classify_rows(260, new=True)[100:]
+    model, file = tuned("classify")[0], write_rows(tmp_path / "train.jsonl", unseen)
     command = ["shrink", model, file, "--minutes", 0.005, "--out", tmp_path / "out"]
     first, before = cli(*command, "--json").json, weights(tmp_path / "out")
     cli(*command, "--eval", file).refused("All of train.jsonl is in --eval too")
-    learned = write_rows(tmp_path / "learned.csv", classify_rows(20))
+    learned = write_rows(tmp_path / "learned.csv", unseen[:20])
     cli(*command, "--eval", learned).refused("--eval shares others with them")
     again = cli(*command, "--eval", write_rows(tmp_path / "fresh.csv", FRESH_ROWS))
     assert "scores" not in first["student"] and first["steps"] >= 2 and weights(tmp_path / "out") == before

@@ -12,22 +12,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from modeling_roberta_repro.families import is_bert
-
 from ..checkpoints.loading import load_config, load_weights, weights_digest
 from ..checkpoints.shapes import check_none_missing
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
 from ..inference.torch_engine import TorchEngine
-from ..runs.starting_model import drop_pooling_layer
+from ..runs.starting_model import HEAD_MODULES, draw_new_head, drop_pooling_layer, is_of_head
 from ..tasks.shared.task import Example, Task
 from .origin import Origin
 from .used_rows import restore_whole_table
 
 log = logging.getLogger(__name__)
 
-HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
 SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
@@ -40,7 +37,7 @@ def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: in
         config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-    check_none_missing(name, [key for key in missing if task.keeps_head or not _is_of_head(key)])
+    check_none_missing(name, [key for key in missing if task.keeps_head or not is_of_head(key)])
     if task.keeps_head:
         _add_label_rows(model, task, examples, origin.has_fixed_head)
         model.config.update(task.config_fields())
@@ -48,12 +45,8 @@ def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: in
     else:
         if origin.has_pooling_layer:
             drop_pooling_layer(model)
-        for path, module in model.named_modules():
-            is_pooler = "pooler" in path or (is_bert(config) and path == "classifier.dense")  # That was pretrained.
-            if isinstance(module, nn.Linear) and _is_of_head(path) and not is_pooler:
-                nn.init.normal_(module.weight, std=config.initializer_range)
-                nn.init.zeros_(module.bias)
-    return model, weights_digest({key: x for key, x in model.state_dict().items() if not _is_of_head(key)})
+        draw_new_head(model, origin.model)
+    return model, weights_digest({key: x for key, x in model.state_dict().items() if not is_of_head(key)})
 
 
 @torch.no_grad()
@@ -146,10 +139,6 @@ def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
 
     set_peft_model_state_dict(model, load_file(checkpoint / "adapter_model.safetensors"))
     return model.merge_and_unload()
-
-
-def _is_of_head(key: str) -> bool:
-    return not set(HEAD_MODULES).isdisjoint(key.split("."))
 
 
 @torch.no_grad()

@@ -1,11 +1,15 @@
 """What a model that is trained for a task takes over from the one that it starts from."""
 
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from modeling_roberta_repro.families import is_bert
 from tokenization.built_in import lower_casing, surrounding
 
 from ..checkpoints.description import Description
 from ..tasks.shared.encoding import TextEncoder
+
+HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
 
 
 def with_text_settings(
@@ -22,6 +26,19 @@ def with_text_settings(
         around = [before + prompt, between, after]
         tokenizer = surrounding(tokenizer, around, own.has_token_types, follows_space=settings.prompt.endswith(" "))
     return tokenizer
+
+
+def draw_new_head(model: PreTrainedModel, start: Description) -> None:
+    """Give the head random weights. A pooler was pretrained and stays, unless few-shot training has replaced it."""
+    for path, module in model.named_modules():
+        is_pooler = "pooler" in path or (is_bert(model.config) and path == "classifier.dense")
+        if isinstance(module, nn.Linear) and is_of_head(path) and (start.provenance.has_fixed_head or not is_pooler):
+            nn.init.normal_(module.weight, std=model.config.initializer_range)
+            nn.init.zeros_(module.bias)
+
+
+def is_of_head(key: str) -> bool:
+    return not set(HEAD_MODULES).isdisjoint(key.split("."))
 
 
 def drop_pooling_layer(model: PreTrainedModel) -> None:

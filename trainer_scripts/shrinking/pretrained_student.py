@@ -27,7 +27,7 @@ from ..checkpoints.shapes import check_none_missing
 from ..inference.engine import task_logits
 from ..inference.predictor import Predictor
 from ..runs.batches import padded_batch
-from ..runs.starting_model import drop_pooling_layer, with_text_settings
+from ..runs.starting_model import draw_new_head, drop_pooling_layer, with_text_settings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Encoded, SequenceTask
@@ -80,11 +80,7 @@ class PretrainedStudent:
         check_none_missing(self.name, [key for key in missing if not key.startswith("classifier.")])
         if self.drops_pooling_layer:
             drop_pooling_layer(model)
-        if self.origin.provenance.has_fixed_head:  # Its first layer is then no start for another head.
-            nn.init.normal_(model.classifier.dense.weight, std=self.config.initializer_range)
-            nn.init.zeros_(model.classifier.dense.bias)
-        nn.init.normal_(model.classifier.out_proj.weight, std=self.config.initializer_range)
-        nn.init.zeros_(model.classifier.out_proj.bias)
+        draw_new_head(model, self.origin)
         return model
 
     def provenance(self, teachers: Provenance, rows: frozenset[int]) -> tuple[Provenance, frozenset[int]]:
