@@ -147,12 +147,8 @@ def test_pipelines_stock_and_onnx_give_its_predictions_from_raw_text(few_shot, t
     export(few_shot[0], to="roberta", out=tmp_path / "plain")
     assert json.loads(run_python(WITHOUT_US + STOCK, *TEXTS, cwd=tmp_path).stdout) == wanted
     graph = onnxruntime.InferenceSession(export(few_shot[0], to="onnx", out=tmp_path / "onnx").out)
-    [logits] = graph.run(
-        None,
-        dict(
-            AutoTokenizer.from_pretrained(tmp_path / "onnx")(TEXTS, padding=True, truncation=True, return_tensors="np")
-        ),
-    )
+    inputs = AutoTokenizer.from_pretrained(tmp_path / "onnx")(TEXTS, padding=True, truncation=True, return_tensors="np")
+    [logits] = graph.run(None, dict(inputs))
     assert torch.tensor(logits).softmax(1).amax(1).tolist() == [x["score"] for x in wanted]
 
 
