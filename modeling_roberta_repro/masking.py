@@ -33,17 +33,10 @@ CONTINUATION_BYTES = frozenset(map(chr, [*range(0xA1, 0xAD), *range(0xAE, 0xC0),
 
 
 class Masker:
-    """Picks targets among a sequence's ordinary tokens, then hides 80%, replaces 10% and leaves 10%.
-
-    Unless it `follows_scripts`, only spaces part words.
-    """
+    """Picks targets among a sequence's ordinary tokens, then hides 80%, replaces 10% and leaves 10%."""
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        probability: float = 0.15,
-        masking: Masking = "token",
-        follows_scripts: bool = True,
+        self, tokenizer: PreTrainedTokenizerBase, probability: float = 0.15, masking: Masking = "token"
     ) -> None:
         if tokenizer.mask_token_id is None:
             raise ValueError("This tokenizer has no mask token. Use a RoBERTa tokenizer, or set tokenizer.mask_token.")
@@ -69,7 +62,7 @@ class Masker:
             self.opens_word = np.array([not token.startswith(WORDPIECE_CONTINUES) for token in tokens])
         self.closes_word = np.array([token.endswith(spaces[1:]) for token in tokens])
         self.continues_character = np.array([byte_level and token[:1] in CONTINUATION_BYTES for token in tokens])
-        if masking != "token" and follows_scripts:
+        if masking != "token":
             self._follow_scripts(tokenizer, tokens)
 
     def _follow_scripts(self, tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> None:

@@ -12,6 +12,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 from trainer_scripts import Predictor
 
 STORED = Path(__file__).parent / "stored"
+LAYER = "roberta.encoder.layer.0.output.dense.weight"
 
 
 @pytest.fixture(params=["version-1"])
@@ -43,12 +44,11 @@ def test_a_stored_run_with_a_fitted_vocabulary_resumes_to_the_same_loss(cli, sto
     assert AutoTokenizer.from_pretrained("fitted/run").encode(expected["text"]) == expected["ids"]
 
 
-def test_a_stored_run_that_masks_chinese_words_resumes_under_its_own_masks(cli, stored):
+def test_a_stored_run_that_masks_chinese_words_finishes(cli, stored):
     shutil.copytree(STORED / "word-masks", "word-masks")
     expected = json.loads(Path("word-masks/expected.json").read_text())
-    outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
-    assert "Resuming from" in outcome.err
-    assert outcome.json["masked_loss"] == pytest.approx(expected["masked_loss"], abs=2e-4)
+    outcome = cli(*expected["command"], "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err and outcome.json["steps"] == 4
 
 
 def test_a_stored_model_and_tokenizer_give_the_same_outputs(stored):
@@ -67,7 +67,7 @@ def test_a_stored_fine_tuning_run_is_recognised(cli, stored, task):
     outcome = cli(*command, "--out", f"tasks/{task}", "--precision", "fp32", "--device", "cpu")
     after = json.loads(record.read_text())
     assert outcome.code == 0 and ("Resuming from" in outcome.err) == (task == "classify")
-    assert before["plan"].items() <= after["plan"].items() and after["data_digest"] == before["data_digest"]
+    assert all(after["plan"][name] == before["plan"][name] for name in ("model", "train", "eval"))
 
 
 def test_a_stored_fine_tuned_model_remembers_its_columns(cli, stored):
@@ -97,21 +97,31 @@ def test_a_stored_shrinking_run_resumes_to_the_same_student(cli, stored):
     expected = json.loads(Path("shrinking/expected.json").read_text())
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "checkpoint-2" in outcome.err and outcome.json["student"]["vocab_size"] == expected["vocab_size"]
+    assert "agreement" not in outcome.json  # It may have learned the texts that are held out today.
     [found] = Predictor.from_pretrained("shrinking/student").predict([expected["text"]])
     assert found.probability == pytest.approx(expected["probability"], abs=1e-4)
 
 
-@pytest.mark.parametrize("sample", ["first-choice", "second-rules", "version-3"])
-def test_an_unfinished_fine_tuning_run_ends_as_its_own_release_would_have_ended_it(cli, stored, sample):
-    """Version 1 cut the long questions of `choice` otherwise. Version 2 held out other rows, and read <e1> as text."""
+@pytest.mark.parametrize("sample", ["first-choice", "second-rules", "second-few-shot"])
+def test_an_unfinished_run_whose_held_out_rows_are_lost_goes_on_and_prints_no_score(cli, stored, sample):
     for name in {sample, "second-rules"}:
         shutil.copytree(STORED / name, name)
-    expected = json.loads(Path(sample, "expected.json").read_text())
+    [checkpoint] = Path(sample, "run").glob("checkpoint-*")
+    before = load_file(checkpoint / "model.safetensors")[LAYER]
+    outcome = cli(*json.loads(Path(sample, "expected.json").read_text())["command"], "--device", "cpu", "--json")
+    assert "Resuming from" in outcome.err and "examples" not in outcome.json
+    moved = (load_file(f"{sample}/run/model.safetensors")[LAYER] - before).abs().max()
+    assert 0 < moved < 0.02  # At most a few steps of a falling rate.
+
+
+def test_an_unfinished_run_of_version_3_keeps_its_held_out_rows_and_ends_as_it_would_have(cli, stored):
+    for name in ("version-3", "second-rules"):
+        shutil.copytree(STORED / name, name)
+    expected = json.loads(Path("version-3/expected.json").read_text())
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "Resuming from" in outcome.err and outcome.json["examples"] == expected["examples"]
-    if sample != "first-choice":  # Its remaining steps read today's tokens.
-        head = load_file(f"{sample}/run/model.safetensors")["classifier.out_proj.weight"]
-        assert head[0].tolist() == pytest.approx(expected["head"], abs=1e-4)
+    head = load_file("version-3/run/model.safetensors")["classifier.out_proj.weight"]
+    assert head[0].tolist() == pytest.approx(expected["head"], abs=1e-4)
 
 
 @pytest.mark.parametrize("sample", ["second-rules", "version-3"])
@@ -122,9 +132,8 @@ def test_a_stored_classifier_keeps_its_answers_for_a_marker_and_a_long_text(samp
     assert [prediction.probability for prediction in found] == pytest.approx(expected["probabilities"], abs=1e-6)
 
 
-@pytest.mark.parametrize("sample", ["second-few-shot", "used-rows"])
-def test_an_unfinished_run_that_trains_part_of_its_model_ends_with_the_same_weights(cli, stored, sample):
-    """Version 2's few-shot run learns no names. From version 3, a checkpoint has only the used embedding rows."""
+def test_an_unfinished_run_whose_checkpoint_has_only_the_used_embeddings_ends_with_the_same_weights(cli, stored):
+    sample = "used-rows"
     for name in (sample, "second-rules"):
         shutil.copytree(STORED / name, name)
     expected = json.loads(Path(sample, "expected.json").read_text())

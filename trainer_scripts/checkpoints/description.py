@@ -13,11 +13,10 @@ from tokenization.errors import InputError
 from tokenization.model_files import HubName, commit_of, find_file
 from tokenization.saved_tokenizer import SavedTokenizer, control_id
 
-from . import sentence_modules
-from .config import FINETUNING, INT8_TYPE, QUANTIZATION, Config, read_config
+from . import older_formats, sentence_modules
+from .config import Config, read_config
 from .heads import head_of, task_weights, weight_shapes
-from .older_models import older_provenance
-from .provenance import PROVENANCE, Provenance, Rules, check_version, read_fingerprints
+from .provenance import PROVENANCE, Provenance, Rules, read_fingerprints
 from .sentence_modules import SentenceModules, TextSettings
 from .tokenizer import tokenizer_of
 
@@ -68,9 +67,7 @@ class Description:
     @property
     def stored_task(self) -> dict[str, Any]:
         """What `finetune` stored of its task. It is empty for a model that was fine-tuned elsewhere."""
-        stored = getattr(self.config, FINETUNING, None) or {}
-        # Format version 3 had `few_shot` here, which the provenance now tells.
-        return {key: value for key, value in stored.items() if key not in ("format_version", "few_shot")}
+        return older_formats.stored_task(self.config)
 
     @functools.cached_property
     def tokenizer(self) -> SavedTokenizer:
@@ -86,7 +83,7 @@ class Description:
         if hasattr(self.config, PROVENANCE):
             found = Provenance.of_stored(self.name, getattr(self.config, PROVENANCE))
         else:
-            found = older_provenance(self.name, self.config, lambda: self.tokenizer)
+            found = older_formats.older_provenance(self.name, self.config, lambda: self.tokenizer)
         # Other programs keep the config's fields as they are when they change a model.
         if found.pooling_layer != self.config.num_hidden_layers - 1:
             found = replace(found, pooling_layer=None)
@@ -160,8 +157,7 @@ def describe(name: str) -> Description:
         name = HubName(name)
     stamps = _stamps(name)
     config = read_config(name)
-    for field in (FINETUNING, *([QUANTIZATION] if config.model_type == INT8_TYPE else [])):
-        check_version(name, getattr(config, field, None))
+    older_formats.check_is_not_newer(name, config)
     return Description(name, config, commit_of(name), stamps)
 
 

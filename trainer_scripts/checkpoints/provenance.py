@@ -7,7 +7,6 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from tokenization.errors import InputError
 from tokenization.model_files import MODEL_MARKER, TRAINING_ROWS_FILE, damaged, find_file
 
 from .config import Config
@@ -38,7 +37,6 @@ class Provenance:
     def of_stored(cls, name: str, stored: Any) -> Self:
         if not isinstance(stored, dict):
             raise damaged(name, MODEL_MARKER, f"{PROVENANCE} is no object")
-        check_version(name, stored)
         facts = {key: value for key, value in stored.items() if key != "format_version"}
         types = {part.name: part.type for part in fields(cls)}
         for key, value in facts.items():
@@ -51,16 +49,7 @@ class Provenance:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
-def check_version(name: str, stored: Any) -> int | None:
-    """The `format_version` in a field of a config, if it has one. A later release's is refused."""
-    version: int | None = stored.get("format_version") if isinstance(stored, dict) else None
-    if version and version not in range(FORMAT_VERSION + 1):
-        raise InputError(f"{name} was written by a later release. Upgrade roberta-repro.")
-    return version
-
-
 def store_provenance(config: Config, provenance: Provenance) -> None:
-    config.__dict__.pop("pretraining", None)  # Format version 3 had this in its place.
     setattr(config, PROVENANCE, provenance.as_stored())
 
 

@@ -1,7 +1,7 @@
 """The rows that `finetune` trains on, and the examples that it scores."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,8 +26,9 @@ from .digests import examples_digest
 from .label_words import Words, given_words, known_words
 from .method import Method
 from .origin import Origin
-from .roles import older_roles, roles_of
+from .roles import Roles
 
+Parting = Callable[[Task, list[Example], list[Example]], tuple[Task, Roles]]
 NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 
 
@@ -44,7 +45,6 @@ class FinetuningData:
     assumed: list[str]
     is_few_shot: bool
     words: Words  # For each class, what few-shot training takes its label to mean.
-    learns_names: bool
     rows: list[TrainingRow] = field(default_factory=list)  # More than the examples, where long texts become windows.
     tokens: int = 0
 
@@ -52,16 +52,16 @@ class FinetuningData:
     def named(self) -> list[Example]:
         """The labels' words, as examples of their own classes."""
         task = self.task
-        if task.needs_pairs() or not self.learns_names:
+        if task.needs_pairs():
             return []
         targets = (n if task.has_one_class else LabelSet(len(task.labels), (n,)) for n in range(len(self.words)))
         return [Example("", [" ".join(own)], target) for own, target in zip(self.words, targets, strict=True) if own]
 
 
 def read_data(
-    task: Task, settings: FinetuneSettings, fields: dict[str, Any], method: Method, origin: Origin, version: int
+    task: Task, settings: FinetuneSettings, fields: dict[str, Any], method: Method, origin: Origin, roles_of: Parting
 ) -> FinetuningData:
-    """Read the rows, and part them by use. `version` is the format version under which the run began."""
+    """Read the rows, and part them by use."""
     task, columns = task.with_label_settings(settings.labels, settings.multi_label), Columns.of(settings)
     if settings.train is None:
         task, examples, report = task.of_names_alone(), RowList[Example](), {"train": "the labels' names alone"}
@@ -69,8 +69,7 @@ def read_data(
         sources, task = _sources(settings.train), replace(task, allows_single_row_classes=method.few_shot)
         task, examples = task.read(sources, columns, settings.encoding, origin.earlier)
         report = {"train": ", ".join(map(_public_name, sources))}
-    if version >= 4:
-        task = task.with_related_labels()
+    train_digest = examples_digest(task, examples, with_labels=True)
     given, assumed, eval_digest = list[Example](), examples.assumed, None
     if settings.eval is not None:
         source = located(settings.eval, "eval")
@@ -78,19 +77,15 @@ def read_data(
         given, assumed = new_to(origin.model, task, found), [*assumed, *(f"eval: {what}" for what in found.assumed)]
         eval_digest, report["eval"] = examples_digest(task, found, with_labels=False), _public_name(source)
     is_few_shot = method.is_few_shot(task, len(examples))
-    if version >= 4:
-        roles = roles_of(task, examples, given, origin, fields)
-    else:
-        roles = older_roles(task, examples, given, origin, fields, version, is_few_shot, bool(settings.calibrate))
+    task, roles = roles_of(task, examples, given)
     if roles.scored and not given:
         report["eval"] = "held out of the training file"
     task = replace(task, trained_on=roles.trained)
     words = given_words(settings.label_words, task.labels) if is_few_shot else []
-    if version >= 4:
-        words = known_words(words, task.encoder)
+    words = known_words(words, task.encoder)
     _check_each_class_is_known(task, roles.trained, words)
-    digests = examples_digest(task, examples, with_labels=True), eval_digest
-    return encoded_for(task, FinetuningData(task, *roles, *digests, report, assumed, is_few_shot, words, version >= 3))
+    digests = train_digest, eval_digest
+    return encoded_for(task, FinetuningData(task, *roles, *digests, report, assumed, is_few_shot, words))
 
 
 def _sources(train: Rows) -> list[str | Table]:

@@ -26,9 +26,3 @@ def examples_digest(task: Task, examples: list[Example], with_labels: bool) -> s
 
 def tokens_digest(rows: Iterable[dict[str, Any]]) -> str:
     return digest(ascii({key: row[key] for key in ROW_KEYS if key in row}) for row in rows)
-
-
-def first_tokens_digest(task: Task, examples: list[Example]) -> str:
-    """The digest of the training rows as format version 1 cut them, so that its unfinished runs resume."""
-    encoded = (task.encode(task.as_first_released(example.inputs)) for example in examples)
-    return tokens_digest(row for pair in zip(examples, encoded, strict=True) for row in task.training_rows(*pair))

@@ -42,17 +42,6 @@ def folds_of(task: Task, examples: list[Example], count: int) -> list[int]:
     return folds
 
 
-def hold_out_before_version_3(task: Task, examples: list[Example]) -> Parts:
-    """The split of runs that were stored before format version 3: only exact copies stay together."""
-    strata = [_stratum(task, example) for example in examples]
-    room = {stratum: usual_share(examples) * count for stratum, count in Counter(strata).items()}
-    split = _Split(task, examples)
-    for group in _groups(examples, task.exact_group_of):
-        if room[strata[group[0]]] > 0 and split.try_holding_out(group):
-            room[strata[group[0]]] -= len(group)
-    return split.parts()
-
-
 class _Split:
     def __init__(self, task: Task, examples: list[Example]) -> None:
         self.task, self.examples, self.held = task, examples, set[int]()

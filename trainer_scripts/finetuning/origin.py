@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..checkpoints.config import FINETUNING, longest_sequence
+from ..checkpoints.config import longest_sequence
 from ..checkpoints.description import Description, Reading
 from ..inference.evaluation import run_examples
 from ..inference.predictor import Predictor
@@ -33,18 +33,13 @@ class Origin:
     has_fixed_head: bool
 
     @classmethod
-    def of(cls, model: Description, kind: type[Task], max_length: int | None, wants_head: bool, version: int) -> Self:
-        """`version` is the format version under which the run began."""
-        earlier, provenance = _task_of(model, kind) if wants_head and version >= 3 else None, model.provenance
+    def of(cls, model: Description, kind: type[Task], max_length: int | None, wants_head: bool) -> Self:
+        earlier, provenance = _task_of(model, kind) if wants_head else None, model.provenance
         if provenance.has_template and kind.long_texts != "pooled":
             raise InputError(f"{model.name} puts a few-shot template around its texts. Start from a pretrained model.")
-        if version < 4:  # Its checkpoints have the tokens, the layers and the frozen weights of their day.
-            reading = Reading("ours" if version == 3 else "roberta", has_template=provenance.has_template)
-            is_fixed = provenance.has_template or bool(getattr(model.config, FINETUNING, {}).get("few_shot"))
-            return cls(model, earlier, reading, _tokenizer(model, max_length, None, kind.takes_words), False, is_fixed)
         reading = Reading(provenance.rules if earlier else "ours", has_template=provenance.has_template)
-        usual_length = earlier.encoder.max_length if earlier else None
-        tokenizer = _tokenizer(model, max_length, usual_length, kind.takes_words and reading.rules != "library")
+        max_length = max_length or (earlier.encoder.max_length if earlier else None)
+        tokenizer = tokenizer_for(model, max_length, adds_space=kind.takes_words and reading.rules != "library")
         tokenizer = with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
         return cls(model, earlier, reading, tokenizer, provenance.pooling_layer is not None, provenance.has_fixed_head)
 
@@ -90,10 +85,10 @@ def _task_of(model: Description, kind: type[Task]) -> Task | None:
     return task if type(task) is kind else None
 
 
-def _tokenizer(model: Description, asked: int | None, usual: int | None, adds_space: bool) -> PreTrainedTokenizerBase:
+def tokenizer_for(model: Description, asked: int | None, adds_space: bool) -> PreTrainedTokenizerBase:
     if (asked or 0) > (limit := longest_sequence(model.config)):
         raise InputError(f"Inputs of {asked} tokens do not fit {model.name}. Use `max_length` {limit}.")
     # Every word is tagged with a space before it. Pipelines should give the first word one too.
     tokenizer = load_tokenizer(model.name, **({"add_prefix_space": True} if adds_space else {}))
-    tokenizer.model_max_length = asked or usual or min(limit, tokenizer.model_max_length)
+    tokenizer.model_max_length = asked or min(limit, tokenizer.model_max_length)
     return tokenizer

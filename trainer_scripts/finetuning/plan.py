@@ -42,19 +42,17 @@ class FinetuningPlan:
     save_as: str
     chosen_by: str
     arguments: dict[str, Any]  # For `TrainingArguments`.
-    # From format version 2.
-    windows: bool = False
-    calibrate: bool = False
-    few_shot: bool = False
-    template: str | None = None
-    label_words: list[str] | None = None
-    # From format version 3.
-    chooses_epoch: bool = True  # Otherwise the last is kept.
-    class_weights: str = "none"
-    head_rate_factor: float = 1.0
-    word_rate_factor: float = 1.0
-    layer_decay: float = 1.0  # Each layer's rate, as a share of that of the layer above.
-    trains_used_rows: bool = False  # Whether its checkpoints hold only the embedding rows that the data uses.
+    chooses_epoch: bool  # Otherwise the last is kept.
+    windows: bool
+    calibrate: bool
+    few_shot: bool
+    template: str | None
+    label_words: list[str] | None
+    class_weights: str
+    head_rate_factor: float
+    word_rate_factor: float
+    layer_decay: float  # Each layer's rate, as a share of that of the layer above.
+    trains_used_rows: bool  # Whether its checkpoints hold only the embedding rows that the data uses.
 
     def settings(self) -> dict[str, Any]:
         aliases = {"lora": bool(self.lora_rank), "num_train_epochs": self.epochs}

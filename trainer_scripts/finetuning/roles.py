@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tokenization.errors import InputError
 
 from ..tasks.shared.task import Example, Task
-from .holding_out import HELD_OUT_SHARE, Parts, hold_out, hold_out_before_version_3, usual_share
+from .holding_out import Parts, hold_out, usual_share
 from .origin import Origin
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ def roles_of(
     trained, scored = list(examples), given
     chooses_epoch = "metric_for_best_model" in fields
     if given and examples:
-        trained = _without_copies_of(given, trained, task)
+        trained = without_copies_of(given, trained, task)
     elif not given and (new := origin.unlearned(task, trained)):
         is_watched = chooses_epoch or "eval_steps" in fields or "eval_strategy" in fields
-        if task.can_few_shot and not is_watched and not _can_spare_rows(task, len(trained), SPARE_ROWS):
+        if task.can_few_shot and not is_watched and not _can_spare_rows(task, len(trained)):
             return Roles(trained, [], [], new)
         trained, scored = _hold_out_of(new, trained, task)
         if not scored and len(new) == len(examples):
@@ -46,33 +46,8 @@ def roles_of(
     return Roles(trained, set_aside, scored, [])
 
 
-def older_roles(
-    task: Task,
-    examples: list[Example],
-    given: list[Example],
-    origin: Origin,
-    fields: dict[str, Any],
-    version: int,
-    is_few_shot: bool,
-    calibrates: bool,
-) -> Roles:
-    """For a run that began before format version 4. Its checkpoints may hold only the embeddings of its own rows."""
-    needs_all = is_few_shot and not (version == 3 and _can_spare_rows(task, len(examples), 300))
-    trained, scored = list(examples), given
-    if given and examples and version == 3:
-        trained = _without_copies_of(given, trained, task)
-    elif not given and not needs_all:
-        trained, scored = (hold_out if version == 3 else hold_out_before_version_3)(task, trained)
-    set_aside = scored if version < 3 else []
-    if version == 3 and not needs_all and (calibrates or "metric_for_best_model" in fields):
-        fewest = 1.2 * (30 if calibrates else 1)
-        share = min(fewest / len(trained), 0.5) if HELD_OUT_SHARE * len(trained) < fewest else None
-        trained, set_aside = hold_out(task, trained, share)
-    return Roles(trained, set_aside, [] if origin.model.has_unrecorded_rows and not given else scored, [])
-
-
-def _can_spare_rows(task: Task, rows: int, fewest: int) -> bool:
-    return rows >= min(max(fewest, SPARE_ROWS_A_CLASS * len(task.labels)), ALWAYS_SPARE)
+def _can_spare_rows(task: Task, rows: int) -> bool:
+    return rows >= min(max(SPARE_ROWS, SPARE_ROWS_A_CLASS * len(task.labels)), ALWAYS_SPARE)
 
 
 def _hold_out_of(new: list[Example], examples: list[Example], task: Task) -> Parts:
@@ -82,7 +57,7 @@ def _hold_out_of(new: list[Example], examples: list[Example], task: Task) -> Par
     return [example for example in examples if id(example) not in gone], held
 
 
-def _without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
+def without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
     seen = set(map(task.copy_key, scored))
     kept = [example for example in examples if task.copy_key(example) not in seen]
     if not kept:

@@ -12,7 +12,7 @@ from tokenization.errors import InputError
 
 from ..checkpoints.description import describe
 from ..checkpoints.loading import load_config, load_model
-from ..checkpoints.provenance import FORMAT_VERSION, Provenance
+from ..checkpoints.provenance import Provenance
 from ..checkpoints.saving import save_model
 from ..declarations import takes
 from ..inference.evaluation import Answered, run_examples, scores_of
@@ -25,20 +25,22 @@ from ..runs.trainer import History
 from ..settings import FinetuneSettings
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.registry import task_named
-from ..tasks.shared.task import Example
+from ..tasks.shared.task import Example, Task
 from . import few_shot
 from .calibration import calibrated, logit_spread
 from .cross_validation import affordable_folds, answers_of_folds, run_folds
 from .data import FinetuningData, encoded_for, read_data
-from .digests import first_tokens_digest, tokens_digest
+from .digests import tokens_digest
 from .method import Method
 from .mistakes import mistakes_file, write_mistakes
 from .model import divide_logits, fold_in_target_scale, restored, with_adapters, with_task_head
+from .older_runs import origin_as_begun, roles_as_begun
 from .origin import Origin
 from .plan import FinetuningPlan, check_request, make_plan, requested_settings
 from .pooling_layer import add_pooling_layer
 from .recipes import relative_speed
 from .report import Finetuned, write_finetuning_card
+from .roles import Roles, roles_of
 from .template import Template
 from .trainer import Finetuning
 from .used_rows import train_used_rows_alone
@@ -68,20 +70,27 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
     def set_up(self) -> Record:
         settings, stored = self.settings, self.processes.on_first(self.stored)
         load_config(settings.model)  # It refuses a model that cannot be trained.
-        given, version = describe(settings.model), stored.version if stored else FORMAT_VERSION
+        given, older = describe(settings.model), stored and stored.older
         self.method = Method.of(settings, self.fields, self.task_class, given, stored.plan.few_shot if stored else None)
-        self.origin = Origin.of(given, self.task_class, settings.max_length, not self.method.few_shot, version)
+        self.origin = Origin.of(given, self.task_class, settings.max_length, not self.method.few_shot)
+        if stored and older:
+            max_length = settings.max_length or stored.plan.max_length
+            self.origin = origin_as_begun(self.origin, self.task_class, max_length, older)
+
+        def parted(task: Task, examples: list[Example], scored: list[Example]) -> tuple[Task, Roles]:
+            if stored and older:
+                return task, roles_as_begun(task, examples, scored, self.origin, stored.plan, older)
+            return task.with_related_labels(), roles_of(task, examples, scored, self.origin, self.fields)
+
         task = self.task_class(self.origin.encoder()).with_windows(settings.windows)
-        self.data = data = read_data(task, settings, self.fields, self.method, self.origin, version)
-        if not data.task.keeps_head and version >= 3:
+        self.data = data = read_data(task, settings, self.fields, self.method, self.origin, parted)
+        if not data.task.keeps_head:
             self.origin.warn_of_lost_head()
         model, model_digest = with_task_head(self.origin, data.task, data.trained, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
         plan = make_plan(settings, self.fields, data, self.origin, model_digest, self.processes.count, speed)
-        if version < 4:  # It was calibrated only on request.
-            plan = replace(plan, calibrate=bool(settings.calibrate))
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
-        record = self.processes.on_first(lambda: self._checked(request, data))
+        record = self.processes.on_first(lambda: self._checked(request))
         if record.results:
             return record
         self._explain(record.plan)
@@ -240,19 +249,15 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             has_fixed_head=self._has_fixed_head(plan),
         ), rows
 
-    def _checked(self, request: Record, data: FinetuningData) -> Record:
+    def _checked(self, request: Record) -> Record:
         """The record to go on with: the folder's if this run resumes it on the same tokens, and otherwise `request`."""
-        if not (earlier := self.resumed(request)):
-            return request
-        if not (earlier.results or self.folder.checkpoints()):  # It has no work to lose.
-            return request
-        differs = not earlier.results and self.folder.checkpoints() and earlier.data_digest != request.data_digest
-        if differs and earlier.data_digest != first_tokens_digest(data.task, data.trained):
+        record = self.resumed(request)
+        if not record.results and record.data_digest not in (None, request.data_digest):
             raise InputError(
                 f"{self.folder.path} holds a run that began with other tokens for these rows. Restore the tokenizer of "
                 f"{self.settings.model}, or give another `out`."
             )
-        return replace(earlier, data_digest=request.data_digest)
+        return record
 
     def _describe(self) -> dict[str, Any]:
         training, plan = self.training, self.training.plan

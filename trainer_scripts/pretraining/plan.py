@@ -24,7 +24,7 @@ from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
-from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, PAPER_MASK_SHARE, Recipe, fitting
+from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, Recipe, fitting
 from .scale import Means, layer_weights
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
@@ -60,12 +60,11 @@ class Plan:
     dropout: float
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
-    # The defaults are what a stored plan without the field used.
-    mask_share: float = PAPER_MASK_SHARE
-    decay_share: float | None = None
-    long_share: float | None = None
-    word_factor: float = 1.0
-    fit_vocabulary: bool = False
+    mask_share: float
+    decay_share: float | None
+    long_share: float | None
+    word_factor: float
+    fit_vocabulary: bool
 
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}

@@ -123,7 +123,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
     def _provenance(self, record: Record) -> Provenance:
         start = self.settings.start_from
         are_long = describe(start).provenance.has_long_word_vectors if start else record.plan.neighbour_initialisation
-        return Provenance("ours" if record.version >= 3 else "roberta", has_long_word_vectors=are_long)
+        return Provenance("ours", has_long_word_vectors=are_long)
 
     def _before(self, plan: Plan, history: History) -> dict[str, float]:
         """The held-out score of the model as it was given. A loss for each token holds only under the same tokens."""
@@ -147,8 +147,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
         plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count, means)
         record = RunRecord(requested_settings(settings, self.fields, plan), plan)
         earlier = read_run_record(folder, Plan)
-        if resumed := self.resumed(record, " (with `start_from` {} to build on its weights)"):
-            record = replace(resumed, plan=replace(resumed.plan, start_from=plan.start_from))
+        record = self.resumed(record, " (with `start_from` {} to build on its weights)")
+        record.plan = replace(record.plan, start_from=plan.start_from)  # Its folder may have moved.
         same_data = earlier and all(getattr(earlier.plan, name) == getattr(record.plan, name) for name in DATA_SETTINGS)
         if corpus and not record.results and not (same_data and is_prepared(folder.data)):
             self._prepare(corpus, record, tokenizer)
@@ -187,7 +187,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
         self.seen = stored_fingerprints(record.plan.start_from)
         fair = with_unseen_held_out(data, self.seen)
         self.held_out_is_unseen = fair is not None
-        self.training = Pretraining(self, record.plan, record.version, fair or data, checkpoint)
+        self.training = Pretraining(self, record.plan, fair or data, checkpoint)
         self.before_training()
         return self.training
 

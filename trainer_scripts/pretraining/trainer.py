@@ -47,13 +47,12 @@ class Timing:
 class Pretraining(Training):
     kept_checkpoints = 2
 
-    def __init__(self, run: Run[Any, Any], plan: Plan, version: int, data: Prepared, checkpoint: Path | None) -> None:
+    def __init__(self, run: Run[Any, Any], plan: Plan, data: Prepared, checkpoint: Path | None) -> None:
         super().__init__(run, plan.batch_size, plan.seed)
         self.plan, self.data, self.tokenizer, self.collate = plan, data, data.tokenizer, RowPadder(data.tokenizer)
         self.model = starting_model(plan, data, checkpoint).to(run.device)
         data.tokenizer.model_max_length = trained_length(plan)
-        # An older run goes on under the masks that it began with.
-        masker = Masker(data.tokenizer, plan.mask_share, plan.masking, follows_scripts=version > 2)
+        masker = Masker(data.tokenizer, plan.mask_share, plan.masking)
         self.items = self.blocks = MaskedBlocks(data.blocks["train"], masker, plan.seed)
         self.word_tables = names_of_word_tables(self.model)
         if plan.long_share:

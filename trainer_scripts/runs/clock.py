@@ -8,16 +8,12 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..checkpoints.older_formats import estimated_clock
 from .processes import Processes
 
 RECENT_STEPS = 15
 MOST_STEPS = 2**32
 KEY = "Clock"  # In a checkpoint's `trainer_state.json`, under "stateful_callbacks".
-
-
-def is_clocked(state: TrainerState) -> bool:
-    """Whether a stored run followed the clock. One that was stored with a fixed number of steps keeps that."""
-    return KEY in state.stateful_callbacks
 
 
 class Clock(TrainerCallback):
@@ -31,7 +27,10 @@ class Clock(TrainerCallback):
     ) -> None:
         self.budget, self.planned, self.most, self.counted, self.processes = seconds, planned, most, counted, processes
         self.last_step = stored.max_steps if stored else min(max(planned, 2), most)  # The first step is a measure.
-        self.spent = stored.stateful_callbacks[KEY]["seconds"] if stored else 0.0
+        self.spent = 0.0
+        if stored:
+            clock = stored.stateful_callbacks.get(KEY) or estimated_clock(stored.global_step, stored.max_steps, seconds)
+            self.spent = clock["seconds"]
         self.recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self.evaluation_seconds = 0.0
         self.place = 0.0  # In the schedule, where `_spread` last put it.

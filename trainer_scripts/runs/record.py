@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from tokenization.errors import InputError
 
+from ..checkpoints.older_formats import OlderRun, migrated_record, older_run
 from ..checkpoints.provenance import FORMAT_VERSION
 from ..files.folders import read_record, write_record
 from .folder import RunFolder
@@ -37,8 +38,11 @@ class RunRecord(Generic[P]):
     files: list[str] | None = None  # What the finished model consists of.
     chosen: dict[str, Any] | None = None  # What a few-shot run found before its first step.
     folds: list[Any] | None = None  # The logits of each fold that has been cross-validated so far.
-    # The format version under which the run began. It keeps that one's held-out rows and tokens to its end.
-    version: int = FORMAT_VERSION
+    version: int = FORMAT_VERSION  # The format version under which the run began.
+
+    @property
+    def older(self) -> OlderRun | None:
+        return older_run(self.version)
 
     def is_resumed_by(self, request: "RunRecord[P]", folder: RunFolder, hint: str = "") -> bool:
         """Whether `request` is this run again. If it is another, that is an error unless this one has no work to lose.
@@ -78,7 +82,8 @@ def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | No
         return None
     fields = read_record(folder.record, FORMAT_VERSION)
     try:
-        return RunRecord(**{"version": 2, **fields, "plan": plan_class(**fields["plan"])})
+        fields = migrated_record(folder.record.name, fields)
+        return RunRecord(**fields | {"plan": plan_class(**fields["plan"])})
     except (KeyError, TypeError):
         raise InputError(f"{folder.record} is damaged. Restore it, or start in a new folder.") from None
 

@@ -12,7 +12,6 @@ import torch
 
 from tokenization.errors import InputError
 
-from ..checkpoints.provenance import FORMAT_VERSION
 from ..checkpoints.upload import UploadFailed, check_can_upload, upload
 from ..isolation import own_random_numbers, quiet
 from ..machine import warn_of_missing_kernels
@@ -89,19 +88,15 @@ class Run(ABC, Generic[P, R]):
             raise InputError(f"Not every machine can see {folder}. Put it on a shared file system.")
 
     def stored(self) -> RunRecord[P] | None:
-        """The folder's record, if its run has work to lose."""
+        """The folder's record, if its run has checkpoints or a finished model."""
         earlier = read_run_record(self.folder, self.plan_class)
-        return earlier if earlier and (earlier.results or self.folder.checkpoints()) else None
+        is_finished = earlier and earlier.results and self.folder.holds_model()
+        return earlier if is_finished or self.folder.checkpoints() else None
 
-    def version(self) -> int:
-        """The format version whose rules this run follows: the latest, unless the folder holds an older run's work."""
-        return stored.version if (stored := self.stored()) else FORMAT_VERSION
-
-    def resumed(self, request: RunRecord[P], hint: str = "") -> RunRecord[P] | None:
-        """The folder's record if `request` resumes its run, or None if the run starts anew."""
+    def resumed(self, request: RunRecord[P], hint: str = "") -> RunRecord[P]:
+        """The folder's record if `request` goes on with its work, and otherwise `request`."""
         earlier = read_run_record(self.folder, self.plan_class)
-        is_resumed = earlier and earlier.is_resumed_by(request, self.folder, hint)
-        return replace(earlier, version=self.version()) if earlier and is_resumed else None
+        return earlier if earlier and earlier.is_resumed_by(request, self.folder, hint) and self.stored() else request
 
     def begin(self, record: RunRecord[P], checkpoint: Path | None, description: dict[str, Any]) -> None:
         """Store the record, and say what is about to be trained."""

@@ -24,7 +24,7 @@ from transformers import (
 from transformers.integrations import TensorBoardCallback
 
 from .batches import BatchSplit, Items, TrainingSteps, rows_that_fit
-from .clock import Clock, is_clocked
+from .clock import Clock
 from .folder import RunFolder
 from .options import in_steps, training_arguments
 from .progress import Progress
@@ -101,7 +101,7 @@ class Training(ABC):
         fields = self.arguments(steps, in_steps(run.fields, math.ceil(round(1 / self.passes_per_step, 6))), stored)
         arguments = _complete_arguments(fields, run.folder, steps, self.seed, self.split)
         callbacks: list[TrainerCallback] = []
-        if time_limit and (stored is None or is_clocked(stored)):
+        if time_limit:
             minutes, arguments.max_steps = time_limit
             callbacks.append(Clock(60 * minutes, steps, arguments.max_steps, self.counted_warmup, stored, processes))
         callbacks += self.callbacks()

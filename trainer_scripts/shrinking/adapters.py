@@ -22,7 +22,7 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats
 from ..checkpoints.card import fill_mask_example, usage_example
-from ..checkpoints.description import Reading, describe
+from ..checkpoints.description import describe
 from ..checkpoints.sentence_modules import normalized
 from ..files.columns import Columns
 from ..files.in_memory import Rows, located
@@ -34,10 +34,8 @@ from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
 from ..settings import Precision
 from ..tasks.regress import Regress
-from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.metrics import TASK_SCORES, number_scores
 from ..tasks.shared.reader import Reader, WholeTexts
-from ..tasks.shared.registry import load_task
 from ..tasks.shared.task import Encoded, Example, SequenceTask
 
 PASSAGE_CHARACTERS = (64, 2000)
@@ -115,9 +113,9 @@ class TaskAdapter(ModelAdapter):
     is_finetuned = True
     loaded: Predictor
 
-    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+    def __init__(self, name: str, device: str, precision: Precision) -> None:
         self.loaded = Predictor(name, device=device, precision=precision)
-        self.reader = self.task = load_task(self.loaded.description, _reading(self.loaded, as_of))
+        self.reader = self.task = self.loaded.task
         self.kind, self.pipeline_tag = self.task.name, self.task.pipeline_tag
         self.gives_distributions = self.task.has_one_class or self.task.reads_every_token
 
@@ -169,10 +167,8 @@ class EmbedderAdapter(ModelAdapter):
     kind, pipeline_tag = "embed", "feature-extraction"
     loaded: Embedder
 
-    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+    def __init__(self, name: str, device: str, precision: Precision) -> None:
         self.loaded = Embedder(name, device=device, precision=precision)
-        if as_of:
-            self.loaded.encoder = TextEncoder.of(self.loaded.description, _reading(self.loaded, as_of))
         self.reader = Reader(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
@@ -224,10 +220,8 @@ class MaskedLMAdapter(ModelAdapter):
     gives_distributions = True
     loaded: MaskedLM
 
-    def __init__(self, name: str, device: str, precision: Precision, as_of: int | None) -> None:
+    def __init__(self, name: str, device: str, precision: Precision) -> None:
         self.loaded = MaskedLM(name, device=device, precision=precision)
-        if as_of:
-            self.loaded.encoder = TextEncoder.of(self.loaded.description, _reading(self.loaded, as_of))
         self.reader = WholeTexts(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
@@ -284,15 +278,11 @@ class MaskedLMAdapter(ModelAdapter):
         return replace(encoded, sequences=sequences)
 
 
-def adapter_for(name: str, device: str, precision: Precision, as_of: int | None) -> ModelAdapter:
-    """The adapter that suits a model. `as_of` is an earlier format version, for a run that was stored under that."""
+def adapter_for(name: str, device: str, precision: Precision) -> ModelAdapter:
+    """The adapter that suits a model."""
     adapters: dict[str, Any] = {"fine-tuned": TaskAdapter, "embedder": EmbedderAdapter, "masked-LM": MaskedLMAdapter}
-    adapter: ModelAdapter = adapters[describe(name).kind](name, device, precision, as_of)
+    adapter: ModelAdapter = adapters[describe(name).kind](name, device, precision)
     return adapter
-
-
-def _reading(loaded: LoadedModel, as_of: int | None) -> Reading:
-    return replace(loaded.description.reading, rules="roberta") if as_of else loaded.description.reading
 
 
 def _padded(states: Tensor, real: Tensor) -> Tensor:

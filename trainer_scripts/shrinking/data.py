@@ -57,12 +57,11 @@ class Texts:
 
 
 def hold_out_texts(
-    adapter: ModelAdapter, encode: Callable[[Any], Encoded], rows: list[Any], name: str, scored: list[Example] | None
+    adapter: ModelAdapter, encode: Callable[[Any], Encoded], rows: list[Any], name: str, scored: list[Example]
 ) -> Texts:
     """Part the texts into those to learn from and those to compare on. None of the `scored` is learned.
 
-    Copies stay together, and the choice depends on the content alone. `scored` is None for a run that began before
-    format version 3, which kept only exact copies together. `encode` gives the student's ids.
+    Copies stay together, and the choice depends on the content alone. `encode` gives the student's ids.
     """
 
     def copy_key(item: Any) -> bytes:
@@ -72,8 +71,8 @@ def hold_out_texts(
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
     encoded = [list(map(Ids, encode(item).sequences)) for item in each]
     digests = [xxhash.xxh3_128_digest(b"".join(x.array.tobytes() for x in several)) for several in encoded]
-    keys = digests if scored is None else list(map(copy_key, items))
-    barred = set(map(copy_key, adapter.items([example.inputs for example in scored or []])))
+    keys = list(map(copy_key, items))
+    barred = set(map(copy_key, adapter.items([example.inputs for example in scored])))
     for number, key in enumerate(keys):
         if key not in barred:
             groups[key].append(number)

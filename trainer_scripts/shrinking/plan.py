@@ -74,7 +74,7 @@ class ShrinkingPlan:
     seed: int
     save_as: str
     arguments: dict[str, Any]  # For `TrainingArguments`.
-    student: str | None = None  # A digest of the pretrained model that learns, if it is not cut from the teacher.
+    student: str | None  # A digest of the pretrained model that learns, if it is not cut from the teacher.
 
     def settings(self) -> dict[str, Any]:
         steps = None if self.minutes else self.steps

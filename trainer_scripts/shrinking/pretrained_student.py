@@ -42,7 +42,7 @@ class PretrainedStudent:
     """The model `name`, with a new head for the teacher's task."""
 
     def __init__(self, name: str, adapter: ModelAdapter, is_current: bool) -> None:
-        """`is_current` is false for a run that began before format version 4, which keeps its tokens and layers."""
+        """`is_current` is false for an `OlderRun`."""
         teacher = adapter.loaded
         if not isinstance(teacher, Predictor) or not isinstance(teacher.task, SequenceTask):
             able = tasks_that(lambda kind: issubclass(kind, SequenceTask))

@@ -41,7 +41,7 @@ class Shrunk(Result):
     task: str
     teacher: Measured
     student: Measured
-    agreement: float
+    agreement: float | None = None  # None if the student may have learned the held-out texts.
     least_agreement: float = field(repr=False, metadata=UNPRINTED)
     held_out_texts: int
     unseen_share: float | None = None
@@ -62,13 +62,14 @@ class Shrunk(Result):
         forms = {**dict.fromkeys(["layers", "vocab_size", "parameters"], ","), "megabytes": ",.1f"}
         forms["texts_per_second"] = ",.1f"
         rows = [row(name, getattr(self.teacher, name), getattr(self.student, name), x) for name, x in forms.items()]
-        rows.append(["agreement", "", f"{self.agreement:.4f}", ""])
+        if self.agreement is not None:
+            rows.append(["agreement", "", f"{self.agreement:.4f}", ""])
         large, small = self.teacher.scores or {}, self.student.scores or {}
         return [["", "teacher", "student", "ratio"], *rows, *(row(x, large[x], small[x], ".4f") for x in large)]
 
     def doubts(self) -> list[str]:
         found, signs = [], []
-        if self.agreement < self.least_agreement:
+        if self.agreement is not None and self.agreement < self.least_agreement:
             signs.append(f"their agreement is {self.agreement:.3f}, below the {self.least_agreement:.3f} expected")
         if (large := self.teacher.scores) and (small := self.student.scores):
             name = next(iter(large))
@@ -84,7 +85,7 @@ class Shrunk(Result):
                 f"up to {self.unseen_share:.0%} of the tokens in new texts are trimmed away, so those words are "
                 "split up. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
             )
-        if (self.steps or self.agreement < 1) and self.held_out_texts < FEWEST_COMPARED:
+        if (self.steps or self.agreement != 1) and self.held_out_texts < FEWEST_COMPARED:
             found.append(f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give more.")
         elif self.steps and self.least_agreement == 1:
             found.append(

@@ -74,19 +74,21 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if isinstance(self.rows.texts, str | Path) and Path(self.rows.texts, MODEL_MARKER).is_file():
             raise InputError(f"{self.rows.texts} is a model. Give the `model` first, and then the `texts`.")
         settings, rows, self.config = self.settings, self.rows, load_config(self.origin)
-        version, self.given = self.processes.on_first(self.version), describe(self.origin)
+        stored, self.given = self.processes.on_first(self.stored), describe(self.origin)
         self.given.check_has_no_other_head()
-        self.is_older_run = version < 3
-        # Before format version 4, a layer that only pools was counted, kept and trained like any other.
-        self.depth = self.given.depth if version >= 4 else self.config.num_hidden_layers
+        older = stored.older if stored else None
+        self.knows_its_rows = older.knows_its_rows if older else True
+        self.depth = self.config.num_hidden_layers if older else self.given.depth
         layers = student_layers(settings, self.depth, self.fields)
         self.teacher = teacher = self._adapter(self.origin)
         self.pretrained = pretrained = (
-            PretrainedStudent(settings.student, teacher, version >= 4) if settings.student else None
+            PretrainedStudent(settings.student, teacher, not older) if settings.student else None
         )
         unlabelled, self.scored = rows.read(teacher)
-        unlearned = None if self.is_older_run else self.scored
-        self.texts = hold_out_texts(teacher, (pretrained or teacher).encode, unlabelled, self.texts_name, unlearned)
+        if not self.knows_its_rows:
+            seen = {tuple(teacher.texts_of(row)) for row in unlabelled}
+            self.scored = [x for x in self.scored if tuple(teacher.texts_of(x.inputs)) not in seen]
+        self.texts = hold_out_texts(teacher, (pretrained or teacher).encode, unlabelled, self.texts_name, self.scored)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))
             check_can_trim(teacher, self.texts, self.texts_name)
@@ -100,8 +102,10 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             student_digest=weights_digest(pretrained.new_model(0).base_model.state_dict()) if pretrained else None,
         )
         plan = make_plan(settings, self.fields, self.texts, start, self.processes.count)
+        if stored and not self.knows_its_rows:
+            plan = replace(plan, texts=stored.plan.texts)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan)
-        return self.processes.on_first(lambda: self.resumed(request) or request)
+        return self.processes.on_first(lambda: self.resumed(request))
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
         plan = record.plan
@@ -136,7 +140,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
             task=self.teacher.kind,
             teacher=teacher,
             student=student,
-            agreement=rounded(agreement),
+            agreement=rounded(agreement) if self.knows_its_rows else None,
             least_agreement=least,
             held_out_texts=len(self.texts.held_out),
             unseen_share=rounded(unseen_share(self.texts)) if plan.trim_vocabulary else None,
@@ -189,7 +193,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         copy_modules(self.origin, staging)
 
     def _adapter(self, name: str, precision: Precision = "fp32") -> ModelAdapter:
-        return adapter_for(name, self.device.type, precision, as_of=2 if self.is_older_run else None)
+        return adapter_for(name, self.device.type, precision)
 
     @property
     def _stored_dtype(self) -> torch.dtype:

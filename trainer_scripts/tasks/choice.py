@@ -152,9 +152,6 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         )
         return Encoded(list(sequences), any(cuts))
 
-    def as_first_released(self, inputs: tuple[str, list[str]]) -> tuple[str, list[str]]:
-        return str(inputs[0]), inputs[1]
-
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         return [{"input_ids": encoded.sequences, "labels": example.target}]
 

@@ -191,9 +191,6 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
     def group_of(self, example: Example) -> str:
         return folded(example.inputs[1])
 
-    def exact_group_of(self, example: Example) -> str:
-        return ascii(example.inputs[1])
-
 
 def _best_answer(context: str, encoded: Encoded, outputs: list[Floats], may_abstain: bool) -> dict[str, Any]:
     """The best span of any window, unless even the window least inclined to it prefers no answer."""

@@ -66,8 +66,8 @@ class TaskConfig:
     numbered_columns: int | None = None  # How many columns the file had, if it had no header.
     choice_labels: list[str] | None = None
     always_answers: bool = False
-    windows: bool = False  # From format version 2.
-    tags_characters: bool = False  # Whether its words are characters of a script without spaces. From version 3.
+    windows: bool = False
+    tags_characters: bool = False  # Whether its words are characters of a script without spaces.
 
 
 @dataclass(frozen=True)

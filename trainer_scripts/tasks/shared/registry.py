@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tokenization.errors import InputError
 
-from ...checkpoints.description import Description, Reading
+from ...checkpoints.description import Description
 from .. import TASK_NAMES
 from .encoding import TextEncoder
 from .task import Task
@@ -25,11 +25,11 @@ def tasks_that(has_ability: Callable[[type[Task]], bool]) -> str:
     return f"the tasks {', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else f"the task {names[0]}"
 
 
-def load_task(model: Description, reading: Reading | None = None) -> Task:
-    """The task of a fine-tuned model. Another `reading` than its own is for a run that was stored under that."""
+def load_task(model: Description) -> Task:
+    """The task of a fine-tuned model."""
     stored = model.stored_task.get("task")
     kind = task_named(stored) if stored else _task_by_head(model)
-    return kind.of_model(TextEncoder.of(model, reading), model)
+    return kind.of_model(TextEncoder.of(model), model)
 
 
 def _task_by_head(model: Description) -> type[Task]:

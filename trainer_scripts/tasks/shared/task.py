@@ -290,10 +290,6 @@ class Task(Reader, ABC):
         windows = np.stack(outputs, axis=-1)
         return log_sum_exp(windows) - math.log(len(outputs)) if self.pools_by_log_mean_exp else windows.mean(-1)
 
-    def as_first_released(self, inputs: Any) -> Any:
-        """The inputs as format version 1 truncated them, so that its runs resume. A new task can ignore this."""
-        return inputs
-
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
         """The rows to train on for one example, as keywords of the model's `forward`."""
         if self.config.windows:
@@ -333,10 +329,6 @@ class Task(Reader, ABC):
     def group_of(self, example: Example) -> str:
         """A key that is equal for examples that must be held out together."""
         return self.copy_key(example)
-
-    def exact_group_of(self, example: Example) -> str:
-        """The group in a run that began before format version 3. A new task can ignore this."""
-        return self.inputs_for_digest(example.inputs)
 
     def could_be_label(self, text: str) -> bool:
         """Whether a cell is blank, a number, a list or known labels."""
