@@ -18,7 +18,7 @@ from trainer_scripts.finetuning.label_words import given_words
 from trainer_scripts.finetuning.readout import RIDGE, LabelledStates, ridge_regression
 from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.finetuning.template import Template, give_first_token_the_position
-from trainer_scripts.tasks.shared.task import Example
+from trainer_scripts.tasks.shared.examples import Example
 
 ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, new=True)
 TEXTS = [row["text"] for row in NEW_ROWS[:6]]

@@ -1,5 +1,7 @@
 """No label and no row changes in silence on its way from the user's files into the model."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,13 +18,13 @@ from trainer_scripts.tasks.shared.encoding import TextEncoder
 
 @pytest.fixture(scope="module")
 def untrained(base):
-    return Classify(TextEncoder.of(describe(str(base))))
+    return Classify(TextEncoder.of(describe(str(base)))).reader()
 
 
-def read(task, labels, names=None):
+def read(reader, labels, names=None):
     rows = [{"text": f"Text {n}", "label": label} for n, label in enumerate(labels * 2)]
-    task, examples = (task.with_label_settings(names) if names else task).read([located(rows, "a")], Columns(), None)
-    return task, [task.labels[example.target] for example in examples[: len(labels)]]
+    reader, examples = (replace(reader, names=names) if names else reader).read([located(rows, "a")], Columns(), None)
+    return reader, [reader.task.labels[example.target] for example in examples[: len(labels)]]
 
 
 @pytest.mark.parametrize(

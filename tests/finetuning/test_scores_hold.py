@@ -17,8 +17,8 @@ from trainer_scripts.finetuning import trainer as finetuning
 from trainer_scripts.finetuning.holding_out import hold_out
 from trainer_scripts.inference.evaluation import Evaluation
 from trainer_scripts.tasks.shared.confidence import RISK, confidence_scores
+from trainer_scripts.tasks.shared.examples import Example
 from trainer_scripts.tasks.shared.metrics import class_scores
-from trainer_scripts.tasks.shared.task import Example
 
 DRAWS = 300
 # How often a simulated model is right when it gives this probability.

@@ -17,7 +17,7 @@ from trainer_scripts.checkpoints.sentence_modules import TextSettings
 from trainer_scripts.finetuning.data import collate
 from trainer_scripts.finetuning.trainer import pool_windows
 from trainer_scripts.tasks.shared.encoding import TextEncoder
-from trainer_scripts.tasks.shared.task import Example
+from trainer_scripts.tasks.shared.examples import Example
 
 NEEDLES = {"paid": "PAID IN FULL.", "owing": "Due: 1,250,000."}
 

@@ -28,7 +28,9 @@ def read(encoder, tmp_path):
         )
         try:
             with console.listening():
-                return task_named(task)(encoder).read([options.rows], Columns.of(options), options.encoding)
+                reader = task_named(task)(encoder).reader()
+                reader, examples = reader.read([options.rows], Columns.of(options), options.encoding)
+                return reader.task, examples
         except InputError as error:
             raise InputError(console.with_flags(str(error))) from None
 

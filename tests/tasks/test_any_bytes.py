@@ -25,8 +25,8 @@ ROWS = st.lists(st.fixed_dictionaries({"text": st.just("a b") | VALUES, "label":
 
 def read(encoder, task, path):
     with suppress(InputError):
-        reader, examples = task_named(task)(encoder).read([str(path)], Columns(), None)
-        assert examples and all(reader.training_rows(example, reader.encode(example.inputs)) for example in examples)
+        reader, examples = task_named(task)(encoder).reader().read([str(path)], Columns(), None)
+        assert examples and all(reader.task.training_rows(x, reader.task.encode(x.inputs)) for x in examples)
 
 
 @pytest.mark.parametrize("task", ["classify", "tag"])

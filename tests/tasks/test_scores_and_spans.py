@@ -14,9 +14,9 @@ from trainer_scripts.tasks.classify import Classify
 from trainer_scripts.tasks.qa import QuestionAnswering
 from trainer_scripts.tasks.shared.encoding import TextEncoder, windows
 from trainer_scripts.tasks.shared.entities import split_words
+from trainer_scripts.tasks.shared.examples import Example
 from trainer_scripts.tasks.shared.metrics import answer_scores, class_scores
 from trainer_scripts.tasks.shared.qa_files import Answer
-from trainer_scripts.tasks.shared.task import Example
 from trainer_scripts.tasks.tag import Tag, Words
 
 TAGS = ["O", "B-a", "I-a", "E-a", "S-a", "B-b", "I-b"]

@@ -7,21 +7,27 @@ from typing import Any, cast
 from tokenization.errors import printable
 
 from ..files.sources import path_and_part
+from .description import describe
+from .usage import PLUGIN, example_code, usage_of
 
 CARD_FILE, CURVE_FILE = "README.md", "loss_curve.png"
-PLUGIN = "import modeling_roberta_repro  # Or, without the package, pass trust_remote_code=True.\n"
 OLDER_RELEASES = "\n`trust_remote_code` needs Transformers 5.4 or later. For an older one, export a plain copy.\n"
 
 
-def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str, str], **metadata: Any) -> None:
-    """Write the README. The section whose title is empty comes first, without a heading."""
-    from huggingface_hub import ModelCardData  # Tasks import this file, and must start quickly.
+def write_card(
+    folder: Path, out: Path, origin: str | None, summary: str, sections: dict[str, str], **metadata: Any
+) -> None:
+    """Write the README of the model in `folder`, which is about to become `out`."""
+    from huggingface_hub import ModelCardData  # The server imports this file, and must start quickly.
 
+    model = describe(str(folder))
+    metadata |= {"library_name": "transformers", "tags": ["roberta", "roberta-repro"]}
     base_model = origin if origin and not Path(origin).is_dir() else None
-    tags = ["roberta", "roberta-repro"]
-    header = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **metadata).to_yaml()
-    titled = (f"## {title}\n\n{text.strip()}" if title else text for title, text in sections.items())
-    card = "\n\n".join([f"---\n{header}\n---", f"# {markdown_text(name.resolve().name)}", *titled])
+    header = ModelCardData(base_model=base_model, pipeline_tag=usage_of(model).pipeline_tag, **metadata).to_yaml()
+    code = example_code(model, str(out))
+    use = fenced(code, "python") + (OLDER_RELEASES if code.startswith(PLUGIN) else "")
+    titled = (f"## {title}\n\n{text.strip()}" for title, text in {"Use": use, **sections}.items())
+    card = "\n\n".join([f"---\n{header}\n---", f"# {markdown_text(out.resolve().name)}", summary, *titled])
     (folder / CARD_FILE).write_text(card + "\n", encoding="utf-8", errors="replace")
 
 
@@ -41,24 +47,6 @@ def draw_curve(folder: Path, history: list[dict[str, Any]], scores: list[str], a
     figure.legend(loc="outside upper center", ncols=len(lines), frameon=False)
     figure.savefig(folder / CURVE_FILE, dpi=120)
     return f"![Loss by step]({CURVE_FILE})"
-
-
-def usage_example(name: str, model_type: str, imports: str, code: str, library: str = "transformers") -> str:
-    plugin = PLUGIN if model_type == "roberta-repro" else ""
-    return f"{plugin}from {library} import {imports}\n\n{model_line(name)}\n{code}"
-
-
-def fill_mask_example(name: str, model_type: str) -> str:
-    code = 'fill = pipeline("fill-mask", model=name)\nprint(fill(f"This is a {fill.tokenizer.mask_token}."))'
-    return usage_example(name, model_type, "pipeline", code)
-
-
-def model_line(name: str) -> str:
-    return f"name = {name!r}"
-
-
-def use_section(example: str) -> str:
-    return fenced(example, "python") + (OLDER_RELEASES if example.startswith(PLUGIN) else "")
 
 
 def public_name(place: str) -> str:

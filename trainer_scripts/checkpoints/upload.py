@@ -14,7 +14,8 @@ from tokenization.errors import InputError, first_line
 from tokenization.model_files import TRAINING_ROWS_FILE, TRAINING_TEXT_FILE
 
 from ..results import Result
-from .card import CARD_FILE, model_line
+from .card import CARD_FILE
+from .usage import model_line
 
 
 class UploadFailed(InputError):

@@ -8,15 +8,13 @@ from torch import distributed
 
 from tokenization.errors import InputError
 
-from ..checkpoints.card import fill_mask_example
-from ..checkpoints.config import read_config
 from ..checkpoints.description import describe
 from ..checkpoints.upload import UploadFailed
+from ..checkpoints.usage import example_code
 from ..checkpoints.verify import verify
 from ..finetuning.report import Finetuned
 from ..finetuning.run import FinetuningRun
 from ..hardware import choose_device
-from ..isolation import quiet
 from ..machine import why_no_compiled_kernels
 from ..pretraining.prepare import prepare, train_tokenizer
 from ..pretraining.report import Pretrained
@@ -32,7 +30,6 @@ from ..settings import (
 )
 from ..shrinking.report import Shrunk
 from ..shrinking.run import ShrinkingRun
-from ..tasks.shared.registry import load_task
 from .console import Console
 from .parser import settings_of
 from .process import keep_freed_memory
@@ -67,18 +64,14 @@ def _pretrain(console: Console, settings: PretrainSettings) -> None:
     result, advice = PretrainingRun(settings, keep_freed_memory).train_or_estimate(), ""
     if isinstance(result, Pretrained):
         command = f'roberta-repro fill-mask {quote(result.out)} "This is a <mask>."'
-        advice = _next_step(
-            result, "Try it", command, fill_mask_example(result.out, read_config(result.out).model_type)
-        )
+        advice = _next_step(result, "Try it", command, shows_python=True)
     console.show(result, advice)
 
 
 def _finetune(console: Console, settings: FinetuneSettings) -> None:
     result = FinetuningRun(settings, keep_freed_memory).carry_out()
-    with quiet():
-        model = describe(result.out)
-        code = load_task(model).example_code(result.out, model.config.model_type)
-    console.show(result, _next_step(result, "Use it", f"roberta-repro predict {quote(result.out)} FILE", code))
+    command = f"roberta-repro predict {quote(result.out)} FILE"
+    console.show(result, _next_step(result, "Use it", command, shows_python=True))
 
 
 def _shrink(console: Console, settings: ShrinkSettings) -> None:
@@ -97,9 +90,10 @@ def _keywords(settings: CorpusSettings) -> dict[str, Any]:
     return {name: value for name, value in vars(settings).items() if name != "corpus"}
 
 
-def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, code: str = "") -> str:
+def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, shows_python: bool = False) -> str:
     lead = "Mind the warnings above. To try it as it is" if result.doubts() else lead
-    return f"{lead}:\n\n{command}" + (f"\n\nOr in Python:\n\n{code}" if code else "")
+    python = f"\n\nOr in Python:\n\n{example_code(describe(result.out), result.out)}" if shows_python else ""
+    return f"{lead}:\n\n{command}{python}"
 
 
 HANDLERS: dict[str, Callable[..., None]] = {

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..inference.evaluation import Answered
 from ..runs.record import RunRecord
 from ..runs.run import Run
-from ..tasks.shared.task import Example
+from ..tasks.shared.examples import Example
+from ..tasks.shared.task import Answered
 from .data import FinetuningData, encoded_for
 from .holding_out import folds_of
 from .plan import FinetuningPlan
@@ -64,13 +64,13 @@ def run_folds(
         run.processes.on_first(lambda: record.write(run.folder))
 
 
-def answers_of_folds(data: FinetuningData, folds: list[Fold], stored: list[Any]) -> tuple[list[Example], Answered]:
+def answers_of_folds(data: FinetuningData, folds: list[Fold], stored: list[Any]) -> list[Answered]:
     examples = [example for fold in folds for example in fold]
     outputs = [list(np.array(windows, np.float32)) for fold in stored for windows in fold]
-    return examples, (data.task.encode_all([example.inputs for example in examples]), outputs)
+    return list(map(Answered, examples, data.task.encode_all([example.inputs for example in examples]), outputs))
 
 
 def _logits(training: Finetuning, steps: int, fold: Fold) -> list[Any]:
     training.is_trial = True
     training.train(steps, None)
-    return training.processes.on_first(lambda: [np.stack(windows).tolist() for windows in training.answers(fold)[1]])
+    return training.processes.on_first(lambda: [np.stack(x.outputs).tolist() for x in training.answers(fold)])

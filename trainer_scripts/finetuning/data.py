@@ -1,6 +1,8 @@
 """The rows that `finetune` trains on, and the examples that it scores."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,16 +21,18 @@ from ..inference.evaluation import new_to
 from ..runs.batches import TrainingRow, padded, padded_batch
 from ..settings import FinetuneSettings
 from ..tasks.shared.encoding import TextEncoder
-from ..tasks.shared.labels import LabelSet, as_matrix
+from ..tasks.shared.examples import Example
+from ..tasks.shared.labels import LabelSet, as_matrix, label_key
 from ..tasks.shared.reader import RowList
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.task import Task
+from ..tasks.shared.task_reader import TaskReader
 from .digests import examples_digest
 from .label_words import Words, given_words, known_words
 from .method import Method
 from .origin import Origin
 from .roles import Roles
 
-Parting = Callable[[Task, list[Example], list[Example]], tuple[Task, Roles]]
+Parting = Callable[[TaskReader[Task], list[Example], list[Example]], tuple[Task, Roles]]
 NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 
 
@@ -45,6 +49,7 @@ class FinetuningData:
     assumed: list[str]
     is_few_shot: bool
     words: Words  # For each class, what few-shot training takes its label to mean.
+    keeps_head: bool
     rows: list[TrainingRow] = field(default_factory=list)  # More than the examples, where long texts become windows.
     tokens: int = 0
 
@@ -62,22 +67,25 @@ def read_data(
     task: Task, settings: FinetuneSettings, fields: dict[str, Any], method: Method, origin: Origin, roles_of: Parting
 ) -> FinetuningData:
     """Read the rows, and part them by use."""
-    task, columns = task.with_label_settings(settings.labels, settings.multi_label), Columns.of(settings)
+    reader, columns = task.reader(names=settings.labels or (), multi_label=settings.multi_label), Columns.of(settings)
     if settings.train is None:
-        task, examples, report = task.of_names_alone(), RowList[Example](), {"train": "the labels' names alone"}
+        reader, examples = replace(reader, task=task_of_names(reader)), RowList[Example]()
+        report = {"train": "the labels' names alone"}
     else:
-        sources, task = _sources(settings.train), replace(task, allows_single_row_classes=method.few_shot)
-        task, examples = task.read(sources, columns, settings.encoding, origin.earlier)
+        sources = _sources(settings.train)
+        reader, examples = reader.read(sources, columns, settings.encoding, origin.earlier)
         report = {"train": ", ".join(map(_public_name, sources))}
+    task = reader.task
+    _check_labels_repeat(task, examples, method.few_shot)
     train_digest = examples_digest(task, examples, with_labels=True)
     given, assumed, eval_digest = list[Example](), examples.assumed, None
     if settings.eval is not None:
         source = located(settings.eval, "eval")
-        found = task.read([source], columns, settings.encoding)[1]
-        given, assumed = new_to(origin.model, task, found), [*assumed, *(f"eval: {what}" for what in found.assumed)]
+        found = replace(reader, task=reader.with_related_labels()).read([source], columns, settings.encoding)[1]
+        given, assumed = new_to(origin.model, found), [*assumed, *(f"eval: {what}" for what in found.assumed)]
         eval_digest, report["eval"] = examples_digest(task, found, with_labels=False), _public_name(source)
-    is_few_shot = method.is_few_shot(task, len(examples))
-    task, roles = roles_of(task, examples, given)
+    is_few_shot = method.is_few_shot(task, len(examples), reader.keeps_head)
+    task, roles = roles_of(reader, examples, given)
     if roles.scored and not given:
         report["eval"] = "held out of the training file"
     task = replace(task, trained_on=roles.trained)
@@ -85,13 +93,39 @@ def read_data(
     words = known_words(words, task.encoder)
     _check_each_class_is_known(task, roles.trained, words)
     digests = train_digest, eval_digest
-    return encoded_for(task, FinetuningData(task, *roles, *digests, report, assumed, is_few_shot, words))
+    return encoded_for(
+        task, FinetuningData(task, *roles, *digests, report, assumed, is_few_shot, words, reader.keeps_head)
+    )
+
+
+def task_of_names(reader: TaskReader[Task]) -> Task:
+    """The task with the user's names for its labels, for a run without rows."""
+    names = [name.strip() for name in reader.names]
+    if len(names) < 2 or not all(names) or len(set(map(label_key, names))) < len(names):
+        raise InputError(
+            f"`labels` is {listed(names)}. Give two or more different names, each as an argument of its own."
+        )
+    if reader.multi_label:
+        raise InputError("Names do not show how many labels a text gets. Give `train`, or leave out `multi_label`.")
+    return replace(reader.task, labels=tuple(names))
 
 
 def _sources(train: Rows) -> list[str | Table]:
     """Each of several files, or else the one file or the rows in memory."""
     are_paths = isinstance(train, list | tuple) and train and all(isinstance(x, str | os.PathLike) for x in train)
     return [located(rows, "train") for rows in (train if are_paths else [train])]
+
+
+def _check_labels_repeat(task: Task, examples: RowList[Example], is_few_shot: bool | None) -> None:
+    counts = Counter(number for example in examples for number in task.classes_of(example))
+    single = [name for number, name in enumerate(task.labels) if counts[number] == 1 and task.classifies_texts]
+    if is_few_shot is None:
+        is_few_shot = len(single) <= 1000 and all(re.fullmatch(r"(?!(.*\s){4})[^\d@]{1,60}\d?", x) for x in single)
+    if len(single) > max(20, len(examples) / 2) and not is_few_shot:
+        raise InputError(
+            f"{examples.source}: {len(single):,} of {len(examples):,} rows have a label of their own, such as "
+            f"{listed(single, 3)}. Check `label`. Use `task` regress for numbers, or `few_shot` for one row a class."
+        )
 
 
 def _check_each_class_is_known(task: Task, trained: list[Example], words: Words) -> None:

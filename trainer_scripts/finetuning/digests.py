@@ -5,7 +5,8 @@ from typing import Any
 
 import xxhash
 
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example
+from ..tasks.shared.task import Task
 
 ROW_KEYS = ("input_ids", "labels", "start_positions", "end_positions")
 
@@ -18,9 +19,7 @@ def digest(spellings: Iterable[str]) -> str:
 
 
 def examples_digest(task: Task, examples: list[Example], with_labels: bool) -> str:
-    pairs = [
-        f"({task.inputs_for_digest(example.inputs)}, {task.target_for_digest(example.target)})" for example in examples
-    ]
+    pairs = [ascii((example.inputs, example.target)) for example in examples]
     return digest([ascii(list(task.labels)), *pairs] if with_labels else pairs)
 
 

@@ -24,7 +24,8 @@ from ..files.columns import listed
 from ..files.progress import in_chunks
 from ..inference.engine import run_sequences
 from ..inference.torch_engine import TorchEngine
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example, texts_of
+from ..tasks.shared.task import Task
 from .calibration import logit_spread
 from .data import NAME_WEIGHT, FinetuningData
 from .holding_out import folds_of
@@ -140,7 +141,7 @@ def _is_english(data: FinetuningData, tokenizer: PreTrainedTokenizerBase) -> boo
     if not data.trained:
         words = re.findall(r"\w+", " ".join(TEMPLATES).replace("<mask>", ""))
         return len(tokenizer) < MOST_ENGLISH_TOKENS and len(tokenizer.tokenize(" ".join(words))) == len(words)
-    texts = (text[:1000].lower() for example in data.trained for text in data.task.texts_of(example.inputs))
+    texts = (text[:1000].lower() for example in data.trained for text in texts_of(example.inputs))
     words = [word for text in texts for word in re.findall(r"[^\W\d_]{2,}", text)]
     return sum(word in ENGLISH_STOP_WORDS for word in words) > LEAST_COMMON_WORDS * len(words)
 

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example, group_of
+from ..tasks.shared.task import Task
 from .digests import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
@@ -18,7 +19,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
     """
     share = share or usual_share(examples)
     strata = defaultdict[Hashable, list[list[int]]](list)
-    for group in _groups(examples, task.group_of):
+    for group in _groups(examples, group_of):
         strata[_stratum(task, examples[group[0]])].append(group)
     split, room = _Split(task, examples), 0.0
     for groups in strata.values():
@@ -34,7 +35,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
 def folds_of(task: Task, examples: list[Example], count: int) -> list[int]:
     """Each example's fold for cross-validation. A fold takes alike from every class, or it would weaken only some."""
     folds, taken = [0] * len(examples), Counter[Hashable]()
-    for group in _groups(examples, task.group_of):
+    for group in _groups(examples, group_of):
         stratum = _stratum(task, examples[group[0]])
         for number in group:
             folds[number] = taken[stratum] % count

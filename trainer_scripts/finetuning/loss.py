@@ -14,7 +14,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from modeling_roberta_repro.losses import sequence_loss
 
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example
+from ..tasks.shared.task import Task
 
 
 class BalancedLoss:
@@ -58,7 +59,7 @@ def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
 
     def pooled(logits: Tensor) -> Tensor:
         """As `Task.logits` does it in NumPy."""
-        return logits.logsumexp(0) - math.log(len(logits)) if task.pools_by_log_mean_exp else logits.mean(0)
+        return logits.logsumexp(0) - math.log(len(logits)) if task.classifies_texts else logits.mean(0)
 
     def forward(windows: Tensor | None = None, **inputs: Any) -> Any:
         if windows is None:

@@ -39,9 +39,9 @@ class Method:
     ) -> Self:
         """`stored` is the choice of the run that is being resumed, if one is."""
         reading, few_shot = _reading_of(model), stored
-        able = tasks_that(lambda kind: kind.can_few_shot)
+        able = tasks_that(lambda kind: kind.classifies_texts)
         obstacles = {
-            f"is for {able}. Leave it out": not task.can_few_shot,
+            f"is for {able}. Leave it out": not task.classifies_texts,
             "trains whole layers. Leave out `lora`": settings.lora,
             "keeps its last step. Leave out `metric_for_best_model`": "metric_for_best_model" in fields,
             f"needs a sentence embedder or a masked-LM head, and {settings.model} has neither. Start from one such as "
@@ -58,7 +58,7 @@ class Method:
             raise InputError(f"`template` is for a masked-LM model, and {settings.model} is an embedder. Leave it out.")
         return cls(settings.model, few_shot, bool(asked), reading, recipe_for(model.config))
 
-    def is_few_shot(self, task: Task, rows: int) -> bool:
+    def is_few_shot(self, task: Task, rows: int, keeps_head: bool) -> bool:
         """The choice, for a `task` that has read so many training rows."""
         if rows > MOST_FEW_SHOT_ROWS and (self.reading == "mask" or len(task.labels) > MOST_FEW_SHOT_CLASSES):
             return self._cannot(f"takes {MOST_FEW_SHOT_ROWS:,} rows, and there are {rows:,}")
@@ -66,7 +66,7 @@ class Method:
             return self._cannot(f"reads pairs through a masked-LM head, and {self.model} is an embedder")
         if self.few_shot is not None:
             return self.few_shot
-        if task.keeps_head:
+        if keeps_head:
             return False
         if self.reading != "mask":
             return True

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..files import folders
 from ..files.writers import RowWriter
-from ..inference.evaluation import Outputs
 from ..runs.folder import RunFolder
-from ..tasks.shared.task import Encoded, Example, Task
+from ..tasks.shared.examples import texts_of
+from ..tasks.shared.task import Answered, Task
 
 MISTAKES_FILE = "mistakes.csv"
 
@@ -16,14 +16,12 @@ def mistakes_file(folder: RunFolder) -> Path:
     return folder.work / MISTAKES_FILE
 
 
-def write_mistakes(
-    folder: RunFolder, task: Task, examples: list[Example], encoded: list[Encoded], outputs: Outputs
-) -> None:
+def write_mistakes(folder: RunFolder, task: Task, answered: list[Answered]) -> None:
     """Write the surest first: those are the likeliest to have a wrong label. With none, there is no file."""
     rows: list[dict[str, Any]] = []
-    for example, item, logits in zip(examples, encoded, outputs, strict=True):
+    for example, item, logits in answered:
         if mistake := task.mistake(example, item, logits):
-            texts = {f"text_{n}" if n > 1 else "text": x for n, x in enumerate(task.texts_of(example.inputs), 1)}
+            texts = {f"text_{n}" if n > 1 else "text": x for n, x in enumerate(texts_of(example.inputs), 1)}
             found = {"label": mistake.label, "predicted": mistake.predicted, task.mistake_size: mistake.size}
             rows.append({**texts, **found, "place": example.place})
     if not rows:

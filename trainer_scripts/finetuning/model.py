@@ -19,7 +19,8 @@ from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
 from ..inference.torch_engine import TorchEngine
 from ..runs.starting_model import HEAD_MODULES, draw_new_head, drop_pooling_layer, is_of_head
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example
+from ..tasks.shared.task import Task
 from .origin import Origin
 from .used_rows import restore_whole_table
 
@@ -29,16 +30,18 @@ SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
 
-def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: int) -> tuple[PreTrainedModel, str]:
-    """The model, and a digest of its encoder. Its head is the checkpoint's if the task `keeps_head`."""
+def with_task_head(
+    origin: Origin, task: Task, examples: list[Example], keeps_head: bool, seed: int
+) -> tuple[PreTrainedModel, str]:
+    """The model, and a digest of its encoder. Its head is the checkpoint's if the run `keeps_head`."""
     name = origin.model.name
     config = load_config(name)
-    if not task.keeps_head:
+    if not keeps_head:
         config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-    check_none_missing(name, [key for key in missing if task.keeps_head or not is_of_head(key)])
-    if task.keeps_head:
+    check_none_missing(name, [key for key in missing if keeps_head or not is_of_head(key)])
+    if keeps_head:
         _add_label_rows(model, task, examples, origin.has_fixed_head)
         model.config.update(task.config_fields())
         _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
@@ -96,7 +99,7 @@ def _standardise_head(model: PreTrainedModel, task: Task, sample: list[Example])
     if (scale := task.target_scale()) is None:
         return
     mean, spread = scale
-    numbers = np.stack(list(map(task.logits, run_examples(TorchEngine(model.eval()), task, sample)[1])))
+    numbers = np.stack([task.logits(x.outputs) for x in run_examples(TorchEngine(model.eval()), task, sample)])
     if np.sqrt(np.square(numbers - mean).mean()) > FARTHEST_HEAD * spread:
         mean, spread = float(numbers.mean()), float(numbers.std()) or 1.0
     _last_layer(model).weight.div_(spread)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ..checkpoints.description import Reading
 from ..checkpoints.older_formats import OlderRun, was_marked_few_shot
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example, copy_key
+from ..tasks.shared.task import Task
 from .holding_out import HELD_OUT_SHARE, hold_out
 from .origin import Origin, tokenizer_for
 from .plan import FinetuningPlan
@@ -19,7 +20,7 @@ def origin_as_begun(origin: Origin, kind: type[Task], max_length: int, older: Ol
         origin,
         earlier=origin.earlier if older.keeps_head else None,
         reading=Reading(has_template=has_template),
-        tokenizer=tokenizer_for(model, max_length, adds_space=kind.takes_words),
+        tokenizer=tokenizer_for(model, max_length, adds_space=kind.read_by.takes_words),
         has_pooling_layer=False,
         has_fixed_head=has_template or was_marked_few_shot(model.config),
     )
@@ -30,8 +31,8 @@ def roles_as_begun(
 ) -> Roles:
     """`given` are the rows of `eval`."""
     if plan.few_shot or not older.knows_its_rows:  # It may have trained on any of the examples.
-        seen = set(map(task.copy_key, examples))
-        return Roles(examples, [], [example for example in given if task.copy_key(example) not in seen], [])
+        seen = {copy_key(example.inputs) for example in examples}
+        return Roles(examples, [], [example for example in given if copy_key(example.inputs) not in seen], [])
     trained, scored = (without_copies_of(given, examples, task), given) if given else hold_out(task, examples)
     set_aside = list[Example]()
     if plan.calibrate or plan.chooses_epoch:

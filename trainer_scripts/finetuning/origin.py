@@ -17,8 +17,9 @@ from ..inference.predictor import Predictor
 from ..runs.starting_model import with_text_settings
 from ..tasks.classify import IMPOSSIBLE
 from ..tasks.shared.encoding import TextEncoder
+from ..tasks.shared.examples import Example, fingerprint, group_of
 from ..tasks.shared.registry import load_task
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Origin:
             raise InputError(f"{model.name} puts a few-shot template around its texts. Start from a pretrained model.")
         reading = Reading(provenance.rules if earlier else "ours", has_template=provenance.has_template)
         max_length = max_length or (earlier.encoder.max_length if earlier else None)
-        tokenizer = tokenizer_for(model, max_length, adds_space=kind.takes_words and reading.rules != "library")
+        tokenizer = tokenizer_for(model, max_length, adds_space=kind.read_by.takes_words and reading.rules != "library")
         tokenizer = with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
         return cls(model, earlier, reading, tokenizer, provenance.pooling_layer is not None, provenance.has_fixed_head)
 
@@ -54,19 +55,18 @@ class Origin:
             return []
         if not (learned := self.model.training_rows):
             return examples
-        groups = {task.group_of(example) for example in examples if task.fingerprint(example.inputs) in learned}
-        return [example for example in examples if task.group_of(example) not in groups]
+        groups = {group_of(example) for example in examples if fingerprint(example.inputs) in learned}
+        return [example for example in examples if group_of(example) not in groups]
 
     def score_before(self, task: Task, examples: list[Example], device: str) -> dict[str, float]:
         """The main score of the model as the user gave it. It gets the labels that `task` has added wrong."""
         given = Predictor(self.model.name, device=device)
-        encoded, outputs = run_examples(given.engine, given.task, examples)
-        if added := len(task.labels) - len(given.task.labels) if task.has_named_labels else 0:
-            outputs = [
-                [np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, added)], constant_values=IMPOSSIBLE) for x in several]
-                for several in outputs
-            ]
-        scores = replace(task, encoder=given.encoder, config=given.task.config).score(examples, encoded, outputs)
+        answered = run_examples(given.engine, given.task, examples)
+        if task.has_named_labels and (added := len(task.labels) - len(given.task.labels)):
+            widths = [*[(0, 0)] * (answered[0].outputs[0].ndim - 1), (0, added)]
+            for x in answered:
+                x.outputs[:] = [np.pad(logits, widths, constant_values=IMPOSSIBLE) for logits in x.outputs]
+        scores = replace(task, encoder=given.encoder, config=given.task.config).score(answered)
         return {task.main_score: scores[task.main_score]}
 
     def warn_of_lost_head(self) -> None:

@@ -68,8 +68,8 @@ class FinetuningPlan:
 
 def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str, Any]) -> None:
     """Refuse what this task, or fine-tuning as such, cannot apply."""
-    if settings.class_weights != "none" and not task.can_weigh_classes:
-        able = tasks_that(lambda kind: kind.can_weigh_classes)
+    if settings.class_weights != "none" and not task.classifies_texts:
+        able = tasks_that(lambda kind: kind.classifies_texts)
         raise InputError(f"`class_weights` is for {able}, and this is {task.name}. Leave it out.")
     if settings.calibrate and not task.calibrates:
         able = tasks_that(lambda kind: kind.calibrates)
@@ -82,6 +82,13 @@ def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str
     check_one_budget({"epochs": settings.epochs}, fields)
     if settings.lora and not importlib.util.find_spec("peft"):
         raise InputError('`lora` needs peft. In the project\'s folder, run: pip install ".[lora]"')
+
+
+def _can_smooth_labels(task: Task) -> bool:
+    """Whether `Trainer`'s label smoothing fits the loss: one class for each row of logits."""
+    return task.head in ("ForTokenClassification", "ForMultipleChoice") or (
+        task.has_one_class and not task.config.windows
+    )
 
 
 def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan: FinetuningPlan) -> dict[str, Any]:
@@ -101,16 +108,16 @@ def make_plan(
 ) -> FinetuningPlan:
     task, recipe, given = data.task, recipe_for(origin.model.config), deciding_fields(fields)
     # A run that starts near its goal is short and gentle. A long one would forget what the model knew.
-    starts_near = data.is_few_shot or (task.keeps_head and origin.has_fixed_head and not settings.lora)
+    starts_near = data.is_few_shot or (data.keeps_head and origin.has_fixed_head and not settings.lora)
     has_long_words = origin.model.provenance.has_long_word_vectors
-    if given.get("label_smoothing_factor") and not task.can_smooth_labels:
+    if given.get("label_smoothing_factor") and not _can_smooth_labels(task):
         raise InputError(
             "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     epoch_steps = math.ceil(len(data.rows) / batch_size)
     epochs = recipe.epochs(data.tokens, epoch_steps, speed, starts_near)
-    is_rate_ours = not (settings.lora or task.keeps_head or "learning_rate" in given)
+    is_rate_ours = not (settings.lora or data.keeps_head or "learning_rate" in given)
     tilts = recipe.tilts_rates and is_rate_ours and recipe.are_few(len(data.trained), len(task.labels))
     if starts_near:
         rate, tilts = recipe.few_shot_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours

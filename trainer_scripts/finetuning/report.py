@@ -7,7 +7,7 @@ from typing import Any, Self
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..checkpoints.card import draw_curve, fenced, markdown_table, markdown_text, public_name, use_section, write_card
+from ..checkpoints.card import draw_curve, fenced, markdown_table, markdown_text, public_name, write_card
 from ..inference.evaluation import Evaluation
 from ..results import FLAT, UNPRINTED, Result, list_fields, rounded
 from ..runs.trainer import History
@@ -111,14 +111,13 @@ def write_finetuning_card(
         results += [_draw_automation(staging, evaluation)] if evaluation.curve else []
     results.append(draw_curve(staging, history, [plan.chosen_by] if scored else [], are_losses=not scored))
     caveat = " It reads a long text in windows, where a pipeline reads only its start." if plan.windows else ""
+    summary = f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {task.name}.{caveat}"
     sections = {
-        "": f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {task.name}.{caveat}",
-        "Use": use_section(task.example_code(result.out, plan.save_as)),
         "Results": "\n\n".join(results),
         "Data": markdown_table(training.data.report),
         "Recipe": markdown_table(recipe | plan.arguments | {"temperature": result.temperature}),
     }
-    write_card(staging, Path(result.out), origin, sections, pipeline_tag=task.pipeline_tag)
+    write_card(staging, Path(result.out), origin, summary, sections)
 
 
 def _draw_automation(folder: Path, evaluation: Evaluation) -> str:

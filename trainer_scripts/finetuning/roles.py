@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from tokenization.errors import InputError
 
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.examples import Example, copy_key
+from ..tasks.shared.task import Task
 from .holding_out import Parts, hold_out, usual_share
 from .origin import Origin
 
@@ -33,7 +34,7 @@ def roles_of(
         trained = without_copies_of(given, trained, task)
     elif not given and (new := origin.unlearned(task, trained)):
         is_watched = chooses_epoch or "eval_steps" in fields or "eval_strategy" in fields
-        if task.can_few_shot and not is_watched and not _can_spare_rows(task, len(trained)):
+        if task.classifies_texts and not is_watched and not _can_spare_rows(task, len(trained)):
             return Roles(trained, [], [], new)
         trained, scored = _hold_out_of(new, trained, task)
         if not scored and len(new) == len(examples):
@@ -58,8 +59,8 @@ def _hold_out_of(new: list[Example], examples: list[Example], task: Task) -> Par
 
 
 def without_copies_of(scored: list[Example], examples: list[Example], task: Task) -> list[Example]:
-    seen = set(map(task.copy_key, scored))
-    kept = [example for example in examples if task.copy_key(example) not in seen]
+    seen = {copy_key(example.inputs) for example in scored}
+    kept = [example for example in examples if copy_key(example.inputs) not in seen]
     if not kept:
         raise InputError(
             "Every row of `train` is in `eval` too. Give other rows, or leave `eval` out to hold some out."

@@ -15,7 +15,7 @@ from ..checkpoints.loading import load_config, load_model
 from ..checkpoints.provenance import Provenance
 from ..checkpoints.saving import save_model
 from ..declarations import takes
-from ..inference.evaluation import Answered, run_examples, scores_of
+from ..inference.evaluation import run_examples, scores_of
 from ..inference.predictor import Predictor
 from ..inference.torch_engine import TorchEngine
 from ..runs.folder import step_of
@@ -23,9 +23,11 @@ from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
 from ..settings import FinetuneSettings
+from ..tasks.shared.examples import Example, fingerprint
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.registry import task_named
-from ..tasks.shared.task import Example, Task
+from ..tasks.shared.task import Answered, Task
+from ..tasks.shared.task_reader import TaskReader
 from . import few_shot
 from .calibration import calibrated, logit_spread
 from .cross_validation import affordable_folds, answers_of_folds, run_folds
@@ -77,16 +79,16 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             max_length = settings.max_length or stored.plan.max_length
             self.origin = origin_as_begun(self.origin, self.task_class, max_length, older)
 
-        def parted(task: Task, examples: list[Example], scored: list[Example]) -> tuple[Task, Roles]:
+        def parted(reader: TaskReader[Task], examples: list[Example], scored: list[Example]) -> tuple[Task, Roles]:
             if stored and older:
-                return task, roles_as_begun(task, examples, scored, self.origin, stored.plan, older)
-            return task.with_related_labels(), roles_of(task, examples, scored, self.origin, self.fields)
+                return reader.task, roles_as_begun(reader.task, examples, scored, self.origin, stored.plan, older)
+            return reader.with_related_labels(), roles_of(reader.task, examples, scored, self.origin, self.fields)
 
         task = self.task_class(self.origin.encoder()).with_windows(settings.windows)
         self.data = data = read_data(task, settings, self.fields, self.method, self.origin, parted)
-        if not data.task.keeps_head:
+        if not data.keeps_head:
             self.origin.warn_of_lost_head()
-        model, model_digest = with_task_head(self.origin, data.task, data.trained, settings.seed)
+        model, model_digest = with_task_head(self.origin, data.task, data.trained, data.keeps_head, settings.seed)
         speed = relative_speed(self.device, self.precision, self.processes.count)
         plan = make_plan(settings, self.fields, data, self.origin, model_digest, self.processes.count, speed)
         request = RunRecord(requested_settings(settings, self.fields, plan), plan, tokens_digest(data.rows))
@@ -105,7 +107,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
         def repeat_on(data: FinetuningData) -> Finetuning:
-            model = with_task_head(self.origin, data.task, data.trained, record.plan.seed)[0]
+            model = with_task_head(self.origin, data.task, data.trained, data.keeps_head, record.plan.seed)[0]
             chosen = self._start_few_shot(record.plan, model, data, None) if record.plan.few_shot else None
             return self._training(record.plan, model, data, chosen)
 
@@ -177,7 +179,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
     ) -> Finetuning:
         """The model and its rows as they are at the first step, with all that is not to be trained frozen."""
         task, tokenizer = data.task, self.origin.tokenizer
-        keeps_pooling_layer = task.keeps_head and self.origin.has_pooling_layer
+        keeps_pooling_layer = data.keeps_head and self.origin.has_pooling_layer
         if keeps_pooling_layer:
             model.base_model.encoder.layer[-1].requires_grad_(False)
         if plan.lora_rank:
@@ -194,9 +196,9 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         return Finetuning(self, plan, data, model, tokenizer)
 
     def _has_fixed_head(self, plan: FinetuningPlan) -> bool:
-        return plan.few_shot or (self.data.task.keeps_head and self.origin.has_fixed_head)
+        return plan.few_shot or (self.data.keeps_head and self.origin.has_fixed_head)
 
-    def _answers(self, record: Record, model: PreTrainedModel, step: int) -> tuple[list[Example], Answered]:
+    def _answers(self, record: Record, model: PreTrainedModel, step: int) -> list[Answered]:
         """The rows that are scored, with the answers of a model that was not trained on them."""
         training, data = self.training, self.training.data
         if record.folds:
@@ -204,33 +206,31 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         scored_step, answered = training.latest
         if scored_step != step or training.scored_each_epoch is not data.scored:
             answered = run_examples(TorchEngine(model), data.task, data.scored)
-        return data.scored, answered
+        return answered
 
     def _score_and_calibrate(self, record: Record, model: PreTrainedModel, step: int) -> Scores:
-        task, calibrates = self.training.task, record.plan.calibrate
-        examples, answered = self._answers(record, model, step)
-        if not examples:
+        task, answered = self.training.task, self._answers(record, model, step)
+        if not answered:
             self._restore_spread(record, model)
             return {}
-        if calibrates:
-            temperature, answered, scores = calibrated(task, examples, answered)
-            divide_logits(model, temperature)
-            scores["temperature"] = temperature
+        if record.plan.calibrate:
+            answered, scores = calibrated(task, answered)
+            divide_logits(model, scores["temperature"])
         else:
-            scores = scores_of(task, examples, *answered)
+            scores = scores_of(task, answered)
         if record.folds:  # A threshold holds only for the model that it was found on.
             scores = {name: x for name, x in scores.items() if name not in ("automation", "curve")}
             scores["cross_validated"] = True
-        if task.keeps_head:
-            scores["scores_before"] = self.origin.score_before(task, examples, str(self.device))
-        write_mistakes(self.folder, task, examples, *answered)
+        if self.data.keeps_head:
+            scores["scores_before"] = self.origin.score_before(task, [x.example for x in answered], str(self.device))
+        write_mistakes(self.folder, task, answered)
         return scores
 
     def _restore_spread(self, record: Record, model: PreTrainedModel) -> None:
         """With no rows to calibrate on, keep a classifier about as sure of its answers as it was before training."""
         task, data = self.training.task, self.training.data
         examples, spread = [*data.trained, *data.named], (record.chosen or {}).get(few_shot.SPREAD)
-        if task.keeps_head and task.can_few_shot and record.plan.calibrate:
+        if data.keeps_head and task.classifies_texts and record.plan.calibrate:
             given = Predictor(self.settings.model, device=str(self.device))
             spread = logit_spread(given.engine, given.task, examples)
         if spread:
@@ -238,7 +238,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
 
     def _provenance(self, plan: FinetuningPlan, model: PreTrainedModel) -> tuple[Provenance, frozenset[int]]:
         task, data, given = self.training.task, self.training.data, self.origin.model
-        learned = [task.fingerprint(example.inputs) for example in [*data.trained, *data.set_aside]]
+        learned = [fingerprint(example.inputs) for example in [*data.trained, *data.set_aside]]
         provenance, rows = given.after_learning(learned)
         layers = model.config.num_hidden_layers
         return replace(

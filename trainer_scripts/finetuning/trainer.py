@@ -10,13 +10,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerState
 from tokenization.errors import InputError
 
 from ..inference.engine import NotFiniteError
-from ..inference.evaluation import Answered, run_examples, scores_of
+from ..inference.evaluation import run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..runs.batches import BatchSplit, Epochs, rows_that_fit, split_evenly
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
+from ..tasks.shared.examples import Example
 from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
-from ..tasks.shared.task import Example
+from ..tasks.shared.task import Answered
 from .data import FinetuningData, collate
 from .loss import BalancedLoss, pool_windows
 from .plan import FinetuningPlan
@@ -47,10 +48,10 @@ class Finetuning(Training):
         self.scored_each_epoch = data.set_aside if self.chooses_epoch else data.scored
         if plan.few_shot and "eval_steps" not in run.fields and "eval_strategy" not in run.fields:
             self.scored_each_epoch = []  # It is scored once, when it is saved.
-        self.latest: tuple[int, Answered] = 0, ([], [])  # The last step that was scored, and the model's answers.
+        self.latest: tuple[int, list[Answered]] = 0, []  # The last step that was scored, and the model's answers.
         if plan.chosen_by != self.task.main_score and self.scored_each_epoch:
             sample = self.scored_each_epoch[:2]
-            known = [name for name in scores_of(self.task, sample, *self.answers(sample)) if name in TASK_SCORES]
+            known = [name for name in scores_of(self.task, self.answers(sample)) if name in TASK_SCORES]
             if plan.chosen_by not in known:
                 raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
 
@@ -108,9 +109,9 @@ class Finetuning(Training):
 
     def _scores_at(self, step: int) -> Scores:
         self.latest = step, self.answers(self.scored_each_epoch)
-        return scores_of(self.task, self.scored_each_epoch, *self.latest[1])
+        return scores_of(self.task, self.latest[1])
 
-    def answers(self, examples: list[Example]) -> Answered:
+    def answers(self, examples: list[Example]) -> list[Answered]:
         """In fp32, as `evaluate` does it later: the engine does not call `forward`, which is under autocast."""
         return run_examples(TorchEngine(self.model.eval()), self.task, examples)
 

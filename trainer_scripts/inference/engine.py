@@ -19,6 +19,7 @@ from ..tasks.shared.task import Encoded, Task
 Integers = NDArray[np.int64]
 Output = Literal["states", "logits"]  # The encoder's last hidden states, or what the model's head makes of them.
 Positions = Sequence[Sequence[int]]  # For each sequence, the tokens whose output is wanted, in ascending order.
+HEADS_ON_EVERY_TOKEN = ("ForTokenClassification", "ForQuestionAnswering")  # The others read the first token alone.
 # On a CPU, larger batches only fall out of the cache.
 CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 32_768
 
@@ -80,7 +81,7 @@ def run_sequences(
 
 def task_logits(engine: Engine, task: Task, sequences: Sequence[list[int]]) -> list[Floats]:
     """For each sequence, the logits that a task decodes."""
-    if task.reads_every_token:
+    if task.head in HEADS_ON_EVERY_TOKEN:
         return run_sequences(engine, task.encoder, sequences, "logits", None)
     return [rows[0] for rows in run_sequences(engine, task.encoder, sequences, "logits", [[0]] * len(sequences))]
 

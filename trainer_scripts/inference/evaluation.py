@@ -8,20 +8,18 @@ from typing import Any, Self
 
 from tokenization.errors import InputError
 
-from ..arrays import Floats
 from ..checkpoints.description import Description
 from ..files.columns import listed, shortened
 from ..files.progress import in_chunks
 from ..results import FLAT, UNPRINTED, Result, aligned, list_fields, rounded
 from ..tasks.shared.confidence import interval
+from ..tasks.shared.examples import Example, fingerprint
 from ..tasks.shared.metrics import Scores, lower_is_better
-from ..tasks.shared.task import Encoded, Example, Task
+from ..tasks.shared.task import Answered, Task
 from .engine import Engine, by_example, task_logits
 
 log = logging.getLogger(__name__)
 
-Outputs = list[list[Floats]]
-Answered = tuple[list[Encoded], Outputs]
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
 CLAIMS_ABOUT_NEW_ROWS = ("accuracy_interval", "automation", "curve")
 SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
@@ -120,13 +118,13 @@ def _level_row(level: dict[str, Any]) -> list[str]:
     return [f"{level['accuracy']:.0%}", f"{level['share']:.1%}", threshold]
 
 
-def are_learned(model: Description, task: Task, examples: list[Example]) -> list[bool]:
-    return [bool(model.training_rows) and task.fingerprint(x.inputs) in model.training_rows for x in examples]
+def are_learned(model: Description, examples: list[Example]) -> list[bool]:
+    return [bool(model.training_rows) and fingerprint(x.inputs) in model.training_rows for x in examples]
 
 
-def new_to(model: Description, task: Task, examples: list[Example]) -> list[Example]:
+def new_to(model: Description, examples: list[Example]) -> list[Example]:
     """The examples that can be scored. A score on rows that the model was trained on says nothing of new ones."""
-    are_known = are_learned(model, task, examples)
+    are_known = are_learned(model, examples)
     if all(are_known):
         raise InputError(
             f"{examples[0].place}: {model.name} was trained on this row and on all the others, so a score would say "
@@ -140,19 +138,14 @@ def new_to(model: Description, task: Task, examples: list[Example]) -> list[Exam
     return [example for example, is_known in zip(examples, are_known, strict=True) if not is_known]
 
 
-def run_examples(engine: Engine, task: Task, examples: list[Example]) -> Answered:
-    """Each example's token ids, and its logits."""
-    encoded, outputs = list[Encoded](), Outputs()
+def run_examples(engine: Engine, task: Task, examples: list[Example]) -> list[Answered]:
+    answered = list[Answered]()
     for chunk in in_chunks(examples, engine.batch_tokens // 16, "Evaluating"):
-        encoded += (items := task.encode_all([example.inputs for example in chunk]))
-        outputs += by_example(items, partial(task_logits, engine, task))
-    return encoded, outputs
+        encoded = task.encode_all([example.inputs for example in chunk])
+        answered += map(Answered, chunk, encoded, by_example(encoded, partial(task_logits, engine, task)))
+    return answered
 
 
-def scores_of(task: Task, examples: list[Example], encoded: list[Encoded], outputs: Outputs) -> Scores:
-    counts = {"examples": len(examples), "truncated": sum(item.truncated for item in encoded)}
-    return counts | task.score(examples, encoded, outputs)
-
-
-def score_examples(engine: Engine, task: Task, examples: list[Example]) -> Scores:
-    return scores_of(task, examples, *run_examples(engine, task, examples))
+def scores_of(task: Task, answered: list[Answered]) -> Scores:
+    counts = {"examples": len(answered), "truncated": sum(x.encoded.truncated for x in answered)}
+    return counts | task.score(answered)

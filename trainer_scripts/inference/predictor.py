@@ -54,14 +54,15 @@ class Predictor(LoadedModel):
         """
         with needs_full_install("evaluate"):  # Now, and not after the model has run.
             importlib.import_module("sklearn.metrics")
-        task = self.task.with_windows(settings.windows).with_label_settings(settings.labels)
-        task = task.with_threshold(settings.threshold).taking_unknown_labels()
-        task, rows = task.read([located(settings.rows, "rows")], Columns.of(settings), settings.encoding)
-        is_fit = all(are_learned(self.description, task, rows))
-        examples = rows if is_fit else new_to(self.description, task, rows)
-        encoded, outputs = run_examples(self.engine, task, examples)
-        warn_of_truncation(marked(x.truncated for x in encoded), len(examples), task.encoder, task.could_take_windows)
-        scores = scores_of(task, examples, encoded, outputs)
+        task = self.task.with_windows(settings.windows).with_threshold(settings.threshold)
+        reader = task.reader(names=settings.labels or (), takes_unknown_labels=True)
+        reader, rows = reader.read([located(settings.rows, "rows")], Columns.of(settings), settings.encoding)
+        task, is_fit = reader.task, all(are_learned(self.description, rows))
+        examples = rows if is_fit else new_to(self.description, rows)
+        answered = run_examples(self.engine, task, examples)
+        truncated = marked(x.encoded.truncated for x in answered)
+        warn_of_truncation(truncated, len(examples), task.encoder, task.could_take_windows)
+        scores = scores_of(task, answered)
         if is_fit:
             scores = {name: x for name, x in scores.items() if name not in CLAIMS_ABOUT_NEW_ROWS}
             scores["trained_on"] = len(rows)
@@ -76,7 +77,8 @@ class Predictor(LoadedModel):
     ) -> Answers[list[Prediction | None]]:
         """`predict`, a chunk of rows at a time."""
         task = self.task.with_windows(settings.windows).with_threshold(settings.threshold)
-        task.check_roles(columns := Columns.of(settings))
+        reader, columns = task.reader(), Columns.of(settings)
+        reader.check_roles(columns)
         if settings.probabilities and not task.gives_probabilities:
             able = tasks_that(lambda kind: kind.gives_probabilities)
             raise InputError(f"`probabilities` is for {able}, and this is {task.name}. Leave it out.")
@@ -85,7 +87,7 @@ class Predictor(LoadedModel):
             found = self.predict_inputs(task, inputs, settings.probabilities)
             return found, [prediction is not None and prediction.truncated for prediction in found]
 
-        rows = task.input_rows(settings.rows, columns, settings.encoding)
+        rows = reader.input_rows(settings.rows, columns, settings.encoding)
         return Answers(rows, answer, task.encoder, task.could_take_windows, check_row)
 
     def predict_inputs(self, task: Task, inputs: Sequence[Any], probabilities: bool) -> list[Prediction | None]:

@@ -10,11 +10,9 @@ from transformers import TrainerState
 
 from ..checkpoints.card import (
     draw_curve,
-    fill_mask_example,
     markdown_table,
     markdown_text,
     public_name,
-    use_section,
     write_card,
 )
 from ..results import FLAT, UNPRINTED, Result
@@ -161,12 +159,11 @@ def write_pretraining_card(
     corpus |= {key: data[key] for key in ("documents", "tokens", "train_blocks", "validation_blocks", "packing")}
     choices = {key: getattr(plan, key) for key in ("masking", "mask_share", "decay_share", "dropout", "seed")}
     curve = draw_curve(staging, history, ["masked_loss", "unigram_loss"], are_losses=True)
+    summary = f"A RoBERTa masked language model with {run['parameters']:,} parameters, {start} with roberta-repro.\n"
+    summary += "It can repeat what is in its training text, biases included."
     sections = {
-        "": f"A RoBERTa masked language model with {run['parameters']:,} parameters, {start} with roberta-repro.\n"
-        "It can repeat what is in its training text, biases included.",
-        "Use": use_section(fill_mask_example(str(out), plan.save_as)),
         "Results": "\n\n".join([markdown_table(results), MEASURES, curve]),
         "Data": markdown_table(corpus),
         "Recipe": markdown_table({**plan.arguments, **run, "start_from": None, **choices}),
     }
-    write_card(staging, out, origin, sections, pipeline_tag="fill-mask", datasets=data["hub_datasets"] or None)
+    write_card(staging, out, origin, summary, sections, datasets=data["hub_datasets"] or None)

@@ -83,7 +83,7 @@ def read_run_record(folder: RunFolder, plan_class: type[P]) -> RunRecord[P] | No
     fields = read_record(folder.record, FORMAT_VERSION)
     try:
         fields = migrated_record(folder.record.name, fields)
-        return RunRecord(**fields | {"plan": plan_class(**fields["plan"])})
+        return RunRecord(plan=plan_class(**fields.pop("plan")), **fields)
     except (KeyError, TypeError):
         raise InputError(f"{folder.record} is damaged. Restore it, or start in a new folder.") from None
 

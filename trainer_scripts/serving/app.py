@@ -26,7 +26,7 @@ from .batcher import Batcher
 from .embedding import Embedding, Filling
 from .guard import Guard, as_json, refused
 from .limits import MOST_IN_FLIGHT, Refusal
-from .predicting import Predicting
+from .predicting import predicting
 from .service import Service
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def service_for(settings: PredictorSettings) -> Service:
     """The service that suits a model's head. Its weights are not loaded yet."""
     kind = describe(settings.model).kind
     if kind == "fine-tuned":
-        return Predicting(Predictor(**vars(settings)))
+        return predicting(Predictor(**vars(settings)))
     embedder = Embedder(**vars(settings))
     if kind == "embedder":
         return Embedding(embedder, embedder)

@@ -17,7 +17,7 @@ from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.task import Encoded
 from . import requests
 from .limits import MOST_CANDIDATES, MOST_MASKED_PIECES, Refusal, check_characters, check_count
-from .service import Service, Work
+from .service import Service, Work, truncation_mark
 
 Formatter = Callable[[list[Floats], list[Encoded]], Any]
 
@@ -62,13 +62,8 @@ class Embedding(Service):
 
         def answer(vectors: list[Floats], encoded: list[Encoded]) -> dict[str, Any]:
             data = [
-                {
-                    "object": "embedding",
-                    "embedding": formatted(vector),
-                    "index": number,
-                    **encoded[number].truncation_mark(),
-                }
-                for number, vector in enumerate(vectors)
+                {"object": "embedding", "embedding": formatted(vector), "index": n, **truncation_mark(encoded[n])}
+                for n, vector in enumerate(vectors)
             ]
             tokens = sum(len(ids) for item in encoded for ids in item.sequences)
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}

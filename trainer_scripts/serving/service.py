@@ -27,6 +27,10 @@ class Work:
     run: Runner | None = None
 
 
+def truncation_mark(encoded: Encoded) -> dict[str, bool]:
+    return {"truncated": True} if encoded.truncated else {}
+
+
 class Service:
     """A served model. It has a method for each route, which plans the `Work` for a request."""
 

@@ -6,7 +6,8 @@ Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = h
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, ClassVar
@@ -21,22 +22,23 @@ from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..arrays import Floats
-from ..checkpoints.card import fill_mask_example, usage_example
 from ..checkpoints.description import describe
 from ..checkpoints.sentence_modules import normalized
 from ..files.columns import Columns
 from ..files.in_memory import Rows, located
 from ..inference.embedder import Embedder
-from ..inference.engine import by_example
-from ..inference.evaluation import new_to, score_examples
+from ..inference.engine import HEADS_ON_EVERY_TOKEN, by_example
+from ..inference.evaluation import new_to, run_examples, scores_of
 from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
 from ..settings import Precision
 from ..tasks.regress import Regress
-from ..tasks.shared.metrics import TASK_SCORES, number_scores
-from ..tasks.shared.reader import Reader, WholeTexts
-from ..tasks.shared.task import Encoded, Example, SequenceTask
+from ..tasks.shared.examples import Example, fingerprint, texts_of
+from ..tasks.shared.metrics import TASK_SCORES, number_scores, overlap_scores
+from ..tasks.shared.reader import TextReader, WholeTexts
+from ..tasks.shared.task import Encoded, Prediction, SequenceTask
+from ..tasks.tag import Entities
 
 PASSAGE_CHARACTERS = (64, 2000)
 MASKED_EVERY = 7  # Near RoBERTa's 15%.
@@ -46,25 +48,15 @@ class ModelAdapter(ABC):
     """A teacher or a student. Its weights are loaded, and frozen, when they are first needed."""
 
     kind: str
-    pipeline_tag: str
     item_name: ClassVar[str] = "texts"
     is_finetuned: ClassVar[bool] = False
     gives_distributions = False  # Whether `head_outputs` are the logits of a softmax.
     loaded: LoadedModel
-    reader: Reader
-
-    def check_columns(self, columns: Columns) -> None:
-        for role in ("choices", *([] if self.reader.pair_names else ["text_pair"])):
-            if getattr(columns, role):
-                raise InputError(f"`{role}` has no meaning for {self.loaded.name}. Leave it out.")
+    reader: TextReader
 
     def items(self, rows: list[Any]) -> list[Any]:
         """What the model takes at once: each row, its texts one by one, or several rows joined."""
         return rows
-
-    def texts_of(self, inputs: Any) -> list[str]:
-        """The strings in a row's inputs, or in an item."""
-        return [inputs] if isinstance(inputs, str) else list(inputs)
 
     def scores_pairs(self, items: list[Any]) -> bool:
         """Whether these items are pairs of texts, each of which gets one class or number."""
@@ -105,9 +97,6 @@ class ModelAdapter(ABC):
     def scores(self, examples: list[Example]) -> dict[str, float]:
         """The scores on labelled examples, with the main one first."""
 
-    @abstractmethod
-    def example_code(self, name: str, model_type: str) -> str: ...
-
 
 class TaskAdapter(ModelAdapter):
     is_finetuned = True
@@ -115,24 +104,18 @@ class TaskAdapter(ModelAdapter):
 
     def __init__(self, name: str, device: str, precision: Precision) -> None:
         self.loaded = Predictor(name, device=device, precision=precision)
-        self.reader = self.task = self.loaded.task
-        self.kind, self.pipeline_tag = self.task.name, self.task.pipeline_tag
-        self.gives_distributions = self.task.has_one_class or self.task.reads_every_token
-
-    def texts_of(self, inputs: Any) -> list[str]:
-        return self.task.texts_of(inputs)
+        self.task = self.loaded.task
+        self.kind, self.reader = self.task.name, self.task.reader()
+        self.gives_distributions = self.task.has_one_class or self.task.head in HEADS_ON_EVERY_TOKEN
 
     def scores_pairs(self, items: list[Any]) -> bool:
-        return isinstance(self.task, SequenceTask) and len(self.texts_of(items[0])) == 2
+        return isinstance(self.task, SequenceTask) and len(texts_of(items[0])) == 2
 
     def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
-        if self.task.points_at_tokens:
+        if self.task.head == "ForQuestionAnswering":
             logits = model.logits_of(_padded(states, real)).masked_fill(~real[:, :, None], -1e4)
             return logits.transpose(1, 2).flatten(0, 1)
-        return model.logits_of(states if self.task.reads_every_token else _padded(states, real)[:, 0])
-
-    def check_columns(self, columns: Columns) -> None:
-        self.task.check_roles(columns)
+        return model.logits_of(states if self.task.head in HEADS_ON_EVERY_TOKEN else _padded(states, real)[:, 0])
 
     def encode(self, item: Any) -> Encoded:
         return self.task.encode(item)
@@ -141,35 +124,41 @@ class TaskAdapter(ModelAdapter):
         return self.loaded.predict_inputs(self.task, items, probabilities=False)
 
     def agreement(self, wanted: list[Any], got: list[Any]) -> float:
-        return self.task.agreement(wanted, got)
+        """The correlation of numbers, or else the F1 of what the predictions claim."""
+        if isinstance(self.task, Regress):
+            true, given = ([prediction.label for prediction in side] for side in (wanted, got))
+            return 1.0 if true == given else float(number_scores(true, given)["pearson"])
+        claimed, found = ({(n, x) for n, answer in enumerate(side) for x in _claims(answer)} for side in (wanted, got))
+        return float(overlap_scores(len(claimed & found), len(found), len(claimed))["f1"]) if claimed | found else 1.0
 
     def least_agreement(self, wanted: list[Any]) -> float:
-        return self.task.least_agreement(wanted)
+        if not self.task.classifies_texts:
+            return 0.85 if isinstance(self.task, Regress) else 0.75
+        # Where nearly every text has one label, a student that knows no other would agree well.
+        commonest = max(Counter(frozenset(_claims(prediction)) for prediction in wanted).values()) / len(wanted)
+        return max(0.85, (1 + commonest) / 2)
 
     def labelled(
         self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
     ) -> list[Example]:
-        examples = self.task.with_label_settings(labels).read([located(rows, "eval")], columns, encoding)[1]
-        return new_to(self.loaded.description, self.task, examples)
+        examples = self.task.reader(names=labels or ()).read([located(rows, "eval")], columns, encoding)[1]
+        return new_to(self.loaded.description, examples)
 
     def fingerprints(self, items: list[Any]) -> list[int]:
-        return list(map(self.task.fingerprint, items))
+        return list(map(fingerprint, items))
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
-        scores = score_examples(self.loaded.engine, self.task, examples)
+        scores = scores_of(self.task, run_examples(self.loaded.engine, self.task, examples))
         return {name: scores[name] for name in (self.task.main_score, *TASK_SCORES) if name in scores}
-
-    def example_code(self, name: str, model_type: str) -> str:
-        return self.task.example_code(name, model_type)
 
 
 class EmbedderAdapter(ModelAdapter):
-    kind, pipeline_tag = "embed", "feature-extraction"
+    kind = "embed"
     loaded: Embedder
 
     def __init__(self, name: str, device: str, precision: Precision) -> None:
         self.loaded = Embedder(name, device=device, precision=precision)
-        self.reader = Reader(self.loaded.encoder)
+        self.reader = TextReader(self.loaded.encoder)
 
     def items(self, rows: list[Any]) -> list[Any]:
         return [text for row in rows for text in row]
@@ -195,10 +184,10 @@ class EmbedderAdapter(ModelAdapter):
     def labelled(
         self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
     ) -> list[Example]:
-        task, examples = (
-            Regress(self.loaded.encoder).with_label_settings(labels).read([located(rows, "eval")], columns, encoding)
+        reader, examples = (
+            Regress(self.loaded.encoder).reader(names=labels or ()).read([located(rows, "eval")], columns, encoding)
         )
-        if not task.needs_pairs():
+        if not reader.needs_pairs():
             raise InputError(
                 f"{examples[0].place}: has one text, and an embedder is scored on pairs with their similarity. Name "
                 "the second with `text_pair`."
@@ -210,13 +199,9 @@ class EmbedderAdapter(ModelAdapter):
         scores = number_scores([example.target for example in examples], _cosines(first, second).tolist())
         return {name: scores[name] for name in ("spearman", "pearson")}
 
-    def example_code(self, name: str, model_type: str) -> str:
-        code = 'print(Embedder.from_pretrained(name).embed(["Your text."]))'
-        return usage_example(name, "roberta", "Embedder", code, library="trainer_scripts")
-
 
 class MaskedLMAdapter(ModelAdapter):
-    kind, pipeline_tag, item_name = "fill-mask", "fill-mask", "passages"
+    kind, item_name = "fill-mask", "passages"
     gives_distributions = True
     loaded: MaskedLM
 
@@ -267,9 +252,6 @@ class MaskedLMAdapter(ModelAdapter):
     def scores(self, examples: list[Example]) -> dict[str, float]:
         return {}
 
-    def example_code(self, name: str, model_type: str) -> str:
-        return fill_mask_example(name, model_type)
-
     def _masked(self, encoded: Encoded) -> Encoded:
         sequences = [list(ids) for ids in encoded.sequences]
         for ids in sequences:
@@ -283,6 +265,14 @@ def adapter_for(name: str, device: str, precision: Precision) -> ModelAdapter:
     adapters: dict[str, Any] = {"fine-tuned": TaskAdapter, "embedder": EmbedderAdapter, "masked-LM": MaskedLMAdapter}
     adapter: ModelAdapter = adapters[describe(name).kind](name, device, precision)
     return adapter
+
+
+def _claims(prediction: Prediction) -> list[Hashable]:
+    """What a prediction asserts, without its probabilities: the value or the values of its first field."""
+    if isinstance(prediction, Entities):
+        return [(entity.label, entity.start, entity.end) for entity in prediction.entities]
+    first = next(iter(prediction.as_json().values()))
+    return first if isinstance(first, list) else [first]
 
 
 def _padded(states: Tensor, real: Tensor) -> Tensor:

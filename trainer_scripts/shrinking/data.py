@@ -18,7 +18,8 @@ from ..files.progress import in_chunks
 from ..inference.answers import CHUNK_ROWS
 from ..runs.batches import TrainingRow, padded_batch, shuffled
 from ..tasks.shared.encoding import Pair, TextEncoder
-from ..tasks.shared.task import Encoded, Example, folded
+from ..tasks.shared.examples import Example, folded, texts_of
+from ..tasks.shared.task import Encoded
 from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def hold_out_texts(
     """
 
     def copy_key(item: Any) -> bytes:
-        return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, adapter.texts_of(item)))).encode())
+        return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, texts_of(item)))).encode())
 
     items, groups = adapter.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)

@@ -13,6 +13,7 @@ from tokenization.errors import InputError
 from ..checkpoints.loading import load_model
 from ..files.progress import in_chunks
 from ..inference.answers import CHUNK_ROWS
+from ..tasks.shared.examples import texts_of
 from ..tasks.shared.reader import LONGEST_WHOLE_TEXT
 from .adapters import ModelAdapter
 from .data import Texts
@@ -56,7 +57,7 @@ def restore(trained: PreTrainedModel, checkpoint: Path) -> None:
 
 
 def check_can_trim(adapter: ModelAdapter, texts: Texts, name: str) -> None:
-    if any(len(text) > LONGEST_WHOLE_TEXT for row in texts.rows for text in adapter.texts_of(row)):
+    if any(len(text) > LONGEST_WHOLE_TEXT for row in texts.rows for text in texts_of(row)):
         raise InputError(f"{name}: a text has over {LONGEST_WHOLE_TEXT:,} characters, the limit here. Split it.")
 
 
@@ -65,7 +66,7 @@ def used_ids(adapter: ModelAdapter, tokenizer: PreTrainedTokenizerBase, texts: T
     used = {number for ids in (*texts.sequences, *texts.held_out_sequences) for number in ids.as_list()}
     literal, specials = adapter.loaded.encoder.backend, tokenizer.all_special_tokens
     for rows in in_chunks(texts.rows, CHUNK_ROWS, "Finding the tokens"):
-        strings = [form for row in rows for text in adapter.texts_of(row) for form in (text, f" {text}")]
+        strings = [form for row in rows for text in texts_of(row) for form in (text, f" {text}")]
         used.update(*(encoding.ids for encoding in literal.encode_batch_fast(strings)))
         # Outside our commands, a <mask> in a text divides it.
         with_specials = (text for text in strings if any(token in text for token in specials))

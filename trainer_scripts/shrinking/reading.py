@@ -17,7 +17,7 @@ from ..files.lines import BinaryFileError, unpacked_size
 from ..files.opening import STANDARD_INPUT
 from ..files.sources import FileSource, path_and_part
 from ..files.table import NoRowsError
-from ..tasks.shared.task import Example
+from ..tasks.shared.examples import Example, texts_of
 from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class GivenRows:
 
     def read(self, adapter: ModelAdapter) -> tuple[list[Any], list[Example]]:
         """The texts' inputs, and the labelled examples. The column settings are for both, and need fit only one."""
-        adapter.check_columns(self.columns)
+        adapter.reader.check_roles(self.columns)
         if self.eval is None and (self.columns.label or self.labels):
             raise InputError("`label` and `labels` are for the rows of `eval`. Give that, or leave them out.")
         scored, eval_has_them = list[Example](), self.eval is not None
@@ -71,7 +71,7 @@ class GivenRows:
                     blank += 1
                     continue
                 rows.append(row)
-                if (characters := characters + sum(map(len, adapter.texts_of(row)))) > LARGEST:
+                if (characters := characters + sum(map(len, texts_of(row)))) > LARGEST:
                     raise self._too_large()
         if skipped:
             more = f"; and {len(skipped) - MOST_NAMED:,} more" if len(skipped) > MOST_NAMED else ""

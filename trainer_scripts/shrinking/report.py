@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from ..checkpoints.card import draw_curve, markdown_table, markdown_text, public_name, use_section, write_card
+from ..checkpoints.card import draw_curve, markdown_table, markdown_text, public_name, write_card
 from ..files.progress import in_chunks
 from ..inference.native_engine import SHORT_BATCHES_BEFORE_PACKING
 from ..results import UNPRINTED, Result, aligned, list_fields
@@ -125,11 +125,10 @@ def write_shrinking_card(
     method = f"Agreement and speed are measured on {result.held_out_texts:,} held-out {teacher.item_name}, in fp32."
     results = [table, method, *(f"Warning: {doubt}" for doubt in result.doubts())]
     results += [draw_curve(staging, history, ["loss"], are_losses=True)] if history else []
+    summary = f"{markdown_text(public_name(origin))}, {' and '.join(changes)} with roberta-repro. "
+    summary += "The teacher's licence, limits and biases carry over."
     sections = {
-        "": f"{markdown_text(public_name(origin))}, {' and '.join(changes)} with roberta-repro. The teacher's licence, "
-        "limits and biases carry over.",
-        "Use": use_section(teacher.example_code(result.out, plan.save_as)),
         "Results": "\n\n".join(results),
         "Recipe": markdown_table(recipe | (plan.arguments | {"steps": result.steps} if history else {})),
     }
-    write_card(staging, Path(result.out), origin, sections, pipeline_tag=teacher.pipeline_tag)
+    write_card(staging, Path(result.out), origin, summary, sections)

@@ -29,6 +29,7 @@ from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..runs.trainer import History
 from ..settings import Precision, ShrinkSettings
+from ..tasks.shared.examples import texts_of
 from .adapters import ModelAdapter, adapter_for
 from .data import hold_out_texts
 from .model import (
@@ -86,8 +87,8 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         )
         unlabelled, self.scored = rows.read(teacher)
         if not self.knows_its_rows:
-            seen = {tuple(teacher.texts_of(row)) for row in unlabelled}
-            self.scored = [x for x in self.scored if tuple(teacher.texts_of(x.inputs)) not in seen]
+            seen = {tuple(texts_of(row)) for row in unlabelled}
+            self.scored = [x for x in self.scored if tuple(texts_of(x.inputs)) not in seen]
         self.texts = hold_out_texts(teacher, (pretrained or teacher).encode, unlabelled, self.texts_name, self.scored)
         if settings.trim_vocabulary:
             check_can_be_trimmed(load_tokenizer(self.origin))

@@ -1,7 +1,7 @@
-"""The fine-tuning tasks. Each file here is the task of its name, and holds one subclass of `shared.task.Task`.
+"""The fine-tuning tasks. Each file here is the task of its name, and holds its `TaskReader` and its `Task`.
 
-A task reads its rows, encodes them as token ids, and decodes and scores the model's logits, which it gets as NumPy
-arrays. It never calls a model, and no other code asks for its name.
+The reader turns rows into examples. The task encodes those as token ids, and decodes and scores the model's logits,
+which it gets as NumPy arrays. Neither calls a model.
 """
 
 import pkgutil

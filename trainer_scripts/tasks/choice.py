@@ -4,7 +4,7 @@ import re
 import string
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,11 @@ from ..files.columns import (
 )
 from ..files.table import Row, Table
 from .shared.confidence import Confidences, class_confidences, confidence_scores
+from .shared.examples import Example, first_copies
 from .shared.labels import label_key, label_text
 from .shared.metrics import Scores, majority_share
-from .shared.task import Encoded, Example, Mistake, Prediction, Task
+from .shared.task import Answered, Encoded, Mistake, Prediction, Task
+from .shared.task_reader import Labelled, TaskReader
 
 CHOICE_NAME = re.compile(r"(choice|option|ending|alternative|answer)(\d+|[a-h])")
 
@@ -49,29 +51,11 @@ class Chosen(Prediction):
     probabilities: dict[str, float] | None = None
 
 
-class Choice(Task):
-    name, head, main_score, pipeline_tag, predicts = (
-        "choice",
-        "ForMultipleChoice",
-        "accuracy",
-        "multiple-choice",
-        Chosen,
-    )
+class ChoiceReader(TaskReader["Choice"]):
     roles = ("text_pair", "choices")
-    gives_probabilities = calibrates = can_smooth_labels = True
-    usage = (
-        "AutoModelForMultipleChoice, AutoTokenizer",
-        """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForMultipleChoice.from_pretrained(name)
-inputs = tokenizer(["It rained, so"] * 2, ["we got wet.", "we got a tan."], padding=True, return_tensors="pt")
-print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(-1))""",
-    )
     text_names = [["text", "premise", "question", "context"], *TEXT_NAMES]
     pair_names = [(name, "question") for name in ("premise", "context", "article", "passage")]
     label_names = [["label", "answer", "answerkey", "correct", "target"]]
-
-    @classmethod
-    def fits(cls, config: Config) -> bool:
-        return True
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         choices = [require_column(table, "`choices`", name) for name in flags.choices or []]
@@ -106,9 +90,9 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         asked.ending = f" {texts[1]}" if len(texts) > 1 and len(texts[1]) < len(texts[0]) else ""
         return asked, choices
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
-        assert columns.label and columns.choices
-        count, column = len(examples[0].inputs[1]), columns.label[0]
+    def read_targets(self, found: Labelled) -> "Choice":
+        examples, rows, table, columns = found
+        count, column = len(examples[0].inputs[1]), found.label_column
         for example in examples:
             if len(example.inputs[1]) != count:
                 raise InputError(
@@ -125,9 +109,9 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
             if key not in names:
                 raise InputError(f"{example.place}: the label {key[:60]!r} is none of {listed(names)}. Correct it.")
             example.target = names.index(key)
-        if not self.labels and len({example.target for example in examples}) == 1:
+        if not self.task.labels and len({example.target for example in examples}) == 1:
             table.note("the right choice is always in the same place, which the model cannot see")
-        return replace(self, labels=("choice",)).with_config(choice_labels=naming)
+        return replace(self.task, labels=("choice",)).with_config(choice_labels=naming)
 
     def _naming(
         self, keys: list[str], own_texts: list[list[str]], count: int, columns: Columns, table: Table
@@ -144,6 +128,15 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         if from_zero in best and from_one in best and max(fits) == len(keys):
             raise InputError(f"{table.source}: its labels may count the choices from 0 or from 1. Use A, B and so on.")
         return best[0]
+
+
+class Choice(Task):
+    read_by, head, main_score, predicts = ChoiceReader, "ForMultipleChoice", "accuracy", Chosen
+    gives_probabilities = calibrates = True
+
+    @classmethod
+    def fits(cls, config: Config) -> bool:
+        return True
 
     def encode(self, inputs: tuple[str, list[str]]) -> Encoded:
         ending = getattr(inputs[0], "ending", "")
@@ -167,29 +160,19 @@ print(model(**{key: rows[None] for key, rows in inputs.items()}).logits.softmax(
         )
         return Chosen(label, inputs[1][best], probabilities[best], by_label, truncated=encoded.truncated)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        true, logits = [example.target for example in examples], np.stack(list(map(self.logits, outputs)))
+    def score(self, answered: list[Answered]) -> Scores:
+        true = [x.example.target for x in answered]
+        logits = np.stack([self.logits(x.outputs) for x in answered])
         accuracy = fmean(best == right for best, right in zip(logits.argmax(1).tolist(), true, strict=True))
-        confidence = confidence_scores(logits, true, self.first_copies(examples))
+        confidence = confidence_scores(logits, true, first_copies([x.example for x in answered]))
         return {"accuracy": accuracy, "majority_baseline": majority_share(true), **confidence}
 
-    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
-        return class_confidences(np.stack(list(map(self.logits, outputs))), [example.target for example in examples])
+    def confidences(self, answered: list[Answered]) -> Confidences:
+        logits = np.stack([self.logits(x.outputs) for x in answered])
+        return class_confidences(logits, [x.example.target for x in answered])
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
         probabilities, choices = softmax(self.logits(outputs)), example.inputs[1]
         best = int(probabilities.argmax())
         wrong = Mistake(choices[example.target], choices[best], float(probabilities[best]))
         return None if best == example.target else wrong
-
-    def example_input(self) -> Any:
-        return {"text": "It rained, so", "choices": ["we got wet.", "we got a tan."]}
-
-    def choice_count(self, inputs: tuple[str, list[str]]) -> int:
-        return len(inputs[1])
-
-    def texts_of(self, inputs: tuple[str, list[str]]) -> list[str]:
-        return [inputs[0], *inputs[1]]
-
-    def inputs_for_digest(self, inputs: tuple[str, list[str]]) -> str:
-        return f"({inputs[0]!a}, {list(inputs[1])!a})"

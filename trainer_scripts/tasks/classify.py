@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from tokenization.errors import InputError
 from ..arrays import Floats, sigmoid, softmax
 from ..checkpoints.config import Config
 from ..checkpoints.description import Description
-from ..files.columns import PAIR_NAMES, Columns, listed
+from ..files.columns import PAIR_NAMES, listed
 from ..files.table import Row, Table
 from .shared.confidence import (
     Confidences,
@@ -25,6 +25,7 @@ from .shared.confidence import (
     interval,
 )
 from .shared.encoding import TextEncoder
+from .shared.examples import Example, first_copies
 from .shared.labels import (
     LIKE_A_NAME,
     LabelIds,
@@ -38,13 +39,12 @@ from .shared.labels import (
     total_row,
 )
 from .shared.metrics import Scores, class_scores, label_set_scores
-from .shared.task import Encoded, Example, Mistake, Prediction, SequenceTask, Task
+from .shared.task import Answered, Encoded, Mistake, Prediction, SequenceTask
+from .shared.task_reader import Labelled, TaskReader
 
 MULTI_LABEL = "multi_label_classification"
 IMPOSSIBLE = -1e4  # As a logit.
 OUT_OF_SCOPE = -1  # The target of a row whose label the model lacks.
-# Labels that each have one row are taken for classes if they are no more, and neither ids nor sentences.
-MOST_NAMES, NAME = 1000, re.compile(r"(?!(.*\s){4})[^\d@]{1,60}\d?")
 
 
 @dataclass(frozen=True)
@@ -65,17 +65,100 @@ class Labels(Prediction):
     probabilities: dict[str, float] | None = None
 
 
+class ClassReader(TaskReader["Classify"]):
+    roles = ("text_pair", "labels")
+    pair_names = [*PAIR_NAMES, *(("query", name) for name in ("text", "document", "doc"))]
+
+    def read_targets(self, found: Labelled) -> "Classify":
+        (examples, rows, table, columns), task = found, self.task
+        assert columns.label
+        multi_label = task.multi_label if task.labels else self.multi_label
+        sets = read_label_sets(rows, table, columns.label, task.labels, multi_label)
+        task = task if task.labels else self._learned(sets, rows, table)
+        ids = LabelIds(task.labels)
+        unknown = self._unknown_labels(sets, rows, table) if self.takes_unknown_labels and not multi_label else set()
+        for example, names in zip(examples, sets, strict=True):
+            numbers = {OUT_OF_SCOPE if name in unknown else ids(name, example.place) for name in names}
+            if task.multi_label:
+                example.target = LabelSet(len(task.labels), tuple(sorted(numbers)))
+            elif len(numbers) == 1:
+                example.target = numbers.pop()
+            else:
+                raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
+        return task
+
+    def continuing(self, task: "Classify", earlier: "Classify", place: str) -> "Classify | None":
+        continued = super().continuing(task, earlier, place)
+        # A file in which each row happens to have one label does not change what the head means.
+        return continued and replace(continued, multi_label=task.multi_label or earlier.multi_label)
+
+    def _unknown_labels(self, sets: list[list[str]], rows: list[Row], table: Table) -> set[str]:
+        """The labels that make a row out of scope. A file of nothing else is taken only to try a threshold on."""
+        ids = LabelIds(self.task.labels)
+        singles = ((names[0], row) for names, row in zip(sets, rows, strict=True) if len(names) == 1)
+        outside = [(name, row) for name, row in singles if ids.get(name, row.place) is None]
+        if not outside:
+            return set()
+        if len(outside) == len(rows) and self.task.threshold is None:
+            remedy = "No row's is. Correct them, or give `threshold` if all are out of scope."
+            raise ids.refusal(outside[0][0], rows[0].place, remedy)
+        unknown = list(dict.fromkeys(name for name, _ in outside))
+        if slip := first_misspelling(unknown, self.task.labels):
+            raise InputError(
+                f"{next(row.place for name, row in outside if name == slip[0])}: the label {slip[0]!r} is nearly the "
+                f"model's {slip[1]!r}. Correct it, or write 'other' if it is out of scope."
+            )
+        counted = "wrong answers" if self.task.threshold is None else "out of scope, and not in the accuracy"
+        table.warnings.append(
+            f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as {counted}. The "
+            f"first is {outside[0][1].line}."
+        )
+        return set(unknown)
+
+    def _learned(self, sets: list[list[str]], rows: list[Row], table: Table) -> "Classify":
+        """The task with the labels of a training file. Labels that look like a mistake are refused."""
+        odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
+        if odd and self.multi_label is None:
+            table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
+        labels = collect_labels((name for names in sets for name in names), table.notes)
+        counts = Counter(label_key(name) for names in sets for name in names)
+        absent = [name for name in self.names if label_key(name) not in counts]
+        if 0 < len(absent) < len(self.names):
+            named = set(map(label_key, self.names))
+            if slip := first_misspelling(
+                absent, (name for name in labels if label_key(name) not in named), LIKE_A_NAME
+            ):
+                raise InputError(
+                    f"`labels` has {slip[0]!r}, and {table.source} has {slip[1]!r}. Correct one, or name both."
+                )
+            table.notes.append(f"no row has {listed(absent, 5)}")
+            labels = collect_labels([*labels, *absent], table.notes)
+        if len(labels) < 2:
+            raise InputError(
+                f"{table.source}: from {rows[0].line} to the end, there is only one class "
+                f"({listed(labels)}). Add rows of another class, or check `label`."
+            )
+        single = [name for name in labels if counts[label_key(name)] == 1]
+        if says_total(rows[-1]) and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1]):
+            raise total_row(rows[-1])
+        if len(labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in labels):
+            table.notes.append(f"{len(labels):,} numbers are taken as classes; for amounts, use `task` regress")
+        if single:
+            first = next(
+                row for row, names in zip(rows, sets, strict=True) if any(counts[label_key(x)] == 1 for x in names)
+            )
+            table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.line}")
+        multi_label = bool(odd) if self.multi_label is None else self.multi_label
+        return replace(self.task, labels=tuple(labels), multi_label=multi_label)
+
+
 @dataclass(frozen=True)
 class Classify(SequenceTask):
-    name, roles = "classify", ("text_pair", "labels")
-    gives_probabilities = calibrates = has_named_labels = can_few_shot = can_weigh_classes = True
-    pools_by_log_mean_exp = True
-    pair_names = [*PAIR_NAMES, *(("query", name) for name in ("text", "document", "doc"))]
-    usage = ("pipeline", 'print(pipeline("text-classification", model=name)(TEXT, top_k=None))')
+    read_by = ClassReader
+    has_named_labels = classifies_texts = gives_probabilities = calibrates = True
 
-    multi_label: bool | None = None  # None until the user or the training file has said.
+    multi_label: bool = False
     threshold: float | None = None
-    takes_unknown_labels: bool = False
     has_repeated_names: bool = False  # As a model from elsewhere may give two classes.
 
     @classmethod
@@ -110,117 +193,8 @@ class Classify(SequenceTask):
     def main_score(self) -> str:
         return "f1" if self.multi_label else "matthews"  # Accuracy would reward ignoring a rare class.
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
-        assert columns.label
-        sets = read_label_sets(rows, table, columns.label, self.labels, self.multi_label)
-        task = self if self.labels else self._learned(sets, rows, table)
-        ids = LabelIds(task.labels)
-        unknown = self._unknown_labels(sets, rows, table) if self.takes_unknown_labels else set()
-        for example, names in zip(examples, sets, strict=True):
-            numbers = {OUT_OF_SCOPE if name in unknown else ids(name, example.place) for name in names}
-            if task.multi_label:
-                example.target = LabelSet(len(task.labels), tuple(sorted(numbers)))
-            elif len(numbers) == 1:
-                example.target = numbers.pop()
-            else:
-                raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
-        return task
-
-    def _unknown_labels(self, sets: list[list[str]], rows: list[Row], table: Table) -> set[str]:
-        """The labels that make a row out of scope. A file of nothing else is taken only to try a threshold on."""
-        ids = LabelIds(self.labels)
-        singles = ((names[0], row) for names, row in zip(sets, rows, strict=True) if len(names) == 1)
-        outside = [(name, row) for name, row in singles if ids.get(name, row.place) is None]
-        if not outside:
-            return set()
-        if len(outside) == len(rows) and self.threshold is None:
-            remedy = "No row's is. Correct them, or give `threshold` if all are out of scope."
-            raise ids.refusal(outside[0][0], rows[0].place, remedy)
-        unknown = list(dict.fromkeys(name for name, _ in outside))
-        if slip := first_misspelling(unknown, self.labels):
-            raise InputError(
-                f"{next(row.place for name, row in outside if name == slip[0])}: the label {slip[0]!r} is nearly the "
-                f"model's {slip[1]!r}. Correct it, or write 'other' if it is out of scope."
-            )
-        counted = "wrong answers" if self.threshold is None else "out of scope, and not in the accuracy"
-        table.warnings.append(
-            f"{table.source}: the model lacks {listed(unknown, 5)}, so {len(outside):,} row(s) count as {counted}. The "
-            f"first is {outside[0][1].line}."
-        )
-        return set(unknown)
-
-    def _learned(self, sets: list[list[str]], rows: list[Row], table: Table) -> Self:
-        """This task with the labels of a training file. Labels that look like a mistake are refused."""
-        odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
-        if odd and self.multi_label is None:
-            table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
-        labels = collect_labels((name for names in sets for name in names), table.notes)
-        counts = Counter(label_key(name) for names in sets for name in names)
-        absent = [name for name in self.number_names if label_key(name) not in counts]
-        if 0 < len(absent) < len(self.number_names):
-            named = set(map(label_key, self.number_names))
-            if slip := first_misspelling(
-                absent, (name for name in labels if label_key(name) not in named), LIKE_A_NAME
-            ):
-                raise InputError(
-                    f"`labels` has {slip[0]!r}, and {table.source} has {slip[1]!r}. Correct one, or name both."
-                )
-            table.notes.append(f"no row has {listed(absent, 5)}")
-            labels = collect_labels([*labels, *absent], table.notes)
-        if len(labels) < 2:
-            raise InputError(
-                f"{table.source}: from {rows[0].line} to the end, there is only one class "
-                f"({listed(labels)}). Add rows of another class, or check `label`."
-            )
-        single = [name for name in labels if counts[label_key(name)] == 1]
-        if says_total(rows[-1]) and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1]):
-            raise total_row(rows[-1])
-        if (allows_single := self.allows_single_row_classes) is None:
-            allows_single = len(single) <= MOST_NAMES and all(map(NAME.fullmatch, single))
-        if len(single) > max(20, len(rows) / 2) and not allows_single:
-            raise InputError(
-                f"{table.source}: {len(single):,} of {len(rows):,} rows have a label of their own, such as "
-                f"{listed(single, 3)}. Check `label`. Use `task` regress for numbers, or `few_shot` for one "
-                "row a class."
-            )
-        if len(labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in labels):
-            table.notes.append(f"{len(labels):,} numbers are taken as classes; for amounts, use `task` regress")
-        if single:
-            first = next(
-                row for row, names in zip(rows, sets, strict=True) if any(counts[label_key(x)] == 1 for x in names)
-            )
-            table.notes.append(f"only one row has {listed(single, 5)}; the first is {first.line}")
-        return replace(
-            self, labels=tuple(labels), multi_label=bool(odd) if self.multi_label is None else self.multi_label
-        )
-
-    def with_label_settings(self, labels: Sequence[str] | None, multi_label: bool | None = None) -> Self:
-        return (
-            replace(super().with_label_settings(labels), multi_label=multi_label)
-            if not self.labels
-            else super().with_label_settings(labels)
-        )
-
-    def of_names_alone(self) -> Self:
-        names = [name.strip() for name in self.number_names]
-        if len(names) < 2 or not all(names) or len(set(map(label_key, names))) < len(names):
-            raise InputError(
-                f"`labels` is {listed(names)}. Give two or more different names, each as an argument of its own."
-            )
-        if self.multi_label:
-            raise InputError("Names do not show how many labels a text gets. Give `train`, or leave out `multi_label`.")
-        return replace(self, labels=tuple(names), multi_label=False)
-
     def with_threshold(self, threshold: float | None) -> Self:
         return replace(self, threshold=threshold)
-
-    def taking_unknown_labels(self) -> Self:
-        return replace(self, takes_unknown_labels=not self.multi_label)
-
-    def continuing(self, earlier: Task, place: str) -> Self | None:
-        task = super().continuing(earlier, place)
-        # A file in which each row happens to have one label does not change what the head means.
-        return task and replace(task, multi_label=self.multi_label or not earlier.has_one_class)
 
     def logits(self, outputs: list[Floats]) -> Floats:
         """Of classes with one name, the last stands for them all. That is the one that a name is looked up as."""
@@ -251,16 +225,17 @@ class Classify(SequenceTask):
             return probabilities > 0.5
         return probabilities.astype(np.float64) >= (self.threshold or 0)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        logits = np.stack(list(map(self.logits, outputs)))
+    def score(self, answered: list[Answered]) -> Scores:
+        examples = [x.example for x in answered]
+        logits = np.stack([self.logits(x.outputs) for x in answered])
         are_given = self._are_given(self.activated(logits))
         if self.multi_label:
             marks = as_matrix([example.target for example in examples])
             scores = label_set_scores(marks, are_given, self.labels)
-            return scores | {"calibration_error": calibration_error(*self.confidences(examples, encoded, outputs))}
+            return scores | {"calibration_error": calibration_error(*self.confidences(answered))}
         true, is_accepted = np.array([example.target for example in examples]), np.asarray(are_given.any(1))
         predicted, in_scope = np.where(is_accepted, logits.argmax(1), len(self.labels)), true != OUT_OF_SCOPE
-        scores, independent = {}, self.first_copies(examples)
+        scores, independent = {}, first_copies(examples)
         # Only a threshold can get a row out of scope right. Without one, such a row is a mistake like any other.
         counted = in_scope | (self.threshold is None)
         if counted.any():
@@ -276,8 +251,9 @@ class Classify(SequenceTask):
             scores["best_threshold"] = best_threshold(logits, true.tolist())
         return scores
 
-    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
-        logits, targets = np.stack(list(map(self.logits, outputs))), [example.target for example in examples]
+    def confidences(self, answered: list[Answered]) -> Confidences:
+        logits = np.stack([self.logits(x.outputs) for x in answered])
+        targets = [x.example.target for x in answered]
         if self.multi_label:  # Each label is a choice between no and yes.
             return class_confidences(np.pad(logits.reshape(-1, 1), [(0, 0), (1, 0)]), as_matrix(targets).ravel())
         return class_confidences(logits, targets)
@@ -298,8 +274,3 @@ class Classify(SequenceTask):
     def config_fields(self) -> dict[str, Any]:
         problem = MULTI_LABEL if self.multi_label else "single_label_classification"
         return {**super().config_fields(), "problem_type": problem}
-
-    def least_agreement(self, wanted: list[Any]) -> float:
-        # Where nearly every text has one label, a student that knows no other would agree well.
-        commonest = max(Counter(frozenset(self.claims(prediction)) for prediction in wanted).values()) / len(wanted)
-        return max(0.85, (1 + commonest) / 2)

@@ -2,10 +2,9 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,10 +19,12 @@ from ..files.opening import TableOptions
 from ..files.table import Row, Table
 from .shared.confidence import Confidences
 from .shared.encoding import windows
+from .shared.examples import Example, folded
 from .shared.metrics import Scores, answer_scores
-from .shared.qa_files import Answer, read_answers, unnest_squad
+from .shared.qa_files import read_answers, unnest_squad
 from .shared.reader import whole
-from .shared.task import QUESTION, SENTENCE, Encoded, Example, Mistake, Prediction, Task, folded
+from .shared.task import Answered, Encoded, Mistake, Prediction, Task
+from .shared.task_reader import Labelled, TaskReader
 
 LONGEST_QUESTION = 64
 LONGEST_ANSWER = 30  # In tokens, as in BERT's and RoBERTa's SQuAD scripts.
@@ -60,24 +61,10 @@ class Windows:
     offsets: np.ndarray  # [context tokens, 2], in characters.
 
 
-class QuestionAnswering(Task):
-    name, head, main_score, pipeline_tag, predicts = "qa", "ForQuestionAnswering", "f1", "question-answering", Extract
-    usage = (
-        "AutoModelForQuestionAnswering, AutoTokenizer",
-        """tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForQuestionAnswering.from_pretrained(name)
-inputs = tokenizer("Where does Ada live?", "Ada lives in London.", return_tensors="pt")
-output = model(**inputs)
-print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : output.end_logits.argmax() + 1]))""",
-    )
+class QuestionReader(TaskReader["QuestionAnswering"]):
     text_names = [["question"]]
     pair_names = [("question", name) for name in CONTEXT_NAMES]
     label_names = [["answers", "answer", "answertext"]]
-    weight_decay, long_texts, hub_parameters = 0.01, "covered", ("top_k", "handle_impossible_answer")
-    reads_every_token = points_at_tokens = calibrates = True
-
-    @classmethod
-    def fits(cls, config: Config) -> bool:
-        return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
         return super().open_table(argument, replace(options, unnest=unnest_squad), flags, purpose)
@@ -90,9 +77,6 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
             flags = replace(flags, text_pair=context)
         return super().find_columns(table, flags, labelled)
 
-    def needs_pairs(self) -> bool:
-        return True
-
     def inputs(self, row: Row, columns: Columns) -> list[str] | None:
         assert columns.text and columns.text_pair
         # Offsets count from the start of the context as it was given.
@@ -101,11 +85,14 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
         context.typed = as_text(cell(row, columns.text_pair), row, columns.text_pair)
         return [question, context] if (question and context) or self.answers_blanks else None
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
-        assert columns.label
+    def read_targets(self, found: Labelled) -> "QuestionAnswering":
+        (examples, rows, table, _), task = found, self.task
         corrected = []
         for example, row in zip(examples, rows, strict=True):
-            example.target, moved = read_answers(row, columns.label[0], example.inputs[1], for_training=not self.labels)
+            example.target, moved = read_answers(
+                row, found.label_column, example.inputs[1], for_training=not task.labels
+            )
+            example.group = folded(example.inputs[1])
             if moved:
                 corrected.append(row.place)
         if corrected:
@@ -113,11 +100,23 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
                 f"{len(corrected):,} answer_start value(s) were off, and the nearest match is used; "
                 f"the first is {corrected[0].removeprefix(f'{table.source}, ')}"
             )
-        if self.labels:
-            return self
+        if task.labels:
+            return task
         if not any(example.target for example in examples):
             raise InputError(f"{table.source}: no question has an answer. Add some that do, or check `label`.")
-        return replace(self, labels=("start", "end")).with_config(always_answers=all(x.target for x in examples))
+        return replace(task, labels=("start", "end")).with_config(always_answers=all(x.target for x in examples))
+
+
+class QuestionAnswering(Task):
+    read_by, head, main_score, predicts = QuestionReader, "ForQuestionAnswering", "f1", Extract
+    long_texts, calibrates, weight_decay = "covered", True, 0.01
+
+    @classmethod
+    def fits(cls, config: Config) -> bool:
+        return True
+
+    def needs_pairs(self) -> bool:
+        return True
 
     def encode(self, inputs: list[str]) -> Encoded:
         question, context = self.encoder.encode_enough(inputs[0]), self.encoder.encode(inputs[1])
@@ -153,43 +152,24 @@ print(tokenizer.decode(inputs["input_ids"][0, output.start_logits.argmax() : out
             **(inputs[1].as_typed(found) if isinstance(inputs[1], Context) else found), truncated=encoded.truncated
         )
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        unanswerable = fmean(not example.target for example in examples)
-        scores = [
-            answer_scores(
-                [answer.text for answer in example.target],
-                self.decode(example.inputs, item, logits).answer,
-            )
-            for example, item, logits in zip(examples, encoded, outputs, strict=True)
-        ]
-        exact, f1 = map(fmean, zip(*scores, strict=True))
-        return {"exact_match": exact, "f1": f1, "majority_baseline": unanswerable}
+    def score(self, answered: list[Answered]) -> Scores:
+        _, exact, f1 = zip(*(self._judged(*x) for x in answered), strict=True)
+        unanswerable = fmean(not x.example.target for x in answered)
+        return {"exact_match": fmean(exact), "f1": fmean(f1), "majority_baseline": unanswerable}
 
-    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
-        found = list(map(self.decode, (example.inputs for example in examples), encoded, outputs))
-        answers = ([answer.text for answer in example.target] for example in examples)
-        are_exact = [answer_scores(true, given.answer)[0] for true, given in zip(answers, found, strict=True)]
-        return np.array([given.probability for given in found]), np.array(are_exact, bool)
+    def confidences(self, answered: list[Answered]) -> Confidences:
+        found, exact, _ = zip(*(self._judged(*x) for x in answered), strict=True)
+        return np.array([given.probability for given in found]), np.array(exact, bool)
 
     def mistake(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> Mistake | None:
-        found, answers = self.decode(example.inputs, encoded, outputs), [answer.text for answer in example.target]
-        is_exact = answer_scores(answers, found.answer)[0]
-        return None if is_exact else Mistake(list(dict.fromkeys(answers)), found.answer, found.probability)
+        found, exact, _ = self._judged(example, encoded, outputs)
+        answers = list(dict.fromkeys(answer.text for answer in example.target))
+        return None if exact else Mistake(answers, found.answer, found.probability)
 
-    def example_input(self) -> Any:
-        return {"question": QUESTION, "context": SENTENCE}
-
-    def for_hub_parameters(self, parameters: Mapping[str, Any]) -> Self:
-        if parameters.get("top_k", 1) > 1:
-            raise InputError("Only the best answer is given. Leave top_k out.")
-        may_abstain = parameters.get("handle_impossible_answer", not self.config.always_answers)
-        return self.with_config(always_answers=not may_abstain)
-
-    def target_for_digest(self, target: list[Answer]) -> str:
-        return "[" + ", ".join(f"Answer(text={answer.text!a}, start={answer.start})" for answer in target) + "]"
-
-    def group_of(self, example: Example) -> str:
-        return folded(example.inputs[1])
+    def _judged(self, example: Example, encoded: Encoded, outputs: list[Floats]) -> tuple[Extract, float, float]:
+        """The model's answer, with its exact match and its F1."""
+        found = self.decode(example.inputs, encoded, outputs)
+        return found, *answer_scores([answer.text for answer in example.target], found.answer)
 
 
 def _best_answer(context: str, encoded: Encoded, outputs: list[Floats], may_abstain: bool) -> dict[str, Any]:

@@ -3,16 +3,15 @@
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tokenization.errors import InputError
 
 from ..arrays import Floats, softmax
-from ..checkpoints.card import usage_example
 from ..checkpoints.config import Config
 from ..files.columns import TEXT_NAMES, Columns, as_structure, as_text, cell, guess_column, is_blank, listed
 from ..files.opening import TableOptions
@@ -21,11 +20,13 @@ from ..results import Result
 from .shared.confidence import Confidences
 from .shared.encoding import windows
 from .shared.entities import Span, entity_spans, is_unspaced, marks_entities, split_words
+from .shared.examples import Example
 from .shared.labels import LabelIds, collect_labels, label_key, label_text, missing_label
 from .shared.metrics import Scores, class_scores, overlap_scores
 from .shared.reader import whole
 from .shared.tag_files import WORD_NAMES, character_spans, holds_spans, open_tagged, tags_of, was_annotated, word_spans
-from .shared.task import Encoded, Example, Mistake, Prediction, Task
+from .shared.task import Answered, Encoded, Mistake, Prediction, Task
+from .shared.task_reader import Labelled, TaskReader
 
 IGNORED = -100  # The label of a token that the loss passes over.
 
@@ -36,7 +37,7 @@ class Words:
 
     text: str
     spans: list[tuple[int, int]]
-    is_raw: bool = False  # False if the text was given as a list of words.
+    is_raw: bool = field(default=False, repr=False)  # False if the text was given as a list of words.
 
     def words(self) -> list[str]:
         return [self.text[start:end] for start, end in self.spans]
@@ -61,12 +62,8 @@ class Entities(Prediction):
     entities: list[Entity]
 
 
-@dataclass(frozen=True)
-class Tag(Task):
-    name, head, pipeline_tag, predicts = "tag", "ForTokenClassification", "token-classification", Entities
-    usage = ("pipeline", 'print(pipeline("token-classification", model=name, aggregation_strategy="first")(TEXT))')
-    roles, long_texts, hub_parameters = (), "covered", ("aggregation_strategy", "ignore_labels")
-    reads_every_token = takes_words = has_named_labels = calibrates = True
+class TagReader(TaskReader["Tag"]):
+    roles, takes_words = (), True
     text_names = [WORD_NAMES, *TEXT_NAMES]
     pair_names = ()
     label_names = [
@@ -76,21 +73,9 @@ class Tag(Task):
         ["upos"],
         ["postags", "pos"],
     ]
-    can_smooth_labels = True
-    rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
-
-    takes_unknown_tags: bool = False
-
-    @property
-    def main_score(self) -> str:
-        return "f1" if marks_entities(self.labels) else "accuracy"
-
-    @classmethod
-    def fits(cls, config: Config) -> bool:
-        return True
 
     def open_table(self, argument: str | Table, options: TableOptions, flags: Columns, purpose: str) -> Table:
-        return open_tagged(argument, options, flags.text, self.labels if purpose == "predict" else None)
+        return open_tagged(argument, options, flags.text, self.task.labels if purpose == "predict" else None)
 
     def find_columns(self, table: Table, flags: Columns, labelled: bool) -> Columns:
         # Beside spans of characters, as in Prodigy's files, the words are not the text.
@@ -126,9 +111,10 @@ class Tag(Task):
             spans.append((start, end))
         return spans
 
-    def read_targets(self, examples: list[Example], rows: list[Row], table: Table, columns: Columns) -> Self:
-        assert columns.text and columns.label
-        column, labels = columns.label[0], self.labels
+    def read_targets(self, found: Labelled) -> "Tag":
+        examples, rows, table, columns = found
+        assert columns.text
+        column, labels = found.label_column, self.task.labels
         if any(holds_spans(as_structure(cell(row, column))) for row in rows):
             labels, sentences = self._tags_of_spans(examples, rows, table, column)
         else:
@@ -137,36 +123,33 @@ class Tag(Task):
         labels = labels or collect_labels(itertools.chain.from_iterable(sentences), table.notes)
         if len(labels) < 2:
             raise InputError(f"{table.source}: every word has the tag {listed(labels)}. Check `label`.")
-        if self.takes_unknown_tags:
+        if self.takes_unknown_labels:
             labels = self._with_unknown(sentences, table)
         ids = LabelIds(labels)
         for example, tags in zip(examples, sentences, strict=True):
             example.target = [ids(tag, f"{example.place}, word {n}") for n, tag in enumerate(tags, start=1)]
-        if self.labels:
-            return replace(self, labels=tuple(labels))
+        if self.task.labels:
+            return replace(self.task, labels=tuple(labels))
         words = [word for example in examples for word in example.inputs.words()]
         by_character = 2 * sum(map(is_unspaced, words)) > len(words)
-        return replace(self, labels=tuple(labels)).with_config(tags_characters=by_character)
-
-    def taking_unknown_labels(self) -> Self:
-        return replace(self, takes_unknown_tags=True)
+        return replace(self.task, labels=tuple(labels)).with_config(tags_characters=by_character)
 
     def _with_unknown(self, sentences: list[list[str]], table: Table) -> list[str]:
         """The model's tags, and then those of the file that it lacks, and so gets wrong."""
-        ids, found = LabelIds(self.labels), collect_labels(itertools.chain.from_iterable(sentences), [])
+        ids, found = LabelIds(self.task.labels), collect_labels(itertools.chain.from_iterable(sentences), [])
         unknown = [tag for tag in found if ids.get(tag, table.source) is None]
         if not set(found) - {*unknown, "O"}:  # The file is for another model, which is refused.
-            return list(self.labels)
+            return list(self.task.labels)
         if unknown:
             table.warnings.append(f"{table.source}: the model lacks {listed(unknown, 5)}, and gets those words wrong.")
-        return [*self.labels, *unknown]
+        return [*self.task.labels, *unknown]
 
-    def with_related_labels(self) -> Self:
+    def with_related_labels(self) -> "Tag":
         """A type whose entities in the file are all of one word still gets its tag for a second word."""
-        known = set(map(label_key, self.labels))
-        inside = [("I" if tag[0] == "B" else "i") + tag[1:] for tag in self.labels if tag.upper()[:2] in ("B-", "B_")]
-        is_bio = not any(tag.upper()[:2] in ("M-", "M_") for tag in self.labels)
-        return replace(self, labels=(*self.labels, *(tag for tag in inside if is_bio and label_key(tag) not in known)))
+        tags, known = self.task.labels, set(map(label_key, self.task.labels))
+        inside = [("I" if tag[0] == "B" else "i") + tag[1:] for tag in tags if tag.upper()[:2] in ("B-", "B_")]
+        is_bio = not any(tag.upper()[:2] in ("M-", "M_") for tag in tags)
+        return replace(self.task, labels=(*tags, *(tag for tag in inside if is_bio and label_key(tag) not in known)))
 
     def _tags_of_spans(
         self, examples: list[Example], rows: list[Row], table: Table, column: str
@@ -190,9 +173,23 @@ class Tag(Task):
                 f"{len(widened):,} span(s) cut a word, and are widened to whole words. The first is at {widened[0]}."
             )
         tags = [f"{prefix}-{span.kind}" for spans in found for span in spans for prefix in "BI"]
-        labels = self.labels or collect_labels(["O", *tags], table.notes)
+        labels = self.task.labels or collect_labels(["O", *tags], table.notes)
         known = set(map(label_key, labels))
         return labels, [tags_of(spans, len(x.inputs.spans), known) for spans, x in zip(found, examples, strict=True)]
+
+
+class Tag(Task):
+    read_by, head, predicts, long_texts = TagReader, "ForTokenClassification", Entities, "covered"
+    has_named_labels = calibrates = True
+    rate_factor = 5 / 3  # Entities are few among the words, and are learned late at the usual rate.
+
+    @property
+    def main_score(self) -> str:
+        return "f1" if marks_entities(self.labels) else "accuracy"
+
+    @classmethod
+    def fits(cls, config: Config) -> bool:
+        return True
 
     def encode(self, inputs: Words) -> Encoded:
         """The ids in windows. The `layout` lists, for each window, the first token of each word that it tags."""
@@ -247,14 +244,15 @@ class Tag(Task):
             entities.append(Entity(kind, inputs.text[start:end], start, end, probability))
         return Entities(entities, truncated=False)
 
-    def score(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Scores:
-        sentences = [_word_logits(*parts).argmax(1).tolist() for parts in zip(encoded, outputs, strict=True)]
+    def score(self, answered: list[Answered]) -> Scores:
+        examples = [x.example for x in answered]
+        sentences = [_word_logits(x.encoded, x.outputs).argmax(1).tolist() for x in answered]
         scores = self._scores(examples, sentences)
         return scores | {"lookup_baseline": self._scores(examples, self._looked_up(examples))[self.main_score]}
 
-    def confidences(self, examples: list[Example], encoded: list[Encoded], outputs: list[list[Floats]]) -> Confidences:
+    def confidences(self, answered: list[Answered]) -> Confidences:
         sure, right = [], []
-        for example, item, logits in zip(examples, encoded, outputs, strict=True):
+        for example, item, logits in answered:
             by_tag = softmax(_word_logits(item, logits))
             true = set(self._spans_of([self.labels[tag] for tag in example.target]))
             for span in self._spans_of([self.labels[tag] for tag in by_tag.argmax(1).tolist()]):
@@ -313,34 +311,6 @@ class Tag(Task):
             [commonest(known[word] - own[word]) for word in x.inputs.words()]
             for x, own in zip(examples, owns, strict=True)
         ]
-
-    def example_code(self, name: str, model_type: str) -> str:
-        if not self.config.tags_characters:
-            return super().example_code(name, model_type)
-        code = "# This model tags each character by itself, which Transformers' pipeline cannot do.\n"
-        code += 'print(Predictor.from_pretrained(name).predict(["Your text."]))'
-        return usage_example(name, "roberta", "Predictor", code, library="trainer_scripts")
-
-    def for_hub_parameters(self, parameters: Mapping[str, Any]) -> Self:
-        if parameters.get("aggregation_strategy", "first") != "first":
-            raise InputError('A word gets the tag of its first token. Send the aggregation_strategy "first", or none.')
-        return self
-
-    def hub_answer(self, inputs: Any, encoded: Encoded, outputs: list[Floats], parameters: Mapping[str, Any]) -> Any:
-        return [
-            {"entity_group": x.label, "word": x.text, "start": x.start, "end": x.end, "score": x.probability}
-            for x in self.decode(inputs, encoded, outputs).entities
-            if x.label not in parameters.get("ignore_labels", ())
-        ]
-
-    def claims(self, prediction: Entities) -> list[Hashable]:
-        return [(entity.label, entity.start, entity.end) for entity in prediction.entities]
-
-    def texts_of(self, inputs: Words) -> list[str]:
-        return [inputs.text]
-
-    def inputs_for_digest(self, inputs: Words) -> str:
-        return f"Words(text={inputs.text!a}, spans={[(start, end) for start, end in inputs.spans]})"
 
     def classes_of(self, example: Example) -> Iterable[Hashable]:
         return set(example.target)

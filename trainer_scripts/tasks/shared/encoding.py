@@ -66,8 +66,8 @@ class TextEncoder:
         self._known: dict[str, list[int]] = {}
 
     @classmethod
-    def of(cls, model: Description) -> Self:
-        return cls(model.tokenizer, model.config, model.reading)
+    def of(cls, model: Description, reading: Reading | None = None) -> Self:
+        return cls(model.tokenizer, model.config, reading or model.reading)
 
     def knowing(self, texts: Iterable[str]) -> Self:
         """A copy that has the ids of these texts ready, from one call of the tokenizer."""

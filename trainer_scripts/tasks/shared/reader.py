@@ -1,4 +1,4 @@
-"""Opening a task's file, and settling which columns hold its texts and labels."""
+"""Opening a file of rows, and settling which columns hold its texts and labels."""
 
 import itertools
 import logging
@@ -44,9 +44,9 @@ Item = TypeVar("Item")
 class RowList(list[Item]):
     """A list with an item for each row. `assumed` says which columns were read, and all else that was guessed."""
 
-    def __init__(self, items: Iterable[Item] = (), assumed: Sequence[str] = ()) -> None:
+    def __init__(self, items: Iterable[Item] = (), assumed: Sequence[str] = (), source: str = "") -> None:
         super().__init__(items)
-        self.assumed = list(assumed)
+        self.assumed, self.source = list(assumed), source
 
 
 class InputRows(NamedTuple):
@@ -71,7 +71,7 @@ class TaskConfig:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TextReader:
     """Finds a table's columns, and reads each row's texts. A subclass says which names and layouts it expects."""
 
     text_names: ClassVar[Names] = TEXT_NAMES
@@ -80,8 +80,17 @@ class Reader:
     takes_words: ClassVar[bool] = False  # Whether a list holds the words of one text, and not a pair.
 
     encoder: TextEncoder
-    config: TaskConfig = field(default_factory=TaskConfig, kw_only=True)
     answers_blanks: bool = field(default=False, kw_only=True)  # Whether a blank text is answered like any other.
+
+    @property
+    def config(self) -> TaskConfig:
+        return TaskConfig()
+
+    def check_roles(self, flags: Columns) -> None:
+        """Refuse column settings that this model has no use for."""
+        for role in ("choices", *([] if self.pair_names else ["text_pair"])):
+            if getattr(flags, role):
+                raise InputError(f"`{role}` has no meaning for {self.encoder.name}. Leave it out.")
 
     def trimmed(self, text: str) -> str:
         return text.strip() if self.encoder.strips else text
@@ -149,7 +158,7 @@ class Reader:
         return Columns("text", "text_pair" if is_pair else None)
 
     def needs_pairs(self) -> bool:
-        return bool(self.config.columns.get("text_pair"))
+        return False
 
     def refuses_pairs(self) -> bool:
         return not self.pair_names
@@ -186,9 +195,8 @@ class Reader:
 
     def _is_header(self, cells: list[str], known: set[str], numbers: Columns | None) -> bool:
         """Whether a row names the columns. `numbers` are the flags, if they all give columns by number."""
-        if (
-            numbers and len(cells) > 1 and cells == list(map(str, range(len(cells))))
-        ):  # As pandas heads unnamed columns.
+        # As pandas heads unnamed columns.
+        if numbers and len(cells) > 1 and cells == list(map(str, range(len(cells)))):
             return True
         recognised = [normalized_name(cell) in known for cell in cells]
         # In a file without a header, the first row's label may well be "quality".
@@ -230,7 +238,7 @@ class Reader:
         return text, pair
 
 
-class SingleTexts(Reader):
+class SingleTexts(TextReader):
     """Reads one text a row."""
 
     pair_names = ()

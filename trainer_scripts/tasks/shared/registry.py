@@ -33,10 +33,10 @@ def load_task(model: Description) -> Task:
 
 
 def _task_by_head(model: Description) -> type[Task]:
-    """For a model whose config names no task. Of tasks that share a head, the most general is taken."""
+    """For a model whose config names no task."""
     fitting = [kind for kind in map(task_named, TASK_NAMES) if kind.head == model.head and kind.fits(model.config)]
     if not fitting:
         model.check_has_no_other_head()
         uses = "embed, score or fill masks" if model.head == "ForMaskedLM" else "embed"
         raise InputError(f"{model.name} is not fine-tuned for a task. Fine-tune it, or use it to {uses}.")
-    return min(fitting, key=lambda kind: len(kind.__mro__))
+    return fitting[0]
