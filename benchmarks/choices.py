@@ -66,27 +66,29 @@ def trained(model: str, train: pd.DataFrame, split: sets.Split, out: Path, seed:
     started = time.process_time()
     result = finetune(model, task="classify", train=train, out=out, seed=seed, **flags)
     seconds, found = time.process_time() - started, Predictor(out).predict(list(split.test.text))
-    return {
-        "accuracy": fmean(x.label == label for x, label in zip(found, split.test.label, strict=True)),
+    accuracy = fmean(x.label == label for x, label in zip(found, split.test.label, strict=True))
+    outcome = {"accuracy": accuracy, "few_shot": bool(result.few_shot), "seconds": seconds}
+    if "eval" in flags or not result.evaluation:
+        return outcome
+    return outcome | {
+        "printed": result.evaluation.scores["accuracy"],
         "probability": fmean(x.probability for x in found),
-        "printed": result.evaluation.scores["accuracy"] if result.evaluation else None,
-        "few_shot": bool(result.few_shot),
-        "seconds": seconds,
     }
 
 
-def compare(trial: Trial, model: str, split: sets.Split, seed: int, folder: Path) -> dict[str, Outcome]:
+def compare(trial: Trial, model: str, split: sets.Split, seed: int, folder: Path, folds: bool) -> dict[str, Outcome]:
     first, run = split.drawn(trial.rows_a_class, seed), partial(trained, split=split, seed=seed)
     # Given rows to score, a run does not cross-validate. It trains the same weights, and is several times as quick.
     quickly: dict[str, Any] = {"eval": split.test[:10], "calibrate": False}
+    usual = {} if folds else quickly
     if not trial.further:
-        default = run(model, first.train, out=folder / "default")
+        default = run(model, first.train, out=folder / "default", **usual)
         other = run(model, first.train, out=folder / "other", few_shot=not default["few_shot"], **quickly)
         return {"default": default, "other": other, "frozen": {"accuracy": frozen_vectors(model, first)["score"]}}
     grown = split.drawn(trial.rows_a_class + ADDED_A_CLASS, seed).train
     before = run(model, first.train, out=folder / "first", eval=split.test[::4])
     rows = grown if trial.further == "grown" else grown.drop(first.train.index)
-    default = run(str(folder / "first"), rows, out=folder / "default")
+    default = run(str(folder / "first"), rows, out=folder / "default", **usual)
     # With the new rows alone, the other way is to keep the first model. With all of them, it is to start again.
     other = run(model, grown, out=folder / "other", **quickly) if trial.further == "grown" else before
     return {"default": default, "other": other}
@@ -102,7 +104,7 @@ def table(out: Path) -> str:
             continue
         wanted = [(way, "accuracy") for way in ("default", "other", "frozen")]
         wanted += [("default", "printed"), ("default", "probability")]
-        means = [fmean(run[way][key] for run in runs) if way in runs[0] else None for way, key in wanted]
+        means = [_mean([run[way][key] for run in runs if key in run.get(way, {})]) for way, key in wanted]
         cells = ["" if mean is None else f"{mean:.3f}" for mean in means]
         if (means[1] or 0) - (means[0] or 0) > MARGIN:
             cells[1] = f"**{cells[1]}**"
@@ -111,11 +113,16 @@ def table(out: Path) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def _mean(numbers: list[float]) -> float | None:
+    return fmean(numbers) if numbers else None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.choices", description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with the files that finetuning/sets.py names")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="TRIAL", help="names or globs, as in 'MiniLM*'")
     parser.add_argument("--seeds", type=at_least(0), default=3, help="0 only prints what is there")
+    parser.add_argument("--no-folds", action="store_true", help="quicker, without the printed score and probability")
     parser.add_argument("--out", type=Path, default=Path("build/bench-choices"))
     options = parser.parse_args()
     if not (trials := [trial for glob in options.only for trial in TRIALS if Path(trial.name).match(glob)]):
@@ -129,7 +136,8 @@ def main() -> None:
                 continue
             model = MODELS[trial.model] or pretrain(*novels, size="small", steps=280, out=options.out / "model").out
             with tempfile.TemporaryDirectory() as folder:
-                file.write_text(json.dumps(compare(trial, model, SETS[trial.rows](options.data), seed, Path(folder))))
+                split = SETS[trial.rows](options.data)
+                file.write_text(json.dumps(compare(trial, model, split, seed, Path(folder), not options.no_folds)))
             print(f"{file.stem}: {file.read_text()}", flush=True)
     print(table(options.out))
 
