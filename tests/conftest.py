@@ -155,6 +155,7 @@ def tuned(cli, base, shared):
             # Each of several labels is rare, and is learned late.
             rate, epochs = (1e-3, 20) if kind == "multi_label" else (2e-3, 8)
             flags = ["--task", kind.replace("multi_label", "classify"), "--learning_rate", rate, "--epochs", epochs]
+            flags += ["--eval_strategy", "steps"]  # That holds a tenth out. Cross-validation would train five times.
             return cli("finetune", base, *flags, "--train", file, "--out", folder / "model", "--json")
 
         folder, outcome = shared(f"tuned-{kind}", tune)

@@ -119,5 +119,6 @@ def test_relatives_keep_their_tokenizers_through_every_command(cli, corpus, tmp_
     assert cli("export", tmp_path / "adapted", "--to", "roberta", "--out", tmp_path / "plain").code == 0
     for folder in ("adapted", "plain"):
         loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
-        assert type(loaded) is type(tokenizer) and loaded("the <mask> river") == tokenizer("the <mask> river")
+        assert loaded("the <mask> river", "a") == tokenizer("the <mask> river", "a")
+        assert loaded.special_tokens_map == tokenizer.special_tokens_map
         assert cli("fill-mask", tmp_path / folder, "the <mask> river").code == 0

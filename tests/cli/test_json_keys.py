@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import task_files
 
 CORPUS = "corpus hub_datasets assumed skipped documents"
 FIT = f"{CORPUS} vocab_size tokens_per_word characters_per_token warnings"
@@ -59,9 +60,18 @@ def test_a_commands_keys(cli, corpus, prepared, base, tmp_path, monkeypatch, com
 def test_a_tasks_keys(cli, tuned, tmp_path, kind):
     (model, file, result), (scores, added) = tuned(kind), TASKS[kind]
     evaluation = f"task examples truncated {scores}".split()
-    own = ["train_examples", "train_truncated", "best_epoch", "epochs", "seed", "out"]
+    own = [
+        *["temperature"] * (kind != "regress"),
+        "train_examples",
+        "train_truncated",
+        "best_epoch",
+        "epochs",
+        "seed",
+        "out",
+    ]
     assert [key for key in result if key != "mistakes"] == [*evaluation, *own]  # A model may make none.
-    assert list(cli("evaluate", model, file, "--json").json) == evaluation
+    new = task_files.write_rows(tmp_path / "new.jsonl", getattr(task_files, f"{kind}_rows")(20, new=True))
+    assert list(cli("evaluate", model, new, "--json").json) == evaluation
     columns = list(json.loads(file.read_text().splitlines()[0]))
     assert list(first_object(cli("predict", model, file))) == [*columns, *added.split(), "truncated"]
     summary = cli("predict", model, file, "--out", tmp_path / "out.csv", "--json").json

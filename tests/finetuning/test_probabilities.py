@@ -63,8 +63,15 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     chance = random.Random(0)
     rows = [row | {"text": f"{row['text']} {n}"} for n, row in enumerate(classify_rows(1000, seed=3))]
     rows = [row | {"label": "stays"} if chance.random() < 0.3 else row for row in rows]
-    noisy = rows[400:]
-    settings = {"task": "classify", "train": rows[:400], "eval": noisy, "epochs": 40, "learning_rate": 2e-3}
+    noisy = rows[100:]
+    settings = {
+        "task": "classify",
+        "train": rows[:100],
+        "eval": noisy,
+        "eval_steps": 999,
+        "epochs": 60,
+        "learning_rate": 2e-3,
+    }
     result = finetune(base, out=tmp_path / "True", **settings)
     predictor = Predictor.from_pretrained(result.out)
     after = predictor.evaluate(noisy).scores

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -40,6 +41,11 @@ def windowed(base, tmp_path_factory):
     ).out
 
 
+@functools.cache
+def task_of(model):
+    return Predictor(model).task
+
+
 def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
     predictor, rows = Predictor.from_pretrained(windowed), documents(40, 170, seed=1)
     assert min(len(predictor.encoder.encode(row["text"]).ids) for row in rows) >= 3000
@@ -47,6 +53,13 @@ def test_one_sentence_anywhere_in_3000_tokens_decides(windowed):
     assert whole.scores["accuracy"] >= 0.9 and whole.truncated == 0
     predictor.task = predictor.task.with_config(windows=False)
     assert predictor.evaluate(rows).scores["accuracy"] <= 0.65
+
+
+@given(st.integers(0, 1000), st.integers(2, 200), st.floats(0.05, 50))
+def test_a_temperature_changes_no_label_of_a_text_in_windows(windowed, seed, count, temperature):
+    task, outputs = task_of(windowed), list(4 * np.random.default_rng(seed).normal(size=(count, 2)))
+    cooled = task.at_temperature(temperature).logits([logits / temperature for logits in outputs])
+    np.testing.assert_allclose(cooled * temperature, task.logits(outputs))
 
 
 def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForTokenClassification, unpadding
 from trainer_scripts.inference.engine import run_sequences
 from trainer_scripts.inference.torch_engine import TorchEngine
+from trainer_scripts.tasks.shared.encoding import Pair
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 39), min_size=1, max_size=12), min_size=1, max_size=7)
-TYPED = SimpleNamespace(has_token_types=True, token_types=lambda ids: ids % 2)
+TYPED = SimpleNamespace(has_token_types=True)
 
 
 def tagger():
@@ -34,9 +35,10 @@ def test_each_sequence_gets_the_logits_of_the_padded_model(way, sequences, batch
             model.roberta.encoder.layer[0].register_forward_hook(lambda _, __, states: states[:, :, :])
         elif way != "the fastest":
             patch.setenv("ROBERTA_REPRO_KERNELS", way)
-        found = run_sequences(engine, TYPED, sequences, "logits", positions)
+        found = run_sequences(engine, TYPED, [Pair(ids, len(ids) // 2) for ids in sequences], "logits", positions)
     for ids, logits in zip(sequences, found, strict=True):
-        alone = model(ids := torch.tensor([ids]), token_type_ids=ids % 2).logits[0, ::every]
+        types = (torch.arange(len(ids)) >= len(ids) // 2).long()
+        alone = model(torch.tensor([ids]), token_type_ids=types[None]).logits[0, ::every]
         np.testing.assert_allclose(logits, alone.detach(), atol=1e-5)
 
 

@@ -50,7 +50,7 @@ def test_prompts_without_a_default_are_named_and_an_unknown_one_is_refused(embed
     outcome = cli("embed", folder, lines, "--out", tmp_path / "a.npy")
     assert outcome.code == 0 and "'query'" in outcome.err and "Choose with --prompt" in outcome.err
     cli("embed", folder, lines, "--out", tmp_path / "b.npy", "--prompt", "passage").refused("'passage'", "'document'")
-    cli("embed", base, lines, "--out", tmp_path / "b.npy", "--prompt", "query").refused("declares no prompt")
+    cli("embed", base, lines, "--out", tmp_path / "b.npy", "--prompt", "title").refused("declares no prompt")
     assert served(folder).ask("/embed", {"inputs": "a", "prompt_name": "passage"})[0] == 422
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file
+from support.flags import changed
 from support.task_files import tag_rows, write_rows
 from torch.testing import assert_close
 
@@ -78,6 +79,6 @@ def test_shrinking_makes_one_update_however_a_batch_is_divided(cli, tuned, tmp_p
     command = ["shrink", *tuned("tag")[:2], *FLAGS[FLAGS.index("--steps") : FLAGS.index("--save-every")]]
     command += FLAGS[FLAGS.index("--precision") :]
     done = in_two_processes(*command, "--out", tmp_path / "two")
-    alone = cli(*command, "--out", tmp_path / "one", "--per_device_train_batch_size", 7)
+    alone = cli(*changed(command, "--per_device_train_batch_size", 7), "--out", tmp_path / "one")
     assert json.loads(done.stdout)["agreement"] == alone.json["agreement"]
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")), atol=1e-6, rtol=1e-5)

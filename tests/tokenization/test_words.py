@@ -90,7 +90,7 @@ def test_whole_word_masking_hides_a_word_with_its_marks(hindi):
 
 def test_without_spaces_a_masked_word_is_a_token_and_not_the_sentence():
     text = "人人生而自由在尊严和权利上一律平等他们赋有理性和良心"
-    tokenizer = train_tokenizer(Text("\n".join(text)), 400)
+    tokenizer = train_tokenizer(Text("\n".join(text * 2)), 400)
     ids = tokenizer.encode(text)
     _, labels = Masker(tokenizer, 0.15, "word")(ids, np.random.default_rng(0))
     assert 3 <= (labels != IGNORED).sum() <= 4

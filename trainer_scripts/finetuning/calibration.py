@@ -23,10 +23,10 @@ def calibrated(task: Task, examples: list[Example], answered: Answered) -> tuple
 
     @functools.lru_cache(maxsize=32)
     def confidences_at(temperature: float) -> Confidences:
-        return task.confidences(examples, encoded, at(temperature))
+        return task.at_temperature(temperature).confidences(examples, encoded, at(temperature))
 
     temperature = fitted_temperature(confidences_at)
-    scores = scores_of(task, examples, encoded, at(temperature))
+    scores = scores_of(task.at_temperature(temperature), examples, encoded, at(temperature))
     if "calibration_error" in scores:  # The one score that a temperature flatters on its own rows.
         scores["calibration_error"] = cross_fitted_error(confidences_at)
     return temperature, (encoded, at(temperature)), scores

@@ -58,7 +58,10 @@ def pool_windows(model: PreTrainedModel, task: Task, at_once: int) -> None:
 
     def pooled(logits: Tensor) -> Tensor:
         """As `Task.logits` does it in NumPy."""
-        return logits.logsumexp(0) - math.log(len(logits)) if task.pools_by_log_mean_exp else logits.mean(0)
+        if not task.pools_by_log_mean_exp:
+            return logits.mean(0)
+        temperature = task.config.temperature
+        return ((temperature * logits).logsumexp(0) - math.log(len(logits))) / temperature
 
     def forward(windows: Tensor | None = None, **inputs: Any) -> Any:
         if windows is None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..checkpoints.config import FINETUNING
 from ..checkpoints.loading import load_config, load_weights, weights_digest
 from ..checkpoints.shapes import check_none_missing
 from ..files.columns import listed
@@ -139,6 +140,12 @@ def restored(model: PreTrainedModel, checkpoint: Path) -> PreTrainedModel:
 
     set_peft_model_state_dict(model, load_file(checkpoint / "adapter_model.safetensors"))
     return model.merge_and_unload()
+
+
+def apply_temperature(model: PreTrainedModel, temperature: float) -> None:
+    """Change a trained model's probabilities, and none of its answers."""
+    divide_logits(model, temperature)
+    getattr(model.config, FINETUNING)["temperature"] *= temperature
 
 
 @torch.no_grad()

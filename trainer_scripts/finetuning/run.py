@@ -33,7 +33,7 @@ from .data import FinetuningData, encoded_for, read_data
 from .digests import first_tokens_digest, tokens_digest
 from .method import Method
 from .mistakes import mistakes_file, write_mistakes
-from .model import divide_logits, fold_in_target_scale, restored, with_adapters, with_task_head
+from .model import apply_temperature, fold_in_target_scale, restored, with_adapters, with_task_head
 from .origin import Origin
 from .plan import FinetuningPlan, check_request, make_plan, requested_settings
 from .pooling_layer import add_pooling_layer
@@ -205,8 +205,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             return {}
         if calibrates:
             temperature, answered, scores = calibrated(task, examples, answered)
-            divide_logits(model, temperature)
-            scores["temperature"] = temperature
+            apply_temperature(model, temperature)
+            task, scores["temperature"] = task.at_temperature(temperature), temperature
         else:
             scores = scores_of(task, examples, *answered)
         if record.folds:  # A threshold holds only for the model that it was found on.
@@ -225,7 +225,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             given = Predictor(self.settings.model, device=str(self.device))
             spread = logit_spread(given.engine, given.task, examples)
         if spread:
-            divide_logits(model, logit_spread(TorchEngine(model), task, examples) / spread)
+            apply_temperature(model, logit_spread(TorchEngine(model), task, examples) / spread)
 
     def _provenance(self, plan: FinetuningPlan, model: PreTrainedModel) -> tuple[Provenance, frozenset[int]]:
         task, data, given = self.training.task, self.training.data, self.origin.model

@@ -67,6 +67,7 @@ class TaskConfig:
     choice_labels: list[str] | None = None
     always_answers: bool = False
     windows: bool = False  # From format version 2.
+    temperature: float = 1.0  # What calibrating has divided the logits by. Windows are pooled as before that.
     tags_characters: bool = False  # Whether its words are characters of a script without spaces. From version 3.
 
 

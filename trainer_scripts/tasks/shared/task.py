@@ -247,7 +247,8 @@ class Task(Reader, ABC):
         labels = merged_labels(earlier.labels, self.labels)
         # Any two taggers share the tag O.
         if set(labels[: len(earlier.labels)]).intersection(self.labels) - {"O"}:
-            return replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
+            task = replace(self, labels=tuple(labels), keeps_head=True).with_windows(earlier.config.windows)
+            return task.at_temperature(earlier.config.temperature)
         if list(self.labels) == list(map(str, range(len(earlier.labels)))):
             raise unnamed_numbers(place, earlier.labels)
         return None
@@ -288,7 +289,14 @@ class Task(Reader, ABC):
         if len(outputs) == 1:
             return outputs[0]
         windows = np.stack(outputs, axis=-1)
-        return log_sum_exp(windows) - math.log(len(outputs)) if self.pools_by_log_mean_exp else windows.mean(-1)
+        if not self.pools_by_log_mean_exp:
+            return windows.mean(-1)
+        temperature = self.config.temperature
+        return (log_sum_exp(temperature * windows) - math.log(len(outputs))) / temperature
+
+    def at_temperature(self, temperature: float) -> Self:
+        """The task for a model whose logits are divided by this, and whose answers must stay."""
+        return self.with_config(temperature=self.config.temperature * temperature)
 
     def as_first_released(self, inputs: Any) -> Any:
         """The inputs as format version 1 truncated them, so that its runs resume. A new task can ignore this."""
