@@ -40,4 +40,4 @@ def trials(device: str) -> Iterator[tuple[str, bool]]:
             yield f"{name}: matthews {matthews:.2f}", matthews > 0.5
 
         result = trainer_scripts.shrink(tuned, [row["text"] for row in rows], out=small, **short)
-        yield f"shrink: agreement {result.agreement:.2f}", result.agreement > 0.7
+        yield f"shrink: agreement {result.agreement:.2f}", (result.agreement or 0) > 0.7

@@ -23,10 +23,10 @@ def calibrated(task: Task, answered: list[Answered]) -> tuple[list[Answered], Sc
 
     @functools.lru_cache(maxsize=32)
     def confidences_at(temperature: float) -> Confidences:
-        return task.confidences(at(temperature))
+        return task.at_temperature(temperature).confidences(at(temperature))
 
     temperature = fitted_temperature(confidences_at)
-    scores = scores_of(task, at(temperature))
+    scores = scores_of(task.at_temperature(temperature), at(temperature))
     if "calibration_error" in scores:  # The one score that a temperature flatters on its own rows.
         scores["calibration_error"] = cross_fitted_error(confidences_at)
     return at(temperature), scores | {"temperature": temperature}

@@ -35,7 +35,7 @@ from .data import FinetuningData, encoded_for, read_data
 from .digests import tokens_digest
 from .method import Method
 from .mistakes import mistakes_file, write_mistakes
-from .model import divide_logits, fold_in_target_scale, restored, with_adapters, with_task_head
+from .model import apply_temperature, fold_in_target_scale, restored, with_adapters, with_task_head
 from .older_runs import origin_as_begun, roles_as_begun
 from .origin import Origin
 from .plan import FinetuningPlan, check_request, make_plan, requested_settings
@@ -215,7 +215,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             return {}
         if record.plan.calibrate:
             answered, scores = calibrated(task, answered)
-            divide_logits(model, scores["temperature"])
+            apply_temperature(model, scores["temperature"])
+            task = task.at_temperature(scores["temperature"])
         else:
             scores = scores_of(task, answered)
         if record.folds:  # A threshold holds only for the model that it was found on.
@@ -234,7 +235,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             given = Predictor(self.settings.model, device=str(self.device))
             spread = logit_spread(given.engine, given.task, examples)
         if spread:
-            divide_logits(model, logit_spread(TorchEngine(model), task, examples) / spread)
+            apply_temperature(model, logit_spread(TorchEngine(model), task, examples) / spread)
 
     def _provenance(self, plan: FinetuningPlan, model: PreTrainedModel) -> tuple[Provenance, frozenset[int]]:
         task, data, given = self.training.task, self.training.data, self.origin.model

@@ -134,6 +134,10 @@ class Task(ABC):
             raise self.has_no_use_for("windows")
         return self.with_config(windows=True) if wanted and self.long_texts == "pooled" else self
 
+    def at_temperature(self, temperature: float) -> Self:
+        """The task for a model whose logits are divided by this, and whose answers must stay."""
+        return self.with_config(temperature=self.config.temperature * temperature)
+
     def with_threshold(self, threshold: float | None) -> Self:
         """This task, giving no label that is less likely than `threshold`."""
         if threshold is not None:
@@ -192,7 +196,10 @@ class Task(ABC):
         if len(outputs) == 1:
             return outputs[0]
         windows = np.stack(outputs, axis=-1)
-        return log_sum_exp(windows) - math.log(len(outputs)) if self.classifies_texts else windows.mean(-1)
+        if not self.classifies_texts:
+            return windows.mean(-1)
+        temperature = self.config.temperature
+        return (log_sum_exp(temperature * windows) - math.log(len(outputs))) / temperature
 
     # Scoring.
 

@@ -101,7 +101,8 @@ class TaskReader(TextReader, Generic[T]):
         labels = merged_labels(earlier.labels, task.labels)
         # Any two taggers share the tag O.
         if set(labels[: len(earlier.labels)]).intersection(task.labels) - {"O"}:
-            return replace(task, labels=tuple(labels)).with_windows(earlier.config.windows)
+            task = replace(task, labels=tuple(labels)).with_windows(earlier.config.windows)
+            return task.at_temperature(earlier.config.temperature)
         if list(task.labels) == list(map(str, range(len(earlier.labels)))):
             raise unnamed_numbers(place, earlier.labels)
         return None
