@@ -13,11 +13,12 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.finetuning import run
+from trainer_scripts.finetuning.few_shot.label_words import given_words
+from trainer_scripts.finetuning.few_shot.masked_lm import FromMaskedLM
+from trainer_scripts.finetuning.few_shot.readout import RIDGE, LabelledStates, ridge_regression
+from trainer_scripts.finetuning.few_shot.template import Template, give_first_token_the_position
 from trainer_scripts.finetuning.holding_out import folds_of
-from trainer_scripts.finetuning.label_words import given_words
-from trainer_scripts.finetuning.readout import RIDGE, LabelledStates, ridge_regression
 from trainer_scripts.finetuning.recipes import RECIPES
-from trainer_scripts.finetuning.template import Template, give_first_token_the_position
 from trainer_scripts.tasks.shared.examples import Example
 
 ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, new=True)
@@ -203,7 +204,7 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
         patch.setattr(run, "restored", lambda *_: 1 / 0)
         finetune(base, out=tmp_path / "broken", **settings)
     (tmp_path / "broken/checkpoint-8").rename(tmp_path / "lost")
-    monkeypatch.setattr(run.few_shot, "templates_start", None)
+    monkeypatch.setattr(FromMaskedLM, "_best_candidate", None)
     assert finetune(base, out=tmp_path / "broken", **settings).template == whole.template == "So <mask>. {text}"
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
 

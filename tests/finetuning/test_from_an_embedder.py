@@ -11,7 +11,7 @@ from support.task_files import write_rows
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, export, finetune
 from trainer_scripts.checkpoints.loading import load_weights
-from trainer_scripts.finetuning.pooling_layer import add_pooling_layer
+from trainer_scripts.finetuning.few_shot.embedder import add_pooling_layer
 
 TEXTS = {
     "weather": ["Will it rain tomorrow?", "Heavy snow and wind are expected.", "It was hot and sunny all day."],

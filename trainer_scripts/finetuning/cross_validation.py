@@ -14,7 +14,7 @@ from ..runs.record import RunRecord
 from ..runs.run import Run
 from ..tasks.shared.examples import Example
 from ..tasks.shared.task import Answered
-from .data import FinetuningData, encoded_for
+from .data import FinetuningData
 from .holding_out import folds_of
 from .plan import FinetuningPlan
 from .recipes import FinetuningRecipe
@@ -32,16 +32,16 @@ Fold = list[Example]
 def affordable_folds(data: FinetuningData, plan: FinetuningPlan, recipe: FinetuningRecipe) -> list[Fold]:
     """The rows that each repeat leaves out. The same rows and plan give the same folds on any machine."""
     numbers = folds_of(data.task, data.cross_validated, FOLDS)
-    step_cost = plan.batch_size * data.tokens / len(data.rows) + recipe.step_tokens
-    cost = plan.steps(len(data.rows)) * step_cost
+    rows, tokens, _ = data.encoded
+    step_cost = plan.batch_size * tokens / len(rows) + recipe.step_tokens
+    cost = plan.steps(len(rows)) * step_cost
     folds = list[Fold]()
     for number in sorted(set(numbers)):
         fold = [example for example, own in zip(data.cross_validated, numbers, strict=True) if own == number]
-        if len(fold) < len(data.trained) or data.named:
+        if len(fold) < len(data.trained) or data.names:
             folds.append(fold)
-        if sum(map(len, folds)) >= ENOUGH_ROWS or (
-            folds and (len(folds) + 1) * cost > BUDGET_SHARE * recipe.token_budget
-        ):
+        can_afford_another = not folds or (len(folds) + 1) * cost <= BUDGET_SHARE * recipe.token_budget
+        if sum(map(len, folds)) >= ENOUGH_ROWS or not can_afford_another:
             break
     return folds
 
@@ -55,12 +55,13 @@ def run_folds(
 ) -> None:
     """Put each fold's logits into the record, so that a resumed run repeats only the fold that it was in."""
     record.folds = record.folds or []
-    steps = record.plan.steps(len(data.rows))  # With fewer, a repeat would be less sure of its answers than the model.
+    # With fewer steps, a repeat would be less sure of its answers than the model.
+    steps = record.plan.steps(len(data.encoded.rows))
     for number in range(len(record.folds), len(folds)):
         log.info(f"Training again without {len(folds[number]):,} rows, to score them ({number + 1} of {len(folds)}).")
         left_out = set(map(id, folds[number]))
         others = replace(data, trained=[example for example in data.trained if id(example) not in left_out])
-        record.folds.append(_logits(training_on(encoded_for(data.task, others)), steps, folds[number]))
+        record.folds.append(_logits(training_on(others), steps, folds[number]))
         run.processes.on_first(lambda: record.write(run.folder))
 
 

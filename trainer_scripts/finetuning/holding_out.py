@@ -1,11 +1,11 @@
 """Which examples are kept from training. That depends on their content alone, and copies stay together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from ..tasks.shared.examples import Example, group_of
 from ..tasks.shared.task import Task
-from .digests import digest
+from .data import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 
@@ -19,7 +19,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
     """
     share = share or usual_share(examples)
     strata = defaultdict[Hashable, list[list[int]]](list)
-    for group in _groups(examples, group_of):
+    for group in _groups(examples):
         strata[_stratum(task, examples[group[0]])].append(group)
     split, room = _Split(task, examples), 0.0
     for groups in strata.values():
@@ -35,7 +35,7 @@ def hold_out(task: Task, examples: list[Example], share: float | None = None) ->
 def folds_of(task: Task, examples: list[Example], count: int) -> list[int]:
     """Each example's fold for cross-validation. A fold takes alike from every class, or it would weaken only some."""
     folds, taken = [0] * len(examples), Counter[Hashable]()
-    for group in _groups(examples, group_of):
+    for group in _groups(examples):
         stratum = _stratum(task, examples[group[0]])
         for number in group:
             folds[number] = taken[stratum] % count
@@ -67,11 +67,11 @@ def usual_share(examples: list[Example]) -> float:
     return min(HELD_OUT_SHARE, MOST_HELD_OUT / len(examples))
 
 
-def _groups(examples: list[Example], key: Callable[[Example], str]) -> list[list[int]]:
+def _groups(examples: list[Example]) -> list[list[int]]:
     """The examples' positions, in the order of their groups' hashes."""
     groups = defaultdict[str, list[int]](list)
     for number, example in enumerate(examples):
-        groups[digest([key(example)])].append(number)
+        groups[digest([group_of(example)])].append(number)
     return [groups[hashed] for hashed in sorted(groups)]
 
 

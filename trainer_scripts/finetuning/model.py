@@ -31,18 +31,16 @@ SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
 
-def with_task_head(
-    origin: Origin, task: Task, examples: list[Example], keeps_head: bool, seed: int
-) -> tuple[PreTrainedModel, str]:
-    """The model, and a digest of its encoder. Its head is the checkpoint's if the run `keeps_head`."""
+def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: int) -> tuple[PreTrainedModel, str]:
+    """The model, and a digest of its encoder. Its head is the checkpoint's if the `origin` says so."""
     name = origin.model.name
     config = load_config(name)
-    if not keeps_head:
+    if not origin.keeps_head:
         config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-    check_none_missing(name, [key for key in missing if keeps_head or not is_of_head(key)])
-    if keeps_head:
+    check_none_missing(name, [key for key in missing if origin.keeps_head or not is_of_head(key)])
+    if origin.keeps_head:
         _add_label_rows(model, task, examples, origin.has_fixed_head)
         model.config.update(task.config_fields())
         _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
@@ -108,9 +106,9 @@ def _standardise_head(model: PreTrainedModel, task: Task, sample: list[Example])
 
 
 @torch.no_grad()
-def fold_in_target_scale(model: PreTrainedModel, task: Task) -> None:
-    """If the targets were standardised, let the last layer undo that, so that the logit is in the file's units."""
-    if (scale := task.target_scale()) is not None:
+def fold_in_target_scale(model: PreTrainedModel, scale: tuple[float, float] | None) -> None:
+    """If the targets were standardised by a mean and a spread, let the last layer undo that."""
+    if scale:
         mean, spread = scale
         _last_layer(model).weight.mul_(spread)
         _last_layer(model).bias.mul_(spread).add_(mean)
@@ -119,6 +117,17 @@ def fold_in_target_scale(model: PreTrainedModel, task: Task) -> None:
 def _last_layer(model: PreTrainedModel) -> Any:
     head = model.qa_outputs if hasattr(model, "qa_outputs") else model.classifier
     return getattr(head, "out_proj", head)
+
+
+def train_layers_alone(model: PreTrainedModel) -> None:
+    """Freeze all but the encoder's layers, for a head that was fitted beforehand and is too steep to be trained."""
+    for name, parameter in model.named_parameters():
+        if ".encoder." not in name:
+            parameter.requires_grad_(False)
+    model.config.classifier_dropout = 0.0  # It would drop states before they are centred.
+    for module in model.classifier.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
 
 
 def with_adapters(model: PreTrainedModel, rank: int, seed: int, layers: int) -> PreTrainedModel:

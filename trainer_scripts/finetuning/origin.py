@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from tokenization.errors import InputError
@@ -12,10 +11,7 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.config import longest_sequence
 from ..checkpoints.description import Description, Reading
-from ..inference.evaluation import run_examples
-from ..inference.predictor import Predictor
 from ..runs.starting_model import with_text_settings
-from ..tasks.classify import IMPOSSIBLE
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.examples import Example, fingerprint, group_of
 from ..tasks.shared.registry import load_task
@@ -32,6 +28,7 @@ class Origin:
     tokenizer: PreTrainedTokenizerBase
     has_pooling_layer: bool
     has_fixed_head: bool
+    keeps_head: bool = False  # Whether the run goes on from the head of `earlier`. The rows' labels decide that.
 
     @classmethod
     def of(cls, model: Description, kind: type[Task], max_length: int | None, wants_head: bool) -> Self:
@@ -44,12 +41,16 @@ class Origin:
         tokenizer = with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
         return cls(model, earlier, reading, tokenizer, provenance.pooling_layer is not None, provenance.has_fixed_head)
 
+    @property
+    def keeps_fixed_head(self) -> bool:
+        return self.keeps_head and self.has_fixed_head
+
     def encoder(self, with_template: PreTrainedTokenizerBase | None = None) -> TextEncoder:
         if with_template is None:
             return TextEncoder(self.tokenizer, self.model.config, self.reading)
         return TextEncoder(with_template, self.model.config, replace(self.reading, has_template=True))
 
-    def unlearned(self, task: Task, examples: list[Example]) -> list[Example]:
+    def unlearned(self, examples: list[Example]) -> list[Example]:
         """The examples that it was not trained on, nor on any that is held out with them. Only those can be scored."""
         if self.model.has_unrecorded_rows:
             return []
@@ -58,23 +59,13 @@ class Origin:
         groups = {group_of(example) for example in examples if fingerprint(example.inputs) in learned}
         return [example for example in examples if group_of(example) not in groups]
 
-    def score_before(self, task: Task, examples: list[Example], device: str) -> dict[str, float]:
-        """The main score of the model as the user gave it. It gets the labels that `task` has added wrong."""
-        given = Predictor(self.model.name, device=device)
-        answered = run_examples(given.engine, given.task, examples)
-        if task.has_named_labels and (added := len(task.labels) - len(given.task.labels)):
-            widths = [*[(0, 0)] * (answered[0].outputs[0].ndim - 1), (0, added)]
-            for x in answered:
-                x.outputs[:] = [np.pad(logits, widths, constant_values=IMPOSSIBLE) for logits in x.outputs]
-        scores = replace(task, encoder=given.encoder, config=given.task.config).score(answered)
-        return {task.main_score: scores[task.main_score]}
-
-    def warn_of_lost_head(self) -> None:
-        if self.model.has_task_weights:
+    def keeping_head(self, keeps_head: bool) -> Self:
+        if not keeps_head and self.model.has_task_weights:
             log.warning(
                 f"the head of {self.model.name} is for another task, or for none of these labels. A new one takes its "
                 "place."
             )
+        return replace(self, keeps_head=keeps_head)
 
 
 def _task_of(model: Description, kind: type[Task]) -> Task | None:

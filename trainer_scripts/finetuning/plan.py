@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from typing import Any
 
 from tokenization.errors import InputError
@@ -16,12 +17,14 @@ from ..runs.options import (
     given_batch_size,
     requested,
 )
+from ..runs.run import Run
 from ..settings import FinetuneSettings
 from ..tasks.shared.registry import tasks_that
 from ..tasks.shared.task import Task
 from .data import FinetuningData
+from .method import Method
 from .origin import Origin
-from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, TOP_RATE_FACTOR, recipe_for
+from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, TOP_RATE_FACTOR, recipe_for, relative_speed
 
 # These decide the weights. A run's record stores them under these names.
 RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
@@ -68,12 +71,16 @@ class FinetuningPlan:
 
 def check_request(settings: FinetuneSettings, task: type[Task], fields: dict[str, Any]) -> None:
     """Refuse what this task, or fine-tuning as such, cannot apply."""
-    if settings.class_weights != "none" and not task.classifies_texts:
-        able = tasks_that(lambda kind: kind.classifies_texts)
-        raise InputError(f"`class_weights` is for {able}, and this is {task.name}. Leave it out.")
-    if settings.calibrate and not task.calibrates:
-        able = tasks_that(lambda kind: kind.calibrates)
-        raise InputError(f"`calibrate` is for {able}, and this is {task.name}. Leave it out.")
+    needs = [
+        (settings.class_weights != "none" and "`class_weights`", "classifies_texts"),
+        (settings.calibrate and "`calibrate`", "calibrates"),
+        (settings.asks_for_few_shot(), "classifies_texts"),
+    ]
+    for setting, ability in needs:
+        if setting and not getattr(task, ability):
+            raise InputError(
+                f"{setting} is for {tasks_that(attrgetter(ability))}, and this is {task.name}. Leave it out."
+            )
     if "metric_for_best_model" not in fields:
         check_keeps_last_step(fields)
     elif "no" in (fields.get("save_strategy"), fields.get("eval_strategy")):
@@ -98,29 +105,31 @@ def requested_settings(settings: FinetuneSettings, fields: dict[str, Any], plan:
 
 
 def make_plan(
+    run: Run[Any, Any],
     settings: FinetuneSettings,
-    fields: dict[str, Any],
     data: FinetuningData,
     origin: Origin,
-    model_digest: str,
-    processes: int,
-    speed: float,
+    method: Method,
+    digests: dict[str, Any],
 ) -> FinetuningPlan:
-    task, recipe, given = data.task, recipe_for(origin.model.config), deciding_fields(fields)
+    """`digests` are those of the `model`, and of the rows of `train` and `eval`."""
+    task, fields, recipe = data.task, run.fields, recipe_for(origin.model.config)
+    given, processes = deciding_fields(fields), run.processes.count
     # A run that starts near its goal is short and gentle. A long one would forget what the model knew.
-    starts_near = data.is_few_shot or (data.keeps_head and origin.has_fixed_head and not settings.lora)
+    starts_near = method.fixes_head or (origin.keeps_fixed_head and not settings.lora)
     has_long_words = origin.model.provenance.has_long_word_vectors
     if given.get("label_smoothing_factor") and not _can_smooth_labels(task):
         raise InputError(
             "`label_smoothing_factor` needs one class for a text or a word, and no `windows`. Leave it out."
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
-    epoch_steps = math.ceil(len(data.rows) / batch_size)
-    epochs = recipe.epochs(data.tokens, epoch_steps, speed, starts_near)
-    is_rate_ours = not (settings.lora or data.keeps_head or "learning_rate" in given)
+    epoch_steps = math.ceil(len(data.encoded.rows) / batch_size)
+    speed = relative_speed(run.device, run.precision, processes)
+    epochs = recipe.epochs(data.encoded.tokens, epoch_steps, speed, starts_near)
+    is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
     tilts = recipe.tilts_rates and is_rate_ours and recipe.are_few(len(data.trained), len(task.labels))
     if starts_near:
-        rate, tilts = recipe.few_shot_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours
+        rate, tilts = recipe.gentle_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours
     elif settings.lora:
         rate = recipe.lora_learning_rate
     else:
@@ -133,9 +142,7 @@ def make_plan(
         **{name: getattr(recipe, name) for name in ("max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon")},
     }
     return FinetuningPlan(
-        model=model_digest,
-        train=data.train_digest,
-        eval=data.eval_digest,
+        **digests,
         task=task.name,
         epochs=given.pop("num_train_epochs", None) or settings.epochs or epochs,
         batch_size=batch_size,
@@ -148,7 +155,7 @@ def make_plan(
         chooses_epoch="metric_for_best_model" in fields,
         windows=task.config.windows,
         calibrate=task.calibrates and settings.calibrate is not False,
-        few_shot=data.is_few_shot,
+        few_shot=method.is_few_shot,
         template=settings.template,
         label_words=settings.label_words,
         class_weights=settings.class_weights,

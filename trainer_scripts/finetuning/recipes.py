@@ -21,7 +21,7 @@ class FinetuningRecipe:
 
     learning_rate: float
     lora_learning_rate: float
-    few_shot_learning_rate: float
+    gentle_learning_rate: float
     token_budget: int  # What two cores train on in about half an hour.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
     tilts_rates: bool = False
@@ -41,22 +41,22 @@ class FinetuningRecipe:
     adam_beta2: float = 0.98
     adam_epsilon: float = 1e-6
     lora_rank: int = 16
-    # A few-shot run starts near its goal. It takes from 3 to 5 epochs, as it has many or few rows, and at least 32
-    # steps. One of under twice that many takes a lower rate in proportion.
-    few_shot_epochs: tuple[int, int] = (3, 5)
-    few_shot_steps: tuple[int, int] = (32, 1500)
+    # A run that starts near its goal is gentle. It takes from 3 to 5 epochs, as it has many or few rows, and at least
+    # 32 steps. One of under twice that many takes a lower rate in proportion.
+    gentle_epochs: tuple[int, int] = (3, 5)
+    gentle_steps: tuple[int, int] = (32, 1500)
 
     def are_few(self, rows: int, classes: int) -> bool:
         return rows <= max(FEW_ROWS_A_CLASS * classes, self.few_rows)
 
-    def few_shot_rate(self, steps: int) -> float:
-        return self.few_shot_learning_rate * min(1.0, steps / (2 * self.few_shot_steps[0]))
+    def gentle_rate(self, steps: int) -> float:
+        return self.gentle_learning_rate * min(1.0, steps / (2 * self.gentle_steps[0]))
 
-    def epochs(self, tokens: int, epoch_steps: int, speed: float, few_shot: bool) -> int:
+    def epochs(self, tokens: int, epoch_steps: int, speed: float, is_gentle: bool) -> int:
         """As many as help, within the budget of a device that has `speed` times that of two cores."""
-        if few_shot:
-            fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.few_shot_steps)
-            wanted = max(fewest, self.few_shot_epochs[0], min(enough, self.few_shot_epochs[1]))
+        if is_gentle:
+            fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.gentle_steps)
+            wanted = max(fewest, self.gentle_epochs[0], min(enough, self.gentle_epochs[1]))
         else:
             wanted = max(self.usual_epochs, min(math.ceil(self.enough_steps / epoch_steps), self.most_epochs))
         affordable = int(speed * self.token_budget / (tokens + self.step_tokens * epoch_steps))
@@ -68,28 +68,28 @@ RECIPES = {
     "tiny": FinetuningRecipe(
         learning_rate=5e-4,
         lora_learning_rate=2e-3,
-        few_shot_learning_rate=5e-4,
+        gentle_learning_rate=5e-4,
         token_budget=10_000_000,
         word_rate_factor=10,
     ),
     "small": FinetuningRecipe(
         learning_rate=2e-4,
         lora_learning_rate=1e-3,
-        few_shot_learning_rate=1e-4,
+        gentle_learning_rate=1e-4,
         token_budget=4_000_000,
         word_rate_factor=10,
     ),
     "medium": FinetuningRecipe(
         learning_rate=1e-4,
         lora_learning_rate=7e-4,
-        few_shot_learning_rate=1e-4,
+        gentle_learning_rate=1e-4,
         token_budget=1_500_000,
         word_rate_factor=10,
     ),
     "base": FinetuningRecipe(
         learning_rate=3e-5,
         lora_learning_rate=5e-4,
-        few_shot_learning_rate=7e-5,
+        gentle_learning_rate=7e-5,
         token_budget=540_000,
         few_rows=2000,
         tilts_rates=True,
@@ -98,7 +98,7 @@ RECIPES = {
     "large": FinetuningRecipe(
         learning_rate=1e-5,
         lora_learning_rate=2e-4,
-        few_shot_learning_rate=3e-5,
+        gentle_learning_rate=3e-5,
         token_budget=150_000,
         few_rows=2000,
         tilts_rates=True,

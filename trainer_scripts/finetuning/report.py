@@ -12,7 +12,7 @@ from ..inference.evaluation import Evaluation
 from ..results import FLAT, UNPRINTED, Result, list_fields, rounded
 from ..runs.trainer import History
 from ..tasks.shared.metrics import lower_is_better
-from .trainer import Finetuning
+from .plan import FinetuningPlan
 
 FEWEST_SCORED = 30
 
@@ -98,25 +98,26 @@ class Finetuned(Result):
 
 
 def write_finetuning_card(
-    staging: Path, origin: str, training: Finetuning, recipe: dict[str, Any], result: Finetuned, history: History
+    staging: Path,
+    origin: str,
+    plan: FinetuningPlan,
+    tables: dict[str, dict[str, Any]],
+    result: Finetuned,
+    history: History,
 ) -> None:
-    task, plan, evaluation = training.task, training.plan, result.evaluation
-    scored, results = training.data.scored, ["No rows were scored, so there is no estimate of how good it is."]
-    if evaluation:
-        chose = bool(scored) and training.data.set_aside is scored and training.chooses_epoch
-        results = ["These rows also chose the epoch, so new rows may score lower."] if chose else []
-        results += [CROSS_VALIDATED] if result.cross_validated else []
+    """`tables` are the card's last sections, by their titles."""
+    results = ["No rows were scored, so there is no estimate of how good it is."]
+    if evaluation := result.evaluation:
+        results = [CROSS_VALIDATED] if result.cross_validated else []
         results += [f"Warning: {markdown_text(doubt.replace('`', ''))}" for doubt in result.doubts()]
         results += [markdown_table(evaluation.figures()), *(fenced(x, "text").strip() for x in evaluation.tables())]
         results += [_draw_automation(staging, evaluation)] if evaluation.curve else []
-    results.append(draw_curve(staging, history, [plan.chosen_by] if scored else [], are_losses=not scored))
-    caveat = " It reads a long text in windows, where a pipeline reads only its start." if plan.windows else ""
-    summary = f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {task.name}.{caveat}"
-    sections = {
-        "Results": "\n\n".join(results),
-        "Data": markdown_table(training.data.report),
-        "Recipe": markdown_table(recipe | plan.arguments | {"temperature": result.temperature}),
-    }
+    has_scores = bool(evaluation) and not result.cross_validated
+    results.append(draw_curve(staging, history, [plan.chosen_by] if has_scores else [], are_losses=not has_scores))
+    summary = f"{markdown_text(public_name(origin))}, fine-tuned with roberta-repro for the task {plan.task}."
+    if plan.windows:
+        summary += " It reads a long text in windows, where a pipeline reads only its start."
+    sections = {"Results": "\n\n".join(results)} | {title: markdown_table(table) for title, table in tables.items()}
     write_card(staging, Path(result.out), origin, summary, sections)
 
 

@@ -5,7 +5,7 @@ import re
 from functools import partial
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerState
+from transformers import PreTrainedModel, TrainerState
 
 from tokenization.errors import InputError
 
@@ -13,53 +13,54 @@ from ..inference.engine import NotFiniteError
 from ..inference.evaluation import run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..runs.batches import BatchSplit, Epochs, rows_that_fit, split_evenly
+from ..runs.folder import step_of
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
 from ..tasks.shared.examples import Example
 from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
 from ..tasks.shared.task import Answered
-from .data import FinetuningData, collate
+from .data import collate
 from .loss import BalancedLoss, pool_windows
+from .method import Method, Start
+from .model import restored, train_layers_alone, with_adapters
+from .origin import Origin
 from .plan import FinetuningPlan
+from .used_rows import train_used_rows_alone
 
 MOST_SCORINGS = 10
 
 
 class Finetuning(Training):
-    def __init__(
-        self,
-        run: Run[Any, Any],
-        plan: FinetuningPlan,
-        data: FinetuningData,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-    ) -> None:
+    def __init__(self, run: Run[Any, Any], plan: FinetuningPlan, origin: Origin, method: Method, start: Start) -> None:
         super().__init__(run, plan.batch_size, plan.seed)
-        self.plan, self.task, self.data, self.model, self.tokenizer = plan, data.task, data, model, tokenizer
-        self.epoch_steps, self.steps = plan.epoch_steps(len(data.rows)), plan.steps(len(data.rows))
-        self.items = Epochs(data.rows, self.epoch_steps * plan.batch_size, plan.seed)
-        self.collate, self.passes_per_step = partial(collate, encoder=data.task.encoder), 1 / self.epoch_steps
+        self.plan, self.method, self.data, self.task = plan, method, start.data, start.data.task
+        self.tokenizer, self.found, self.rows = start.tokenizer, start.found, start.data.encoded.rows
+        self.has_fixed_head = method.fixes_head or origin.keeps_fixed_head
+        self.model = self._ready_to_learn(
+            start.model, keeps_pooling_layer=origin.keeps_head and origin.has_pooling_layer
+        )
+
+        self.epoch_steps, self.steps = plan.epoch_steps(len(self.rows)), plan.steps(len(self.rows))
+        self.items = Epochs(self.rows, self.epoch_steps * plan.batch_size, plan.seed)
+        self.collate, self.passes_per_step = partial(collate, encoder=self.task.encoder), 1 / self.epoch_steps
         self.split = self._split()
         if self.task.config.windows:
-            pool_windows(model, self.task, rows_that_fit(model, plan.max_length, run.device))
+            pool_windows(self.model, self.task, rows_that_fit(self.model, plan.max_length, run.device))
         if plan.class_weights == "balanced":
-            self.custom_loss = BalancedLoss(self.task, data.trained, plan.arguments.get("label_smoothing_factor", 0.0))
-        self.chooses_epoch = plan.chooses_epoch and not plan.few_shot
-        self.scored_each_epoch = data.set_aside if self.chooses_epoch else data.scored
-        if plan.few_shot and "eval_steps" not in run.fields and "eval_strategy" not in run.fields:
-            self.scored_each_epoch = []  # It is scored once, when it is saved.
+            smoothing = plan.arguments.get("label_smoothing_factor", 0.0)
+            self.custom_loss = BalancedLoss(self.task, self.data.trained, smoothing)
+
+        self.scored_each_epoch = self.data.set_aside if plan.chooses_epoch else self.data.scored
+        if not (method.scores_each_epoch or "eval_steps" in run.fields or "eval_strategy" in run.fields):
+            self.scored_each_epoch = []
         self.latest: tuple[int, list[Answered]] = 0, []  # The last step that was scored, and the model's answers.
-        if plan.chosen_by != self.task.main_score and self.scored_each_epoch:
-            sample = self.scored_each_epoch[:2]
-            known = [name for name in scores_of(self.task, self.answers(sample)) if name in TASK_SCORES]
-            if plan.chosen_by not in known:
-                raise InputError(f"This task has no score {plan.chosen_by!r}. Choose from: {', '.join(known)}.")
+        self._check_has_score(plan.chosen_by)
 
     def best_step(self, history: History) -> int | None:
         """The step with the best score, if an epoch is chosen. Of equal scores, the later wins."""
         name, sign = f"eval_{self.plan.chosen_by}", -1 if lower_is_better(self.plan.chosen_by) else 1
         scored = [(sign * entry[name], entry["step"]) for entry in history if name in entry and entry["step"]]
-        return max(scored)[1] if scored and self.chooses_epoch else None
+        return max(scored)[1] if scored and self.plan.chooses_epoch else None
 
     def rate_factor(self, name: str) -> float:
         if not name.startswith("roberta."):
@@ -74,10 +75,10 @@ class Finetuning(Training):
         return self.run.fields.get("save_strategy") not in ("no", "best")  # The best step is saved in any case.
 
     def arguments(self, steps: int, given: dict[str, Any], stored: TrainerState | None) -> dict[str, Any]:
-        every = steps if self.plan.few_shot else self.epoch_steps * self._epochs_between_scores()
+        every = self.epoch_steps * self._epochs_between_scores() if self.method.scores_each_epoch else steps
         fields = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every, **given, **self.plan.arguments}
         fields["save_strategy"] = "steps" if self.saves_by_the_clock() else "no"
-        fields["label_names"] = [name for name in self.data.rows[0] if name not in ("input_ids", "windows")]
+        fields["label_names"] = [name for name in self.rows[0] if name not in ("input_ids", "windows")]
         # A signal at the end of an epoch saves without waiting for its scores. A resumed run makes up for that.
         if stored and fields["eval_strategy"] != "no":
             scored_steps = {entry["step"] for entry in stored.log_history if f"eval_{self.plan.chosen_by}" in entry}
@@ -100,11 +101,42 @@ class Finetuning(Training):
         trainer.control.should_save |= trainer.safeguards.best_step == step
         return metrics
 
+    def trained_model(self, history: History) -> tuple[PreTrainedModel, int]:
+        """An ordinary model with the weights of the best or the last checkpoint, and that one's step."""
+        saved = set(map(step_of, self.run.folder.checkpoints()))
+        step = self.best_step([entry for entry in history if entry["step"] in saved]) or max(saved)
+        return restored(self.model, self.run.folder.path / f"checkpoint-{step}").to(self.run.device).eval(), step
+
+    def scored_answers(self, model: PreTrainedModel, step: int) -> list[Answered]:
+        """The answers of the model of this `step` to the rows that are scored."""
+        scored_step, answered = self.latest
+        if scored_step == step and self.scored_each_epoch is self.data.scored:
+            return answered
+        return run_examples(TorchEngine(model), self.task, self.data.scored)
+
+    def _ready_to_learn(self, model: PreTrainedModel, keeps_pooling_layer: bool) -> PreTrainedModel:
+        """The model, with all that is not to be trained frozen."""
+        if keeps_pooling_layer:
+            model.base_model.encoder.layer[-1].requires_grad_(False)
+        if rank := self.plan.lora_rank:
+            model = with_adapters(model, rank, self.seed, layers=model.config.num_hidden_layers - keeps_pooling_layer)
+        if self.has_fixed_head:
+            train_layers_alone(model)
+        elif self.plan.trains_used_rows and not rank:
+            train_used_rows_alone(model, self.rows)
+        return model
+
+    def _check_has_score(self, name: str) -> None:
+        if name != self.task.main_score and self.scored_each_epoch:
+            known = [x for x in scores_of(self.task, self.answers(self.scored_each_epoch[:2])) if x in TASK_SCORES]
+            if name not in known:
+                raise InputError(f"This task has no score {name!r}. Choose from: {', '.join(known)}.")
+
     def _epochs_between_scores(self) -> int:
         """One, unless scoring and saving would then take over a sixth of the run."""
-        if self.chooses_epoch:
+        if self.plan.chooses_epoch:
             return 1
-        cost = len(self.data.scored) / len(self.data.rows) / 3  # In epochs. Scoring a row is a third of training on it.
+        cost = len(self.data.scored) / len(self.rows) / 3  # In epochs. Scoring a row is a third of training on it.
         return math.ceil(max(self.steps / self.epoch_steps / MOST_SCORINGS, 5 * cost))
 
     def _scores_at(self, step: int) -> Scores:
@@ -116,10 +148,9 @@ class Finetuning(Training):
         return run_examples(TorchEngine(self.model.eval()), self.task, examples)
 
     def _split(self) -> BatchSplit:
-        rows = self.data.rows
         if self.run.device.type == "cpu":  # Padding takes no room there.
-            length = math.ceil(self.data.tokens / len(rows))
+            length = math.ceil(self.data.encoded.tokens / len(self.rows))
         else:
-            length = max(self.collate([row])["input_ids"].numel() for row in rows)
+            length = max(self.collate([row])["input_ids"].numel() for row in self.rows)
         accumulation = self.run.fields.get("gradient_accumulation_steps")
         return split_evenly(self.batch_size, self.processes.count, self.most_rows(self.model, length), accumulation)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from scipy import optimize
+from sklearn.linear_model import Ridge
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
@@ -91,11 +92,10 @@ def class_centres(rows: LabelledStates) -> tuple[Tensor, Tensor]:
 
 
 def ridge_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
-    centre, weights = rows.centre(), rows.weights()
-    centred = weights.sqrt() * (rows.means() - centre)
-    targets = weights.sqrt() * (rows.marks - (weights * rows.marks).mean(0))
-    penalty = (RIDGE * centred.square().sum(1).mean() + 1e-9) * torch.eye(len(centre))
-    weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ targets).T
+    centre, weights, states = rows.centre(), rows.weights(), rows.means()
+    penalty = RIDGE * float((weights * (states - centre).square()).sum(1).mean()) + 1e-9
+    ridge = Ridge(penalty).fit(states.numpy(), rows.marks.numpy(), weights[:, 0].numpy())
+    weight = torch.from_numpy(ridge.coef_)
     return weight, -weight @ centre
 
 
@@ -125,6 +125,8 @@ def along(directions: Tensor) -> Classifier:
 
 def fit_readout(rows: LabelledStates, usual_shares: dict[Classifier, float]) -> Readout:
     """The mix of the classifiers leans towards their `usual_shares`, and has those if no row can be held out."""
+    if len(rows.states) > len(rows.marks):  # Some text has several windows.
+        usual_shares = usual_shares | {pooled_logistic_regression: 0.0}
     weights, biases = _fitted(usual_shares, rows)  # [K, C, D] and [K, C]
     scores = rows.states @ weights.mT + biases[:, None]  # [K, W, C]
     folds = rows.folds.repeat_interleave(rows.windows)
