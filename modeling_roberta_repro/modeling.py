@@ -163,7 +163,8 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         mask = flat_mask.view(real.shape) != 0
         tokens = Selection(real.shape) if real.all() else Selection(real.shape, mask, index)
 
-        if choose_shapes(self) == "stock" or not self.encoder.layer:
+        # NEFTune and attribution tools hook the word embeddings, and expect them padded.
+        if choose_shapes(self) == "stock" or is_hooked(tables.word_embeddings) or not self.encoder.layer:
             padded_types = None if types is None else tokens.scatter(types)
             padded = self(tokens.scatter(flat_ids), mask, padded_types, tokens.scatter(flat_positions))
             states = tokens.gather(padded[0])

@@ -12,7 +12,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
-from trainer_scripts.finetuning import run
+from trainer_scripts.finetuning import trainer
 from trainer_scripts.finetuning.few_shot.label_words import given_words
 from trainer_scripts.finetuning.few_shot.masked_lm import FromMaskedLM
 from trainer_scripts.finetuning.few_shot.readout import RIDGE, LabelledStates, ridge_regression
@@ -201,7 +201,7 @@ def test_a_resumed_run_keeps_what_it_chose_and_ends_as_an_unbroken_one(base, tmp
     settings |= {"label_words": {"moves": "walked"}, "save_steps": 2, "save_total_limit": 2, "eval": NEW_ROWS}
     whole = finetune(base, out=tmp_path / "whole", **settings)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run, "restored", lambda *_: 1 / 0)
+        patch.setattr(trainer, "restored", lambda *_: 1 / 0)
         finetune(base, out=tmp_path / "broken", **settings)
     (tmp_path / "broken/checkpoint-8").rename(tmp_path / "lost")
     monkeypatch.setattr(FromMaskedLM, "_best_candidate", None)

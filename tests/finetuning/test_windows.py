@@ -15,8 +15,7 @@ from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, finetune
 from trainer_scripts.checkpoints.description import Reading
 from trainer_scripts.checkpoints.sentence_modules import TextSettings
-from trainer_scripts.finetuning.data import collate
-from trainer_scripts.finetuning.trainer import pool_windows
+from trainer_scripts.finetuning.loss import TaskLoss, collate
 from trainer_scripts.tasks.shared.encoding import TextEncoder
 from trainer_scripts.tasks.shared.examples import Example
 
@@ -65,11 +64,10 @@ def test_a_temperature_changes_no_label_of_a_text_in_windows(windowed, seed, cou
 def test_the_gradient_does_not_depend_on_how_many_windows_run_at_once(windowed):
     task, gradients = Predictor(windowed).task, []
     examples = [Example("", [row["text"]], number % 2) for number, row in enumerate(documents(3, 6))]
-    batch = collate([row for x in examples for row in task.training_rows(x, task.encode(x.inputs))], task.encoder)
+    batch = collate([row for x in examples for row in task.training_rows(x, task.encode(x.inputs))], False)
     for at_once in (2, 1000):
         model = AutoModelForSequenceClassification.from_pretrained(windowed)
-        pool_windows(model, task, at_once)
-        model(**batch).loss.backward()
+        TaskLoss(model, task, at_once)(**batch).loss.backward()
         gradients.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*gradients)
 

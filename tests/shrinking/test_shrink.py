@@ -20,7 +20,7 @@ from support.task_files import classify_rows, parts, write_rows
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, export, shrink
 from trainer_scripts.runs.trainer import GuardedTrainer
-from trainer_scripts.shrinking import loss as teacher
+from trainer_scripts.shrinking import cut_student as teacher
 from trainer_scripts.shrinking import reading
 from trainer_scripts.shrinking.data import DistillationExamples, Ids
 
@@ -37,8 +37,10 @@ def weights(folder):
 
 @pytest.fixture
 def teachers_inputs(monkeypatch):
-    seen, run = Counter(), teacher.Teacher._run
-    monkeypatch.setattr(teacher.Teacher, "_run", lambda self, ids: seen.update(map(tuple, ids)) or run(self, ids))
+    seen, run = Counter(), teacher.TeachersStates._run
+    monkeypatch.setattr(
+        teacher.TeachersStates, "_run", lambda self, ids: seen.update(map(tuple, ids)) or run(self, ids)
+    )
     return seen
 
 
@@ -256,7 +258,7 @@ def test_mistakes_in_naming_the_texts_are_explained(cli, tuned, tmp_path, monkey
     assert cli(*command).code == 0 and "already finished" in cli(*command).err
     (packed := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"Some words.\n" * 999))
     monkeypatch.setattr(reading, "LARGEST", 1000)
-    monkeypatch.setattr(reading.GivenRows, "_inputs", None)  # No row is parsed.
+    monkeypatch.setattr(reading, "_opened", None)  # No row is parsed.
     cli("shrink", model, packed, "--out", tmp_path / "out").refused("Give a sample")
 
 

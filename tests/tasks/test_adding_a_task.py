@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support.task_files import classify_rows, write_rows
 
-from trainer_scripts import Predictor, tasks
-from trainer_scripts.finetuning.data import collate
+from trainer_scripts import tasks
+from trainer_scripts.finetuning.loss import collate
 from trainer_scripts.finetuning.report import Finetuned
 
 
@@ -35,10 +35,9 @@ def test_it_is_trained_scored_run_and_shrunk(added, cli, base, tmp_path):
     cli("evaluate", model, file).refused("rows.csv, line 82", "'two' is not a count")
 
 
-def test_targets_that_are_fractions_stay_fractions(tuned):
+def test_targets_that_are_fractions_stay_fractions():
     rows = [{"input_ids": [0, 5, 2], "labels": labels} for labels in ([1, 0], [0.75, 0.25])]
-    batch = collate(rows, Predictor(str(tuned("classify")[0])).encoder)
-    assert batch["labels"].tolist() == [[1, 0], [0.75, 0.25]]
+    assert collate(rows, has_token_types=False)["labels"].tolist() == [1, 0, 0.75, 0.25]
 
 
 @pytest.mark.parametrize("name", ["mae", "rmse", "edit_distance"])

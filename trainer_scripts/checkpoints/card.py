@@ -22,7 +22,7 @@ def write_card(
 
     model = describe(str(folder))
     metadata |= {"library_name": "transformers", "tags": ["roberta", "roberta-repro"]}
-    base_model = origin if origin and not Path(origin).is_dir() else None
+    base_model = str(origin) if origin and not Path(origin).is_dir() else None
     header = ModelCardData(base_model=base_model, pipeline_tag=usage_of(model).pipeline_tag, **metadata).to_yaml()
     code = example_code(model, str(out))
     use = fenced(code, "python") + (OLDER_RELEASES if code.startswith(PLUGIN) else "")

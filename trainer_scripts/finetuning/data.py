@@ -6,11 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 import xxhash
-from torch import Tensor
 
-from modeling_roberta_repro.inputs import IGNORED
 from tokenization.errors import InputError
 
 from ..checkpoints.card import public_name
@@ -18,11 +15,10 @@ from ..files.columns import Columns, listed
 from ..files.in_memory import IN_MEMORY, Rows, located
 from ..files.table import Table
 from ..inference.evaluation import new_to
-from ..runs.batches import TrainingRow, padded, padded_batch
+from ..runs.batches import TrainingRow
 from ..settings import FinetuneSettings
-from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.examples import Example
-from ..tasks.shared.labels import LabelSet, as_matrix, label_key
+from ..tasks.shared.labels import label_key
 from ..tasks.shared.reader import RowList
 from ..tasks.shared.task import Task
 from ..tasks.shared.task_reader import TaskReader
@@ -133,25 +129,6 @@ def _sources(train: Rows) -> list[str | Table]:
     """Each of several files, or else the one file or the rows in memory."""
     are_paths = isinstance(train, list | tuple) and train and all(isinstance(x, str | os.PathLike) for x in train)
     return [located(rows, "train") for rows in (train if are_paths else [train])]
-
-
-def collate(rows: Sequence[TrainingRow], encoder: TextEncoder) -> dict[str, Tensor]:
-    sequences = [row["input_ids"] for row in rows]
-    if isinstance(sequences[0][0], list):  # A sequence for each window, or for each choice.
-        batch = padded_batch([ids for several in sequences for ids in several], encoder)
-        if "windows" not in rows[0]:
-            batch = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in batch.items()}
-    else:
-        batch = padded_batch(sequences, encoder)
-    for name in rows[0].keys() - batch.keys():
-        values = [row[name] for row in rows]
-        if isinstance(values[0], LabelSet):
-            batch[name] = torch.from_numpy(as_matrix(values)).float()
-        elif isinstance(values[0], list) and not any(isinstance(x, float) for row in values for x in row):
-            batch[name] = padded(values, IGNORED)  # A class for each token.
-        else:
-            batch[name] = torch.tensor(values)
-    return batch
 
 
 def _public_name(rows: str | Table) -> str:

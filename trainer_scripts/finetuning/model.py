@@ -12,14 +12,17 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from modeling_roberta_repro.families import is_bert
+
 from ..checkpoints.config import FINETUNING
+from ..checkpoints.description import Description
 from ..checkpoints.loading import load_config, load_weights, weights_digest
 from ..checkpoints.shapes import check_none_missing
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
 from ..inference.torch_engine import TorchEngine
-from ..runs.starting_model import HEAD_MODULES, draw_new_head, drop_pooling_layer, is_of_head
+from ..runs.trainer import set_dropout
 from ..tasks.shared.examples import Example
 from ..tasks.shared.task import Task
 from .origin import Origin
@@ -27,6 +30,7 @@ from .used_rows import restore_whole_table
 
 log = logging.getLogger(__name__)
 
+HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
 SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
@@ -39,16 +43,30 @@ def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: in
         config.update(task.config_fields())
     torch.manual_seed(seed)
     model, missing = load_weights(name, task.head, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
-    check_none_missing(name, [key for key in missing if origin.keeps_head or not is_of_head(key)])
+    check_none_missing(name, [key for key in missing if origin.keeps_head or not _is_of_head(key)])
     if origin.keeps_head:
         _add_label_rows(model, task, examples, origin.has_fixed_head)
         model.config.update(task.config_fields())
         _standardise_head(model, task, examples[:: math.ceil(len(examples) / SAMPLE_ROWS)])
     else:
-        if origin.has_pooling_layer:
-            drop_pooling_layer(model)
-        draw_new_head(model, origin.model)
-    return model, weights_digest({key: x for key, x in model.state_dict().items() if not is_of_head(key)})
+        if origin.has_pooling_layer:  # It gives every token the same state, which serves only the head it was made for.
+            del model.base_model.encoder.layer[-1]
+            model.config.num_hidden_layers -= 1
+        _draw_new_head(model, origin.model)
+    return model, weights_digest({key: x for key, x in model.state_dict().items() if not _is_of_head(key)})
+
+
+def _draw_new_head(model: PreTrainedModel, start: Description) -> None:
+    """Give the head random weights. A pooler was pretrained and stays, unless few-shot training has replaced it."""
+    for path, module in model.named_modules():
+        is_pooler = "pooler" in path or (is_bert(model.config) and path == "classifier.dense")
+        if isinstance(module, nn.Linear) and _is_of_head(path) and (start.provenance.has_fixed_head or not is_pooler):
+            nn.init.normal_(module.weight, std=model.config.initializer_range)
+            nn.init.zeros_(module.bias)
+
+
+def _is_of_head(key: str) -> bool:
+    return not set(HEAD_MODULES).isdisjoint(key.split("."))
 
 
 @torch.no_grad()
@@ -125,9 +143,7 @@ def train_layers_alone(model: PreTrainedModel) -> None:
         if ".encoder." not in name:
             parameter.requires_grad_(False)
     model.config.classifier_dropout = 0.0  # It would drop states before they are centred.
-    for module in model.classifier.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
+    set_dropout(model.classifier, 0.0)
 
 
 def with_adapters(model: PreTrainedModel, rank: int, seed: int, layers: int) -> PreTrainedModel:

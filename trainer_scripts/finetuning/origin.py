@@ -6,12 +6,12 @@ from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
+from tokenization.built_in import lower_casing, surrounding
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.config import longest_sequence
 from ..checkpoints.description import Description, Reading
-from ..runs.starting_model import with_text_settings
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.examples import Example, fingerprint, group_of
 from ..tasks.shared.registry import load_task
@@ -38,7 +38,7 @@ class Origin:
         reading = Reading(provenance.rules if earlier else "ours", has_template=provenance.has_template)
         max_length = max_length or (earlier.encoder.max_length if earlier else None)
         tokenizer = tokenizer_for(model, max_length, adds_space=kind.read_by.takes_words and reading.rules != "library")
-        tokenizer = with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
+        tokenizer = _with_text_settings(tokenizer, model, with_prompt=kind.long_texts == "pooled")
         return cls(model, earlier, reading, tokenizer, provenance.pooling_layer is not None, provenance.has_fixed_head)
 
     @property
@@ -82,4 +82,20 @@ def tokenizer_for(model: Description, asked: int | None, adds_space: bool) -> Pr
     # Every word is tagged with a space before it. Pipelines should give the first word one too.
     tokenizer = load_tokenizer(model.name, **({"add_prefix_space": True} if adds_space else {}))
     tokenizer.model_max_length = asked or min(limit, tokenizer.model_max_length)
+    return tokenizer
+
+
+def _with_text_settings(
+    tokenizer: PreTrainedTokenizerBase, model: Description, with_prompt: bool
+) -> PreTrainedTokenizerBase:
+    """The tokenizer, doing by itself what sentence-transformers does to a text for this model."""
+    settings = model.reading.text
+    if settings.lower_case:
+        tokenizer = lower_casing(tokenizer)
+    if with_prompt and settings.prompt:
+        own = TextEncoder.of(model)
+        before, between, after = own.around_two
+        prompt = own.encode(settings.prompt.removesuffix(" ")).ids  # That space belongs to the text's first word.
+        around = [before + prompt, between, after]
+        tokenizer = surrounding(tokenizer, around, own.has_token_types, follows_space=settings.prompt.endswith(" "))
     return tokenizer

@@ -12,15 +12,14 @@ from tokenization.errors import InputError
 from ..inference.engine import NotFiniteError
 from ..inference.evaluation import run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
-from ..runs.batches import BatchSplit, Epochs, rows_that_fit, split_evenly
+from ..runs.batches import BatchSplit, Epochs, let_forward_take_sequences, rows_that_fit, split_evenly
 from ..runs.folder import step_of
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
 from ..tasks.shared.examples import Example
 from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
 from ..tasks.shared.task import Answered
-from .data import collate
-from .loss import BalancedLoss, pool_windows
+from .loss import BalancedLoss, TaskLoss, collate
 from .method import Method, Start
 from .model import restored, train_layers_alone, with_adapters
 from .origin import Origin
@@ -42,10 +41,11 @@ class Finetuning(Training):
 
         self.epoch_steps, self.steps = plan.epoch_steps(len(self.rows)), plan.steps(len(self.rows))
         self.items = Epochs(self.rows, self.epoch_steps * plan.batch_size, plan.seed)
-        self.collate, self.passes_per_step = partial(collate, encoder=self.task.encoder), 1 / self.epoch_steps
+        self.collate = partial(collate, has_token_types=self.task.encoder.has_token_types)
+        self.passes_per_step = 1 / self.epoch_steps
         self.split = self._split()
-        if self.task.config.windows:
-            pool_windows(self.model, self.task, rows_that_fit(self.model, plan.max_length, run.device))
+        most_windows = rows_that_fit(self.model, plan.max_length, run.device)
+        let_forward_take_sequences(self.model, TaskLoss(start.model, self.task, most_windows))
         if plan.class_weights == "balanced":
             smoothing = plan.arguments.get("label_smoothing_factor", 0.0)
             self.custom_loss = BalancedLoss(self.task, self.data.trained, smoothing)
@@ -78,7 +78,7 @@ class Finetuning(Training):
         every = self.epoch_steps * self._epochs_between_scores() if self.method.scores_each_epoch else steps
         fields = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every, **given, **self.plan.arguments}
         fields["save_strategy"] = "steps" if self.saves_by_the_clock() else "no"
-        fields["label_names"] = [name for name in self.rows[0] if name not in ("input_ids", "windows")]
+        fields["label_names"] = [name for name in self.rows[0] if name != "input_ids"]
         # A signal at the end of an epoch saves without waiting for its scores. A resumed run makes up for that.
         if stored and fields["eval_strategy"] != "no":
             scored_steps = {entry["step"] for entry in stored.log_history if f"eval_{self.plan.chosen_by}" in entry}
@@ -148,9 +148,9 @@ class Finetuning(Training):
         return run_examples(TorchEngine(self.model.eval()), self.task, examples)
 
     def _split(self) -> BatchSplit:
-        if self.run.device.type == "cpu":  # Padding takes no room there.
+        if self.run.device.type == "cpu":
             length = math.ceil(self.data.encoded.tokens / len(self.rows))
-        else:
+        else:  # Attention may be padded there.
             length = max(self.collate([row])["input_ids"].numel() for row in self.rows)
         accumulation = self.run.fields.get("gradient_accumulation_steps")
         return split_evenly(self.batch_size, self.processes.count, self.most_rows(self.model, length), accumulation)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel, set_seed
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
@@ -12,6 +11,7 @@ from tokenization.tokenizer_files import load_tokenizer
 
 from ..checkpoints.loading import load_model
 from ..corpus.prepared import Prepared
+from ..runs.trainer import set_dropout
 from .head_start import start_with_neighbours
 from .new_rows import change_vocabulary
 from .plan import Plan
@@ -29,13 +29,6 @@ def starting_model(plan: Plan, data: Prepared, checkpoint: Path | None) -> PreTr
         model = _fresh(plan, data)
     set_dropout(model, plan.dropout)
     return model
-
-
-def set_dropout(model: nn.Module, share: float) -> None:
-    """Set dropout on the modules and not in the config, so that the saved model keeps its own for fine-tuning."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = share
 
 
 def trained_length(plan: Plan) -> int:

@@ -5,24 +5,25 @@ The order depends on the seed alone, so a resumed run starts at its step without
 
 import functools
 import hashlib
+import itertools
 import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokenization.errors import InputError
 
 from ..hardware import total_memory
-from ..tasks.shared.encoding import TextEncoder, token_types
+from ..tasks.shared.encoding import token_types
 
 TrainingRow = dict[str, Any]
 
@@ -152,15 +153,36 @@ def rows_that_fit(model: PreTrainedModel, max_length: int, device: torch.device)
     return max(1, int(min(tokens, MOST_TOKENS.get(device.type, MOST_ACCELERATOR_TOKENS)) // max_length))
 
 
-def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+class Sequences:
+    """The token ids of a micro-batch. They are never padded, as the model lays them end to end.
+
+    It is no list, since `Trainer` would search all of that for tensors.
+    """
+
+    def __init__(self, ids: list[list[int]], has_token_types: bool) -> None:
+        self.ids, self.has_token_types = ids, has_token_types
+        self.lengths = list(map(len, ids))
+
+    def as_batch(self) -> dict[str, Any]:
+        """`Trainer` counts tokens by `input_ids`."""
+        return {"sequences": self, "input_ids": torch.tensor(list(itertools.chain.from_iterable(self.ids)))}
+
+    def starts(self) -> list[int]:
+        """Where each sequence starts among all the tokens."""
+        return list(itertools.accumulate(self.lengths[:-1], initial=0))
+
+    def states(self, model: PreTrainedModel, rows: list[int] | None = None) -> Tensor:
+        """The model's last hidden states [tokens, hidden], of the tokens in `rows` or of all."""
+        types = [kind for ids in self.ids for kind in token_types(ids)] if self.has_token_types else None
+        states: Tensor = model.base_model.encode_sequences(self.ids, types, rows)
+        return states
 
 
-def padded_batch(sequences: Sequence[Sequence[int]], encoder: TextEncoder) -> dict[str, Tensor]:
-    """The keywords of a model's `forward`, as `Trainer` passes them."""
-    ids = padded(sequences, encoder.pad)
-    batch = {"input_ids": ids, "attention_mask": padded([[1] * len(row) for row in sequences], 0)}
-    if encoder.has_token_types:
-        batch["token_type_ids"] = padded(list(map(token_types, sequences)), 0)
-    return batch
+def let_forward_take_sequences(model: nn.Module, compute: Callable[..., Any]) -> None:
+    """Have `forward` hand a batch with `sequences` to `compute`. Autocast and DDP wrap that method and no other."""
+    plain = model.forward
+
+    def forward(*args: Any, **inputs: Any) -> Any:
+        return compute(**inputs) if "sequences" in inputs else plain(*args, **inputs)
+
+    model.forward = forward

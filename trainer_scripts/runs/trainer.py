@@ -142,7 +142,7 @@ class GuardedTrainer(Trainer):
         super().__init__(**options)
         self.training, self.safeguards, self.scheduled_steps = training, safeguards, scheduled_steps
         self.processes = safeguards.processes
-        # The tokens trained on, and the time that took without scoring and saving.
+        # The tokens of pretraining's blocks, and the time that took without scoring and saving.
         self.tokens: Tensor | int = 0
         self.seconds = 0.0
         if training.custom_loss:
@@ -194,19 +194,20 @@ class GuardedTrainer(Trainer):
         self.step_started = time.perf_counter()
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches and not self.gradients_are_grouped:
-            self._group_gradients(batches[0]["input_ids"].ndim)
+            self._group_gradients(batches[0])
         return batches, count
 
-    def _group_gradients(self, dimensions: int) -> None:
+    def _group_gradients(self, batch: dict[str, Any]) -> None:
         """Run one pass that is no step. DDP regroups the gradients after its first, and then sums in another order."""
         self.gradients_are_grouped, model = True, self.model_wrapped
         if self.processes.count > 1 and not self.args.ddp_find_unused_parameters:
-            ids = torch.zeros(*[1] * (dimensions - 1), 2, dtype=torch.long, device=self.args.device)
-            model.train()(input_ids=ids)[0].sum().backward()
+            with torch.random.fork_rng([self.args.device] if self.args.device.type == "cuda" else []):
+                self.compute_loss(model.train(), self._prepare_inputs(dict(batch))).backward()
             model.zero_grad()
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
-        self.tokens += inputs["attention_mask"].sum()  # Reading it now would make a GPU wait.
+        if "attention_mask" in inputs:
+            self.tokens += inputs["attention_mask"].sum()  # Reading it now would make a GPU wait.
         loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
         self.safeguards.step_loss += loss
         return loss
@@ -234,6 +235,13 @@ class GuardedTrainer(Trainer):
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+
+def set_dropout(model: nn.Module, share: float) -> None:
+    """Set dropout on the modules and not in the config, so that the saved model keeps its own for fine-tuning."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = share
 
 
 def _complete_arguments(

@@ -1,13 +1,13 @@
 """One interface over the three kinds of model that can be shrunk: fine-tuned, embedder and masked LM.
 
-Shapes: S = sequences, L = padded length, T = real tokens laid end to end, D = hidden size.
+Shapes: T = real tokens laid end to end, D = hidden size.
 """
 
 import math
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro.masking import Masker
@@ -25,20 +26,21 @@ from ..arrays import Floats
 from ..checkpoints.description import describe
 from ..checkpoints.sentence_modules import normalized
 from ..files.columns import Columns
-from ..files.in_memory import Rows, located
+from ..files.table import Table
 from ..inference.embedder import Embedder
 from ..inference.engine import HEADS_ON_EVERY_TOKEN, by_example
 from ..inference.evaluation import new_to, run_examples, scores_of
 from ..inference.loaded import LoadedModel
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
-from ..settings import Precision
+from ..settings import Precision, ShrinkSettings
 from ..tasks.regress import Regress
-from ..tasks.shared.examples import Example, fingerprint, texts_of
+from ..tasks.shared.examples import Example
 from ..tasks.shared.metrics import TASK_SCORES, number_scores, overlap_scores
 from ..tasks.shared.reader import TextReader, WholeTexts
-from ..tasks.shared.task import Encoded, Prediction, SequenceTask
+from ..tasks.shared.task import Encoded, Prediction
 from ..tasks.tag import Entities
+from .data import Batch
 
 PASSAGE_CHARACTERS = (64, 2000)
 MASKED_EVERY = 7  # Near RoBERTa's 15%.
@@ -49,7 +51,6 @@ class ModelAdapter(ABC):
 
     kind: str
     item_name: ClassVar[str] = "texts"
-    is_finetuned: ClassVar[bool] = False
     gives_distributions = False  # Whether `head_outputs` are the logits of a softmax.
     loaded: LoadedModel
     reader: TextReader
@@ -57,14 +58,6 @@ class ModelAdapter(ABC):
     def items(self, rows: list[Any]) -> list[Any]:
         """What the model takes at once: each row, its texts one by one, or several rows joined."""
         return rows
-
-    def scores_pairs(self, items: list[Any]) -> bool:
-        """Whether these items are pairs of texts, each of which gets one class or number."""
-        return False
-
-    def fingerprints(self, items: list[Any]) -> list[int]:
-        """Of those items whose labels a student learns from its teacher, and so cannot be scored on."""
-        return []
 
     def masker(self) -> Masker | None:
         """What masks the texts for training, if anything does."""
@@ -74,8 +67,8 @@ class ModelAdapter(ABC):
     def encode(self, item: Any) -> Encoded: ...
 
     @abstractmethod
-    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
-        """A row for each vector, number or distribution, from last states [T, D] and the masks [S, L] of the batch."""
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, batch: Batch) -> Tensor:
+        """A row for each vector, number or distribution, from the batch's last states [T, D]."""
 
     @abstractmethod
     def answers(self, items: list[Any]) -> list[Any]: ...
@@ -88,18 +81,15 @@ class ModelAdapter(ABC):
     def least_agreement(self, wanted: list[Any]) -> float:
         """Below this, a student is much worse than its teacher."""
 
-    @abstractmethod
-    def labelled(
-        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
-    ) -> list[Example]: ...
+    def labelled(self, source: str | Table, columns: Columns, settings: ShrinkSettings) -> list[Example]:
+        raise InputError(f"{self.loaded.name} is not fine-tuned, so it has no task to score. Leave out `eval`.")
 
-    @abstractmethod
     def scores(self, examples: list[Example]) -> dict[str, float]:
         """The scores on labelled examples, with the main one first."""
+        return {}
 
 
 class TaskAdapter(ModelAdapter):
-    is_finetuned = True
     loaded: Predictor
 
     def __init__(self, name: str, device: str, precision: Precision) -> None:
@@ -108,14 +98,11 @@ class TaskAdapter(ModelAdapter):
         self.kind, self.reader = self.task.name, self.task.reader()
         self.gives_distributions = self.task.has_one_class or self.task.head in HEADS_ON_EVERY_TOKEN
 
-    def scores_pairs(self, items: list[Any]) -> bool:
-        return isinstance(self.task, SequenceTask) and len(texts_of(items[0])) == 2
-
-    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
-        if self.task.head == "ForQuestionAnswering":
-            logits = model.logits_of(_padded(states, real)).masked_fill(~real[:, :, None], -1e4)
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, batch: Batch) -> Tensor:
+        if self.task.head == "ForQuestionAnswering":  # Its starts and its ends are distributions over the tokens.
+            logits = pad_sequence(model.logits_of(states).split(batch.lengths), True, padding_value=-1e4)
             return logits.transpose(1, 2).flatten(0, 1)
-        return model.logits_of(states if self.task.head in HEADS_ON_EVERY_TOKEN else _padded(states, real)[:, 0])
+        return model.logits_of(states if self.task.head in HEADS_ON_EVERY_TOKEN else states[batch.starts()])
 
     def encode(self, item: Any) -> Encoded:
         return self.task.encode(item)
@@ -138,14 +125,9 @@ class TaskAdapter(ModelAdapter):
         commonest = max(Counter(frozenset(_claims(prediction)) for prediction in wanted).values()) / len(wanted)
         return max(0.85, (1 + commonest) / 2)
 
-    def labelled(
-        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
-    ) -> list[Example]:
-        examples = self.task.reader(names=labels or ()).read([located(rows, "eval")], columns, encoding)[1]
+    def labelled(self, source: str | Table, columns: Columns, settings: ShrinkSettings) -> list[Example]:
+        examples = self.task.reader(names=settings.labels or ()).read([source], columns, settings.encoding)[1]
         return new_to(self.loaded.description, examples)
-
-    def fingerprints(self, items: list[Any]) -> list[int]:
-        return list(map(fingerprint, items))
 
     def scores(self, examples: list[Example]) -> dict[str, float]:
         scores = scores_of(self.task, run_examples(self.loaded.engine, self.task, examples))
@@ -166,9 +148,11 @@ class EmbedderAdapter(ModelAdapter):
     def encode(self, item: str) -> Encoded:
         return self.loaded.encode([item])
 
-    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, batch: Batch) -> Tensor:
         modules = self.loaded.modules
-        return modules.project(modules.pool(_padded(states, real), real.long(), torch).cpu(), torch).to(states.device)
+        ones = states.new_ones(len(states), dtype=torch.long)
+        padded, mask = (pad_sequence(x.split(batch.lengths), batch_first=True) for x in (states, ones))
+        return modules.project(modules.pool(padded, mask, torch).cpu(), torch).to(states.device)
 
     def answers(self, items: list[Any]) -> list[Any]:
         return list(self.loaded.vectors(list(map(self.encode, items))))
@@ -181,12 +165,9 @@ class EmbedderAdapter(ModelAdapter):
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.8
 
-    def labelled(
-        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
-    ) -> list[Example]:
-        reader, examples = (
-            Regress(self.loaded.encoder).reader(names=labels or ()).read([located(rows, "eval")], columns, encoding)
-        )
+    def labelled(self, source: str | Table, columns: Columns, settings: ShrinkSettings) -> list[Example]:
+        reader = Regress(self.loaded.encoder).reader(names=settings.labels or ())
+        reader, examples = reader.read([source], columns, settings.encoding)
         if not reader.needs_pairs():
             raise InputError(
                 f"{examples[0].place}: has one text, and an embedder is scored on pairs with their similarity. Name "
@@ -227,8 +208,8 @@ class MaskedLMAdapter(ModelAdapter):
     def masker(self) -> Masker:
         return Masker(load_tokenizer(self.loaded.name))
 
-    def head_outputs(self, model: PreTrainedModel, states: Tensor, real: Tensor, asked: Tensor) -> Tensor:
-        return model.logits_of(states[asked[real]])
+    def head_outputs(self, model: PreTrainedModel, states: Tensor, batch: Batch) -> Tensor:
+        return model.logits_of(states[batch.asked()])
 
     def answers(self, items: list[Any]) -> list[Any]:
         """For each passage, the likeliest token at each mask. They are strings, since trimming changes their ids."""
@@ -243,14 +224,6 @@ class MaskedLMAdapter(ModelAdapter):
 
     def least_agreement(self, wanted: list[Any]) -> float:
         return 0.5  # At most masks, several tokens are nearly equally likely.
-
-    def labelled(
-        self, rows: Rows, columns: Columns, encoding: str | None, labels: Sequence[str] | None
-    ) -> list[Example]:
-        raise InputError(f"{self.loaded.name} is not fine-tuned, so it has no task to score. Leave out `eval`.")
-
-    def scores(self, examples: list[Example]) -> dict[str, float]:
-        return {}
 
     def _masked(self, encoded: Encoded) -> Encoded:
         sequences = [list(ids) for ids in encoded.sequences]
@@ -273,11 +246,6 @@ def _claims(prediction: Prediction) -> list[Hashable]:
         return [(entity.label, entity.start, entity.end) for entity in prediction.entities]
     first = next(iter(prediction.as_json().values()))
     return first if isinstance(first, list) else [first]
-
-
-def _padded(states: Tensor, real: Tensor) -> Tensor:
-    """[T, D] -> [S, L, D]"""
-    return states.new_zeros(*real.shape, states.shape[1]).index_put((real,), states)
 
 
 def _cosines(first: Floats, second: Floats) -> Floats:

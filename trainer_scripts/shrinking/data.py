@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,16 +16,19 @@ from tokenization.errors import InputError
 
 from ..files.progress import in_chunks
 from ..inference.answers import CHUNK_ROWS
-from ..runs.batches import TrainingRow, padded_batch, shuffled
-from ..tasks.shared.encoding import Pair, TextEncoder
-from ..tasks.shared.examples import Example, folded, texts_of
+from ..runs.batches import Sequences, TrainingRow, shuffled
+from ..tasks.shared.encoding import Pair
+from ..tasks.shared.examples import Example, copy_key
 from ..tasks.shared.task import Encoded
-from .adapters import ModelAdapter
+
+if TYPE_CHECKING:
+    from .adapters import ModelAdapter
 
 log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE, MOST_HELD_OUT, MOST_HELD_OUT_TOKENS = 0.05, 500, 16_000
 FEWEST = 10
+SAMPLE_TOKENS, FEWEST_SAMPLED = 2048, 2
 
 
 class Ids:
@@ -58,22 +61,22 @@ class Texts:
 
 
 def hold_out_texts(
-    adapter: ModelAdapter, encode: Callable[[Any], Encoded], rows: list[Any], name: str, scored: list[Example]
+    adapter: "ModelAdapter", encode: Callable[[Any], Encoded], rows: list[Any], name: str, scored: list[Example]
 ) -> Texts:
     """Part the texts into those to learn from and those to compare on. None of the `scored` is learned.
 
     Copies stay together, and the choice depends on the content alone. `encode` gives the student's ids.
     """
 
-    def copy_key(item: Any) -> bytes:
-        return xxhash.xxh3_128_digest("\n".join(sorted(map(folded, texts_of(item)))).encode())
+    def key_of(item: Any) -> bytes:
+        return xxhash.xxh3_128_digest(copy_key(item).encode())
 
     items, groups = adapter.items(rows), defaultdict[bytes, list[int]](list)
     each = (item for chunk in in_chunks(items, CHUNK_ROWS, "Encoding") for item in chunk)
     encoded = [list(map(Ids, encode(item).sequences)) for item in each]
     digests = [xxhash.xxh3_128_digest(b"".join(x.array.tobytes() for x in several)) for several in encoded]
-    keys = list(map(copy_key, items))
-    barred = set(map(copy_key, adapter.items([example.inputs for example in scored])))
+    keys = list(map(key_of, items))
+    barred = set(map(key_of, adapter.items([example.inputs for example in scored])))
     for number, key in enumerate(keys):
         if key not in barred:
             groups[key].append(number)
@@ -109,7 +112,7 @@ class DistillationExample(NamedTuple):
 
     number: int  # Examples of one number have the same ids.
     ids: list[int]
-    asked: list[bool]  # Where the outputs are compared.
+    asked: list[int]  # The positions of its masks, if it has any.
 
 
 class DistillationExamples:
@@ -126,22 +129,38 @@ class DistillationExamples:
         number = (turn * self.batch_size + place) % len(self.sequences)
         return {"example": self.example(self.sequences[number], item if self.masker else number)}
 
+    def sample(self) -> list[DistillationExample]:
+        """The first examples that the student learns, which the teacher has to read anyway."""
+        examples, tokens = list[DistillationExample](), 0
+        while len(examples) < FEWEST_SAMPLED or (tokens < SAMPLE_TOKENS and len(examples) < len(self.sequences)):
+            examples.append(self[len(examples)]["example"])
+            tokens += len(examples[-1].ids)
+        return examples
+
+    def held_out(self, sequences: list[Ids]) -> list[DistillationExample]:
+        """As many of the first sequences as make a sample. They are numbered from -1 down."""
+        count = max(1, int((np.cumsum(list(map(len, sequences))) <= SAMPLE_TOKENS).sum()))
+        return [self.example(ids, -1 - number) for number, ids in enumerate(sequences[:count])]
+
     def example(self, ids: Ids, number: int) -> DistillationExample:
         if not self.masker:
-            return DistillationExample(number, ids.as_list(), [True] * len(ids))
+            return DistillationExample(number, ids.as_list(), [])
         masked, labels = self.masker(ids.array, np.random.default_rng([self.seed, abs(number)]))
-        return DistillationExample(number, masked.tolist(), (labels != IGNORED).tolist())
+        return DistillationExample(number, masked.tolist(), np.flatnonzero(labels != IGNORED).tolist())
 
 
-def collate(rows: Sequence[TrainingRow | None], encoder: TextEncoder) -> dict[str, Any]:
-    """A micro-batch. An empty one still goes through the model, since the other processes wait for its gradients."""
-    examples = [row["example"] for row in rows if row]
-    batch = padded_batch([example.ids for example in examples] or [[0]], encoder)
-    return {**batch, "examples": ExampleBatch(examples)}
+class Batch(Sequences):
+    """A micro-batch of examples."""
 
-
-class ExampleBatch:
-    """Holds a micro-batch's examples. `Trainer` would search a plain list for tensors."""
-
-    def __init__(self, examples: list[DistillationExample]) -> None:
+    def __init__(self, examples: Sequence[DistillationExample], has_token_types: bool) -> None:
+        # An empty one still goes through the model, since the other processes wait for its gradients.
+        super().__init__([example.ids for example in examples] or [[0]], has_token_types)
         self.examples = examples
+
+    def asked(self) -> list[int]:
+        """The tokens whose outputs are compared, counted through all the sequences."""
+        return [start + place for start, x in zip(self.starts(), self.examples, strict=True) for place in x.asked]
+
+
+def collate(rows: Sequence[TrainingRow | None], has_token_types: bool) -> dict[str, Any]:
+    return Batch([row["example"] for row in rows if row], has_token_types).as_batch()

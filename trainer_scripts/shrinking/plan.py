@@ -4,12 +4,10 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 from tokenization.errors import InputError
 
 from ..checkpoints.config import OUR_TYPE
-from ..checkpoints.loading import nearest_size
+from ..checkpoints.description import Description
 from ..checkpoints.saving import type_to_save
 from ..runs.options import (
     check_keeps_last_step,
@@ -19,14 +17,11 @@ from ..runs.options import (
     given_batch_size,
     requested,
 )
+from ..runs.run import Run
 from ..settings import ShrinkSettings
 from .data import Texts
+from .student import Student
 
-# Several times those of fine-tuning, since every feature of every token has a target.
-LEARNING_RATES = {"tiny": 2e-3, "small": 6e-4, "medium": 4e-4, "base": 3e-4, "large": 1e-4}
-# A model of pairs learns poorly at those rates. docs/results.md has a run at this one. Only base size was tried.
-PAIR_RATES = {"tiny": 7e-4, "small": 2e-4, "medium": 1.4e-4, "base": 1e-4, "large": 3e-5}
-PRETRAINED_STUDENTS_RATES = {"tiny": 5e-4, "small": 1.5e-4, "medium": 8e-5, "base": 4e-5, "large": 1.5e-5}
 RECIPE = {"lr_scheduler_type": "linear", "warmup_steps": 0.06, "weight_decay": 0.0, "max_grad_norm": 1.0}
 RECIPE |= {"adam_beta1": 0.9, "adam_beta2": 0.98, "adam_epsilon": 1e-6}
 DEFAULT_MINUTES, DEFAULT_PASSES = 30.0, 20
@@ -81,46 +76,39 @@ class ShrinkingPlan:
         return {**asdict(self), **self.arguments, "layers": len(self.kept_layers), "steps": steps}
 
 
-@dataclass(frozen=True)
-class Start:
-    """What a plan needs to know of the teacher, and of the model that the student starts from."""
-
-    teacher_digest: str
-    teacher_type: str
-    scores_pairs: bool
-    config: PreTrainedConfig  # The teacher's, or a pretrained student's.
-    kept_layers: list[int]
-    teacher_layers: int
-    student_digest: str | None
-
-
 def make_plan(
-    settings: ShrinkSettings, fields: dict[str, Any], texts: Texts, start: Start, processes: int
+    run: Run[Any, Any],
+    settings: ShrinkSettings,
+    teacher: Description,
+    teacher_digest: str,
+    student: Student,
+    texts: Texts,
 ) -> ShrinkingPlan:
-    config, kept_layers = start.config, start.kept_layers
-    rates = PRETRAINED_STUDENTS_RATES if start.student_digest else PAIR_RATES if start.scores_pairs else LEARNING_RATES
+    fields, processes = run.fields, run.processes.count
     given = deciding_fields(fields)
     batch_size = given_batch_size(settings.batch_size, fields, processes)
     batch_size = batch_size or default_batch_size(len(texts.sequences), texts.mean_length, fields["use_cpu"])
     pass_steps, minutes = math.ceil(len(texts.sequences) / batch_size), settings.minutes
     steps = settings.steps or given.pop("max_steps", None)
     steps = steps or math.ceil(given.pop("num_train_epochs", 0) * pass_steps) or None
-    if len(kept_layers) == start.teacher_layers:
+    if not student.learns:
         steps = 0
     elif not (steps or minutes):
         steps, minutes = DEFAULT_PASSES * pass_steps, DEFAULT_MINUTES
     return ShrinkingPlan(
-        model=start.teacher_digest,
+        model=teacher_digest,
         texts=texts.digest,
-        kept_layers=kept_layers,
+        kept_layers=student.kept_layers,
         trim_vocabulary=settings.trim_vocabulary,
         steps=steps,
         minutes=minutes,
         batch_size=batch_size,
         seed=settings.seed,
-        save_as=type_to_save(settings.save_as, config, OUR_TYPE if start.teacher_type == OUR_TYPE else "roberta"),
-        arguments={"learning_rate": rates[nearest_size(config)], **RECIPE, **given},
-        student=start.student_digest,
+        save_as=type_to_save(
+            settings.save_as, student.config, OUR_TYPE if teacher.config.model_type == OUR_TYPE else "roberta"
+        ),
+        arguments={"learning_rate": student.learning_rate(texts), **RECIPE, **given},
+        student=student.digest,
     )
 
 

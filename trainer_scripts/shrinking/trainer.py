@@ -1,4 +1,4 @@
-"""Distillation's part in the set-up of `Trainer`, which sees the encoder alone of a student that was cut."""
+"""Distillation's part in the set-up of `Trainer`."""
 
 from functools import partial
 from pathlib import Path
@@ -6,20 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, TrainerState
+from transformers import TrainerState
 
-from ..inference.predictor import Predictor
-from ..runs.batches import split_batch
+from ..runs.batches import let_forward_take_sequences, split_batch
 from ..runs.clock import MOST_STEPS
 from ..runs.run import Run
-from ..runs.trainer import GuardedTrainer, History, TimeLimit, Training
+from ..runs.trainer import GuardedTrainer, History, TimeLimit, Training, set_dropout
 from .adapters import ModelAdapter
-from .data import DistillationExample, DistillationExamples, Ids, Texts, collate
-from .loss import Loss, Teacher
+from .data import Batch, DistillationExamples, Texts, collate
 from .plan import ShrinkingPlan
-from .pretrained_student import LogitLoss, PretrainedStudent
+from .student import Student
 
-SAMPLE_TOKENS, FEWEST_SAMPLED = 2048, 2
 EVALUATE_EVERY = 100
 # Under `minutes`, the schedule is laid out over this many steps, and the clock stretches it.
 NOMINAL_STEPS = 1000
@@ -29,33 +26,24 @@ class Distillation(Training):
     items: DistillationExamples
 
     def __init__(
-        self,
-        run: Run[Any, Any],
-        plan: ShrinkingPlan,
-        texts: Texts,
-        adapter: ModelAdapter,
-        student: PreTrainedModel,
-        pretrained: PretrainedStudent | None,
+        self, run: Run[Any, Any], plan: ShrinkingPlan, texts: Texts, teacher: ModelAdapter, student: Student
     ) -> None:
         super().__init__(run, plan.batch_size, plan.seed)
-        self.plan, self.texts, self.model = plan, texts, student if pretrained else student.base_model
-        encoder = pretrained.task.encoder if pretrained else adapter.reader.encoder
-        self.items = DistillationExamples(texts.sequences, plan.batch_size, plan.seed, adapter.masker())
-        self.collate, self.passes_per_step = partial(collate, encoder=encoder), 1 / self.items.pass_steps
-        # On a CPU, padding takes no room.
+        whole, has_types = student.new_model(plan.seed).to(run.device), student.encoder.has_token_types
+        set_dropout(whole, 0.0)
+        self.plan, self.model = plan, student.learning_part(whole)
+        let_forward_take_sequences(self.model, lambda sequences, **_: student.outputs(whole, sequences))
+        self.items = DistillationExamples(texts.sequences, plan.batch_size, plan.seed, teacher.masker())
+        self.collate, self.passes_per_step = partial(collate, has_token_types=has_types), 1 / self.items.pass_steps
+        # On a GPU, attention may be padded.
         length = round(texts.mean_length) if run.device.type == "cpu" else max(map(len, texts.sequences))
         accumulation = run.fields.get("gradient_accumulation_steps")
-        self.split = split_batch(plan.batch_size, run.processes.count, self.most_rows(student, length), accumulation)
+        self.split = split_batch(plan.batch_size, run.processes.count, self.most_rows(whole, length), accumulation)
 
         repeats = not self.items.masker and (plan.steps or MOST_STEPS) > self.items.pass_steps
-        self.loss: Loss | LogitLoss
-        if pretrained and isinstance(adapter.loaded, Predictor):
-            self.loss = LogitLoss(pretrained, adapter.loaded, texts, run.device)
-        else:
-            self.loss = Loss(adapter, student, Teacher(adapter.loaded.engine, encoder, repeats), self._sample())
+        self.loss = student.loss(whole, teacher, texts, Batch(self.items.sample(), has_types), repeats)
         self.custom_loss = self._micro_batch_loss
-        held_out = _first(texts.held_out_sequences)
-        self.held_out = [self.items.example(ids, -1 - number) for number, ids in enumerate(held_out)]
+        self.held_out = Batch(self.items.held_out(texts.held_out_sequences), has_types)
 
     def distil(self, checkpoint: Path | None) -> History:
         steps = self.plan.steps or MOST_STEPS
@@ -72,25 +60,13 @@ class Distillation(Training):
         return trainer.report({"eval_loss": self.processes.on_first(self._held_out_loss)})
 
     def _micro_batch_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        if not (examples := inputs["examples"].examples):
-            return model(input_ids=inputs["input_ids"])[0].sum() * 0
+        outputs, batch = model(**inputs).float(), inputs["sequences"]
+        if not batch.examples:
+            return outputs.sum() * 0
         # `Trainer` takes the mean over micro-batches and processes, and this weight makes that the mean over texts.
-        return self.loss.summed(model, examples) * (self.split.processes * self.split.accumulation / self.batch_size)
+        return self.loss(outputs, batch) * (self.split.processes * self.split.accumulation / self.batch_size)
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
-        return float(self.loss.summed(self.model.eval(), self.held_out)) / len(self.held_out)
-
-    def _sample(self) -> list[DistillationExample]:
-        """The first examples that the student learns, which the teacher has to read anyway."""
-        examples, tokens = list[DistillationExample](), 0
-        while len(examples) < FEWEST_SAMPLED or (tokens < SAMPLE_TOKENS and len(examples) < len(self.texts.sequences)):
-            examples.append(self.items[len(examples)]["example"])
-            tokens += len(examples[-1].ids)
-        return examples
-
-
-def _first(sequences: list[Ids]) -> list[Ids]:
-    """As many of the first sequences as make a sample."""
-    totals = torch.tensor(list(map(len, sequences))).cumsum(0)
-    return sequences[: max(1, int((totals <= SAMPLE_TOKENS).sum()))]
+        outputs = self.model.eval()(sequences=self.held_out).float()
+        return float(self.loss(outputs, self.held_out)) / len(self.held_out.examples)

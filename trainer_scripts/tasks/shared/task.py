@@ -168,10 +168,9 @@ class Task(ABC):
         return list(map(replace(self, encoder=encoder).encode, inputs))
 
     def training_rows(self, example: Example, encoded: Encoded) -> list[dict[str, Any]]:
-        """The rows to train on for one example, as keywords of the model's `forward`."""
-        if self.config.windows:
-            return [{"input_ids": encoded.sequences, "labels": example.target, "windows": len(encoded.sequences)}]
-        return [{"input_ids": encoded.sequences[0], "labels": example.target}]
+        """The rows to train on for one example. Their keys are those of the model's `forward`."""
+        ids = encoded.sequences if self.config.windows else encoded.sequences[0]
+        return [{"input_ids": ids, "labels": example.target}]
 
     def target_scale(self) -> tuple[float, float] | None:
         """The mean and the spread by which `training_rows` standardises the targets, if it does."""
