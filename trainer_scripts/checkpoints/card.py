@@ -17,7 +17,7 @@ def write_card(folder: Path, name: Path, origin: str | None, sections: dict[str,
     """Write the README. The section whose title is empty comes first, without a heading."""
     from huggingface_hub import ModelCardData  # Tasks import this file, and must start quickly.
 
-    base_model = origin if origin and not Path(origin).is_dir() else None
+    base_model = str(origin) if origin and not Path(origin).is_dir() else None
     tags = ["roberta", "roberta-repro"]
     header = ModelCardData(library_name="transformers", tags=tags, base_model=base_model, **metadata).to_yaml()
     titled = (f"## {title}\n\n{text.strip()}" if title else text for title, text in sections.items())
