@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from .families import CLASS_PREFIXES, OUR_TYPE, with_family_defaults
+from .families import FAMILIES, OUR_TYPE, our_fields, unsupported_field
 
 SIZES: dict[str, dict[str, Any]] = {
     name: {
@@ -38,7 +38,7 @@ class RobertaReproConfig(PreTrainedConfig):
             positions alone, and returns no logits.
         padding_free: Submodules work on the real tokens laid end to end, as [tokens, hidden], unless a hook or a
             module of the user's could tell. If false, each always takes and returns stock's shapes, at stock's speed.
-        encoder_family: "bert" for a model that was loaded from a BERT checkpoint, and is saved as one.
+        encoder_family: The model type that it was loaded from and is saved as, if that is no kind of RoBERTa.
     """
 
     model_type = OUR_TYPE
@@ -77,30 +77,23 @@ class RobertaReproConfig(PreTrainedConfig):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         fields, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         model_type = fields.get("model_type", cls.model_type)
-        if model_type not in (cls.model_type, *CLASS_PREFIXES):
+        if model_type not in (cls.model_type, *FAMILIES):
             raise UnsupportedModelError(
                 f"{pretrained_model_name_or_path} is a {model_type!r} model, which is not RoBERTa's "
-                f"architecture. Use a checkpoint of type {', '.join(CLASS_PREFIXES)} "
+                f"architecture. Use a checkpoint of type {', '.join(FAMILIES)} "
                 f"or {cls.model_type}."
             )
         if "model_type" in fields:
-            fields = with_family_defaults(fields) | {"model_type": cls.model_type}
+            fields = our_fields(fields) | {"model_type": cls.model_type}
         return fields, unused
 
 
 def check_config(config: PreTrainedConfig) -> None:
     """Refuse settings that would run here but compute something other than they ask for."""
-    for field in ("is_decoder", "add_cross_attention"):
-        if getattr(config, field, False):
-            raise UnsupportedModelError(
-                f"{field}=True is not supported: this model is an encoder, with no causal mask, "
-                "cache or cross-attention. Use stock RobertaForCausalLM for a decoder."
-            )
-    positions = getattr(config, "position_embedding_type", "absolute")
-    if positions != "absolute":
+    if field := unsupported_field(vars(config)):
         raise UnsupportedModelError(
-            f"position_embedding_type={positions!r} is not supported: RoBERTa's positions are "
-            "'absolute'. Load this checkpoint with the code that it was trained with."
+            f"{field}={getattr(config, field)!r} is not supported: this model is an encoder with absolute positions "
+            "and the usual heads. Load this checkpoint with stock Transformers, or the code that it was trained with."
         )
     if config.hidden_size % config.num_attention_heads:
         raise ValueError(

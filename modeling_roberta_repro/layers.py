@@ -17,11 +17,13 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from .families import is_bert, position_origin
+from .families import Head, embedding_size, family_of, position_origin
 from .inputs import refuse_decoding
 from .kernels import REFERENCE, Kernels, Layout, choose
 from .stock_shapes import Recorder, custom_attention, padded_layout
 from .unpadding import Padded, number_positions
+
+ACTIVATIONS = {"gelu": functional.gelu, "relu": torch.relu, "tanh": torch.tanh}  # Others have to be built as modules.
 
 
 class Embeddings(nn.Module):
@@ -30,13 +32,14 @@ class Embeddings(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
-        width, self.padding_idx = config.hidden_size, config.pad_token_id
+        width, self.padding_idx = embedding_size(config), config.pad_token_id
         self.word_embeddings = nn.Embedding(config.vocab_size, width, self.padding_idx)
-        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width)
+        self.token_type_embeddings = nn.Embedding(config.type_vocab_size, width) if config.type_vocab_size else None
         self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        unused_position = None if is_bert(config) else self.padding_idx
+        unused_position = self.padding_idx if position_origin(config) >= 0 else None
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, width, unused_position)
+        self.projection = nn.Linear(width, config.hidden_size) if width != config.hidden_size else None
         # These two are unused here. Stock has them, and some scripts read or replace them.
         self.position_ids = nn.Buffer(torch.arange(config.max_position_embeddings)[None], persistent=False)
         self.token_type_ids = nn.Buffer(torch.zeros_like(self.position_ids), persistent=False)
@@ -68,11 +71,14 @@ class Embeddings(nn.Module):
         return self.add_and_norm(tokens.gather(inputs_embeds), types, positions, layout)
 
     def add_and_norm(self, words: Tensor, type_ids: Tensor | None, positions: Tensor, layout: Layout | None) -> Tensor:
-        types = self.token_type_embeddings(torch.zeros_like(positions) if type_ids is None else type_ids)
-        summed = words + types
-        if summed.dtype != types.dtype:  # The caller passed fp32 embeddings to a model in bf16.
-            summed = summed.to(types.dtype)
-        return kernels_of(layout).drop(self.dropout, self.LayerNorm(summed + self.position_embeddings(positions)))
+        if self.token_type_embeddings is not None:
+            words = words + self.token_type_embeddings(torch.zeros_like(positions) if type_ids is None else type_ids)
+        places = self.position_embeddings(positions)
+        if words.dtype != places.dtype:  # The caller passed fp32 embeddings to a model in bf16.
+            words = words.to(places.dtype)
+        hidden = kernels_of(layout).drop(self.dropout, self.LayerNorm(words + places))
+        # Under autocast, the projection gives a narrower type than the layers' residual sums have.
+        return hidden if self.projection is None else self.projection(hidden).to(hidden.dtype)
 
     @staticmethod
     def create_position_ids_from_input_ids(input_ids: Tensor, padding_idx: int, cache_length: int = 0) -> Tensor:
@@ -145,11 +151,11 @@ class SelfAttention(nn.Module):
 class AddAndNorm(nn.Module):
     """A sub-layer's output projection, then dropout, the residual sum and layer norm."""
 
-    def __init__(self, config: PreTrainedConfig, input_width: int) -> None:
+    def __init__(self, config: PreTrainedConfig, input_width: int, drops: bool = True) -> None:
         super().__init__()
         self.dense = nn.Linear(input_width, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob if drops else 0.0)
 
     def forward(self, hidden_states: Tensor, input_tensor: Tensor, *, layout: Layout | None = None) -> Tensor:
         kernels = kernels_of(layout)
@@ -165,7 +171,7 @@ class Attention(nn.Module):
     def __init__(self, config: PreTrainedConfig, is_causal: bool = False, layer_idx: int | None = None) -> None:
         super().__init__()
         self.self = SelfAttention(config, is_causal, layer_idx)
-        self.output = AddAndNorm(config, config.hidden_size)
+        self.output = AddAndNorm(config, config.hidden_size, family_of(config).drops_attention_output)
 
     def forward(
         self,
@@ -288,7 +294,8 @@ class Pooler(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
-        self.activation = nn.Tanh()
+        [activation] = (step.name for step in family_of(config).heads["ForMultipleChoice"] if step.kind == "activation")
+        self.activation = ACT2FN[activation]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """[S, L, D], or its first column [S, D], -> [S, D]"""
@@ -301,16 +308,15 @@ class LanguageModelHead(nn.Module):
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
-        self.activation = config.hidden_act if is_bert(config) else "gelu"
-        self.layer_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
+        self.steps, width = head_steps(config, "ForMaskedLM"), embedding_size(config)
+        self.dense = nn.Linear(config.hidden_size, width)
+        self.layer_norm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.decoder = nn.Linear(width, config.vocab_size)
         # Checkpoints store the decoder's bias under this name. The two are tied.
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def transform(self, rows: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
-        activate = functional.gelu if self.activation == "gelu" else ACT2FN[self.activation]
-        return self.layer_norm(activate(kernels.project(self.dense, rows)))
+        return follow(self.steps[:-1], self, rows, kernels)
 
     def forward(self, features: Tensor, **kwargs: Any) -> Tensor:
         """[..., D] -> [..., vocabulary]"""
@@ -323,15 +329,39 @@ class ClassificationHead(nn.Module):
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
+        self.steps = head_steps(config, "ForSequenceClassification")
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
-        self.dropout = classifier_dropout(config)
-        self.drops_input = not is_bert(config)
+        self.dropout = head_dropout(config, "ForSequenceClassification")
         self.out_proj = nn.Linear(config.hidden_size, config.num_labels)
 
     def forward(self, features: Tensor, **kwargs: Any) -> Tensor:
         """[S, L, D] -> [S, labels]"""
-        first = self.dropout(features[:, 0]) if self.drops_input else features[:, 0]
-        return self.out_proj(self.dropout(choose(first.device).project(self.dense, first).tanh()))
+        return self.out_proj(follow(self.steps[:-1], self, features[:, 0], choose(features.device)))
+
+
+def head_steps(config: PreTrainedConfig, head: str) -> Head:
+    steps = family_of(config).heads[head]
+    return tuple(step._replace(name=config.hidden_act) if step.name == "hidden_act" else step for step in steps)
+
+
+def head_dropout(config: PreTrainedConfig, head: str) -> Any:
+    """The head's dropout module, or None if it has none."""
+    for step in family_of(config).heads[head]:
+        if step.kind == "dropout":
+            share = getattr(config, step.name)
+            return nn.Dropout(config.hidden_dropout_prob if share is None else share)
+    return None
+
+
+def follow(steps: Head, head: Any, rows: Tensor, kernels: Kernels) -> Tensor:
+    """Take `rows` through a head's steps, as families.py lists them. For RoBERTa's classifier: dropout, dense, tanh."""
+    for step in steps:
+        if step.kind == "activation":
+            rows = ACTIVATIONS[step.name](rows) if step.name in ACTIVATIONS else ACT2FN[step.name](rows)
+            continue
+        module = head.dropout if step.kind == "dropout" else getattr(head, step.name.rpartition(".")[2])
+        rows = kernels.project(module, rows) if step.kind == "linear" else module(rows)
+    return rows
 
 
 def kernels_of(layout: Layout | None) -> Kernels:
@@ -341,7 +371,3 @@ def kernels_of(layout: Layout | None) -> Kernels:
 def layout_keyword(layout: Layout | None) -> dict[str, Layout]:
     """The keyword that hands a layout on. Without one, a submodule may be a user's, which takes no such keyword."""
     return {} if layout is None else {"layout": layout}
-
-
-def classifier_dropout(config: PreTrainedConfig) -> nn.Dropout:
-    return nn.Dropout(config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout)

@@ -25,7 +25,7 @@ from transformers.utils import TransformersKwargs
 
 from .configuration import check_config
 from .cuda_kernels import CudaKernels  # noqa: F401 (importing it registers it)
-from .families import position_origin
+from .families import family_of, position_origin
 from .inputs import (
     Integers,
     check_positions,
@@ -37,7 +37,7 @@ from .inputs import (
 )
 from .inspection import is_hooked
 from .kernels import Layout, choose, lay_out
-from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, classifier_dropout
+from .layers import ClassificationHead, Embeddings, Encoder, LanguageModelHead, Pooler, head_dropout
 from .losses import choice_loss, class_loss, sequence_loss, span_loss, target_loss
 from .observers import choose_shapes, reads_first_token
 from .pretrained import RobertaReproPreTrainedModel, option
@@ -65,7 +65,7 @@ class RobertaReproModel(RobertaReproPreTrainedModel):
         self.gradient_checkpointing = False
         self.embeddings = Embeddings(config)
         self.encoder = Encoder(config)
-        self.pooler = Pooler(config) if add_pooling_layer else None
+        self.pooler = Pooler(config) if add_pooling_layer and family_of(config).has_pooler else None
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -255,9 +255,8 @@ class RobertaReproForMaskedLM(RobertaReproWithHead):
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         shapes, count = choose_shapes(self), kwargs.get("num_items_in_batch")
         if sparse_prediction is None:
-            returns_dict = option(
-                self.config, "return_dict", kwargs
-            )  # In a tuple, missing logits would shift the rest.
+            # In a tuple, missing logits would shift the rest.
+            returns_dict = option(self.config, "return_dict", kwargs)
             sparse_prediction = self.training and getattr(self.config, "sparse_prediction", False) and returns_dict
         sparse = sparse_prediction and labels is not None and shapes != "stock"
         read: Read = "labelled" if sparse else "all"
@@ -320,7 +319,7 @@ class RobertaReproForTokenClassification(RobertaReproWithHead):
         super().__init__(config)
         self.num_labels = config.num_labels
         self.roberta = self._new_encoder()
-        self.dropout = classifier_dropout(config)
+        self.dropout = head_dropout(config, "ForTokenClassification")
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
@@ -356,11 +355,12 @@ class RobertaReproForQuestionAnswering(RobertaReproWithHead):
         super().__init__(config)
         self.num_labels = config.num_labels
         self.roberta = self._new_encoder()
+        self.dropout = head_dropout(config, "ForQuestionAnswering")
         self.qa_outputs = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
     def logits_of(self, states: Tensor) -> Tensor:
-        return self.qa_outputs(states)
+        return self.qa_outputs(states if self.dropout is None else self.dropout(states))
 
     def forward(
         self,
@@ -376,7 +376,7 @@ class RobertaReproForQuestionAnswering(RobertaReproWithHead):
         inputs = Inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         batch = Batch(inputs, kwargs, position_origin(self.config), choose_shapes(self))
         encoded, extras = self._encode(batch, kwargs)
-        logits, real = self.qa_outputs(encoded[0]), batch.real  # [S, L, 2]
+        logits, real = self.logits_of(encoded[0]), batch.real  # [S, L, 2]
         if real is not None:
             logits = torch.where(on_device_of(real, logits)[:, :, None], logits, torch.finfo(logits.dtype).min)
         start, end = (side.contiguous() for side in logits.unbind(-1))
@@ -397,7 +397,8 @@ class RobertaReproForMultipleChoice(RobertaReproWithHead):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.roberta = self._new_encoder(add_pooling_layer=True)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.roberta.pooler = self.roberta.pooler or Pooler(config)
+        self.dropout = head_dropout(config, "ForMultipleChoice")
         self.classifier = nn.Linear(config.hidden_size, 1)
         self.post_init()
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,13 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import BertConfig, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ModelOutput
 
 from .configuration import RobertaReproConfig
-from .families import bert_key_mapping, from_bert, is_bert, to_bert
+from .families import FAMILIES, Family, family_of, stock_fields
 from .freezing import freeze, is_frozen
 from .frozen_linear import refuse_frozen
 from .inputs import logger
@@ -46,7 +48,10 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ["Embeddings", "EncoderLayer"]
     # Official checkpoints hold these whether or not the loaded head uses them.
-    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\.", r"^cls\."]
+    _keys_to_ignore_on_load_unexpected = [r"embeddings\.position_ids$", r"(^|\.)pooler\.", r"^lm_head\."]
+    _keys_to_ignore_on_load_unexpected += [
+        f"^{start}" for family in FAMILIES.values() for start in family.unused_weights
+    ]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -76,8 +81,8 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         info_wanted = kwargs.pop("output_loading_info", False)
-        if _holds_bert(pretrained_model_name_or_path, kwargs):
-            kwargs["key_mapping"] = bert_key_mapping(_head_of(cls)) | (kwargs.get("key_mapping") or {})
+        if (family := _stored_family(pretrained_model_name_or_path, kwargs)).names:
+            kwargs["key_mapping"] = _key_mapping(family, _head_of(cls)) | (kwargs.get("key_mapping") or {})
         model, info = super().from_pretrained(pretrained_model_name_or_path, *args, output_loading_info=True, **kwargs)
         # Only the bare encoder has weights under this name.
         if any(key.startswith("pooler.") for key in info["missing_keys"]):
@@ -105,15 +110,16 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if is_frozen(self):
             refuse_frozen("take new weights")
-        if is_bert(self.config) and not prefix:  # `Trainer` resumes from a saved file's own names.
-            state_dict.update({from_bert(key, _head_of(type(self))): state_dict.pop(key) for key in list(state_dict)})
+        family, head = family_of(self.config), _head_of(type(self))
+        if family.names and not prefix:  # `Trainer` resumes from a saved file's own names.
+            state_dict.update({family.our_name(key, head): state_dict.pop(key) for key in list(state_dict)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         if is_frozen(self):
             refuse_frozen("be saved")
-        if is_bert(self.config):
-            return _save_as_bert(self, save_directory, *args, **kwargs)
+        if family_of(self.config).names:
+            return _save_as_own_type(self, save_directory, *args, **kwargs)
         prepare_to_save(self, save_directory, kwargs.get("is_main_process", True))
         super().save_pretrained(save_directory, *args, **kwargs)
         return None
@@ -150,8 +156,11 @@ def prepare_to_save(model: PreTrainedModel, folder: str | os.PathLike[str], writ
         custom_object_save(RobertaReproConfig if is_registered else base, folder)
 
 
-def stock_fields(config: PreTrainedConfig) -> dict[str, Any]:
-    return {name: value for name, value in config.to_dict().items() if name not in OUR_FIELDS}
+def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config as one of Transformers' own, of the model's family."""
+    family = family_of(config)
+    fields = {name: value for name, value in config.to_dict().items() if name not in OUR_FIELDS}
+    return getattr(transformers, f"{family.class_prefix}Config")(**stock_fields(fields, family))
 
 
 def _head_of(kind: type) -> str:
@@ -159,25 +168,36 @@ def _head_of(kind: type) -> str:
     return next((base.__name__ for base in kind.__mro__ if base.__name__ in AUTO_CLASSES.values()), "")
 
 
-def _holds_bert(name: Any, options: dict[str, Any]) -> bool:
+def _stored_family(name: Any, options: dict[str, Any]) -> Family:
     if isinstance(config := options.get("config"), PreTrainedConfig):
-        return is_bert(config)
+        return family_of(config)
+    fields: dict[str, Any] = {}
     with suppress(OSError):  # Loading the model says what is wrong.
         hub = {option: options[option] for option in HUB_OPTIONS if option in options}
-        return RobertaReproConfig.get_config_dict(config or name, **hub)[0].get("encoder_family") == "bert"
-    return False
+        fields = RobertaReproConfig.get_config_dict(config or name, **hub)[0]
+    return FAMILIES[fields.get("encoder_family", "roberta")]
 
 
-def _save_as_bert(model: PreTrainedModel, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-    """Write a stock BERT checkpoint, through a stand-in that has stock's class name and config."""
-    head, weights = _head_of(type(model)), dict(kwargs.pop("state_dict", None) or model.state_dict())
-    for tied in model.all_tied_weights_keys:
-        weights.pop(tied, None)
+def _key_mapping(family: Family, head: str) -> dict[str, str]:
+    mapping = {rf"\b{re.escape(theirs)}\b": ours for theirs, ours in family.renamings(head).items()}
+    # The first checkpoints have TensorFlow's names, which Transformers knows only under `LayerNorm`.
+    return mapping | {r"layer_norm\.gamma$": "layer_norm.weight", r"layer_norm\.beta$": "layer_norm.bias"}
+
+
+def _save_as_own_type(model: PreTrainedModel, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """Write a stock checkpoint of the model's family, through a stand-in that has stock's class name and config."""
+    family, head = family_of(model.config), _head_of(type(model))
+    weights = dict(kwargs.pop("state_dict", None) or model.state_dict())
+    if family.stored_name("lm_head.bias", head) == "lm_head.bias":  # It stores that bias only as the decoder's.
+        weights.pop("lm_head.bias", None)
+    for tied, source in model.all_tied_weights_keys.items():
+        if source in weights:
+            weights.pop(tied, None)
     stand_in = copy.copy(model)
-    stand_in.__class__ = type(head.replace("RobertaRepro", "Bert"), (type(model),), {})
-    stand_in.config, stand_in._auto_class = BertConfig(**stock_fields(model.config)), None
-    kwargs |= {"state_dict": {to_bert(key, head): x for key, x in weights.items()}, "save_original_format": False}
-    PreTrainedModel.save_pretrained(stand_in, folder, *args, **kwargs)
+    stand_in.__class__ = type(head.replace("RobertaRepro", family.class_prefix), (type(model),), {})
+    stand_in.config, stand_in._auto_class = stock_config(model.config), None
+    kwargs["state_dict"] = {family.stored_name(key, head): weight for key, weight in weights.items()}
+    PreTrainedModel.save_pretrained(stand_in, folder, *args, **kwargs | {"save_original_format": False})
 
 
 def is_our_code(name: str) -> bool:

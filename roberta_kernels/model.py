@@ -17,6 +17,7 @@ Integers = NDArray[np.int64]
 Weights = dict[str, NDArray[Any]]
 
 WORDS = "embeddings.word_embeddings"
+PROJECTION = "embeddings.projection"  # Only embeddings that are narrower than the layers have it.
 PROJECTIONS = ("attention.self.query", "attention.self.key", "attention.self.value")
 LINEARS = (*PROJECTIONS, "attention.output.dense", "intermediate.dense", "output.dense")  # Those of one layer.
 
@@ -45,10 +46,11 @@ class Model:
         before_sequence = np.append(0, counts)[lengths.cumsum() - lengths].repeat(lengths)
         positions = (counts - before_sequence) * is_counted + self.origin
         hidden = self.rows_of(WORDS, ids)
-        hidden += self.rows_of("embeddings.token_type_embeddings", [0] if token_types is None else token_types)
+        if self.config.type_vocab_size:
+            hidden += self.rows_of("embeddings.token_type_embeddings", [0] if token_types is None else token_types)
         hidden += self.rows_of("embeddings.position_embeddings", positions)
         self.norm("embeddings.LayerNorm").apply_in_place(hidden)
-        return hidden
+        return self.project(self.linear(PROJECTION), hidden) if f"{PROJECTION}.weight" in self.weights else hidden
 
     def encode(self, layers: list[Any], hidden: Floats, lengths: list[int], rows: Integers | None) -> Floats:
         """[T, D] through the layers, to [R, D]. Without `rows`, all are read."""
@@ -100,13 +102,14 @@ class Model:
         return rounded
 
 
-def why_unfit(build: ModuleType, config: Any) -> str:
+def why_unfit(build: ModuleType, config: Any, embedding_size: int) -> str:
     """Why the kernels cannot run a model with this config. It is empty if they can."""
+    widths = embedding_size, config.hidden_size, config.intermediate_size
     if config.hidden_act not in ("gelu", "gelu_python"):
         return f"its activation is {config.hidden_act}, and not GELU"
-    if any(width % build.INPUT_MULTIPLE for width in (config.hidden_size, config.intermediate_size)):
+    if any(width % build.INPUT_MULTIPLE for width in widths):
         return f"its widths are not multiples of {build.INPUT_MULTIPLE}"
-    if max(config.hidden_size, config.intermediate_size) > build.MOST_INPUTS:
+    if max(widths) > build.MOST_INPUTS:
         return f"it is wider than {build.MOST_INPUTS:,}"
     return "" if config.num_hidden_layers else "it has no layers"
 

@@ -77,7 +77,7 @@ def seeded():
 @pytest.fixture(scope="session")
 def download():
     def fetch(name, weights=True):
-        files = ["*.json", "merges.txt", *["model.safetensors"] * weights]
+        files = ["*.json", "merges.txt", "vocab.txt", *["model.safetensors"] * weights]
         try:
             snapshot_download(name, allow_patterns=files, ignore_patterns="*/*")
         except Exception as error:

@@ -17,7 +17,6 @@ TOKENIZER_FILE = "tokenizer.json"
 CONTROL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ROBERTAS_CONTROLS = dict(zip(CONTROL_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
 BERTS_CONTROLS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-CLASS_OF_MODEL_TYPE = {"xlm-roberta": "XLMRobertaTokenizer", "camembert": "CamembertTokenizer", "bert": "BertTokenizer"}
 TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 NO_LIMIT = int(1e30)
 
@@ -44,14 +43,13 @@ class SavedTokenizer:
         return generic | self.special_tokens_map | fields
 
 
-def read_tokenizer(name: str, model_type: str, class_in_config: str | None = None) -> SavedTokenizer | None:
+def read_tokenizer(name: str, usual_class: str) -> SavedTokenizer | None:
     """A model's tokenizer. None if only Transformers can read it: another class, or a SentencePiece file alone."""
     settings = read_json(name, TOKENIZER_MARKER)
-    kind = str(settings.get("tokenizer_class") or class_in_config or CLASS_OF_MODEL_TYPE.get(model_type, ""))
-    family = FAMILIES.get(kind.removesuffix("Fast") or "RobertaTokenizer")
+    kind = CLASSES.get(str(settings.get("tokenizer_class") or usual_class).removesuffix("Fast"))
     try:
-        stored = family and _stored(name, family)
-        return _completed(name, stored, family, settings) if family and stored else None
+        stored = kind and _stored(name, kind)
+        return _completed(name, stored, kind, settings) if kind and stored else None
     except Exception as error:  # `tokenizers` raises the bare class for a damaged file.
         if isinstance(error, InputError) or cause_like(f"{NO_MEMORY}|{NO_ROOM}", error):
             raise
@@ -96,7 +94,7 @@ def control_id(tokenizer: Any, role: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Family:
+class TokenizerClass:
     """One of Transformers' tokenizer classes."""
 
     model: type[models.Model]
@@ -107,32 +105,32 @@ class Family:
     gives_token_types: bool = False
 
 
-def _stored(name: str, family: Family) -> Tokenizer | None:
+def _stored(name: str, kind: TokenizerClass) -> Tokenizer | None:
     if file := find_file(name, TOKENIZER_FILE):
         stored = Tokenizer.from_file(str(file))
-        return stored if isinstance(stored.model, family.model) else None
-    if family.model is models.BPE:
+        return stored if isinstance(stored.model, kind.model) else None
+    if kind.model is models.BPE:
         if not ((vocabulary := find_file(name, "vocab.json")) and (merges := find_file(name, "merges.txt"))):
             raise no_tokenizer_files(name)
         return Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-    if family.model is models.WordPiece and (vocabulary := find_file(name, "vocab.txt")):
+    if kind.model is models.WordPiece and (vocabulary := find_file(name, "vocab.txt")):
         return Tokenizer(models.WordPiece.from_file(str(vocabulary)))
     return None
 
 
-def _completed(name: str, stored: Tokenizer, family: Family, settings: Settings) -> SavedTokenizer:
+def _completed(name: str, stored: Tokenizer, kind: TokenizerClass, settings: Settings) -> SavedTokenizer:
     if "added_tokens_decoder" not in settings:  # Older releases of Transformers saved these apart.
         settings = settings | read_json(name, "special_tokens_map.json")
-    by_role = {role: settings.get(f"{role}_token", family.controls.get(role)) for role in CONTROL_ROLES}
+    by_role = {role: settings.get(f"{role}_token", kind.controls.get(role)) for role in CONTROL_ROLES}
     controls = {role: _token(token) for role, token in by_role.items() if token}
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or family.extra_tokens
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or kind.extra_tokens
     special = [*controls.values(), *map(_token, extra.values() if isinstance(extra, dict) else extra)]
     contents = list(dict.fromkeys(token.content for token in special))
 
-    backend = Tokenizer(stored.model) if family.set_steps else stored
+    backend = Tokenizer(stored.model) if kind.set_steps else stored
     truncation = stored.truncation or {}
-    if family.set_steps:
-        family.set_steps(backend, stored, settings)
+    if kind.set_steps:
+        kind.set_steps(backend, stored, settings)
     added = _added_tokens(name, stored, settings, contents)
     known = {token.content for token in [*added, *backend.get_added_tokens_decoder().values()]}
     added += [token for token in special if token.content not in known]
@@ -140,8 +138,8 @@ def _completed(name: str, stored: Tokenizer, family: Family, settings: Settings)
         token.special = token.special or token.content in {control.content for control in controls.values()}
     backend.add_tokens(added)
     named = {role: token.content for role, token in controls.items()}
-    if family.layout:
-        backend.post_processor = family.layout(backend, named, settings)
+    if kind.layout:
+        backend.post_processor = kind.layout(backend, named, settings)
     backend.no_truncation()
     backend.no_padding()
     return SavedTokenizer(
@@ -151,7 +149,7 @@ def _completed(name: str, stored: Tokenizer, family: Family, settings: Settings)
         contents,
         int(settings.get("model_max_length", settings.get("max_len")) or NO_LIMIT),
         settings.get("truncation_side") or truncation.get("direction", "right"),
-        settings.get("model_input_names") or ["input_ids", *["token_type_ids"] * family.gives_token_types],
+        settings.get("model_input_names") or ["input_ids", *["token_type_ids"] * kind.gives_token_types],
     )
 
 
@@ -220,14 +218,14 @@ def _template(start: str, end: str, pair: str) -> Callable[..., processors.PostP
 
 
 _SENTENCE_PIECE = models.Unigram, ROBERTAS_CONTROLS, _sentence_piece, _template("bos", "eos", "end $B end")
-_GENERIC = Family(models.Model, {}, None, None)
-FAMILIES = {
-    "RobertaTokenizer": Family(models.BPE, ROBERTAS_CONTROLS, _byte_level, _robertas_layout),
-    "XLMRobertaTokenizer": Family(*_SENTENCE_PIECE),
-    "CamembertTokenizer": Family(*_SENTENCE_PIECE, extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED")),
-    "BertTokenizer": Family(
-        models.WordPiece, BERTS_CONTROLS, _word_piece, _template("cls", "sep", "$B:1 end:1"), gives_token_types=True
-    ),
+_WORD_PIECE = models.WordPiece, BERTS_CONTROLS, _word_piece, _template("cls", "sep", "$B:1 end:1")
+_GENERIC = TokenizerClass(models.Model, {}, None, None)
+CLASSES = {
+    "RobertaTokenizer": TokenizerClass(models.BPE, ROBERTAS_CONTROLS, _byte_level, _robertas_layout),
+    "XLMRobertaTokenizer": TokenizerClass(*_SENTENCE_PIECE),
+    "CamembertTokenizer": TokenizerClass(*_SENTENCE_PIECE, extra_tokens=("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED")),
+    **dict.fromkeys(["BertTokenizer", "ElectraTokenizer"], TokenizerClass(*_WORD_PIECE, gives_token_types=True)),
+    "DistilBertTokenizer": TokenizerClass(*_WORD_PIECE),
     "PreTrainedTokenizer": _GENERIC,
     "TokenizersBackend": _GENERIC,
 }

@@ -6,9 +6,9 @@ from transformers import set_seed
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from modeling_roberta_repro.layers import Attention
+from trainer_scripts.checkpoints.loading import set_dropout
 from trainer_scripts.corpus.prepared import Prepared
 from trainer_scripts.pretraining.head_start import start_with_neighbours
-from trainer_scripts.pretraining.model import set_dropout
 
 from .arms import Arm
 

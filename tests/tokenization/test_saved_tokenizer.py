@@ -9,6 +9,7 @@ from support.text import prose
 from tokenizers import normalizers
 from transformers import AddedToken, AutoTokenizer
 
+from modeling_roberta_repro.families import FAMILIES
 from tokenization.literal import literal_encoder
 from tokenization.saved_tokenizer import read_tokenizer
 from trainer_scripts.checkpoints.config import read_config
@@ -20,7 +21,9 @@ MASK = {"content": "<mask>", "lstrip": True, "rstrip": False, "normalized": True
 
 def assert_same(name):
     config, theirs = read_config(str(name)), AutoTokenizer.from_pretrained(name)
-    assert read_tokenizer(str(name), config.model_type), "Transformers was needed."
+    assert read_tokenizer(str(name), FAMILIES.get(config.model_type, FAMILIES["roberta"]).tokenizer_class), (
+        "Transformers was needed."
+    )
     ours = tokenizer_of(str(name), config)
     for field in ("model_max_length", "truncation_side", "special_tokens_map"):
         assert getattr(ours, field) == getattr(theirs, field), field

@@ -16,7 +16,7 @@ else:  # Read by its path, since importing the model's package would import torc
     _spec.loader.exec_module(families := importlib.util.module_from_spec(_spec))
 
 OUR_TYPE, INT8_TYPE = families.OUR_TYPE, "roberta-repro-int8"
-MODEL_TYPES = (*families.CLASS_PREFIXES, OUR_TYPE)
+MODEL_TYPES = (*families.FAMILIES, OUR_TYPE)
 longest_sequence = families.longest_sequence
 SIZES = {
     "vocab_size": 50265,
@@ -42,7 +42,7 @@ DEFAULTS: dict[str, Any] = SIZES | {
 }
 FINETUNING = "finetuning"  # The field in which `finetune` keeps what `predict` needs.
 QUANTIZATION = "quantization"  # The field in which an int8 export keeps its format version.
-MAY_BE_ZERO = ("num_hidden_layers", "pad_token_id")
+MAY_BE_ZERO = ("num_hidden_layers", "pad_token_id", "type_vocab_size")
 
 Config = Any  # What `read_config` returns, or a model's own config. Both have their fields as attributes.
 
@@ -71,10 +71,16 @@ def read_config(name: str) -> Config:
             f"Cannot load {name}: its {MODEL_MARKER} has no model_type, and BERT and RoBERTa count positions "
             'differently. Add "model_type": "bert" to it, or "roberta".'
         )
-    _check_architecture(name, fields := DEFAULTS | families.with_family_defaults(fields))
+    fields = DEFAULTS | families.our_fields(fields)
+    _check_model_type(name, fields)
     if field := _impossible_field(fields):
         raise InputError(
             f"Cannot load {name}: {MODEL_MARKER} has the {field} {fields[field]!r:.60}, which cannot be. Correct it."
+        )
+    if field := families.unsupported_field(fields):
+        raise InputError(
+            f"{name} has {field}={fields[field]!r}, which is not supported: RoBERTa is an encoder with absolute "
+            "positions and the usual heads. Load it with the code that it was trained with."
         )
     named = fields.get("id2label") or {}
     if (count := fields.get("num_labels", len(named) or 2)) != len(named):  # Transformers then drops the names too.
@@ -100,23 +106,19 @@ def _check_is_not_in_a_subfolder(name: str) -> None:
         )
 
 
-def _check_architecture(name: str, fields: dict[str, Any]) -> None:
+def _check_model_type(name: str, fields: dict[str, Any]) -> None:
     if (kind := fields["model_type"]) not in (*MODEL_TYPES, INT8_TYPE):
         raise InputError(
             f"{name} is a {kind!r} model, which is not RoBERTa's architecture. Use a checkpoint of type "
             f"{', '.join(MODEL_TYPES)}."
         )
-    usual = {"is_decoder": False, "add_cross_attention": False, "position_embedding_type": "absolute"}
-    if other := next((field for field, value in usual.items() if (fields.get(field) or value) != value), None):
-        raise InputError(
-            f"{name} has {other}={fields[other]!r}, which is not supported: RoBERTa is an encoder with absolute "
-            "positions. Load it with the code that it was trained with."
-        )
 
 
 def _impossible_field(fields: dict[str, Any]) -> str | None:
-    for field in SIZES:
-        if type(fields[field]) is not int or fields[field] < (field not in MAY_BE_ZERO):
+    if str(fields["encoder_family"]) not in families.FAMILIES:
+        return "encoder_family"
+    for field in (*SIZES, families.FAMILIES[fields["encoder_family"]].embedding_size):
+        if type(fields.setdefault(field, None)) is not int or fields[field] < (field not in MAY_BE_ZERO):
             return field
     labels, count, classes = fields.get("id2label") or {}, fields.get("num_labels", 2), fields["architectures"] or []
     act = fields["hidden_act"]

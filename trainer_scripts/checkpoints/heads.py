@@ -10,18 +10,15 @@ from .weights import stored_shapes
 
 log = logging.getLogger(__name__)
 
-# By class name, after "RobertaRepro" or Transformers' "Roberta": the modules that a head has weights in.
-# A fine-tuned checkpoint may still hold its language-model head, so that comes after the tasks' heads.
+# For each head, the modules that tell it. Other heads may have a pooler too, and a decoder may be tied.
 HEAD_MODULES = {
-    "ForSequenceClassification": {"classifier.dense", "classifier.out_proj"},
-    "ForQuestionAnswering": {"qa_outputs"},
-    "ForMultipleChoice": {"classifier"},
-    "ForTokenClassification": {"classifier"},
-    "ForMaskedLM": {"lm_head.dense"},
-    "Model": set[str](),
+    head: {step.name for step in steps if step.kind == "linear"} - {"pooler.dense", "lm_head.decoder"}
+    for head, steps in families.HEADS.items()
 }
-PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.|cls\.seq_relationship\.")
-KNOWN_CLASS = re.compile(rf"(RobertaRepro|{'|'.join(families.CLASS_PREFIXES.values())})({'|'.join(HEAD_MODULES)})")
+PRETRAINED = re.compile(r"(roberta\.)?(embeddings|encoder|pooler)\.|lm_head\.")
+CLASS_PREFIXES = ["RobertaRepro", *(family.class_prefix for family in families.FAMILIES.values())]
+KNOWN_CLASS = re.compile(rf"({'|'.join(CLASS_PREFIXES)})({'|'.join(HEAD_MODULES)})")
+SEQUENCE_HEAD = "ForSequenceClassification"
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,13 +44,13 @@ def head_of(name: str, config: Config) -> str:
 
 def weight_shapes(name: str, config: Config) -> Shapes:
     """The shape of each stored weight, by the name that it has here."""
-    shapes, named = stored_shapes(name, config), (config.architectures or [""])[0]
-    if not families.is_bert(config):
-        return shapes
-    # Three of BERT's heads are one layer called `classifier`. Where no class is named, a pooler tells the commonest.
-    is_unnamed_classifier = not named and {"classifier.weight", "bert.pooler.dense.weight"} <= shapes.keys()
-    head = "ForSequenceClassification" if is_unnamed_classifier else named
-    return {families.from_bert(key, head): shape for key, shape in shapes.items()}
+    shapes, family, head = stored_shapes(name, config), families.family_of(config), (config.architectures or [""])[0]
+    # Several heads may be stored under the same names. Where no class is named, the commonest is tried.
+    if not head and all(
+        family.stored_name(f"{x}.weight", SEQUENCE_HEAD) in shapes for x in HEAD_MODULES[SEQUENCE_HEAD]
+    ):
+        head = SEQUENCE_HEAD
+    return {family.our_name(key, head): x for key, x in shapes.items() if not key.startswith(family.unused_weights)}
 
 
 def task_weights(shapes: Shapes) -> list[str]:

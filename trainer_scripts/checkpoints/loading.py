@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from modeling_roberta_repro import RobertaReproConfig, modeling
@@ -65,6 +65,8 @@ def load_weights(name: str, head: str, **options: Any) -> tuple[PreTrainedModel,
     # kernels round differently by alignment.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
+    if not model.config.tie_word_embeddings:  # Nothing reads this second bias then, and some families lack it.
+        info["missing_keys"] = set(info["missing_keys"]) - {"lm_head.bias"}
     return model, sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])])
 
 
@@ -81,6 +83,13 @@ def load_widened(name: str, config: Config, head: str) -> PreTrainedModel:
             )
     model.name_or_path = name
     return model
+
+
+def set_dropout(model: nn.Module, share: float) -> None:
+    """Set dropout on the modules and not in the config, so that the saved model keeps its own for fine-tuning."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = share
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:

@@ -105,7 +105,7 @@ def older_provenance(name: str, config: Config, tokenizer: Callable[[], SavedTok
 
     follows_tokenizer = version in (3, 4)
     if not finetuned:
-        is_trainable_roberta = not families.is_bert(config) and config.model_type != INT8_TYPE
+        is_trainable_roberta = not families.family_of(config).names and config.model_type != INT8_TYPE
         words = as_fp32(weight(f"{WORDS}.weight")[:SAMPLED_WORDS]) if is_trainable_roberta else np.zeros(1)
         are_long = bool(words.std() > 2 * getattr(config, "initializer_range", 0.02))
         return Provenance("ours" if follows_tokenizer else "roberta", has_long_word_vectors=are_long)

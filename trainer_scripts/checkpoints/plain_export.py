@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from modeling_roberta_repro.pretrained import stock_config
 from tokenization.model_files import TRAINING_TEXT_FILE, find_file
 from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 
@@ -14,7 +15,7 @@ from .config import longest_sequence
 from .description import Description
 from .loading import load_model
 from .provenance import store_provenance
-from .saving import plain_config, save_model
+from .saving import save_model
 from .sentence_modules import copy_modules
 
 
@@ -36,13 +37,13 @@ def write_onnx(original: Description, head: str | None, graph: Path) -> dict[str
     model, tokenizer = load_model(name, head, dtype=torch.float32), load_tokenizer(name)
     takes_types = model.config.type_vocab_size > 1 and "token_type_ids" in tokenizer.model_input_names
     checked = export_and_check(model, graph, takes_types)
-    config = plain_config(model.config)
+    config = stock_config(model.config)
     store_provenance(config, original.provenance)
     config.architectures = [type(model).__name__.replace("RobertaRepro", type(config).__name__.removesuffix("Config"))]
     config.save_pretrained(graph.parent)
     copy_modules(name, graph.parent)
     # For programs that open tokenizer.json without Transformers.
-    longest = min(original.reading.text.max_length or tokenizer.model_max_length, longest_sequence(config))
+    longest = min(original.reading.text.max_length or tokenizer.model_max_length, longest_sequence(model.config))
     tokenizer.backend_tokenizer.enable_truncation(longest, direction=tokenizer.truncation_side)
     save_tokenizer(tokenizer, graph.parent)
     return checked

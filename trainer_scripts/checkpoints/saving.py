@@ -4,11 +4,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from transformers import BertConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, RobertaConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from modeling_roberta_repro import auto
-from modeling_roberta_repro.families import OUR_TYPE, is_bert
-from modeling_roberta_repro.pretrained import stock_fields
+from modeling_roberta_repro.families import OUR_TYPE, family_of
+from modeling_roberta_repro.pretrained import stock_config
 from tokenization.errors import InputError
 from tokenization.tokenizer_files import save_tokenizer
 
@@ -16,15 +16,16 @@ from .provenance import Provenance, store_provenance, write_fingerprints
 from .weights import let_others_read_weights
 
 
-def plain_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    return (BertConfig if is_bert(config) else RobertaConfig)(**stock_fields(config))
-
-
 def type_to_save(asked: str | None, config: PreTrainedConfig | None, default: str = OUR_TYPE) -> str:
     """The model type of what is trained from a model with this `config`. "roberta" stands for any plain checkpoint."""
-    if is_bert(config) and asked == OUR_TYPE:
-        raise InputError("What is trained from a BERT model is saved as a plain bert. Leave out `save_as`.")
-    return "roberta" if is_bert(config) else asked or default
+    if not (config and family_of(config).names):
+        return asked or default
+    if asked == OUR_TYPE:
+        kind = config.encoder_family
+        raise InputError(
+            f"What is trained from a model of type {kind} is saved as a plain {kind}. Leave out `save_as`."
+        )
+    return "roberta"
 
 
 def save_model(
@@ -37,10 +38,10 @@ def save_model(
 ) -> None:
     store_provenance(model.config, provenance)
     write_fingerprints(folder, training_rows)
-    if model_type == "roberta" and not is_bert(model.config):  # A BERT always saves as a plain one.
+    if model_type == "roberta" and not family_of(model.config).names:  # Other families always save as their own type.
         plain_class = getattr(auto, type(model).__name__.replace("Repro", ""))
         with torch.device("meta"):
-            plain = plain_class(plain_config(model.config)).to(model.dtype)
+            plain = plain_class(stock_config(model.config)).to(model.dtype)
         plain.save_pretrained(folder, state_dict=model.state_dict())
     else:
         model.save_pretrained(folder)

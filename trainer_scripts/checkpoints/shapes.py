@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from roberta_kernels.int8 import SMOOTHED
-from roberta_kernels.model import LINEARS, WORDS, Weights
+from roberta_kernels.model import LINEARS, PROJECTION, WORDS, Weights
 from tokenization.errors import InputError
 
 from .config import INT8_TYPE, Config, families
@@ -44,8 +44,7 @@ def check_none_missing(name: str, missing: list[str]) -> None:
 
 def _with_usual_names(stored: Weights, config: Config, head: str) -> Weights:
     """Without the encoder's prefix or TensorFlow's names, and with both names of a weight that is tied."""
-    if families.is_bert(config):
-        stored = {families.from_bert(key, head): array for key, array in stored.items()}
+    stored = {families.family_of(config).our_name(key, head): array for key, array in stored.items()}
     renamed = {
         re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key)).removeprefix("roberta."): array
         for key, array in stored.items()
@@ -58,13 +57,15 @@ def _with_usual_names(stored: Weights, config: Config, head: str) -> Weights:
 
 
 def _encoder(config: Config, is_int8: bool) -> Needed:
-    width, inner = config.hidden_size, config.intermediate_size
+    width, inner, narrow = config.hidden_size, config.intermediate_size, families.embedding_size(config)
     yield from _vocabulary(WORDS, config, is_int8)
-    yield "embeddings.position_embeddings.weight", (config.max_position_embeddings, width)
-    yield "embeddings.token_type_embeddings.weight", (config.type_vocab_size, width)
-    yield from _norm("embeddings.LayerNorm", width)
-    shapes = dict.fromkeys(LINEARS, (width, width))
-    shapes |= {
+    yield "embeddings.position_embeddings.weight", (config.max_position_embeddings, narrow)
+    if config.type_vocab_size:
+        yield "embeddings.token_type_embeddings.weight", (config.type_vocab_size, narrow)
+    yield from _norm("embeddings.LayerNorm", narrow)
+    if narrow != width:
+        yield from _linear(PROJECTION, width, narrow)
+    shapes = dict.fromkeys(LINEARS, (width, width)) | {
         "intermediate.dense": (inner, width),
         "output.dense": (width, inner),
     }
@@ -80,25 +81,21 @@ def _encoder(config: Config, is_int8: bool) -> Needed:
 
 
 def _head(config: Config, head: str, is_int8: bool) -> Needed:
-    width, labels = config.hidden_size, config.num_labels
-    outputs_by_layer = {
-        "ForSequenceClassification": {"classifier.dense": width, "classifier.out_proj": labels},
-        "ForQuestionAnswering": {"qa_outputs": labels},
-        "ForMultipleChoice": {"pooler.dense": width, "classifier": 1},
-        "ForTokenClassification": {"classifier": labels},
-        "ForMaskedLM": {"lm_head.dense": width},
-        "Model": {},
-    }
-    for name, outputs in outputs_by_layer[head].items():
-        yield from _linear(name, outputs, width)
-    if head == "ForMaskedLM":
-        yield from _norm("lm_head.layer_norm", width)
-        yield from _vocabulary(DECODER, config, is_int8)
-        yield f"{DECODER}.bias", (config.vocab_size,)
+    width = config.hidden_size
+    for step in families.family_of(config).heads[head]:
+        if step.name == DECODER:
+            yield from _vocabulary(DECODER, config, is_int8)
+            yield f"{DECODER}.bias", (config.vocab_size,)
+        elif step.kind == "linear":
+            outputs = getattr(config, step.outputs) if isinstance(step.outputs, str) else step.outputs
+            yield from _linear(step.name, outputs, width)
+            width = outputs
+        elif step.kind == "norm":
+            yield from _norm(step.name, width)
 
 
 def _vocabulary(name: str, config: Config, is_int8: bool) -> Needed:
-    yield f"{name}.weight", (config.vocab_size, config.hidden_size)
+    yield f"{name}.weight", (config.vocab_size, families.embedding_size(config))
     if is_int8:
         yield f"{name}.steps", (1, config.vocab_size)
 

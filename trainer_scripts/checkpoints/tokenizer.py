@@ -11,8 +11,8 @@ AnyTokenizer = Any  # A `SavedTokenizer`, or one of Transformers', which has the
 
 
 def tokenizer_of(name: str, config: Config) -> SavedTokenizer:
-    model_type = "bert" if families.is_bert(config) else config.model_type
-    if tokenizer := read_tokenizer(name, model_type, getattr(config, "tokenizer_class", None)):
+    family = families.FAMILIES.get(config.model_type) or families.family_of(config)
+    if tokenizer := read_tokenizer(name, getattr(config, "tokenizer_class", None) or family.tokenizer_class):
         check_tokenizer(name, tokenizer)
         return tokenizer
     with needs_full_install(f"The tokenizer of {name}, which is not saved as a tokenizer.json of a usual class,"):

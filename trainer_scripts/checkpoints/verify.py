@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput
 
-from modeling_roberta_repro.families import CLASS_PREFIXES, from_bert, is_bert, longest_sequence
+from modeling_roberta_repro.families import FAMILIES, family_of, longest_sequence
 from modeling_roberta_repro.kernels import choose
+from modeling_roberta_repro.pretrained import stock_config
 from tokenization.model_files import commit_of
 from tokenization.tokenizer_files import load_tokenizer
 
@@ -23,8 +24,7 @@ from ..isolation import own_random_numbers, quiet
 from ..results import UNPRINTED, Result, aligned
 from ..settings import VerifySettings
 from .description import describe
-from .loading import load_model
-from .saving import plain_config
+from .loading import load_model, set_dropout
 from .verify_texts import PASSAGE, SENTENCES
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,6 @@ OFFICIAL_NAMES = ("FacebookAI/roberta-base", "roberta-base")
 OFFICIAL_LIMITS = {"hidden": 1e-4, "logits": 1e-3}
 # Everything else is held to these shares of the largest value in the reference.
 RELATIVE_LIMITS = {"hidden": 2e-5, "logits": 2e-5, "loss": 2e-5, "gradients": 1e-3}
-
-WITHOUT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
 
 Measured = dict[tuple[str, str], Tensor]  # By kind and name.
 
@@ -76,7 +74,7 @@ class Verification(Result):
 
 @takes(VerifySettings)
 def verify(settings: VerifySettings) -> Verification:
-    """Compare every layer, the logits, the loss and the gradients with those of Transformers' own RoBERTa or BERT.
+    """Compare every layer, the logits, the loss and the gradients with those of Transformers' own model.
 
     A mismatch raises nothing: see the result's `passed`.
     """
@@ -85,7 +83,8 @@ def verify(settings: VerifySettings) -> Verification:
 
 
 def _verified(name: str, device: torch.device) -> Verification:
-    ours = load_model(name, head=None, dtype=torch.float32, **WITHOUT_DROPOUT).to(device)
+    ours = load_model(name, head=None, dtype=torch.float32).to(device)
+    set_dropout(ours, 0.0)
     head = describe(name).head
     tokenizer = load_tokenizer(name)
     stock = _load_stock(name, head, ours).to(device)
@@ -112,9 +111,9 @@ def _verified(name: str, device: torch.device) -> Verification:
 def _load_stock(name: str, head: str, ours: PreTrainedModel) -> PreTrainedModel:
     """Load Transformers' own model. It reads the files itself, so that a fault in our loading shows too."""
     model_type = PreTrainedConfig.get_config_dict(name, revision=commit_of(name))[0].get("model_type")
-    stock_class = getattr(transformers, CLASS_PREFIXES.get(model_type, "Roberta") + head)
-    settings = {"config": plain_config(ours.config)} if model_type == ours.config.model_type else WITHOUT_DROPOUT
-    return stock_class.from_pretrained(name, revision=commit_of(name), dtype=torch.float32, **settings)
+    stock_class = getattr(transformers, FAMILIES.get(model_type, family_of(ours.config)).class_prefix + head)
+    settings = {"config": stock_config(ours.config)} if model_type == ours.config.model_type else {}
+    return stock_class.from_pretrained(name, revision=commit_of(name), dtype=torch.float32, **settings).requires_grad_()
 
 
 def _cases(tokenizer: PreTrainedTokenizerBase, longest: int) -> dict[str, dict[str, Tensor]]:
@@ -166,7 +165,7 @@ def _compared(
     real = inputs["attention_mask"].bool().flatten(0, -2)
 
     def of_stock(model: PreTrainedModel) -> Measured:
-        rename = functools.partial(from_bert, head=type(model).__name__) if is_bert(ours.config) else str
+        rename = functools.partial(family_of(ours.config).our_name, head=type(model).__name__)
         return {(kind, rename(name)): x for (kind, name), x in _of_stock(model, inputs, real).items()}
 
     expected, mine = of_stock(stock), _of_ours(ours, frozen, inputs, real)

@@ -12,17 +12,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from modeling_roberta_repro.families import is_bert
+from modeling_roberta_repro.families import family_of
 
 from ..checkpoints.config import FINETUNING
 from ..checkpoints.description import Description
-from ..checkpoints.loading import load_config, load_weights, weights_digest
+from ..checkpoints.loading import load_config, load_weights, set_dropout, weights_digest
 from ..checkpoints.shapes import check_none_missing
 from ..files.columns import listed
 from ..inference.engine import run_sequences
 from ..inference.evaluation import run_examples
 from ..inference.torch_engine import TorchEngine
-from ..runs.trainer import set_dropout
 from ..tasks.shared.examples import Example
 from ..tasks.shared.task import Task
 from .origin import Origin
@@ -59,7 +58,7 @@ def with_task_head(origin: Origin, task: Task, examples: list[Example], seed: in
 def _draw_new_head(model: PreTrainedModel, start: Description) -> None:
     """Give the head random weights. A pooler was pretrained and stays, unless few-shot training has replaced it."""
     for path, module in model.named_modules():
-        is_pooler = "pooler" in path or (is_bert(model.config) and path == "classifier.dense")
+        is_pooler = "pooler" in family_of(model.config).stored_name(path, type(model).__name__)
         if isinstance(module, nn.Linear) and _is_of_head(path) and (start.provenance.has_fixed_head or not is_pooler):
             nn.init.normal_(module.weight, std=model.config.initializer_range)
             nn.init.zeros_(module.bias)

@@ -10,7 +10,7 @@ import roberta_kernels
 from roberta_kernels.model import why_unfit
 from tokenization.errors import InputError, needs_full_install
 
-from ..checkpoints.config import INT8_TYPE
+from ..checkpoints.config import INT8_TYPE, families
 from ..checkpoints.description import Stamps, describe
 from ..checkpoints.shapes import checked_weights
 from ..checkpoints.weights import is_pickled, read_weights, weight_files
@@ -93,7 +93,7 @@ class LoadedModel:
             return missing
         if (forced := os.environ.get(FORCED_SET)) and forced != "native":
             return f"{FORCED_SET} is {forced!r}."
-        unfit = why_unfit(roberta_kernels.load(), self.config)
+        unfit = why_unfit(roberta_kernels.load(), self.config, families.embedding_size(self.config))
         return unfit and f"The compiled kernels cannot run {self.name}, since {unfit}."
 
     def __reduce__(self) -> tuple[Any, ...]:

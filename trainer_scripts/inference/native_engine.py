@@ -1,6 +1,7 @@
 """The engine that runs a checkpoint on NumPy and the compiled kernels, with neither torch nor Transformers."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from .engine import CPU_BATCH_TOKENS, Integers, Output
 # Packing takes as long as ten short batches, and ends the sharing of weights between processes. So it is done only
 # once this many short batches have come in a row.
 SHORT_BATCH_TOKENS, SHORT_BATCHES_BEFORE_PACKING = 256, 3
+GELUS = ("gelu", "hidden_act")  # The kernels apply these within the product before them.
+ACTIVATIONS: dict[str, Any] = {"tanh": np.tanh, "relu": functools.partial(np.maximum, 0)}
 
 
 class NativeEngine:
@@ -31,9 +34,10 @@ class NativeEngine:
 
     def __init__(self, model: Description, stored: StoredWeights, head: str, precision: str) -> None:
         """`stored` holds the arrays that `checked_weights` gives."""
-        self.name, self.head, self.stored, config = model.name, head, stored, model.config
+        self.name, self.stored, config = model.name, stored, model.config
+        self.head = families.family_of(config).heads[head]
         self.model = Model(roberta_kernels.load(), stored.arrays, config, families.position_origin(config), threads)
-        self.linear = functools.cache(self.model.linear)
+        self.linear = functools.cache(functools.partial(_head_linear, self.model))
         self.is_packed, self._short_batches, self._packing = False, 0, threading.Lock()
         numbers = range(config.num_hidden_layers)
         if precision == "int8" and config.model_type != INT8_TYPE:
@@ -61,28 +65,18 @@ class NativeEngine:
 
     def _logits(self, states: Floats) -> Floats:
         """The head, on the last states of the tokens that it reads."""
-
-        def through(name: str, rows: Floats, gelu: bool = False) -> Floats:
-            return self.model.project(self.linear(name), rows, gelu)
-
-        match self.head:
-            case "ForSequenceClassification":
-                return through("classifier.out_proj", np.tanh(through("classifier.dense", states)))
-            case "ForMultipleChoice":
-                return through("classifier", np.tanh(through("pooler.dense", states)))
-            case "ForTokenClassification":
-                return through("classifier", states)
-            case "ForQuestionAnswering":
-                return through("qa_outputs", states)
-        transformed = through("lm_head.dense", states, gelu=True)
-        self.model.norm("lm_head.layer_norm").apply_in_place(transformed)
-        return self.model.project(self._decoder, transformed)
-
-    @functools.cached_property
-    def _decoder(self) -> Any:
-        """The scores over the vocabulary are computed in fp32, also from a table that is stored in int8."""
-        bias = as_fp32(self.model.weights[f"{DECODER}.bias"])
-        return self.model.build.Linear(self.model.rows_of(DECODER, slice(None)), bias)
+        rows = states
+        for step, following in itertools.pairwise([*self.head, None]):
+            assert step
+            if step.kind == "linear":
+                rows = self.model.project(
+                    self.linear(step.name), rows, gelu=bool(following and following.name in GELUS)
+                )
+            elif step.kind == "norm":
+                self.model.norm(step.name).apply_in_place(rows)
+            elif step.kind == "activation" and step.name not in GELUS:
+                rows = ACTIVATIONS[step.name](rows)
+        return rows
 
     def _pack_if_it_pays(self, tokens: int) -> None:
         self._short_batches = self._short_batches + 1 if tokens < SHORT_BATCH_TOKENS else 0
@@ -97,3 +91,11 @@ class NativeEngine:
             packed.append(layer.packed(threads()))
             self.stored.release_pages()  # Or the weights would be in memory twice.
         self.layers, self.is_packed = packed, True
+
+
+def _head_linear(model: Model, name: str) -> Any:
+    if name != DECODER:
+        return model.linear(name)
+    # The scores over the vocabulary are computed in fp32, also from a table that is stored in int8.
+    bias = as_fp32(model.weights[f"{DECODER}.bias"])
+    return model.build.Linear(model.rows_of(DECODER, slice(None)), bias)

@@ -52,6 +52,7 @@ def start_with_neighbours(model: RobertaReproForMaskedLM, data: Prepared) -> Non
     frequencies = torch.logspace(math.log10(FASTEST), math.log10(SLOWEST), FREQUENCIES)
     angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
     waves = torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) / math.sqrt(FREQUENCIES)  # Length 1.
+    assert embeddings.token_type_embeddings
     embeddings.token_type_embeddings.weight.zero_()
     embeddings.position_embeddings.weight.zero_()
     embeddings.position_embeddings.weight[:, :RESERVED] = POSITION_TO_WORD_NORM * WORD_VECTOR_NORM * waves

@@ -9,9 +9,8 @@ from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
 from modeling_roberta_repro.configuration import SIZES
 from tokenization.tokenizer_files import load_tokenizer
 
-from ..checkpoints.loading import load_model
+from ..checkpoints.loading import load_model, set_dropout
 from ..corpus.prepared import Prepared
-from ..runs.trainer import set_dropout
 from .head_start import start_with_neighbours
 from .new_rows import change_vocabulary
 from .plan import Plan

@@ -237,13 +237,6 @@ class GuardedTrainer(Trainer):
         return metrics
 
 
-def set_dropout(model: nn.Module, share: float) -> None:
-    """Set dropout on the modules and not in the config, so that the saved model keeps its own for fine-tuning."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = share
-
-
 def _complete_arguments(
     fields: dict[str, Any], folder: RunFolder, steps: int, seed: int, split: BatchSplit
 ) -> TrainingArguments:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerState
 
+from ..checkpoints.loading import set_dropout
 from ..runs.batches import let_forward_take_sequences, split_batch
 from ..runs.clock import MOST_STEPS
 from ..runs.run import Run
-from ..runs.trainer import GuardedTrainer, History, TimeLimit, Training, set_dropout
+from ..runs.trainer import GuardedTrainer, History, TimeLimit, Training
 from .adapters import ModelAdapter
 from .data import Batch, DistillationExamples, Texts, collate
 from .plan import ShrinkingPlan

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from modeling_roberta_repro.families import Step, family_of
 from tokenization.errors import InputError
 
 from ...files.columns import listed
@@ -68,6 +69,8 @@ def _obstacle(settings: FinetuneSettings, fields: dict[str, Any], origin: Origin
             f"needs a sentence embedder or a masked-LM head, and {model.name} has neither. Start from one such as "
             "sentence-transformers/all-MiniLM-L6-v2 or FacebookAI/roberta-base."
         )
+    if Step("activation", "tanh") not in family_of(model.config).heads[rows.task.head]:  # Only that can be made linear.
+        return f"cannot set the head of a model of type {model.config.model_type}. Start from a RoBERTa or a BERT."
     if count > MOST_ROWS and (not is_embedder or len(rows.task.labels) > MOST_CLASSES):
         return f"takes {MOST_ROWS:,} rows, and there are {count:,}. {leave_out}"
     if is_embedder and rows.task.needs_pairs():
