@@ -230,12 +230,6 @@ def longest_sequence(config: Any) -> int:
     return int(config.max_position_embeddings - position_origin(config) - 1)
 
 
-def end_tokens(config: Any) -> tuple[int, int]:
-    """The ids that most likely open and close a text. If a config names none, the official BERT's are taken."""
-    first, last = (101, 102) if config.bos_token_id is None else (config.bos_token_id, config.eos_token_id or 0)
-    return min(first, config.vocab_size - 1), min(last, config.vocab_size - 1)
-
-
 def _renamed(key: str, renamings: dict[str, str]) -> str:
     if not renamings:
         return key

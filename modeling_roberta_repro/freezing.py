@@ -1,22 +1,21 @@
 """Turning a model into one that only runs, and runs faster."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from .families import end_tokens, longest_sequence, position_origin
-from .frozen_linear import FrozenLinear, Smoothing, refuse_frozen
+from .families import position_origin
+from .frozen_linear import FrozenLinear, refuse_frozen
 from .inspection import is_exact_gelu, is_plain_linear
 from .kernels import choose, lay_out
 from .unpadding import Batch, Inputs
 
 # The type of the hidden states.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}
-SAMPLE_LENGTHS = (16, 48, 192)
 
 
 def is_frozen(model: nn.Module) -> bool:
@@ -47,8 +46,10 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
             )
     model.eval().requires_grad_(False).to(DTYPES[precision])
     kernels = choose(model.device)
-    smoothings = _smoothings(model.base_model) if precision == "int8" else itertools.repeat((None, None))
-    for layer, (for_attention, for_intermediate) in zip(encoder.layer, smoothings, strict=False):
+    samples: Iterator[tuple[Tensor | None, Tensor | None]] = itertools.repeat((None, None))
+    if precision == "int8":
+        samples = _layers_inputs(model.base_model, kernels.int8_sample(model.config))
+    for layer, (for_attention, for_intermediate) in zip(encoder.layer, samples, strict=False):
         attention, intermediate = layer.attention.self, layer.intermediate
         projections = [attention.query, attention.key, attention.value]
         attention.joined = kernels.freeze(projections, precision, for_attention, gelu=False)
@@ -62,28 +63,17 @@ def freeze(model: PreTrainedModel, precision: str) -> None:
     model.eval()
 
 
-def _smoothings(encoder: PreTrainedModel) -> Iterator[tuple[Smoothing, Smoothing]]:
-    """For each layer, the smoothing of its two inputs that are normalised states: attention's and the feed-forward's.
+def _layers_inputs(encoder: PreTrainedModel, sample: list[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each layer, its two inputs that are normalised states: attention's and the feed-forward's.
 
     A layer is run only when its turn has come, so that the fp32 weights need not all be in memory together.
     """
-    ids, mask = _sample(encoder)
+    padded = pad_sequence([torch.tensor(ids, device="cpu") for ids in sample], batch_first=True, padding_value=-1)
+    ids, mask = padded.clamp(min=0), padded >= 0
     batch = Batch(Inputs(ids, mask, None, None, None), {}, position_origin(encoder.config), "flat")
     layout, read = lay_out(batch, forms_attention_maps=False), list[Tensor]()
     hidden = layout.tokens.gather(encoder.embeddings(ids))
     for layer in encoder.encoder.layer:
         with layer.intermediate.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
             before, hidden = hidden, layer(hidden, layout=layout)
-        yield Smoothing.of(before), Smoothing.of(read.pop())
-
-
-def _sample(encoder: PreTrainedModel) -> tuple[Tensor, Tensor]:
-    """Ids and a mask to measure on. The large features belong to the weights, not to the text, so any tokens do."""
-    config, generator = encoder.config, torch.Generator().manual_seed(0)
-    lengths = torch.tensor(SAMPLE_LENGTHS, device="cpu").clamp(max=longest_sequence(config))
-    mask = torch.arange(int(lengths.max()), device="cpu") < lengths[:, None]
-    # Low ids are the frequent tokens, so this is close to Zipf's law.
-    ids = (torch.rand(mask.shape, generator=generator, device="cpu") * math.log(config.vocab_size / 4)).exp() * 4
-    ids = ids.long().clamp(max=config.vocab_size - 1)
-    ids[:, 0], ids[range(len(ids)), lengths - 1] = end_tokens(config)
-    return ids, mask
+        yield before, read.pop()

@@ -3,7 +3,7 @@
 Shapes: T = rows, I = input width, O = output width.
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,29 +14,6 @@ from .inspection import is_tracing
 
 def refuse_frozen(action: str) -> NoReturn:
     raise RuntimeError(f"This model is frozen for inference, so it cannot {action}. Load it again for that.")
-
-
-class Smoothing(NamedTuple):
-    """A shift and a scale for each feature of a layer's input, applied before that is rounded to int8.
-
-    A few of RoBERTa's features are far larger than the rest, and would take up a token's whole range. So features
-    are first centred and shrunk, and the weights and the bias make up for that (Xiao et al., 2023, SmoothQuant).
-    """
-
-    centre: Tensor  # [I]
-    shrink: Tensor  # [I]
-
-    @classmethod
-    def of(cls, rows: Tensor) -> "Smoothing":
-        centre = rows.mean(0)
-        reach = (rows - centre).abs().amax(0)
-        # The root shares a large feature evenly between the input and the weights.
-        return cls(centre, (reach / reach.median()).nan_to_num(1.0, 1.0).clamp(min=1).sqrt())
-
-    def folded_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The new weight and bias, and [2, I]: what to multiply the input by, and then to add."""
-        steps = torch.stack([1 / self.shrink, -self.centre / self.shrink])
-        return weight * self.shrink, bias + weight @ self.centre, steps
 
 
 class FrozenLinear(nn.Module):

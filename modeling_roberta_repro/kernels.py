@@ -7,13 +7,14 @@ import copy
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .frozen_linear import FrozenLinear, PlainFrozenLinear, Smoothing
+from .frozen_linear import FrozenLinear, PlainFrozenLinear
 from .inspection import is_tracing
 from .unpadding import Batch, Padded, Selection
 
@@ -127,10 +128,12 @@ class Kernels:
     def has_int8(self) -> bool:
         return False
 
-    def freeze(
-        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
-    ) -> FrozenLinear:
-        """One layer in place of `linears`, with their outputs side by side."""
+    def int8_sample(self, config: Any) -> list[list[int]]:
+        """The sequences that int8 is calibrated on."""
+        raise NotImplementedError
+
+    def freeze(self, linears: Sequence[nn.Linear], precision: str, sample: Tensor | None, gelu: bool) -> FrozenLinear:
+        """One layer in place of `linears`, with their outputs side by side. int8 is fitted to the input `sample`."""
         return PlainFrozenLinear(*joined(linears), gelu)
 
 

@@ -12,6 +12,8 @@ centres and shrinks them, and the weight and the bias make up for that (Xiao et 
 import math
 import random
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,18 +23,31 @@ SMOOTHED = (*PROJECTIONS, "intermediate.dense")  # These read normalised states.
 SAMPLE_LENGTHS = (16, 48, 192)
 
 
+class Smoothing(NamedTuple):
+    """For each feature of a layer's input, what is taken off it, and what it is then divided by."""
+
+    centre: Floats
+    shrink: Floats
+
+    def factors(self) -> Floats:
+        return np.stack([1 / self.shrink, -self.centre / self.shrink])
+
+
 def quantized_layers(model: Model, end_tokens: tuple[int, int], portable: bool) -> Iterator[Weights]:
     """The linear layers of each encoder layer in turn. `portable` levels are coarser, and run on every processor."""
-    sample = _sample(model, end_tokens)
+    sample = calibration_sample(model.config, model.origin, end_tokens)
     hidden, lengths = model.embed(sample, None), list(map(len, sample))
     for number in range(model.config.num_hidden_layers):
         after, halfway = np.empty_like(hidden), np.empty_like(hidden)
         model.build.encode(model.threads(), [model.layer(number)], hidden, lengths, None, after, halfway)
-        inputs = dict.fromkeys(PROJECTIONS, _centre_and_shrink(hidden))
-        inputs["intermediate.dense"] = _centre_and_shrink(halfway)
+        inputs = dict.fromkeys(PROJECTIONS, smoothing_for(hidden))
+        inputs["intermediate.dense"] = smoothing_for(halfway)
         layer: Weights = {}
         for name in LINEARS:
-            layer |= _quantized_linear(model, f"encoder.layer.{number}.{name}", inputs.get(name), portable)
+            path = f"encoder.layer.{number}.{name}"
+            weight, bias = (as_fp32(model.weights[f"{path}.{part}"]) for part in ("weight", "bias"))
+            arrays = quantized_linear(model.build, model.threads(), weight, bias, inputs.get(name), portable)
+            layer |= {f"{path}.{part}": array for part, array in arrays.items()}
         yield layer
         hidden = after
 
@@ -61,31 +76,34 @@ def dequantized(weights: Weights) -> Weights:
     return plain
 
 
-def _quantized_linear(model: Model, name: str, inputs: tuple[Floats, Floats] | None, portable: bool) -> Weights:
-    weight, parts = as_fp32(model.weights[f"{name}.weight"]), {"bias": as_fp32(model.weights[f"{name}.bias"])}
-    if inputs is not None:
-        centre, shrink = inputs
-        weight, parts["bias"] = weight * shrink, model.project(model.linear(name), centre[None])[0]
-        parts["smoothing"] = np.stack([1 / shrink, -centre / shrink])
+def quantized_linear(
+    build: ModuleType, threads: int, weight: Floats, bias: Floats, smoothing: Smoothing | None, portable: bool
+) -> Weights:
+    """One linear layer's arrays, by the ends of their names."""
+    arrays: Weights = {"bias": bias}
+    if smoothing is not None:
+        at_centre = np.empty((1, len(weight)), np.float32)
+        build.Linear(weight, bias).apply(threads, smoothing.centre[None], at_centre, False)
+        weight, arrays = weight * smoothing.shrink, {"bias": at_centre[0], "smoothing": smoothing.factors()}
     levels, steps = np.empty(weight.shape, np.int8), np.empty((2, len(weight)), np.float32)
-    model.build.quantize(model.threads(), weight, portable, levels, steps)
-    arrays: Weights = {"weight": levels, "steps": steps, **parts}
-    return {f"{name}.{part}": array for part, array in arrays.items()}
+    build.quantize(threads, weight, portable, levels, steps)
+    return {"weight": levels, "steps": steps, **arrays}
 
 
 @np.errstate(all="ignore")  # Damaged weights are reported when the model runs.
-def _centre_and_shrink(rows: Floats) -> tuple[Floats, Floats]:
+def smoothing_for(rows: Floats) -> Smoothing:
+    """For a layer that reads these rows of the `calibration_sample`."""
     centre = rows.mean(0)
     reach = np.abs(rows - centre).max(0)
     typical = np.sort(reach)[(len(reach) - 1) // 2]
     # The root shares a large feature evenly between the input and the weights.
-    return centre, np.sqrt(np.nan_to_num(reach / typical, nan=1.0, posinf=1.0).clip(min=1))
+    return Smoothing(centre, np.sqrt(np.nan_to_num(reach / typical, nan=1.0, posinf=1.0).clip(min=1)))
 
 
-def _sample(model: Model, ends: tuple[int, int]) -> list[list[int]]:
+def calibration_sample(config: Any, origin: int, ends: tuple[int, int]) -> list[list[int]]:
     """Sequences to measure on. The large features belong to the weights, not to the text, so any tokens do."""
-    config, chance = model.config, random.Random(0)
-    longest = config.max_position_embeddings - model.origin - 1
+    chance = random.Random(0)
+    longest = config.max_position_embeddings - origin - 1
 
     def token() -> int:  # Low ids are the frequent tokens, so this is close to Zipf's law.
         return min(int(4 * math.exp(chance.random() * math.log(config.vocab_size / 4))), config.vocab_size - 1)

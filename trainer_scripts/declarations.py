@@ -1,19 +1,28 @@
 """How a setting is declared once, and then serves as a keyword, a flag and an entry in the documentation.
 
-A setting is a field of a `Settings` dataclass (see settings.py). Its annotation says which values it takes, and the
-string under it is its help. `takes` turns the fields into a function's arguments, and cli/parser.py into flags.
+A setting is a field of a `Settings` dataclass (see settings.py). Its annotation says which values it takes, and
+`setting` its help and default. `takes` turns the fields into a function's arguments, and cli/parser.py into flags.
 """
 
 import functools
 import inspect
-import re
-import sys
 import textwrap
 import typing
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from inspect import Parameter
-from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, dataclass_transform, overload
+from typing import (
+    Annotated,
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    overload,
+)
 
 from tokenization.errors import InputError
 
@@ -21,8 +30,6 @@ P = ParamSpec("P")
 S = TypeVar("S", bound="Settings")
 R = TypeVar("R", covariant=True)
 Owner = TypeVar("Owner")
-
-_DECLARED: dict[type, list["Setting"]] = {}
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,10 @@ class Setting:
         return Parameter(self.name, position, default=self.default)
 
 
+def setting(help: str, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass_transform(frozen_default=True)
 def arguments(settings: type[S]) -> type[S]:
     """Make a `Settings` class a frozen dataclass. Each method that is generated costs every command's start."""
@@ -79,41 +90,39 @@ class Settings:
     """The base of the dataclasses in settings.py. Making one checks each value, and then their combination."""
 
     def __post_init__(self) -> None:
-        for setting in declared(type(self)):
-            object.__setattr__(self, setting.name, setting.checked(getattr(self, setting.name)))
+        for each in declared(type(self)):
+            object.__setattr__(self, each.name, each.checked(getattr(self, each.name)))
         self.check()
+
+    @classmethod
+    def of(cls, other: "Settings") -> Self:
+        """These settings, with the values that `other` has for any of them."""
+        return cls(**{each.name: getattr(other, each.name, None) for each in declared(cls)})
 
     def check(self) -> None:
         """Refuse settings that do not go together."""
 
     def given(self, *names: str) -> dict[str, Any]:
         """The values of these settings, with None for each that was left at its default."""
-        defaults = {setting.name: setting.default for setting in declared(type(self))}
+        defaults = {each.name: each.default for each in declared(type(self))}
         return {name: None if getattr(self, name) == defaults[name] else getattr(self, name) for name in names}
 
 
-def declared(settings: type[Settings]) -> list[Setting]:
+def _declared(settings: type[Settings]) -> list[Setting]:
     """A class's settings: the positional ones, then its own keywords, then those that it shares with others."""
-    if settings not in _DECLARED:
-        _DECLARED[settings] = _read_declarations(settings)
-    return _DECLARED[settings]
+    by_name, found = {part.name: part for part in fields(settings)}, []
+    for name in dict.fromkeys(name for kind in settings.__mro__ for name in inspect.get_annotations(kind)):
+        if part := by_name.get(name):
+            default = Parameter.empty if part.default is MISSING else part.default
+            shows_default = isinstance(default, str | int) and not isinstance(default, bool)
+            text = part.metadata["help"] + (f" Default: {default}." if shows_default else "")
+            kind = next((x for x in _parts_of(part.type) if isinstance(x, Kind)), Kind("NAME"))
+            choices = tuple(x for x in _parts_of(part.type) if isinstance(x, str))
+            found.append(Setting(name, part.type, default, text, not part.kw_only, kind, choices))
+    return sorted(found, key=lambda each: each.as_parameter().kind)
 
 
-def _read_declarations(settings: type[Settings]) -> list[Setting]:
-    classes = [kind for kind in settings.__mro__ if issubclass(kind, Settings)]
-    helps: dict[str, str] = {}
-    for kind in classes:
-        helps |= {name: text for name, text in _helps(kind.__module__)[kind.__name__].items() if name not in helps}
-    by_name, found = {field.name: field for field in fields(settings)}, []
-    for name, text in helps.items():
-        field, parts = by_name[name], _parts_of(by_name[name].type)
-        default = Parameter.empty if field.default is MISSING else field.default
-        if isinstance(default, str | int) and not isinstance(default, bool):
-            text += f" Default: {default}."
-        value_kind = next((part for part in parts if isinstance(part, Kind)), Kind("NAME"))
-        choices = tuple(part for part in parts if isinstance(part, str))
-        found.append(Setting(name, field.type, default, text, not field.kw_only, value_kind, choices))
-    return sorted(found, key=lambda setting: setting.as_parameter().kind)
+declared: Callable[[type[Settings]], list[Setting]] = functools.cache(_declared)
 
 
 class Function(Protocol[P, R]):
@@ -138,16 +147,18 @@ def takes(settings: Callable[P, S]) -> Decorator[P, S]:
     """Let a function whose last argument is a `settings` object be called with that object's fields instead.
 
     So `def export(settings: ExportSettings)` is called as `export(model, to=..., out=...)`. Its signature and its
-    docstring then list every setting.
+    docstring then list every setting. Our own code, which has the object already, passes that alone.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
         own, all_settings = inspect.signature(function), declared(typing.cast(Any, settings))
         leading = list(own.parameters.values())[:-1]  # `self` or `cls`, if any.
-        signature = own.replace(parameters=[*leading, *(setting.as_parameter() for setting in all_settings)])
+        signature = own.replace(parameters=[*leading, *(each.as_parameter() for each in all_settings)])
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs and len(args) == len(leading) + 1 and isinstance(args[-1], Settings):
+                return function(*args)
             named = signature.bind(*args, **kwargs).arguments
             return function(*[named.pop(part.name) for part in leading], settings(**named))  # type: ignore[call-arg]
 
@@ -167,11 +178,3 @@ def _parts_of(annotation: Any) -> list[Any]:
     if typing.get_origin(annotation) is Literal:
         return list(arguments)
     return [part for argument in arguments for part in _parts_of(argument)]
-
-
-@functools.cache
-def _helps(module: str) -> dict[str, dict[str, str]]:
-    """For each class of a module, the string under each field. Python keeps those only in the source."""
-    classes = re.findall(r"(?ms)^class (\w+)(.*?)(?=^[^\s#]|\Z)", inspect.getsource(sys.modules[module]))
-    field = re.compile(r'(?m)^    (\w+): .*\n    """((?s:.*?))"""')
-    return {name: {key: " ".join(text.split()) for key, text in field.findall(body)} for name, body in classes}

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 from tokenization.errors import InputError
 from tokenization.model_files import HubName
 
-from .declarations import Kind, Settings, arguments, keywords
+from .declarations import Kind, Settings, arguments, keywords, setting
 
 MOST_INPUTS = 2048  # In one request to the server, as in OpenAI's API.
 
@@ -84,50 +84,59 @@ ModelType = Literal["roberta-repro", "roberta"]
 
 @keywords
 class TextColumn(Settings):
-    text: Column | None = None
-    """The column with the text, the words or the question: its name, or its number from 1. Default: the obvious one."""
-    encoding: str | None = None
-    """The encoding of files that have no byte order mark, such as cp1252. Default: UTF-8."""
+    text: Column | None = setting(
+        "The column with the text, the words or the question: its name, or its number from 1. Default: the obvious "
+        "one.",
+        None,
+    )
+    encoding: str | None = setting(
+        "The encoding of files that have no byte order mark, such as cp1252. Default: UTF-8.", None
+    )
 
 
 @keywords
 class InputColumns(TextColumn):
-    text_pair: Column | None = None
-    """The column with the second text, or with the context of a question."""
-    choices: Annotated[Sequence[str], Kind("COLUMN", _strings, several="words")] | None = None
-    """A column for each choice, or one column that holds a list of them."""
+    text_pair: Column | None = setting("The column with the second text, or with the context of a question.", None)
+    choices: Annotated[Sequence[str], Kind("COLUMN", _strings, several="words")] | None = setting(
+        "A column for each choice, or one column that holds a list of them.", None
+    )
 
 
 @keywords
 class LabelColumns(InputColumns):
-    label: Annotated[Sequence[str], Kind("COLUMN", _label_columns, several="flags")] | None = None
-    """The column with the label. Give several for columns of 1 and 0. Default: the obvious one."""
-    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = None
-    """The names that the labels 0, 1 and so on stand for."""
+    label: Annotated[Sequence[str], Kind("COLUMN", _label_columns, several="flags")] | None = setting(
+        "The column with the label. Give several for columns of 1 and 0. Default: the obvious one.", None
+    )
+    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = setting(
+        "The names that the labels 0, 1 and so on stand for.", None
+    )
 
 
 @keywords
 class WindowSettings(Settings):
-    windows: bool = False
-    """Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it."""
+    windows: bool = setting(
+        "Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it.", False
+    )
 
 
 @keywords
 class Threshold(Settings):
-    threshold: Annotated[float, Kind("P", _probability, float)] | None = None
-    """For classify: give no label whose probability is below this. Default: 0, or 0.5 if a row may have several."""
+    threshold: Annotated[float, Kind("P", _probability, float)] | None = setting(
+        "For classify: give no label whose probability is below this. Default: 0, or 0.5 if a row may have several.",
+        None,
+    )
 
 
 @keywords
 class Device(Settings):
-    device: str | None = None
-    """Such as cpu, cuda, cuda:1 or mps. Default: the accelerator, if there is one."""
+    device: str | None = setting("Such as cpu, cuda, cuda:1 or mps. Default: the accelerator, if there is one.", None)
 
 
 @keywords
 class Revision(Settings):
-    revision: Annotated[str, Kind("COMMIT")] | None = None
-    """The commit, branch or tag of a model on the Hub. Default: the latest."""
+    revision: Annotated[str, Kind("COMMIT")] | None = setting(
+        "The commit, branch or tag of a model on the Hub. Default: the latest.", None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,47 +152,52 @@ class Revision(Settings):
 
 @arguments
 class CorpusSettings(TextColumn):
-    corpus: Annotated[Sequence[Any], Kind("CORPUS", several="args")] = ()
-    """Files, folders, quoted globs or Hub data sets (owner/name[:configuration]). In Python, also a list of texts, a
-    DataFrame or a Dataset."""
+    corpus: Annotated[Sequence[Any], Kind("CORPUS", several="args")] = setting(
+        "Files, folders, quoted globs or Hub data sets (owner/name[:configuration]). In Python, also a list of texts, "
+        "a DataFrame or a Dataset.",
+        (),
+    )
     _: KW_ONLY
-    out: Folder
-    """A new or empty folder for the result."""
-    document: Literal["file", "line", "blank-line"] | None = None
-    """What makes a document. Default: a file, or a row of a table."""
+    out: Folder = setting("A new or empty folder for the result.")
+    document: Literal["file", "line", "blank-line"] | None = setting(
+        "What makes a document. Default: a file, or a row of a table.", None
+    )
 
 
 @keywords
 class PackingSettings(Settings):
-    packing: Literal["full", "doc"] | None = None
-    """Whether a block may run on into the next document (full, the default) or not (doc)."""
+    packing: Literal["full", "doc"] | None = setting(
+        "Whether a block may run on into the next document (full, the default) or not (doc).", None
+    )
 
 
 @keywords
 class Budget(Settings):
-    steps: Count | None = None
-    """Train for this many optimizer steps."""
-    minutes: Minutes | None = None
-    """Train for this long, counted across resumes."""
+    steps: Count | None = setting("Train for this many optimizer steps.", None)
+    minutes: Minutes | None = setting("Train for this long, counted across resumes.", None)
 
 
 @keywords
 class TrainingSettings(Device, Revision):
-    out: Folder
-    """The folder for the model. If it holds this run unfinished, the run is resumed."""
-    batch_size: Count | None = None
-    """The sequences in one step, over all processes. Default: the recipe's."""
-    seed: Annotated[int, whole_number(0)] = 0
-    """The seed of all that is random in the run."""
-    save_as: ModelType | None = None
-    """The model type to save. A plain roberta loads without this package. Default: roberta-repro, but a shrunk model
-    takes after its teacher."""
-    push_to_hub: Annotated[str, Kind("REPO")] | None = None
-    """Upload the finished model to this repository of the Hub. It must be private, unless hub_private_repo is false."""
-    precision: Literal["fp32", "bf16"] | None = None
-    """The precision to train in. Default: bf16 where the hardware has it."""
-    training_arguments: Annotated[Any, Kind("", several="kwargs")] = None
-    """Fields of Transformers' TrainingArguments, such as `learning_rate` or `report_to`."""
+    out: Folder = setting("The folder for the model. If it holds this run unfinished, the run is resumed.")
+    batch_size: Count | None = setting("The sequences in one step, over all processes. Default: the recipe's.", None)
+    seed: Annotated[int, whole_number(0)] = setting("The seed of all that is random in the run.", 0)
+    save_as: ModelType | None = setting(
+        "The model type to save. A plain roberta loads without this package. Default: roberta-repro, but a shrunk "
+        "model takes after its teacher.",
+        None,
+    )
+    push_to_hub: Annotated[str, Kind("REPO")] | None = setting(
+        "Upload the finished model to this repository of the Hub. It must be private, unless hub_private_repo is "
+        "false.",
+        None,
+    )
+    precision: Literal["fp32", "bf16"] | None = setting(
+        "The precision to train in. Default: bf16 where the hardware has it.", None
+    )
+    training_arguments: Annotated[Any, Kind("", several="kwargs")] = setting(
+        "Fields of Transformers' TrainingArguments, such as `learning_rate` or `report_to`.", None
+    )
 
 
 # The settings of each command.
@@ -191,42 +205,38 @@ class TrainingSettings(Device, Revision):
 
 @keywords
 class TokenizerSettings(CorpusSettings, Revision):
-    vocab_size: Count | None = None
-    """The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has."""
-    extend: TokenizerName | None = None
-    """Learn new merges on top of this tokenizer, and keep all its ids."""
+    vocab_size: Count | None = setting(
+        "The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has.", None
+    )
+    extend: TokenizerName | None = setting("Learn new merges on top of this tokenizer, and keep all its ids.", None)
 
 
 @keywords
 class PrepareSettings(CorpusSettings, PackingSettings, Revision):
-    tokenizer: TokenizerName
-    """The folder or the Hub name of a tokenizer or a model."""
-    max_length: BlockLength = 512
-    """The most tokens in a block."""
+    tokenizer: TokenizerName = setting("The folder or the Hub name of a tokenizer or a model.")
+    max_length: BlockLength = setting("The most tokens in a block.", 512)
 
 
 @keywords
 class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings):
-    size: Literal["tiny", "small", "medium", "base", "large"] | None = None
-    """The size of a new model. Default: what the device, time and text allow, or base for the paper's recipe."""
-    start_from: ModelName | None = None
-    """Train this model further, instead of a new one."""
-    fit_vocabulary: bool = False
-    """With `start_from`: drop the tokens that the text lacks, and learn the text's own."""
-    recipe: Literal["fast", "paper"] = "fast"
-    """The hyperparameters: ours, for minutes or hours on one machine, or those of the paper."""
-    tokenizer: TokenizerName | None = None
-    """Use this tokenizer instead of training one."""
-    vocab_size: Count | None = None
-    """The number of tokens in a new tokenizer. Default: the recipe's."""
-    max_length: BlockLength | None = None
-    """The most tokens in a block. Default: the recipe's."""
-    masking: Literal["token", "word", "span"] = "token"
-    """Whether single tokens, whole words or spans of words are masked."""
-    save_every: Count | None = None
-    """The steps between two checkpoints. Default: every ten minutes."""
-    dry_run: bool = False
-    """Prepare the data, time a few steps and report the plan, without training."""
+    size: Literal["tiny", "small", "medium", "base", "large"] | None = setting(
+        "The size of a new model. Default: what the device, time and text allow, or base for the paper's recipe.", None
+    )
+    start_from: ModelName | None = setting("Train this model further, instead of a new one.", None)
+    fit_vocabulary: bool = setting(
+        "With `start_from`: drop the tokens that the text lacks, and learn the text's own.", False
+    )
+    recipe: Literal["fast", "paper"] = setting(
+        "The hyperparameters: ours, for minutes or hours on one machine, or those of the paper.", "fast"
+    )
+    tokenizer: TokenizerName | None = setting("Use this tokenizer instead of training one.", None)
+    vocab_size: Count | None = setting("The number of tokens in a new tokenizer. Default: the recipe's.", None)
+    max_length: BlockLength | None = setting("The most tokens in a block. Default: the recipe's.", None)
+    masking: Literal["token", "word", "span"] = setting(
+        "Whether single tokens, whole words or spans of words are masked.", "token"
+    )
+    save_every: Count | None = setting("The steps between two checkpoints. Default: every ten minutes.", None)
+    dry_run: bool = setting("Prepare the data, time a few steps and report the plan, without training.", False)
 
     def check(self) -> None:
         for one, other in [("size", "start_from"), ("tokenizer", "vocab_size"), ("tokenizer", "fit_vocabulary")]:
@@ -240,39 +250,55 @@ class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings
 
 @arguments
 class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
-    model: ModelName
-    """The folder or the Hub name of the model to start from."""
+    model: ModelName = setting("The folder or the Hub name of the model to start from.")
     _: KW_ONLY
-    task: Annotated[str, Kind("TASK")]
-    """What the model learns: a class (classify), a number (regress), a tag for each word (tag), an answer within a
-    text (qa) or the right one of several texts (choice)."""
-    train: Annotated[Any, Kind("FILE", several="words")] = None
-    """Labelled rows, in one file or several: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set
-    (owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset. Default: none,
-    to classify by the names in `labels` alone."""
-    eval: RowSource = None
-    """Labelled rows to score the model on. Default: a tenth of `train` is held out, or few rows are cross-validated."""
-    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = None
-    """The names of the classes. In the files, the labels 0, 1 and so on stand for them. A class may have no rows."""
-    epochs: Count | None = None
-    """Passes over the training rows. Default: by the size of the data, the model and the device."""
-    max_length: Annotated[int, whole_number(16)] | None = None
-    """The most tokens in an input. Default: the model's limit."""
-    multi_label: bool | None = None
-    """Whether a row may have several labels, as in a|b. Default: what the file shows."""
-    lora: bool = False
-    """Train low-rank adapters, and merge them into the result."""
-    calibrate: bool | None = None
-    """Fit the probabilities to how often the scored rows are right. That changes no label. Default: yes."""
-    class_weights: Literal["balanced", "none"] = "none"
-    """For classify: whether every class counts alike in the loss (balanced), or every row (none)."""
-    few_shot: bool | None = None
-    """Start the classifier from the labels' names and from what the model already sees in the rows. Default: for
-    a sentence embedder, and on few rows for a masked-LM model of base size or more."""
-    template: Annotated[str, Kind("TEXT")] | None = None
-    """For `few_shot` with a masked-LM model, such as "This is <mask>: {text}". Default: the best of several."""
-    label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = None
-    """For `few_shot`, a word or a description for each label. In Python, a dict. Default: the labels' own names."""
+    task: Annotated[str, Kind("TASK")] = setting(
+        "What the model learns: a class (classify), a number (regress), a tag for each word (tag), an answer within a "
+        "text (qa) or the right one of several texts (choice).",
+    )
+    train: Annotated[Any, Kind("FILE", several="words")] = setting(
+        "Labelled rows, in one file or several: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set "
+        "(owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset. Default: "
+        "none, to classify by the names in `labels` alone.",
+        None,
+    )
+    eval: RowSource = setting(
+        "Labelled rows to score the model on. Default: a tenth of `train` is held out, or few rows are cross- "
+        "validated.",
+        None,
+    )
+    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = setting(
+        "The names of the classes. In the files, the labels 0, 1 and so on stand for them. A class may have no rows.",
+        None,
+    )
+    epochs: Count | None = setting(
+        "Passes over the training rows. Default: by the size of the data, the model and the device.", None
+    )
+    max_length: Annotated[int, whole_number(16)] | None = setting(
+        "The most tokens in an input. Default: the model's limit.", None
+    )
+    multi_label: bool | None = setting(
+        "Whether a row may have several labels, as in a|b. Default: what the file shows.", None
+    )
+    lora: bool = setting("Train low-rank adapters, and merge them into the result.", False)
+    calibrate: bool | None = setting(
+        "Fit the probabilities to how often the scored rows are right. That changes no label. Default: yes.", None
+    )
+    class_weights: Literal["balanced", "none"] = setting(
+        "For classify: whether every class counts alike in the loss (balanced), or every row (none).", "none"
+    )
+    few_shot: bool | None = setting(
+        "Start the classifier from the labels' names and from what the model already sees in the rows. Default: for a "
+        "sentence embedder, and on few rows for a masked-LM model of base size or more.",
+        None,
+    )
+    template: Annotated[str, Kind("TEXT")] | None = setting(
+        'For `few_shot` with a masked-LM model, such as "This is <mask>: {text}". Default: the best of several.', None
+    )
+    label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = setting(
+        "For `few_shot`, a word or a description for each label. In Python, a dict. Default: the labels' own names.",
+        None,
+    )
 
     def check(self) -> None:
         if self.train is None and not self.labels:
@@ -293,20 +319,22 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
 
 @arguments
 class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
-    model: ModelName
-    """The folder or the Hub name of the teacher."""
-    texts: Annotated[Any, Kind("TEXTS")]
-    """Texts without labels: a line each, a table, a folder or quoted glob of those, or a Hub data set. In Python, also
-    a list, a DataFrame or a Dataset."""
+    model: ModelName = setting("The folder or the Hub name of the teacher.")
+    texts: Annotated[Any, Kind("TEXTS")] = setting(
+        "Texts without labels: a line each, a table, a folder or quoted glob of those, or a Hub data set. In Python, "
+        "also a list, a DataFrame or a Dataset.",
+    )
     _: KW_ONLY
-    layers: Count | None = None
-    """The student's layers. Default: half of the teacher's, or all with `trim_vocabulary` alone."""
-    student: ModelName | None = None
-    """Teach this small pretrained model, instead of some of the teacher's layers. For classify and regress."""
-    trim_vocabulary: bool = False
-    """Drop the tokens that the texts never use."""
-    eval: RowSource = None
-    """Labelled rows to score both models on. For an embedder, pairs with their similarity."""
+    layers: Count | None = setting(
+        "The student's layers. Default: half of the teacher's, or all with `trim_vocabulary` alone.", None
+    )
+    student: ModelName | None = setting(
+        "Teach this small pretrained model, instead of some of the teacher's layers. For classify and regress.", None
+    )
+    trim_vocabulary: bool = setting("Drop the tokens that the texts never use.", False)
+    eval: RowSource = setting(
+        "Labelled rows to score both models on. For an embedder, pairs with their similarity.", None
+    )
 
     def check(self) -> None:
         if self.student and (self.layers or self.trim_vocabulary):
@@ -317,11 +345,12 @@ class ShrinkSettings(Budget, LabelColumns, TrainingSettings):
 
 @arguments
 class LoadSettings(Device, Revision):
-    model: ModelName
-    """The folder or the Hub name of the model."""
+    model: ModelName = setting("The folder or the Hub name of the model.")
     _: KW_ONLY
-    precision: Precision | None = None
-    """The precision to run in. int8 is the fastest, and runs on the CPU. Default: fp32, or int8 for an int8 export."""
+    precision: Precision | None = setting(
+        "The precision to run in. int8 is the fastest, and runs on the CPU. Default: fp32, or int8 for an int8 export.",
+        None,
+    )
 
 
 @arguments
@@ -331,12 +360,15 @@ class PredictorSettings(LoadSettings, WindowSettings):
 
 @keywords
 class Pooling(WindowSettings):
-    pooling: Literal["mean", "first"] | None = None
-    """Take the mean over all tokens, or the first token. Default: the model's own pooling, or else the mean."""
-    normalize: bool = False
-    """Scale each vector to length 1."""
-    prompt_name: str | None = None
-    """Put this one of the model's own prompts, such as query, before each text. Default: its default prompt, if any."""
+    pooling: Literal["mean", "first"] | None = setting(
+        "Take the mean over all tokens, or the first token. Default: the model's own pooling, or else the mean.", None
+    )
+    normalize: bool = setting("Scale each vector to length 1.", False)
+    prompt_name: str | None = setting(
+        "Put this one of the model's own prompts, such as query, before each text. Default: its default prompt, if "
+        "any.",
+        None,
+    )
 
 
 @arguments
@@ -346,90 +378,85 @@ class EmbedderSettings(LoadSettings, Pooling):
 
 @arguments
 class RowSettings(TextColumn):
-    rows: RowSource
-    """A file with a text on each line, a table, a Hub data set, or - for standard input. In Python, also a DataFrame, a
-    Dataset, or a list whose items are texts, tuples for pairs, or mappings."""
+    rows: RowSource = setting(
+        "A file with a text on each line, a table, a Hub data set, or - for standard input. In Python, also a "
+        "DataFrame, a Dataset, or a list whose items are texts, tuples for pairs, or mappings.",
+    )
 
 
 @keywords
 class PredictSettings(RowSettings, InputColumns, WindowSettings, Threshold):
-    probabilities: bool = False
-    """Also give the probability of every label."""
+    probabilities: bool = setting("Also give the probability of every label.", False)
 
 
 @arguments
 class EvaluateSettings(LabelColumns, WindowSettings, Threshold):
-    rows: RowSource
-    """Labelled rows, in any form that finetune trains on. For a masked-LM model, text or minimal pairs."""
+    rows: RowSource = setting(
+        "Labelled rows, in any form that finetune trains on. For a masked-LM model, text or minimal pairs."
+    )
 
 
 @arguments
 class LanguageSettings(TextColumn):
-    rows: RowSource
-    """Text, in any form that pretrain takes, or minimal pairs in the columns sentence_good and sentence_bad."""
+    rows: RowSource = setting(
+        "Text, in any form that pretrain takes, or minimal pairs in the columns sentence_good and sentence_bad."
+    )
 
 
 @arguments
 class EmbedSettings(RowSettings, Pooling):
     _: KW_ONLY
-    normalize: bool | None = None  # type: ignore[assignment]
-    """Scale each vector to length 1. Default: as the model was loaded."""
+    normalize: bool | None = setting(  # type: ignore[assignment]
+        "Scale each vector to length 1. Default: as the model was loaded.", None
+    )
 
 
 @arguments
 class FillSettings(Settings):
-    text: Annotated[str, Kind("TEXT")]
-    """A text with <mask> in one place or more."""
+    text: Annotated[str, Kind("TEXT")] = setting("A text with <mask> in one place or more.")
     _: KW_ONLY
-    top: Count | None = None
-    """How many candidates to give for each mask. Default: 5, or all the `targets`."""
-    targets: Annotated[Sequence[str], Kind("WORD", _strings, several="words")] | None = None
-    """Rank these words instead of the whole vocabulary."""
+    top: Count | None = setting("How many candidates to give for each mask. Default: 5, or all the `targets`.", None)
+    targets: Annotated[Sequence[str], Kind("WORD", _strings, several="words")] | None = setting(
+        "Rank these words instead of the whole vocabulary.", None
+    )
 
 
 @keywords
 class ServeSettings(Settings):
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: Annotated[int, whole_number(0, 65535)] = 8080
-    """The port to listen on. 0 takes a free one."""
-    max_inputs: Count = MOST_INPUTS
-    """The most inputs in one request."""
-    no_key: bool = False
-    """Let other machines in without a key. The key is the value of ROBERTA_REPRO_API_KEY."""
+    host: str = setting("The address to listen on.", "127.0.0.1")
+    port: Annotated[int, whole_number(0, 65535)] = setting("The port to listen on. 0 takes a free one.", 8080)
+    max_inputs: Count = setting("The most inputs in one request.", MOST_INPUTS)
+    no_key: bool = setting("Let other machines in without a key. The key is the value of ROBERTA_REPRO_API_KEY.", False)
 
 
 @arguments
 class VerifySettings(Device, Revision):
-    model: ModelName = "FacebookAI/roberta-base"
-    """The folder or the Hub name of the model."""
+    model: ModelName = setting("The folder or the Hub name of the model.", "FacebookAI/roberta-base")
 
 
 @arguments
 class ExportSettings(Revision):
-    model: ModelName
-    """The folder or the Hub name of the model."""
+    model: ModelName = setting("The folder or the Hub name of the model.")
     _: KW_ONLY
-    to: Literal["roberta", "onnx", "onnx-encoder", "int8"]
-    """A plain checkpoint for Transformers, an ONNX graph, one of the encoder without its head, or a model of a quarter
-    of the size for our own commands."""
-    out: Folder
-    """A new or empty folder for the result."""
+    to: Literal["roberta", "onnx", "onnx-encoder", "int8"] = setting(
+        "A plain checkpoint for Transformers, an ONNX graph, one of the encoder without its head, or a model of a "
+        "quarter of the size for our own commands.",
+    )
+    out: Folder = setting("A new or empty folder for the result.")
 
 
 @keywords
 class QuickstartSettings(Settings):
-    out: Folder = "quickstart-model"
-    """The folder for the model."""
+    out: Folder = setting("The folder for the model.", "quickstart-model")
 
 
 @keywords
 class PredictionsFile(Settings):
-    out: Annotated[Any, Kind("FILE", _path)] = None
-    """A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Default: JSON Lines on standard output."""
+    out: Annotated[Any, Kind("FILE", _path)] = setting(
+        "A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Default: JSON Lines on standard output.", None
+    )
 
 
 @keywords
 class VectorsFile(Settings):
-    out: Annotated[Any, Kind("FILE.npy", _path)]
-    """A new file for the vectors, as a NumPy array."""
+    out: Annotated[Any, Kind("FILE.npy", _path)] = setting("A new file for the vectors, as a NumPy array.")

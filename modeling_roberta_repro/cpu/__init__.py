@@ -1,11 +1,15 @@
 """The `cpu` set: the fastest that torch's own operators allow, on any processor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..frozen_linear import FrozenLinear, Smoothing
+from roberta_kernels.int8 import calibration_sample
+
+from ..families import position_origin
+from ..frozen_linear import FrozenLinear
 from ..inspection import is_plain, is_plain_linear
 from ..kernels import Kernels, Layout, joined
 from .attention import attend_on_cpu
@@ -52,9 +56,13 @@ class CpuKernels(Kernels):
     def has_int8(self) -> bool:
         return has_onednn() and bool(largest_int8_weight())
 
-    def freeze(
-        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
-    ) -> FrozenLinear:
+    def int8_sample(self, config: Any) -> list[list[int]]:
+        # If a config names no first and last token, the official BERT's are taken.
+        ends = (101, 102) if config.bos_token_id is None else (config.bos_token_id, config.eos_token_id or 0)
+        first, last = (min(token, config.vocab_size - 1) for token in ends)
+        return calibration_sample(config, position_origin(config), (first, last))
+
+    def freeze(self, linears: Sequence[nn.Linear], precision: str, sample: Tensor | None, gelu: bool) -> FrozenLinear:
         if precision != "int8":
             return PackedLinear(*joined(linears), gelu)
-        return Int8Linear(*joined(linears), smoothing, gelu, feeds_attention=len(linears) > 1)
+        return Int8Linear(*joined(linears), sample, gelu, feeds_attention=len(linears) > 1)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..frozen_linear import FrozenLinear, Smoothing
+from roberta_kernels.int8 import smoothing_for
+
+from ..frozen_linear import FrozenLinear
 from .features import cpu_has_avx512, cpu_has_bf16, has_onednn
 from .products import onednn_linear
 
@@ -64,14 +66,16 @@ class Int8Linear(FrozenLinear):
         self,
         weight: Tensor,
         bias: Tensor,
-        smoothing: Smoothing | None,
+        sample: Tensor | None,
         gelu: bool = False,
         feeds_attention: bool = False,
     ) -> None:
         super().__init__(gelu)
         self.smoothing = None
-        if smoothing is not None:
-            weight, bias, self.smoothing = smoothing.folded_into(weight, bias)
+        if sample is not None:
+            smoothing = smoothing_for(sample.numpy())
+            centre, shrink, self.smoothing = map(torch.from_numpy, [*smoothing, smoothing.factors()])
+            weight, bias = weight * shrink, bias + weight @ centre
         # Attention is twice as fast in native bf16, and that rounds far less than int8.
         dtype = torch.bfloat16 if feeds_attention and cpu_has_bf16() else torch.float32
         scales = _row_scales(weight, largest_int8_weight())  # [O]

@@ -14,7 +14,7 @@ import roberta_kernels
 from .. import kernels
 from ..cpu import CpuKernels
 from ..cpu.features import compute_dtype, cpu_has_amx
-from ..frozen_linear import FrozenLinear, Smoothing
+from ..frozen_linear import FrozenLinear
 from ..inspection import is_exact_gelu, is_plain_linear
 from ..kernels import Layout, joined
 from . import operators
@@ -94,12 +94,10 @@ class NativeKernels(CpuKernels):
     def has_int8(self) -> bool:
         return "int8" in self.precisions or super().has_int8()
 
-    def freeze(
-        self, linears: Sequence[nn.Linear], precision: str, smoothing: Smoothing | None, gelu: bool
-    ) -> FrozenLinear:
+    def freeze(self, linears: Sequence[nn.Linear], precision: str, sample: Tensor | None, gelu: bool) -> FrozenLinear:
         if precision not in self.precisions or not operators.fits(self.build, linears[0].weight):
-            return super().freeze(linears, precision, smoothing, gelu)
-        frozen = NativeLinear(self.build, *joined(linears), precision, smoothing, gelu)
+            return super().freeze(linears, precision, sample, gelu)
+        frozen = NativeLinear(self.build, *joined(linears), precision, sample, gelu)
         for linear in linears:
             let_go_of_mapped_pages(linear.weight)
         return frozen

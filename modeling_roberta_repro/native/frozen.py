@@ -13,26 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..frozen_linear import FrozenLinear, Smoothing
-from .operators import call, linear, project
+from roberta_kernels.int8 import quantized_linear, smoothing_for
+
+from ..frozen_linear import FrozenLinear
+from .operators import linear, project
 
 FROM_A_FILE = 1 << 61  # In /proc/self/pagemap. A page that was written to no longer has it.
 
 
 class NativeLinear(FrozenLinear):
     def __init__(
-        self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, smoothing: Smoothing | None, gelu: bool
+        self, build: ModuleType, weight: Tensor, bias: Tensor, precision: str, sample: Tensor | None, gelu: bool
     ) -> None:
         super().__init__(gelu)
         self.dtype, threads = weight.dtype, torch.get_num_threads()
-        steps = factors = None
-        if smoothing is not None:
-            weight, bias, factors = smoothing.folded_into(weight, bias)
-        if precision == "int8":
-            levels, steps = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(2, len(weight))
-            call(build.quantize, threads, weight, False, levels, steps)
-            weight = levels
-        self.weights = linear(build, weight.dtype, weight, bias, steps, factors).packed(threads)
+        if precision != "int8":
+            self.weights = linear(build, weight.dtype, weight, bias).packed(threads)
+            return
+        smoothing = None if sample is None else smoothing_for(sample.numpy())
+        arrays = quantized_linear(build, threads, weight.numpy(), bias.numpy(), smoothing, portable=False)
+        self.weights = build.Linear(*map(arrays.get, ["weight", "bias", "steps", "smoothing"])).packed(threads)
 
     def apply_to(self, rows: Tensor) -> Tensor:
         return project(self.weights, rows, self.gelu).to(self.dtype)

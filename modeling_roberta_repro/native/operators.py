@@ -47,12 +47,12 @@ def fits(build: ModuleType, weight: Tensor) -> bool:
     return bool(0 < inputs <= build.MOST_INPUTS and not inputs % build.INPUT_MULTIPLE and outputs > 0)
 
 
-def linear(build: ModuleType, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *for_int8: Any) -> Any:
+def linear(build: ModuleType, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Any:
     """A linear layer that reads `weight` [O, I] where it lies, if that is in `dtype`."""
     if weight.ndim != 2:
         raise Unsupported("A weight must be a matrix.")
     bias = None if bias is None else checked(bias, torch.float32, len(weight))
-    return call(build.Linear, checked(weight, dtype, *weight.shape), bias, *for_int8)
+    return call(build.Linear, checked(weight, dtype, *weight.shape), bias)
 
 
 def norm(build: ModuleType, module: nn.LayerNorm, width: int) -> Any:

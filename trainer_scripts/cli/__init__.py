@@ -34,7 +34,7 @@ def program() -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     parser = build_parser(*arguments[:1])
     options, others = parser.parse_known_args(arguments)
     flags, command, console = vars(options), options.command, Console(options.json)

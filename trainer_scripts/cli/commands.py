@@ -36,28 +36,28 @@ def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: li
     training.run(command, console, flags, trainer_flags)
 
 
-def _evaluate(console: Console, model: LoadSettings, rows: EvaluateSettings) -> None:
+def _evaluate(console: Console, model: PredictorSettings, rows: EvaluateSettings) -> None:
     from ..checkpoints.description import describe
     from ..inference.masked_lm import MaskedLM
     from ..inference.predictor import Predictor
 
     forget_old_kernels()
     if describe(model.model).head != MaskedLM.head:
-        console.show(Predictor(**vars(model)).evaluate(**vars(rows)))
+        console.show(Predictor(model).evaluate(rows))
         return
-    given = {name: value for name, value in rows.given(*vars(rows)).items() if value is not None}
-    if for_labels := given.keys() - {setting.name for setting in declared(LanguageSettings)}:
+    given = {name for name, value in rows.given(*vars(rows)).items() if value is not None}
+    if for_labels := given - {setting.name for setting in declared(LanguageSettings)}:
         raise InputError(
             f"{model.model} is not fine-tuned, so it is scored on text, or on minimal pairs in the columns "
             f"sentence_good and sentence_bad. Leave out `{min(for_labels)}`."
         )
-    console.show(MaskedLM(**vars(model)).evaluate(**given))
+    console.show(MaskedLM(model).evaluate(LanguageSettings.of(rows)))
 
 
 def _fill_mask(console: Console, model: LoadSettings, text: FillSettings) -> None:
     from ..inference.masked_lm import MaskedLM
 
-    console.show(MaskedLM(**vars(model)).fill(**vars(text)))
+    console.show(MaskedLM(model).fill(text))  # type: ignore[arg-type]
 
 
 def _streaming(function: str) -> Callable[..., None]:
@@ -79,7 +79,7 @@ def _export(console: Console, settings: ExportSettings) -> None:
     from ..checkpoints.description import describe
     from ..checkpoints.export import export
 
-    result, advice = export(**vars(settings)), ""
+    result, advice = export(settings), ""
     if result.format == "roberta":
         auto_class = "AutoModel" + describe(result.out).head.removeprefix("Model")
         advice = f"Transformers alone loads it, with {auto_class}.from_pretrained({result.out!r})."

@@ -23,6 +23,7 @@ from ..settings import (
     EmbedSettings,
     LoadSettings,
     PredictionsFile,
+    PredictorSettings,
     PredictSettings,
     RowSettings,
     VectorsFile,
@@ -56,11 +57,11 @@ class ColumnAdder:
         return kept | {self.added_as[name]: value for name, value in added.items()}
 
 
-def predict_rows(console: Console, model: LoadSettings, file: PredictionsFile, settings: PredictSettings) -> None:
+def predict_rows(console: Console, model: PredictorSettings, file: PredictionsFile, settings: PredictSettings) -> None:
     from ..inference.predictor import Predictor
 
     writer = RowWriter(Path(file.out)) if file.out else None
-    predictor = Predictor(**vars(model))
+    predictor = Predictor(model)
     task = predictor.task
     if writer:  # With a writer of its own, since one counts the rows that it checks.
         RowWriter(writer.out).check(Row(f"A label of {model.model}", dict.fromkeys(task.labels)))
@@ -94,8 +95,8 @@ def embed_rows(console: Console, model: EmbedderSettings, file: VectorsFile, row
 
     if (out := Path(file.out)).suffix.lower() != ".npy":
         raise InputError(f"--out {out}: the vectors are written as a NumPy array. End the name in .npy.")
-    embedder, width = Embedder(**vars(model)), 0
-    answers = embedder.stream(EmbedSettings(**vars(rows)))
+    embedder, width = Embedder(model), 0
+    answers = embedder.stream(EmbedSettings.of(rows))
     with _new_output(out) as staging, staging.open("wb") as stream:
         _write_header(stream, 0, width)
         _load(embedder)
@@ -112,7 +113,7 @@ def embed_rows(console: Console, model: EmbedderSettings, file: VectorsFile, row
 def score_rows(console: Console, model: LoadSettings, settings: RowSettings) -> None:
     from ..inference.masked_lm import MaskedLM
 
-    scorer = MaskedLM(**vars(model))
+    scorer = MaskedLM(model)
     answers = scorer.stream(settings)
     add_columns = ColumnAdder(answers.column_names)
     _load(scorer)

@@ -20,7 +20,6 @@ from ..pretraining.prepare import prepare, train_tokenizer
 from ..pretraining.report import Pretrained
 from ..pretraining.run import PretrainingRun
 from ..settings import (
-    CorpusSettings,
     FinetuneSettings,
     PrepareSettings,
     PretrainSettings,
@@ -50,13 +49,13 @@ def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: li
 
 
 def _tokenizer(console: Console, settings: TokenizerSettings) -> None:
-    report = train_tokenizer(*settings.corpus, **_keywords(settings))
+    report = train_tokenizer(settings)
     start = f" --from {quote(settings.extend)}" if settings.extend else ""
     console.show(report, f"Next: roberta-repro pretrain CORPUS{start} --tokenizer {quote(report.out)} --out MODEL")
 
 
 def _prepare(console: Console, settings: PrepareSettings) -> None:
-    report = prepare(*settings.corpus, **_keywords(settings))
+    report = prepare(settings)
     console.show(report, f"Next: roberta-repro pretrain {quote(report.out)} --out MODEL")
 
 
@@ -80,14 +79,10 @@ def _shrink(console: Console, settings: ShrinkSettings) -> None:
 
 
 def _verify(console: Console, settings: VerifySettings) -> None:
-    result = verify(**vars(settings))
+    result = verify(settings)
     console.show(result, why_no_compiled_kernels() if choose_device(settings.device).type == "cpu" else "")
     if not result.passed:
         raise InputError(result.failure)
-
-
-def _keywords(settings: CorpusSettings) -> dict[str, Any]:
-    return {name: value for name, value in vars(settings).items() if name != "corpus"}
 
 
 def _next_step(result: Pretrained | Finetuned | Shrunk, lead: str, command: str, shows_python: bool = False) -> str:

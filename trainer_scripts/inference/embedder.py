@@ -45,7 +45,7 @@ class Embedder(LoadedModel):
     @takes(EmbedderSettings)
     def from_pretrained(cls, settings: EmbedderSettings) -> Self:
         """Load a model's encoder. The other settings, such as `pooling`, hold for every call of `embed`."""
-        return cls(**vars(settings)).load()
+        return cls(settings).load()
 
     @takes(EmbedSettings)
     def embed(self, settings: EmbedSettings) -> Floats:

@@ -98,7 +98,7 @@ class MaskedLM(LoadedModel):
     @takes(LoadSettings)
     def from_pretrained(cls, settings: LoadSettings) -> Self:
         """Load a model that has its masked-LM head."""
-        return cls(**vars(settings)).load()
+        return cls(settings).load()
 
     @takes(FillSettings)
     def fill(self, settings: FillSettings) -> Filled:

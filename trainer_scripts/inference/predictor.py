@@ -38,7 +38,7 @@ class Predictor(LoadedModel):
     @takes(PredictorSettings)
     def from_pretrained(cls, settings: PredictorSettings) -> Self:
         """Load a fine-tuned model."""
-        return cls(**vars(settings)).load()
+        return cls(settings).load()
 
     @takes(PredictSettings)
     def predict(self, settings: PredictSettings) -> RowList[Any]:

@@ -19,7 +19,7 @@ from ..inference.embedder import Embedder
 from ..inference.engine import NotFiniteError
 from ..inference.masked_lm import MaskedLM
 from ..inference.predictor import Predictor
-from ..settings import MOST_INPUTS, PredictorSettings
+from ..settings import MOST_INPUTS, EmbedderSettings, PredictorSettings
 from . import requests
 from .answering import ROUTES, Answering
 from .batcher import Batcher
@@ -39,14 +39,9 @@ def service_for(settings: PredictorSettings) -> Service:
     """The service that suits a model's head. Its weights are not loaded yet."""
     kind = describe(settings.model).kind
     if kind == "fine-tuned":
-        return predicting(Predictor(**vars(settings)))
-    embedder = Embedder(**vars(settings))
-    if kind == "embedder":
-        return Embedding(embedder, embedder)
-    return Filling(
-        MaskedLM(settings.model, revision=settings.revision, device=settings.device, precision=settings.precision),
-        embedder,
-    )
+        return predicting(Predictor(settings))
+    embedder = Embedder(EmbedderSettings.of(settings))
+    return Embedding(embedder, embedder) if kind == "embedder" else Filling(MaskedLM(settings), embedder)
 
 
 def build_app(service: Service, batcher: Batcher, key: str | None, most_inputs: int | None = None) -> FastAPI:
