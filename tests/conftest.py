@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import json
 import os
@@ -14,12 +15,15 @@ import torch
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import settings
+from matplotlib.figure import Figure
 from support import task_files
 from support.servers import served  # noqa: F401
 from support.text import QUICK, prose
 from transformers import AutoTokenizer
 
 from trainer_scripts.cli import main, process
+from trainer_scripts.finetuning import cross_validation
+from trainer_scripts.finetuning.cross_validation import ENOUGH_ROWS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -28,6 +32,10 @@ settings.load_profile("seeded")
 def pytest_make_parametrize_id(val, argname):
     # Archives hold the time they were made, and parallel workers must agree on every test's name.
     return argname if isinstance(val, bytes) else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Accelerate collects garbage in each run, and would walk through all that was ever imported.
 
 
 @dataclass
@@ -72,6 +80,35 @@ def cli():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pictures():
+    """Each kind of picture is rendered once. Rendering would be half of a tiny run."""
+    render, rendered = Figure.savefig, {}
+
+    def save(figure, file, **options):
+        kind = file.name, *(line.get_label() for axes in figure.axes for line in axes.lines)
+        if kind not in rendered:
+            render(figure, file, **options)
+            rendered[kind] = file.read_bytes()
+        file.write_bytes(rendered[kind])
+
+    with mock.patch.object(Figure, "savefig", save):
+        yield
+
+
+@pytest.fixture(scope="module")
+def one_fold():
+    """For tests that are not about scores: few rows are then trained on twice, and not six times."""
+    with mock.patch.object(cross_validation, "ENOUGH_ROWS", 1):
+        yield
+
+
+@pytest.fixture
+def every_fold(monkeypatch):
+    """Undoes `one_fold` for a test."""
+    monkeypatch.setattr(cross_validation, "ENOUGH_ROWS", ENOUGH_ROWS)
 
 
 @pytest.fixture(scope="session")

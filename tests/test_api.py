@@ -31,6 +31,8 @@ from trainer_scripts.settings import PretrainSettings
 from trainer_scripts.tasks import TASK_NAMES
 from trainer_scripts.tasks.shared.registry import task_named
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 TINY = {"size": "tiny", "vocab_size": 360, "max_length": 32, "batch_size": 8, "steps": 3}
 HOLDERS = [list, pd.DataFrame, datasets.Dataset.from_list]
 

@@ -12,6 +12,8 @@ from benchmarks.speed.results import Results
 from benchmarks.speed.works import Work
 from modeling_roberta_repro.layers import SelfAttention
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 BATCH = {"input_ids": np.array([[0, 5, 2], [0, 2, 1]]), "attention_mask": np.array([[1, 1, 1], [1, 1, 0]])}
 
 

@@ -18,6 +18,8 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, pipeline
 
 from trainer_scripts import Embedder, InputError, MaskedLM, Predictor, export, finetune, pretrain, shrink, verify
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 ROWS, NEW_ROWS = classify_rows(24), classify_rows(36, new=True)
 TEXTS = [row["text"] for row in NEW_ROWS[:4]]
 UNLABELLED = [row["text"] for row in NEW_ROWS[20:]]

@@ -31,7 +31,7 @@ def files(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readmes_examples_run_in_order(cli, files, base, download, capsys):
+def test_the_readmes_examples_run_in_order(cli, files, base, download, capsys, one_fold):
     download("FacebookAI/roberta-base")
     assert {language for language, _ in examples("README.md")} == {"bash", "python"}
     for language, code in examples("README.md"):

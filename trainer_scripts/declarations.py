@@ -20,6 +20,7 @@ from typing import (
     Protocol,
     Self,
     TypeVar,
+    cast,
     dataclass_transform,
     overload,
 )
@@ -122,7 +123,7 @@ def _declared(settings: type[Settings]) -> list[Setting]:
     return sorted(found, key=lambda each: each.as_parameter().kind)
 
 
-declared: Callable[[type[Settings]], list[Setting]] = functools.cache(_declared)
+declared = cast(Callable[[type[Settings]], list[Setting]], functools.cache(_declared))
 
 
 class Function(Protocol[P, R]):

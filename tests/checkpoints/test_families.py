@@ -25,6 +25,8 @@ from trainer_scripts.checkpoints.description import describe
 from trainer_scripts.inference.loaded import LoadedModel
 from trainer_scripts.settings import LoadSettings
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 TEXTS = prose(0, 12)
 SIZES = SMALL | {"type_vocab_size": 2, "max_position_embeddings": 64}
 DISTILLED = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "max_position_embeddings": 64}

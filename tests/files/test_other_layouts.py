@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
 FRAME, *CONVERTERS = re.findall(r"```python\n(.*?)```", PAGE.partition("## Other layouts")[2], re.DOTALL)
 FIRST, SECOND = "Zoë's ferry, at last", "It rains"

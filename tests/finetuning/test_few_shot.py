@@ -21,6 +21,8 @@ from trainer_scripts.finetuning.holding_out import folds_of
 from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.tasks.shared.examples import Example
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 ROWS, NEW_ROWS = classify_rows(48), classify_rows(40, new=True)
 TEXTS = [row["text"] for row in NEW_ROWS[:6]]
 STOCK = """
@@ -40,7 +42,7 @@ def few_shot(cli, base, tmp_path_factory):
 
 def test_on_few_rows_it_trains_on_them_all_and_says_how(few_shot):
     model, outcome = few_shot
-    assert outcome.json["train_examples"] == outcome.json["examples"] == 48 and outcome.json["cross_validated"]
+    assert outcome.json["train_examples"] == 48 and outcome.json["cross_validated"]
     assert repr(outcome.json["template"]) in outcome.err
     assert Predictor.from_pretrained(model).evaluate(NEW_ROWS).scores["accuracy"] >= 0.9
 
@@ -59,7 +61,7 @@ def test_the_regression_is_ridges_for_fewer_rows_than_features_and_for_more(rows
     torch.testing.assert_close(ridge_regression(labelled)[0], torch.tensor(ridge.coef_).float())
 
 
-def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_has_copies(base, tmp_path):
+def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_has_copies(base, tmp_path, every_fold):
     def scored(seed):
         chance = random.Random(seed)
         texts = ["".join(chance.choices("abcdefg ", k=20)) for _ in range(60)]
@@ -91,10 +93,11 @@ def as_if_base(monkeypatch):
     monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], gains_from_templates=True))
 
 
-def test_it_is_chosen_for_a_large_model_and_says_so(cli, base, tmp_path, as_if_base):
+def test_it_is_chosen_for_a_large_model_and_says_so(cli, base, tmp_path, as_if_base, every_fold):
     flags = ["--task", "classify", "--train", write_rows(tmp_path / "rows.csv", ROWS), "--max_steps", 1, "--json"]
     outcome = cli("finetune", base, *flags, "--out", tmp_path / "out")
     assert outcome.json["few_shot"] and "--no-few-shot turns that off" in outcome.err
+    assert outcome.json["train_examples"] == outcome.json["examples"] == 48
 
 
 def test_it_is_not_chosen_for_a_small_model_from_pretrain(base, tmp_path):

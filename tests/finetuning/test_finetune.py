@@ -90,10 +90,11 @@ def test_on_request_the_best_epoch_is_kept_and_reloads_with_its_scores(cli, tune
     result = tune(
         "out", "--epochs", 4, "--no-calibrate", "--eval", file, "--metric_for_best_model", "matthews", *flags
     ).json
-    assert (result["best_epoch"], len(seen)) == (2, 4)
+    assert (result["best_epoch"], len(seen)) == (2, 5)  # The last is the saved model's.
     assert cli("evaluate", tmp_path / "out", file, "--json").json["confusion"] == result["confusion"]
     (row,) = json_lines(cli("predict", tmp_path / "out", write_rows(tmp_path / "x.csv", [{"text": "The old miller"}])))
-    assert [row["probability"] == pytest.approx(p.item(), abs=1e-5) for p in seen] == [False, True, False, False]
+    same = [row["probability"] == pytest.approx(p.item(), abs=1e-5) for p in seen]
+    assert same == [False, True, False, False, True]
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora"]])
@@ -200,8 +201,8 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
 def test_a_faster_device_affords_more_epochs_and_few_rows_get_enough_steps():
     recipe = RECIPES["base"]
     speeds = [1, 2, relative_speed(torch.device("cuda"), "bf16", 1)]
-    assert [recipe.epochs(200_000, 230, speed, few_shot=False) for speed in speeds] == [2, 4, 10]
-    assert [recipe.epochs(300 * steps, steps, 1, few_shot=False) for steps in (2, 10, 50)] == [30, 25, 10]
+    assert [recipe.epochs(200_000, 230, speed, is_gentle=False) for speed in speeds] == [2, 4, 10]
+    assert [recipe.epochs(300 * steps, steps, 1, is_gentle=False) for steps in (2, 10, 50)] == [30, 25, 10]
 
 
 @pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])

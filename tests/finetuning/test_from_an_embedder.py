@@ -13,6 +13,8 @@ from trainer_scripts import Embedder, Predictor, export, finetune
 from trainer_scripts.checkpoints.loading import load_weights
 from trainer_scripts.finetuning.few_shot.embedder import add_pooling_layer
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 TEXTS = {
     "weather": ["Will it rain tomorrow?", "Heavy snow and wind are expected.", "It was hot and sunny all day."],
     "cooking": ["Fry the onions in butter.", "How long should I bake the bread?", "Add salt to the soup."],
@@ -61,7 +63,7 @@ def test_it_keeps_its_answers_in_int8(named, tmp_path):
     assert np.abs(np.subtract(exact, rounded)).max() < 0.05
 
 
-def test_a_few_rows_choose_few_shot_and_a_class_may_have_only_a_description(cli, minilm, tmp_path):
+def test_a_few_rows_choose_few_shot_and_a_class_may_have_only_a_description(cli, minilm, tmp_path, every_fold):
     rows = write_rows(tmp_path / "rows.csv", ROWS[:6])
     flags = ["--train", rows, "--labels", "weather", "cooking", "c", "--epochs", 1, "--out", tmp_path / "out", "--json"]
     cli("finetune", minilm, "--task", "classify", *flags).refused("what 'c' stands for", "--label-words")

@@ -17,6 +17,8 @@ from trainer_scripts.arrays import softmax
 from trainer_scripts.tasks.shared.confidence import best_threshold
 from trainer_scripts.tasks.shared.labels import first_misspelling
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 STRANGE = [{"text": f"{n}{n}{n} ### {n * 7}", "label": "other"} for n in range(10)]
 
 

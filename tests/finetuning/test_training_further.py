@@ -14,6 +14,8 @@ from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.checkpoints.description import describe
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 UNMOVED = {"max_steps": 1, "learning_rate": 0.0, "calibrate": False, "eval_steps": 1}
 TEXTS = [row["text"] for row in classify_rows(9, seed=4)]
 

@@ -19,6 +19,8 @@ from trainer_scripts.finetuning.loss import TaskLoss, collate
 from trainer_scripts.tasks.shared.encoding import TextEncoder
 from trainer_scripts.tasks.shared.examples import Example
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 NEEDLES = {"paid": "PAID IN FULL.", "owing": "Due: 1,250,000."}
 
 

@@ -20,6 +20,8 @@ from transformers import AutoTokenizer, pipeline
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, export, finetune, prepare, shrink
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 WORDS = " ".join(prose(0, 9)).split()
 SPACES = ["", "", " ", "\n", "    ", "\t", " \n\n"]
 TOKENIZERS = ["plain", "markers", "keeps the end", "wordpiece", "wordpiece with types"]

@@ -25,6 +25,8 @@ from trainer_scripts.inference.native_engine import NativeEngine
 from trainer_scripts.inference.torch_engine import TorchEngine
 from trainer_scripts.settings import LoadSettings
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 pytestmark = needs_kernels
 TEXTS = [*prose(3, 5), " ".join(prose(4, 30)), "é", "The <mask> is text here."]
 SEQUENCES = [[0, 9, 17, 2, 2, 30, 2], [0, 2], [0, 5, 1, 6, 2]]  # One has a padding token in it.

@@ -4,6 +4,8 @@ import pytest
 
 from trainer_scripts import finetune
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 
 @pytest.mark.parametrize(
     ("command", "flags", "phrase"),

@@ -19,6 +19,8 @@ from support.text import DEEDS, PEOPLE, PLACES, QUICK
 from trainer_scripts.runs.trainer import GuardedTrainer
 from trainer_scripts.shrinking import plan
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 KINDS = ["classify", "multi_label", "regress", "tag", "qa", "choice"]
 STEPS = 2
 TEXTS = [row["text"] for row in classify_rows(24, new=True)]
@@ -135,7 +137,7 @@ def test_finetune_learns_each_task(train, base, labelled, kind, flags):
 
 
 @pytest.mark.parametrize("start", ["masked-LM model", "embedder"])
-def test_finetune_learns_from_few_rows_and_cross_validates(train, base, foreign, rows_of, start):
+def test_finetune_learns_from_few_rows_and_cross_validates(train, base, foreign, rows_of, start, every_fold):
     model = foreign / "embedder" if start == "embedder" else base
     assert (
         train("finetune", model, "--task", "classify", "--few-shot", "--train", rows_of("classify"))["examples"] == 24

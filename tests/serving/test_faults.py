@@ -1,5 +1,6 @@
 import json
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -179,12 +180,13 @@ def test_a_client_that_never_finishes_its_headers_is_dropped(served, monkeypatch
 
 
 def test_a_client_that_never_takes_its_answer_is_dropped(served, monkeypatch):
-    aborted, server = threading.Event(), served("classify")
+    dropped, server = queue.SimpleQueue(), served("classify")
     lost = protocol._Protocol.connection_lost
     monkeypatch.setattr(limits, "CLIENT_SECONDS", 1)
-    monkeypatch.setattr(protocol._Protocol, "connection_lost", lambda *call: aborted.set() or lost(*call))
+    monkeypatch.setattr(protocol._Protocol, "connection_lost", lambda of, why: lost(of, why) or dropped.put(of.client))
     with closing(server.send("/tokenize", {"inputs": "1," * 100_000})) as connection:
-        assert aborted.wait(60)
+        while dropped.get(timeout=60) != connection.sock.getsockname():
+            pass  # The connection of an earlier test.
         with pytest.raises((ConnectionResetError, IncompleteRead)):
             server.answer(connection)
 

@@ -19,6 +19,8 @@ from support.text import prose
 from tokenization.errors import InputError
 from trainer_scripts import Embedder, Predictor, finetune, prepare
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 ROWS = [
     (f"Sales at mill {n} , the oldest , {verb} .", label)
     for n in range(4)

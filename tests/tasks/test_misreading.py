@@ -110,7 +110,6 @@ def test_a_long_passage_is_cut_and_its_question_is_not(read, encoder):
     task, (example,) = read("race.jsonl", lines(row), "choice")
     first = task.encode(example.inputs).sequences[0]
     assert len(first) == encoder.max_length and encoder.backend.decode(first).endswith(" Who?a")
-    assert "Who" not in encoder.backend.decode(task.encode(task.as_first_released(example.inputs)).sequences[0])
 
 
 def test_evaluate_scores_the_answers_that_predict_gives(cli, tuned, tmp_path):

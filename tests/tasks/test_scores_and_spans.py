@@ -17,6 +17,7 @@ from trainer_scripts.tasks.shared.entities import split_words
 from trainer_scripts.tasks.shared.examples import Example
 from trainer_scripts.tasks.shared.metrics import answer_scores, class_scores
 from trainer_scripts.tasks.shared.qa_files import Answer
+from trainer_scripts.tasks.shared.task import Answered
 from trainer_scripts.tasks.tag import Tag, Words
 
 TAGS = ["O", "B-a", "I-a", "E-a", "S-a", "B-b", "I-b"]
@@ -39,7 +40,7 @@ def test_entity_f1_is_seqevals_however_many_windows_it_takes(encoder, rows):
     logits = certain_logits(task, Example("", inputs, predicted), encoded)
     assert max(map(len, encoded.sequences)) <= 32
     expected = f1_score([[TAGS[tag] for tag in true]], [[TAGS[tag] for tag in predicted]])
-    assert task.score([Example("", inputs, true)], [encoded], [logits])["f1"] == pytest.approx(expected)
+    assert task.score([Answered(Example("", inputs, true), encoded, logits)])["f1"] == pytest.approx(expected)
 
 
 @given(st.lists(PHRASE.map("ship {}".format), min_size=1, max_size=3), PHRASE)
@@ -94,8 +95,9 @@ def test_the_gold_answers_do_not_decide_whether_the_model_may_abstain(encoder):
     logits = np.zeros((len(encoded.sequences[0]), 2))
     logits[0] = 9.0
     answerable, impossible = Example("", ["?", "b"], [Answer("b", 0)]), Example("", inputs, [])
-    assert task.score([answerable], [encoded], [[logits]])["exact_match"] == 0
-    assert task.score([answerable, impossible], [encoded] * 2, [[logits]] * 2)["exact_match"] == 0.5
+    answered = [Answered(example, encoded, [logits]) for example in (answerable, impossible)]
+    assert task.score(answered[:1])["exact_match"] == 0
+    assert task.score(answered)["exact_match"] == 0.5
 
 
 @given(st.integers(0, 300), st.integers(1, 40))

@@ -13,6 +13,8 @@ from tokenization.tokenizer_files import load_tokenizer, save_tokenizer
 from tokenization.trimming import needed_ids, trimmed
 from trainer_scripts import Predictor, finetune, shrink
 
+pytestmark = pytest.mark.usefixtures("one_fold")
+
 TEXTS = [*prose(0, 40), "Não é   o 東京 de 1839 <mask>!\n\n\n", "  Antidisestablishmentarianism 🙂", "\ttab"]
 SENTENCES = [" ".join(row) for row in parts(200) if "baker" not in row[0] and "chapel" not in row[2]]
 
