@@ -21,7 +21,7 @@ from . import modeling
 from .configuration import RobertaReproConfig
 from .pretrained import AUTO_CLASSES
 
-FAMILIES: dict[str, type[PreTrainedConfig]] = {
+STOCK_CONFIGS: dict[str, type[PreTrainedConfig]] = {
     "Roberta": RobertaConfig,
     "XLMRoberta": XLMRobertaConfig,
     "Camembert": CamembertConfig,
@@ -29,19 +29,19 @@ FAMILIES: dict[str, type[PreTrainedConfig]] = {
 
 
 def _new_encoder(self: modeling.RobertaReproPreTrainedModel, add_pooling_layer: bool = False) -> Any:
-    family = next(config for config in FAMILIES.values() if issubclass(type(self).config_class, config))
+    family = next(config for config in STOCK_CONFIGS.values() if issubclass(type(self).config_class, config))
     return CLASSES[family, "AutoModel"](self.config, add_pooling_layer)
 
 
 def _renamed(ours: str, family: str) -> type:
     """A subclass of one of our models that has stock's name and config, and so saves as a plain checkpoint."""
-    fields = {"__module__": __name__, "config_class": FAMILIES[family], "_new_encoder": _new_encoder}
+    fields = {"__module__": __name__, "config_class": STOCK_CONFIGS[family], "_new_encoder": _new_encoder}
     return type(ours.replace("RobertaRepro", family), (getattr(modeling, ours),), fields)
 
 
 CLASSES = {
     (config, auto_class): _renamed(name, family)
-    for family, config in FAMILIES.items()
+    for family, config in STOCK_CONFIGS.items()
     for auto_class, name in AUTO_CLASSES.items()
 }
 globals().update({kind.__name__: kind for kind in CLASSES.values()})
@@ -63,7 +63,7 @@ class RobertaOverride:
             auto_class = getattr(transformers, name)
             # Transformers has no public way to take a registration back.
             registered = auto_class._model_mapping._extra_content
-            for config in FAMILIES.values():
+            for config in STOCK_CONFIGS.values():
                 self._replaced.append((registered, config, registered.get(config)))
                 auto_class.register(config, CLASSES[config, name], exist_ok=True)
 

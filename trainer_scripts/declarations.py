@@ -163,7 +163,10 @@ def takes(settings: Callable[P, S]) -> Decorator[P, S]:
             named = signature.bind(*args, **kwargs).arguments
             return function(*[named.pop(part.name) for part in leading], settings(**named))  # type: ignore[call-arg]
 
-        lines = (textwrap.fill(f"{x.name}: {x.help}", 116, subsequent_indent="    ") for x in all_settings)
+        lines = (
+            textwrap.fill(f"{x.name}: {x.help}", 116, subsequent_indent="    ", break_on_hyphens=False)
+            for x in all_settings
+        )
         call.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n" + textwrap.indent("\n".join(lines), "    ")
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call

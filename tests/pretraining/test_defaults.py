@@ -12,13 +12,13 @@ from modeling_roberta_repro.masking import Masker
 from trainer_scripts.corpus.prepared import load_prepared
 from trainer_scripts.pretraining.data import MaskedBlocks, RowPadder
 from trainer_scripts.pretraining.recipes import CONTINUING, FROM_SCRATCH
-from trainer_scripts.pretraining.scale import ENOUGH_STEPS, Means, layer_weights
+from trainer_scripts.pretraining.scale import ENOUGH_STEPS, Resources, layer_weights
 
 SMALL, WEIGHTS = FROM_SCRATCH["fast"]["small"], layer_weights(4, 256)
 
 
 def on(device, tokens, processes=1, is_counted=False):
-    return Means.of(torch.device(device), "fp32", processes, tokens, is_counted)
+    return Resources.of(torch.device(device), "fp32", processes, tokens, is_counted)
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,10 @@ def test_the_size_grows_only_with_both_time_and_text(device, minutes, tokens, si
 
 @given(st.sampled_from(["cpu", "cuda", "mps"]), st.floats(0.01, 1e4), st.integers(1, 10**11))
 def test_the_batch_is_the_largest_that_leaves_enough_steps(device, minutes, tokens):
-    means = on(device, tokens)
-    rows = means.batch_size(minutes, WEIGHTS, SMALL, 128)
+    resources = on(device, tokens)
+    rows = resources.batch_size(minutes, WEIGHTS, SMALL, 128)
     # Training takes six operations for each weight and token.
-    steps = min(SMALL.most_passes * tokens, 60 * minutes * means.speed / (6 * WEIGHTS)) / (128 * rows)
+    steps = min(SMALL.most_passes * tokens, 60 * minutes * resources.speed / (6 * WEIGHTS)) / (128 * rows)
     assert rows in (16, 32, 64, 128, 256, 512)
     assert rows == 16 or steps >= ENOUGH_STEPS
     assert rows == 512 or steps < 2 * ENOUGH_STEPS
@@ -48,7 +48,7 @@ def test_the_batch_is_the_largest_that_leaves_enough_steps(device, minutes, toke
 
 @pytest.mark.parametrize(("minutes", "tokens", "rows"), [(10, 10**9, 16), (120, 10**9, 64), (120, 300_000, 32)])
 def test_on_a_cpu_the_batch_grows_with_both_time_and_text(minutes, tokens, rows):
-    assert Means(speed=60e9, corpus_tokens=tokens).batch_size(minutes, WEIGHTS, SMALL, 128) == rows
+    assert Resources(speed=60e9, corpus_tokens=tokens).batch_size(minutes, WEIGHTS, SMALL, 128) == rows
 
 
 def test_every_size_can_be_trained_further_and_a_larger_one_more_gently():

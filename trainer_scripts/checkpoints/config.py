@@ -18,7 +18,7 @@ else:  # Read by its path, since importing the model's package would import torc
 OUR_TYPE, INT8_TYPE = families.OUR_TYPE, "roberta-repro-int8"
 MODEL_TYPES = (*families.FAMILIES, OUR_TYPE)
 longest_sequence = families.longest_sequence
-SIZES = {
+DIMENSIONS = {
     "vocab_size": 50265,
     "hidden_size": 768,
     "num_hidden_layers": 12,
@@ -29,7 +29,7 @@ SIZES = {
     "pad_token_id": 1,
 }
 # Those of `RobertaReproConfig`, which cannot be imported without torch.
-DEFAULTS: dict[str, Any] = SIZES | {
+DEFAULTS: dict[str, Any] = DIMENSIONS | {
     "model_type": OUR_TYPE,
     "encoder_family": "roberta",
     "hidden_act": "gelu",
@@ -117,7 +117,7 @@ def _check_model_type(name: str, fields: dict[str, Any]) -> None:
 def _impossible_field(fields: dict[str, Any]) -> str | None:
     if str(fields["encoder_family"]) not in families.FAMILIES:
         return "encoder_family"
-    for field in (*SIZES, families.FAMILIES[fields["encoder_family"]].embedding_size):
+    for field in (*DIMENSIONS, families.FAMILIES[fields["encoder_family"]].embedding_size):
         if type(fields.setdefault(field, None)) is not int or fields[field] < (field not in MAY_BE_ZERO):
             return field
     labels, count, classes = fields.get("id2label") or {}, fields.get("num_labels", 2), fields["architectures"] or []

@@ -29,7 +29,7 @@ from .used_rows import restore_whole_table
 
 log = logging.getLogger(__name__)
 
-HEAD_MODULES = ("classifier", "qa_outputs", "pooler")
+TASK_MODULES = ("classifier", "qa_outputs", "pooler")
 SAMPLE_ROWS = 32
 FARTHEST_HEAD = 3.0  # In standard deviations of the targets.
 
@@ -65,7 +65,7 @@ def _draw_new_head(model: PreTrainedModel, start: Description) -> None:
 
 
 def _is_of_head(key: str) -> bool:
-    return not set(HEAD_MODULES).isdisjoint(key.split("."))
+    return not set(TASK_MODULES).isdisjoint(key.split("."))
 
 
 @torch.no_grad()
@@ -150,7 +150,7 @@ def with_adapters(model: PreTrainedModel, rank: int, seed: int, layers: int) -> 
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
-    heads = [name for name in HEAD_MODULES if any(name in key.split(".") for key in model.state_dict())]
+    heads = [name for name in TASK_MODULES if any(name in key.split(".") for key in model.state_dict())]
     targets = {"target_modules": ["query", "value"], "layers_to_transform": list(range(layers))}
     settings = LoraConfig(r=rank, lora_alpha=2 * rank, modules_to_save=heads, **targets)
     return get_peft_model(model, settings)

@@ -45,7 +45,26 @@ Record = RunRecord[FinetuningPlan]
 def finetune(settings: FinetuneSettings) -> Finetuned:
     """Train a model for a task on labelled rows, or a classifier on its labels' names. The same call again resumes.
 
-    The result's `evaluation` has the scores on rows that were not trained on.
+    The result's `evaluation` has the scores on rows that were not trained on. Texts that differ only in letter case,
+    spaces or punctuation are copies, and stay on one side. Without `eval`, a tenth of `train` is held out, up to 2,000
+    rows, with each class's share but never its last row. A classifier of under 1,000 rows, or of under 20 a class, is
+    cross-validated instead, in up to five folds. That ends once 200 rows are scored, or sooner if the folds are slow.
+
+    The settings are the paper's: batches of 16, 6% warm-up, linear decay and weight decay 0.1 (0.01 for qa). But
+    gradients are clipped at 1, and these differ:
+
+    - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 2, where it would last over about
+      half an hour. That is judged from the cores and the precision, or from there being a GPU.
+    - At base and large size, on up to 2,000 rows or 50 a class, a new head would learn too slowly. So the top layer
+      gets 5/3 of the rate, each layer below it 0.9 of the one above, and the head 20 times the top layer's. A
+      `learning_rate` of your own holds for all alike.
+    - The word vectors of a RoBERTa from the fast recipe of `pretrain`, up to size medium, get ten times the rate.
+    - Only the embedding rows that the texts use are trained. The others decay once, at the end, to the same weights.
+
+    A few-shot run fits its head to the frozen model. An embedder's class starts at the centre of its rows and its
+    name, which counts as two rows. A masked-LM model is read at the mask of a template, through its own scores for the
+    labels' words. Either is mixed with a ridge regression, as does best under cross-validation. Then the layers alone
+    are trained, for 3 to 5 epochs and at least 32 steps, at rates that fall by layer.
     """
     return FinetuningRun(settings).carry_out()
 

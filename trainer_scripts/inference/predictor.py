@@ -51,6 +51,11 @@ class Predictor(LoadedModel):
         """Score the model on labelled rows. Any that it was trained on are left out, and counted.
 
         Given its training rows alone, it reports how well it fits them, and sets `trained_on`.
+
+        A classifier's rows with a label that it lacks are `out_of_scope`. `best_threshold` gets the most rows right,
+        with those weighed as at least a fifth of all, since labelled sets tend to have few. Under a `threshold`,
+        `accuracy`, `f1` and `matthews` are over the other rows, and count a rejected one as wrong. In
+        `calibration_error` and `automation`, a row out of scope is a wrong answer.
         """
         with needs_full_install("evaluate"):  # Now, and not after the model has run.
             importlib.import_module("sklearn.metrics")

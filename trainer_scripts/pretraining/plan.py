@@ -25,7 +25,7 @@ from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
 from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, Recipe, fitting
-from .scale import Means, layer_weights
+from .scale import Resources, layer_weights
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
 # These decide the prepared data.
@@ -112,13 +112,13 @@ def make_plan(
     tokenizer: PreTrainedTokenizerBase | None,
     prepared: Prepared | None,
     processes: int,
-    means: Means,
+    resources: Resources,
 ) -> Plan:
     if prepared:
         _check_agrees_with_prepared(settings, prepared)
     stored = prepared.report if prepared else {}
     packing = settings.packing or stored.get("packing", "full")
-    size, recipe = _recipe(settings, settings.max_length or stored.get("max_length"), packing, means)
+    size, recipe = _recipe(settings, settings.max_length or stored.get("max_length"), packing, resources)
     vocab_size = len(tokenizer) if tokenizer else settings.vocab_size or recipe.vocab_size
     if not tokenizer:
         check_vocab_size(vocab_size)
@@ -163,7 +163,7 @@ def make_plan(
 
 
 def _recipe(
-    settings: PretrainSettings, max_length: int | None, packing: Packing, means: Means
+    settings: PretrainSettings, max_length: int | None, packing: Packing, resources: Resources
 ) -> tuple[str | None, Recipe]:
     """A new model's size, and the recipe with this run's length of blocks and default batch."""
     minutes, is_fast = settings.minutes or Recipe.minutes, settings.recipe == "fast"
@@ -171,7 +171,7 @@ def _recipe(
         config = load_config(settings.start_from)
         size, shape, recipe = None, config.to_dict(), _continuing(settings, config, max_length)
     else:
-        size = settings.size or (means.size(minutes) if is_fast else "base")
+        size = settings.size or (resources.size(minutes) if is_fast else "base")
         shape, recipe = SIZES[size], FROM_SCRATCH[settings.recipe][size]
         # The long blocks at the end are short ones joined, which would run on into the next document.
         length = max_length or (recipe.max_length if packing == "full" else FULL_LENGTH)
@@ -179,7 +179,7 @@ def _recipe(
         recipe = replace(recipe, max_length=length, long_share=recipe.long_share if ends_long else None)
     if is_fast:
         weights = layer_weights(shape["num_hidden_layers"], shape["hidden_size"])
-        recipe = replace(recipe, batch_size=means.batch_size(minutes, weights, recipe, recipe.max_length))
+        recipe = replace(recipe, batch_size=resources.batch_size(minutes, weights, recipe, recipe.max_length))
     return size, recipe
 
 

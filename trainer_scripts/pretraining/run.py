@@ -32,7 +32,7 @@ from ..settings import PretrainSettings
 from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
 from .prepare import fitted_tokenizer, learn_tokenizer, opened
 from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
-from .scale import Means
+from .scale import Resources
 from .seen_text import fingerprints_after, stored_fingerprints, with_unseen_held_out
 from .trainer import Pretraining
 
@@ -143,8 +143,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
         digest = prepared.report["digest"] if prepared else corpus.digest() if corpus else ""
         tokens = prepared.report["tokens"] if prepared else corpus.size() // BYTES_PER_TOKEN if corpus else 0
         is_counted = bool(settings.steps or {"max_steps", "num_train_epochs"} & set(self.fields))
-        means = Means.of(self.device, self.precision, self.processes.count, tokens, is_counted)
-        plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count, means)
+        resources = Resources.of(self.device, self.precision, self.processes.count, tokens, is_counted)
+        plan = make_plan(settings, self.fields, digest, tokenizer, prepared, self.processes.count, resources)
         record = RunRecord(requested_settings(settings, self.fields, plan), plan)
         earlier = read_run_record(folder, Plan)
         record = self.resumed(record, " (with `start_from` {} to build on its weights)")

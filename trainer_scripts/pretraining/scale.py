@@ -20,7 +20,7 @@ MOST_TOKENS_PER_STEP = 65_536
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     """What a run has to work with."""
 
     speed: float  # In operations a second. Zero keeps the smallest size and batch.

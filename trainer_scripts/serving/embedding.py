@@ -50,7 +50,7 @@ class Embedding(Service):
         return self._vectors(texts, request, lambda vectors, _: vectors)
 
     def similarity(self, request: requests.Similarity) -> Work:
-        return self._similarities(request.batch, request.parameters or requests.Embedding())
+        return self._similarities(request.batch, request.parameters or requests.VectorOptions())
 
     def embed(self, request: requests.Embed) -> Work:
         return self._vectors(request.batch, request, lambda vectors, _: vectors)
@@ -71,13 +71,15 @@ class Embedding(Service):
 
         return self._vectors(request.batch, request, answer)
 
-    def _similarities(self, texts: list[str], options: requests.Embedding) -> Work:
+    def _similarities(self, texts: list[str], options: requests.VectorOptions) -> Work:
         """How alike the first text and each of the others are, by the model's own measure."""
         measure = SIMILARITIES[self.embedder.modules.similarity]
         as_they_are = options.model_copy(update={"normalize": False})
         return self._vectors(texts, as_they_are, lambda vectors, _: measure(vectors[0], np.stack(vectors)[1:]))
 
-    def _vectors(self, inputs: Sequence[str | list[int]], request: requests.Embedding, format_as: Formatter) -> Work:
+    def _vectors(
+        self, inputs: Sequence[str | list[int]], request: requests.VectorOptions, format_as: Formatter
+    ) -> Work:
         def vector(item: Encoded, outputs: list[Floats]) -> Floats:
             whole = over_windows(item, outputs, self.embedder.modules)
             if (request.dimensions or 0) > len(whole):

@@ -93,13 +93,13 @@ class Rerank(Truncating):
         return self.texts
 
 
-class Embedding(Truncating):
+class VectorOptions(Truncating):
     normalize: bool = True
     dimensions: int | None = Field(default=None, ge=1)
     prompt_name: str | None = None
 
 
-class Embed(Embedding):
+class Embed(VectorOptions):
     inputs: Text | Annotated[list[Text | Ids], Field(fail_fast=True)] | Ids
 
     @property
@@ -107,7 +107,7 @@ class Embed(Embedding):
         return [self.inputs] if self.inputs and isinstance(self.inputs[0], int) else listed(self.inputs)
 
 
-class OpenAIEmbed(Embedding):
+class OpenAIEmbed(VectorOptions):
     input: Annotated[Text | Texts, BeforeValidator(_refuse_ids)]
     encoding_format: Literal["float", "base64"] | None = None
 
@@ -123,7 +123,7 @@ class Compared(BaseModel):
 
 class Similarity(Body):
     inputs: Compared
-    parameters: Embedding | None = None
+    parameters: VectorOptions | None = None
 
     @property
     def batch(self) -> list[Any]:
@@ -148,7 +148,7 @@ class Parameters(BaseModel):
     truncation: bool | None = None
 
 
-class Infer(Embedding):
+class Infer(VectorOptions):
     inputs: Text | dict[str, Any] | list[Any]
     parameters: Parameters | None = None
     encoding_format: Literal["float"] = "float"
