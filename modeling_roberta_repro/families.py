@@ -1,4 +1,4 @@
-"""The families of checkpoints that hold this encoder, and their heads, as a table. No other file tells them apart.
+"""The families of checkpoints that hold this encoder, and their heads, as a table. Other files only look rows up.
 
 Every family is read into RoBERTa's modules, under RoBERTa's names for weights and config fields. To add one, add a
 row to `FAMILIES`. This file needs no torch, so the native engine reads it too.

@@ -28,7 +28,7 @@ from trainer_scripts.settings import LoadSettings
 pytestmark = pytest.mark.usefixtures("one_fold")
 
 TEXTS = prose(0, 12)
-SIZES = SMALL | {"type_vocab_size": 2, "max_position_embeddings": 64}
+SIZES = SMALL | {"type_vocab_size": 2, "max_position_embeddings": 66, "pad_token_id": 0}
 DISTILLED = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "max_position_embeddings": 64}
 CONFIGS = {
     "bert": partial(transformers.BertConfig, **SIZES),
@@ -36,8 +36,8 @@ CONFIGS = {
     "electra": partial(transformers.ElectraConfig, embedding_size=32, **SIZES),
     "narrow electra": partial(transformers.ElectraConfig, embedding_size=16, **SIZES),
 }
-PRETRAINED = {"bert": "ForPreTraining", "distilbert": "ForMaskedLM", "narrow electra": "ForPreTraining"}
-NEW_FAMILIES = ["distilbert", "narrow electra"]
+PRETRAINED = {"bert": "ForPreTraining", "narrow electra": "ForPreTraining"}  # The others are published as ForMaskedLM.
+TRAINED = [family for family in CONFIGS if family not in ("bert", "electra")]  # Other tests cover these two.
 
 
 @pytest.fixture
@@ -95,12 +95,15 @@ def test_every_head_loads_runs_verifies_and_saves_as_stock_does(bert, cli, tmp_p
     ("family", "kind"),
     [
         *(("bert", kind) for kind in ("classify", "regress", "tag", "qa", "choice", "few-shot", "lora")),
-        *((family, kind) for family in NEW_FAMILIES for kind in ("classify", "tag", "qa", "choice", "lora")),
+        *((family, kind) for family in TRAINED for kind in ("classify", "tag", "qa", "choice", "lora")),
     ],
 )
 def test_fine_tuning_gives_a_stock_model_with_the_same_answers(bert, tmp_path, family, kind):
     task = "classify" if kind in ("few-shot", "lora") else kind
-    rows, (folder, source) = getattr(task_files, f"{task}_rows")()[:24], bert(PRETRAINED[family], family)
+    rows, (folder, source) = (
+        getattr(task_files, f"{task}_rows")()[:24],
+        bert(PRETRAINED.get(family, "ForMaskedLM"), family),
+    )
     options = {"few_shot": True} if kind == "few-shot" else {"few_shot": False, "lora": kind == "lora", "max_steps": 2}
     finetune(folder, task=task, train=rows, eval_strategy="no", out=(out := tmp_path / "out"), **options)
     predictor = Predictor(out)
@@ -169,8 +172,8 @@ def test_a_head_without_a_class_name_is_told_by_its_pooler(bert):
         assert describe(str(config.parent)).head == head
 
 
-@pytest.mark.parametrize("family", NEW_FAMILIES)
-def test_an_interrupted_run_of_another_family_resumes_and_few_shot_is_refused(bert, corpus, tmp_path, family):
+@pytest.mark.parametrize("family", TRAINED)
+def test_an_interrupted_run_of_another_family_resumes(bert, corpus, tmp_path, family):
     folder, _ = bert("ForMaskedLM", family)
     settings = {"start_from": folder, "steps": 4, "save_every": 2, "batch_size": 2, "out": tmp_path / "out"}
     pretrain(corpus, **settings)
@@ -179,11 +182,16 @@ def test_an_interrupted_run_of_another_family_resumes_and_few_shot_is_refused(be
     file.rename(tmp_path / "whole")
     pretrain(corpus, **settings)
     assert_close(load_file(file), whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["distilbert", "narrow electra"])
+def test_few_shot_is_refused_where_the_head_has_no_tanh(bert, tmp_path, family):
+    folder, _ = bert("ForMaskedLM", family)
     with pytest.raises(InputError, match="cannot set the head of a model of type"):
         finetune(folder, task="classify", labels=["river", "chapel"], out=tmp_path / "few")
 
 
-@pytest.mark.parametrize("family", NEW_FAMILIES)
+@pytest.mark.parametrize("family", TRAINED)
 def test_an_untied_language_head_loads(bert, family):
     folder, _ = bert("ForMaskedLM", family, tie_word_embeddings=False)
     assert verify(folder).passed

@@ -88,6 +88,23 @@ def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_
     assert Predictor(tmp_path / "b").evaluate(multi_label_rows(100)[40:]).scores["f1"] > 0.85
 
 
+def test_uncalibrated_it_is_as_sure_with_rows_to_score_as_without(base, tmp_path):
+    settings = {"task": "classify", "labels": ["sailor", "river"], "calibrate": False}
+    rows = [{"text": f"The {word} {n}", "label": word} for word in settings["labels"] for n in range(3)]
+    result = finetune(base, **settings, eval=rows, out=tmp_path / "scored")
+    finetune(base, **settings, out=tmp_path / "unscored")
+    assert Predictor(tmp_path / "scored").predict(TEXTS) == Predictor(tmp_path / "unscored").predict(TEXTS)
+    again = Predictor(tmp_path / "scored").evaluate(rows)
+    assert result.evaluation.calibration_error == pytest.approx(again.calibration_error, abs=1e-5)
+
+
+def test_asked_for_on_a_classifier_it_names_the_true_cause(cli, few_shot, tmp_path):
+    flags = ["--task", "classify", "--train", write_rows(tmp_path / "rows.csv", ROWS), "--few-shot"]
+    outcome = cli("finetune", few_shot[0], *flags, "--out", tmp_path / "out")
+    outcome.refused("needs a sentence embedder or a masked-LM head")
+    assert "for another task" not in outcome.err
+
+
 @pytest.fixture
 def as_if_base(monkeypatch):
     monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], gains_from_templates=True))

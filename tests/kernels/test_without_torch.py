@@ -49,7 +49,7 @@ def random_model(build, width, heads, inner, threads=2):
         for name in ("attention.output", "output"):
             add(f"{layer}.{name}.LayerNorm", width, mean=1)
     config = SimpleNamespace(num_attention_heads=heads, num_hidden_layers=2, layer_norm_eps=1e-5, vocab_size=50)
-    vars(config).update(max_position_embeddings=70)
+    vars(config).update(max_position_embeddings=70, type_vocab_size=1)
     return Model(build, weights, config, 1, lambda: threads)
 
 

@@ -118,7 +118,7 @@ def test_int8_copes_with_the_official_weights_large_features(download, monkeypat
     )
     expected = model(**batch)[0].detach()
     error = relative_error(copy.deepcopy(model).freeze_for_inference("int8")(**batch)[0], expected)
-    monkeypatch.setattr(freezing, "_smoothings", lambda _: itertools.repeat((None, None)))
+    monkeypatch.setattr(freezing, "_layers_inputs", lambda *_: itertools.repeat((None, None)))
     assert error < min(0.1, 0.75 * relative_error(model.freeze_for_inference("int8")(**batch)[0], expected))
 
 

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .data import FinetuningData
 
-# What a method has chosen, by name. The run stores it, and reports its `template` and `label_words`. With no rows to
-# calibrate on, the trained model's logits are scaled to its `logit_spread`.
+# What a method has chosen, by name. The run's record stores it as `chosen`, and its `template` and `label_words` are
+# reported. Unless they are calibrated, the trained model's logits are scaled to its `logit_spread`.
 Found = dict[str, Any]
 
 
@@ -33,8 +33,11 @@ class Method:
         """The data, with any examples that the method makes of the labels' names."""
         return data
 
-    def prepared(self, start: Start, found: Found | None) -> Start:
-        """A resumed run passes what was `found` before: its checkpoint has the weights that go with that."""
+    def fit_start(self, start: Start, found: Found | None) -> Start:
+        """Fit the model to the rows, in place, before any step.
+
+        A resumed run passes what was `found` before: its checkpoint has the weights that go with that.
+        """
         return start
 
     def explain(self, data: FinetuningData, found: Found) -> None:

@@ -59,12 +59,12 @@ class Origin:
         groups = {group_of(example) for example in examples if fingerprint(example.inputs) in learned}
         return [example for example in examples if group_of(example) not in groups]
 
-    def keeping_head(self, keeps_head: bool) -> Self:
+    def keeping_head(self, keeps_head: bool, wants_head: bool) -> Self:
         if not keeps_head and self.model.has_task_weights:
-            log.warning(
-                f"the head of {self.model.name} is for another task, or for none of these labels. A new one takes its "
-                "place."
+            why = (
+                "is for another task, or for none of these labels" if wants_head else "is not kept by few-shot training"
             )
+            log.warning(f"the head of {self.model.name} {why}. A new one takes its place.")
         return replace(self, keeps_head=keeps_head)
 
 

@@ -127,9 +127,9 @@ def make_plan(
     speed = relative_speed(run.device, run.precision, processes)
     epochs = recipe.epochs(data.encoded.tokens, epoch_steps, speed, starts_near)
     is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
-    tilts = recipe.tilts_rates and is_rate_ours and recipe.are_few(len(data.trained), len(task.labels))
+    tilts = recipe.tilts_rates and is_rate_ours and (starts_near or recipe.are_few(len(data.trained), len(task.labels)))
     if starts_near:
-        rate, tilts = recipe.gentle_rate(epoch_steps * epochs), recipe.tilts_rates and is_rate_ours
+        rate = recipe.gentle_rate(epoch_steps * epochs)
     elif settings.lora:
         rate = recipe.lora_learning_rate
     else:

@@ -23,9 +23,9 @@ from ..tasks.shared.examples import fingerprint
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.registry import task_named
 from .cross_validation import affordable_folds, answers_of_folds, run_folds
-from .data import FinetuningData, read_eval_rows, read_training_rows
+from .data import EvalRows, FinetuningData, TrainingRows, read_eval_rows, read_training_rows
 from .few_shot import choose_method
-from .method import Found, Start
+from .method import Found, Method, Start
 from .model import fold_in_target_scale, with_task_head
 from .older_runs import origin_as_begun, parted_as_begun
 from .origin import Origin
@@ -33,7 +33,15 @@ from .plan import FinetuningPlan, check_request, make_plan, requested_settings
 from .recipes import recipe_for
 from .report import Finetuned, write_finetuning_card
 from .roles import parted
-from .scoring import calibrate, logit_spread, mistakes_file, restore_spread, score_before, write_mistakes
+from .scoring import (
+    at_temperature,
+    calibrate,
+    logit_spread,
+    mistakes_file,
+    restore_spread,
+    score_before,
+    write_mistakes,
+)
 from .trainer import Finetuning
 
 log = logging.getLogger(__name__)
@@ -64,13 +72,21 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
     A few-shot run fits its head to the frozen model. An embedder's class starts at the centre of its rows and its
     name, which counts as two rows. A masked-LM model is read at the mask of a template, through its own scores for the
     labels' words. Either is mixed with a ridge regression, as does best under cross-validation. Then the layers alone
-    are trained, for 3 to 5 epochs and at least 32 steps, at rates that fall by layer.
+    are trained, for 3 to 5 epochs and, if time allows, 32 steps or more. From base size up, the rate falls by layer.
     """
     return FinetuningRun(settings).carry_out()
 
 
 class FinetuningRun(Run[FinetuningPlan, Finetuned]):
     record_name, plan_class, keeps_checkpoints = "finetune.json", FinetuningPlan, False
+
+    # What `set_up` finds, in that order.
+    origin: Origin
+    rows: TrainingRows
+    method: Method
+    eval_rows: EvalRows
+    data: FinetuningData  # As read. The method may change its task, so `training.data` is what the model learns from.
+    model: PreTrainedModel
 
     def __init__(self, settings: FinetuneSettings, *others: Any) -> None:
         super().__init__(settings, *others)
@@ -79,7 +95,11 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
 
     def set_up(self) -> Record:
         stored = self.processes.on_first(self.stored)
-        self._read_rows(stored)
+        self._read_training_rows(stored)
+        self.method = choose_method(
+            self, self.settings, self.origin, self.rows, stored.plan.few_shot if stored else None
+        )
+        self._part_rows(stored)
         self.model, model_digest = with_task_head(self.origin, self.data.task, self.data.trained, self.settings.seed)
         digests = {"model": model_digest, "train": self.rows.digest(), "eval": self.eval_rows.digest}
         plan = make_plan(self, self.settings, self.data, self.origin, self.method, digests)
@@ -93,14 +113,11 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         return record
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
-        def training_on(data: FinetuningData, model: PreTrainedModel, found: Found | None = None) -> Finetuning:
-            start = self.method.prepared(Start(model, self.origin.tokenizer, data), found)
-            return Finetuning(self, record.plan, self.origin, self.method, start)
-
         def repeat_on(data: FinetuningData) -> Finetuning:
-            return training_on(data, with_task_head(self.origin, data.task, data.trained, record.plan.seed)[0])
+            model, _ = with_task_head(self.origin, data.task, data.trained, record.plan.seed)
+            return self._training(record.plan, model, data, None)
 
-        self.training = training_on(self.data, self.model, record.chosen if checkpoint else None)
+        self.training = self._training(record.plan, self.model, self.data, record.chosen if checkpoint else None)
         self.folds = affordable_folds(self.data, record.plan, recipe_for(self.origin.model.config))
         record.chosen = self.training.found
         self.method.explain(self.data, record.chosen)
@@ -138,8 +155,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             log.warning(doubt)
         return result
 
-    def _read_rows(self, stored: Record | None) -> None:
-        """Read the rows for the starting model, choose the method, and part the rows by their use."""
+    def _read_training_rows(self, stored: Record | None) -> None:
+        """Their labels decide whether the starting model keeps its head."""
         settings, older = self.settings, stored.older if stored else None
         load_config(settings.model)  # It refuses a model that cannot be trained.
         wants_head = not settings.asks_for_few_shot()
@@ -147,17 +164,24 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         if stored and older:
             origin = origin_as_begun(origin, self.task_class, settings.max_length or stored.plan.max_length, older)
         task = self.task_class(origin.encoder()).with_windows(settings.windows)
-        self.rows = rows = read_training_rows(settings, task, origin)
-        self.origin = origin = origin.keeping_head(rows.reader.keeps_head)
-        self.method = choose_method(self, settings, origin, rows, stored.plan.few_shot if stored else None)
+        self.rows = read_training_rows(settings, task, origin)
+        self.origin = origin.keeping_head(self.rows.reader.keeps_head, wants_head)
 
+    def _part_rows(self, stored: Record | None) -> None:
+        rows, origin, older = self.rows, self.origin, stored.older if stored else None
         task = rows.task if older else rows.reader.with_related_labels()
-        self.eval_rows = read_eval_rows(settings, replace(rows.reader, task=task), origin)
+        self.eval_rows = read_eval_rows(self.settings, replace(rows.reader, task=task), origin)
         if stored and older:
             data = parted_as_begun(task, rows.examples, self.eval_rows.examples, origin, stored.plan, older)
         else:
             data = parted(task, rows.examples, self.eval_rows.examples, origin, self.fields)
         self.data = self.method.with_names(replace(data, task=replace(task, trained_on=data.trained)))
+
+    def _training(
+        self, plan: FinetuningPlan, model: PreTrainedModel, data: FinetuningData, found: Found | None
+    ) -> Finetuning:
+        start = self.method.fit_start(Start(model, self.origin.tokenizer, data), found)
+        return Finetuning(self, plan, self.origin, self.method, start)
 
     def _score_and_calibrate(self, record: Record, model: PreTrainedModel, step: int) -> Scores:
         training, task = self.training, self.training.task
@@ -166,16 +190,16 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             answered = answers_of_folds(training.data, self.folds, record.folds)
         else:
             answered = training.scored_answers(model, step)
-        if not answered:
-            if given and task.classifies_texts and record.plan.calibrate:
-                restore_spread(model, training.data, logit_spread(given.engine, given.task, training.data))
-            elif spread := training.found.get("logit_spread"):
-                restore_spread(model, training.data, spread)
-            return {}
-
-        if record.plan.calibrate:
+        if answered and record.plan.calibrate:
             task, answered, scores = calibrate(model, task, answered)
         else:
+            spread = training.found.get("logit_spread")
+            if given and task.classifies_texts and record.plan.calibrate:
+                spread = logit_spread(given.engine, given.task, training.data)
+            if spread:
+                task, answered = at_temperature(task, answered, restore_spread(model, training.data, spread))
+            if not answered:
+                return {}
             scores = scores_of(task, answered)
         if record.folds:  # A threshold holds only for the model that it was found on.
             scores = {name: x for name, x in scores.items() if name not in ("automation", "curve")}

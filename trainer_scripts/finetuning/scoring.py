@@ -31,19 +31,23 @@ MISTAKES_FILE = "mistakes.csv"
 def calibrate(model: PreTrainedModel, task: Task, answered: list[Answered]) -> tuple[Task, list[Answered], Scores]:
     """Fit the model's temperature to answers on rows that it has not learned. Returns them as they then are."""
 
-    def at(temperature: float) -> list[Answered]:
-        return [x._replace(outputs=[logits / temperature for logits in x.outputs]) for x in answered]
-
     @functools.lru_cache(maxsize=32)
     def confidences_at(temperature: float) -> Confidences:
-        return task.at_temperature(temperature).confidences(at(temperature))
+        scaled_task, scaled = at_temperature(task, answered, temperature)
+        return scaled_task.confidences(scaled)
 
     temperature = fitted_temperature(confidences_at)
     apply_temperature(model, temperature)
-    scores = scores_of(task.at_temperature(temperature), at(temperature))
+    calibrated = at_temperature(task, answered, temperature)
+    scores = scores_of(*calibrated)
     if "calibration_error" in scores:  # The one score that a temperature flatters on its own rows.
         scores["calibration_error"] = cross_fitted_error(confidences_at)
-    return task.at_temperature(temperature), at(temperature), scores | {"temperature": temperature}
+    return *calibrated, scores | {"temperature": temperature}
+
+
+def at_temperature(task: Task, answered: list[Answered], temperature: float) -> tuple[Task, list[Answered]]:
+    scaled = [x._replace(outputs=[logits / temperature for logits in x.outputs]) for x in answered]
+    return task.at_temperature(temperature), scaled
 
 
 def logit_spread(engine: Engine, task: Task, data: FinetuningData) -> float:
@@ -53,9 +57,11 @@ def logit_spread(engine: Engine, task: Task, data: FinetuningData) -> float:
     return max(float(np.mean([task.logits(x.outputs).std() for x in answered])), 1e-6)
 
 
-def restore_spread(model: PreTrainedModel, data: FinetuningData, spread: float) -> None:
-    """With no rows to calibrate on, make a classifier about as sure of its answers as it was before training."""
-    apply_temperature(model, logit_spread(TorchEngine(model), data.task, data) / spread)
+def restore_spread(model: PreTrainedModel, data: FinetuningData, spread: float) -> float:
+    """In place of calibrating, make a classifier about as sure as it was before training. Returns the temperature."""
+    temperature = logit_spread(TorchEngine(model), data.task, data) / spread
+    apply_temperature(model, temperature)
+    return temperature
 
 
 def score_before(given: Predictor, task: Task, examples: list[Example]) -> dict[str, float]:

@@ -17,14 +17,22 @@ GAIN = 512.0  # Of the mean over the residual. States of up to 100 stay within f
 
 
 class FromEmbedder(FewShot):
-    def prepared(self, start: Start, found: Found | None) -> Start:
-        if self.origin.model.poolings != ["cls"]:
+    def fit_start(self, start: Start, found: Found | None) -> Start:
+        if self._takes_mean:
             add_pooling_layer(start.model)
         start.model.to(self.run.device)
         if not found:
             set_head(start.model, self.run.processes.on_first(lambda: self._readout(start)))
             found = {"label_words": words_by_label(start.data.task, self.words)}
         return replace(start, found=found)
+
+    def reading(self, found: Found) -> str:
+        return "as the mean of its tokens" if self._takes_mean else "at its first token"
+
+    @property
+    def _takes_mean(self) -> bool:
+        """The mean stands in for any other pooling, which no encoder layer can do. The head stands in for `Dense`."""
+        return self.origin.model.poolings != ["cls"]
 
     def _readout(self, start: Start) -> Readout:
         data = start.data

@@ -39,7 +39,7 @@ SLOPE_ROWS = 512  # Enough to average a word's slope over.
 # to make up for a flat head. So training starts from one that is this much flatter.
 FLATTENING = 14.0
 MULTI_LABEL_FLATTENING = 3.0  # Here a label must also rise past its bias, which a short run misses from a flatter head.
-# After training on very few rows, such a model is sure of everything. With no rows to calibrate on, its logits are
+# After training on very few rows, such a model is sure of everything. Unless it is calibrated, its logits are
 # scaled back to this multiple of the readout's spread. That is near the best temperature for sentiment and intents.
 TRAINED_SPREAD = 1.2
 
@@ -51,13 +51,16 @@ class Candidate(NamedTuple):
 
 
 class FromMaskedLM(FewShot):
-    def prepared(self, start: Start, found: Found | None) -> Start:
+    def fit_start(self, start: Start, found: Found | None) -> Start:
         model, data = start.model.to(self.run.device), start.data
         if not found:
             found = self._set_head(model, data, self.run.processes.on_first(lambda: self._best_candidate(data)))
         template = Template.parsed(found["template"])
         data = replace(data, task=self._task_with(template, data.task))
         return Start(model, template.built_into(start.tokenizer), data, found)
+
+    def reading(self, found: Found) -> str:
+        return f"in the template {found['template']!r}"
 
     def _best_candidate(self, data: FinetuningData) -> Candidate:
         """Fit a head under each template and wording, and keep the one with the least loss."""
@@ -67,8 +70,9 @@ class FromMaskedLM(FewShot):
         usual = [WORDLESS_TEMPLATE] if not is_english else PAIR_TEMPLATES if data.task.needs_pairs() else TEMPLATES
         templates = [self.settings.template] if self.settings.template else usual
         candidates = []
-        for template in map(Template.parsed, reversed(templates)):  # With no rows to choose on, the subject's is taken.
+        for template in map(Template.parsed, reversed(templates)):  # With no rows all losses are 0, and the last wins.
             task, place = self._task_with(template, data.task), template.mask_place(tokenizer)
+            # A name is one row here, and not two as for an embedder: its words give the head a direction besides.
             rows = labelled_states(model, task, data.trained, data.names, place, self.is_balanced)
             for words in _wordings(self.words) if is_english else [self.words]:
                 by_words = along(_word_directions(model, tokenizer, words, rows.states.float()))

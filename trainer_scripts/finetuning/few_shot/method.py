@@ -55,13 +55,16 @@ class FewShot(Method, ABC):
         return replace(data, names=names)
 
     @abstractmethod
-    def prepared(self, start: Start, found: Found | None) -> Start: ...
+    def fit_start(self, start: Start, found: Found | None) -> Start: ...
+
+    @abstractmethod
+    def reading(self, found: Found) -> str:
+        """How a text is read, for the user."""
 
     def explain(self, data: FinetuningData, found: Found) -> None:
         words = listed(found["label_words"].values(), 4)
         sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
-        reading = f"in the template {found['template']!r}" if "template" in found else "as its embedding"
-        log.info(f"Each text is read {reading}. The classes start from {' and '.join(sources)}.")
+        log.info(f"Each text is read {self.reading(found)}. The classes start from {' and '.join(sources)}.")
 
     @property
     def is_balanced(self) -> bool:
@@ -75,7 +78,11 @@ def words_by_label(task: Task, words: Words) -> dict[str, str]:
 def labelled_states(
     model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int, is_balanced: bool
 ) -> LabelledStates:
-    """The states at the first token, which is moved to `place`: of the training rows, and then of the labels' names."""
+    """The states at the first token: of the training rows, and then of the labels' names.
+
+    A template's tokenizer puts its mask first, for a model whose position vectors are rotated to match. This `model` is
+    not, so the first token goes back to its `place` in the template.
+    """
     trained = _at_most(MOST_ROWS, task, trained)
     examples, marks = [*trained, *names], torch.zeros(len(trained) + len(names), len(task.labels))
     for row, example in zip(marks, examples, strict=True):
