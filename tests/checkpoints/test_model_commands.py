@@ -35,8 +35,8 @@ def test_fill_mask_refuses_what_it_cannot_do(cli, pretrained, tokenizer, tmp_pat
     cli("fill-mask", pretrained[0], "No gap.").refused("has no <mask>")
     cli("fill-mask", pretrained[0], "<mask>" * 600).refused("602 tokens", "512")
     cli("fill-mask", tmp_path, "<mask>").refused("Cannot load", "config.json")
-    transformers.ElectraConfig().save_pretrained(tmp_path)
-    assert "Hub name" not in (outcome := cli("fill-mask", tmp_path, "<mask>")).err and "'electra' model" in outcome.err
+    transformers.MPNetConfig().save_pretrained(tmp_path)
+    assert "Hub name" not in (outcome := cli("fill-mask", tmp_path, "<mask>")).err and "'mpnet' model" in outcome.err
     our_model("ForMaskedLM").save_pretrained(tmp_path)
     cli("fill-mask", tmp_path, "<mask>").refused("tokenizer")
     tokenizer.save_pretrained(tmp_path)

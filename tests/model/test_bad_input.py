@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support.models import our_model, padded_batch
-from transformers import ElectraConfig
+from transformers import MPNetConfig
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproModel
 
@@ -50,6 +50,6 @@ def test_a_decoder_is_refused_on_loading_too(tmp_path):
 
 
 def test_another_family_is_refused_by_name(tmp_path):
-    ElectraConfig().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="'electra' model"):
+    MPNetConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="'mpnet' model"):
         RobertaReproModel.from_pretrained(tmp_path)
