@@ -65,13 +65,13 @@ def test_a_resumed_run_gets_the_time_that_is_left(cli, prepared, tmp_path, machi
     assert cli(*command).json == result and machine.steps == 60
 
 
-def test_a_run_that_was_stored_with_a_count_of_steps_keeps_it(cli, prepared, tmp_path, machine):
+def test_a_run_that_was_stored_with_a_count_of_steps_goes_on_by_the_clock(cli, prepared, tmp_path, machine):
     command = ["pretrain", prepared, "--out", tmp_path, *FLAGS]
     machine.stop_at, machine.pace = 5, lambda _: 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trainer_scripts.pretraining.run.TimeLimit", lambda *_: None)
         assert cli(*command).code == 130
-    assert cli(*command).json["steps"] == 30
+    assert 50 <= cli(*command).json["steps"] <= 65  # About a minute of them, where its count was 30.
 
 
 def test_a_warm_up_in_steps_takes_that_many(cli, prepared, tmp_path, machine):
