@@ -95,8 +95,8 @@ def _download(name: str, file: str, revision: str | None) -> Path | None:
         if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
             raise _not_cached(name, file, revision) from None
         raise InputError(
-            f"Cannot get {file} of {name} from the Hub: {first_line(cause)}. Check the name and the connection, and "
-            "try again."
+            f"Cannot get {file} of {name}. It is no folder here, and the Hub gives: {first_line(cause)}. Check the "
+            "name and the connection, and try again."
         ) from None
 
 

@@ -180,7 +180,9 @@ class Budget(Settings):
 @keywords
 class TrainingSettings(Device, Revision):
     out: Folder = setting("The folder for the model. If it holds this run unfinished, the run is resumed.")
-    batch_size: Count | None = setting("The sequences in one step, over all processes. Default: the recipe's.", None)
+    batch_size: Count | None = setting(
+        "The sequences in one step, over all processes. Default: as the run prints.", None
+    )
     seed: Annotated[int, whole_number(0)] = setting("The seed of all that is random in the run.", 0)
     save_as: ModelType | None = setting(
         "The model type to save. A plain roberta loads without this package. Default: roberta-repro, but a shrunk "
@@ -285,7 +287,7 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
         "Fit the probabilities to how often the scored rows are right. That changes no label. Default: yes.", None
     )
     class_weights: Literal["balanced", "none"] = setting(
-        "For classify: whether every class counts alike in the loss (balanced), or every row (none).", "none"
+        "For classify: whether every class counts as equally likely (balanced), or as in the rows (none).", "none"
     )
     few_shot: bool | None = setting(
         "Start the classifier from the labels' names and from what the model already sees in the rows. Default: for a "

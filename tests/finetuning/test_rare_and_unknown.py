@@ -32,6 +32,33 @@ def test_where_the_text_says_nothing_balanced_weights_give_even_odds_and_none_gi
         out = finetune(base, **settings, class_weights=weights, out=tmp_path / weights).out
         [found] = Predictor(out).predict(["The old miller"], probabilities=True)
         assert found.probabilities["rare"] == pytest.approx(wanted, abs=0.05)
+    again = finetune(tmp_path / "balanced", **settings, class_weights="balanced", out=tmp_path / "again").out
+    [found] = Predictor(again).predict(["The old miller"], probabilities=True)
+    assert found.probabilities["rare"] == pytest.approx(0.5, abs=0.05)  # It is not balanced twice.
+
+
+def test_balancing_multiplies_the_odds_by_the_shares_and_shows_in_the_scores(base, tmp_path):
+    rows = [row | {"label": "rare" if n % 8 == 0 else "usual"} for n, row in enumerate(classify_rows(64))]
+    scored = [row | {"label": "rare" if n % 8 == 0 else "usual"} for n, row in enumerate(classify_rows(40, new=True))]
+    odds, settings = {}, {"task": "classify", "train": rows, "eval": scored, "few_shot": True, "max_steps": 2}
+    for weights in ("none", "balanced"):
+        result = finetune(base, **settings, class_weights=weights, out=tmp_path / weights)
+        assert result.evaluation.confusion == Predictor(result.out).evaluate(scored).confusion
+        found = Predictor(result.out).predict(scored, probabilities=True)
+        odds[weights] = np.array([x.probabilities["rare"] / x.probabilities["usual"] for x in found])
+    assert odds["balanced"] == pytest.approx(odds["none"] * 57 / 9, rel=1e-3)
+
+
+def test_the_baseline_gets_no_row_out_of_scope_right(tuned):
+    rows = classify_rows(4, new=True)
+    commonest = max(sum(x["label"] == row["label"] for x in rows) for row in rows)
+    scores = Predictor(tuned("classify")[0]).evaluate(rows + STRANGE).scores
+    assert scores["majority_baseline"] == pytest.approx(commonest / 14)
+
+
+def test_a_table_of_texts_alone_is_said_to_have_no_labels(base, tmp_path):
+    with pytest.raises(InputError, match="has texts and no labels"):
+        finetune(base, task="classify", train=[{"text": row["text"]} for row in STRANGE], out=tmp_path)
 
 
 def test_other_tasks_take_neither_weights_nor_a_threshold(base, tuned, tmp_path):

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from modeling_roberta_repro.families import family_of
 
+from ..arrays import Floats
 from ..checkpoints.config import FINETUNING
 from ..checkpoints.description import Description
 from ..checkpoints.loading import load_config, load_weights, set_dropout, weights_digest
@@ -129,6 +130,11 @@ def fold_in_target_scale(model: PreTrainedModel, scale: tuple[float, float] | No
         mean, spread = scale
         _last_layer(model).weight.mul_(spread)
         _last_layer(model).bias.mul_(spread).add_(mean)
+
+
+@torch.no_grad()
+def shift_logits(model: PreTrainedModel, shift: Floats) -> None:
+    _last_layer(model).bias += torch.from_numpy(shift).to(model.device)
 
 
 def _last_layer(model: PreTrainedModel) -> Any:

@@ -56,6 +56,9 @@ class FinetuningPlan:
     word_rate_factor: float
     layer_decay: float  # Each layer's rate, as a share of that of the layer above.
     trains_used_rows: bool  # Whether its checkpoints hold only the embedding rows that the data uses.
+    # Whether classes are balanced by shifting the trained model's odds, and not by weights in the loss. A model learns
+    # a few rare rows by heart under any weights. But the odds of a head that is kept may have been shifted already.
+    shifts_odds: bool = False
 
     def settings(self) -> dict[str, Any]:
         aliases = {"lora": bool(self.lora_rank), "num_train_epochs": self.epochs}
@@ -159,6 +162,7 @@ def make_plan(
         template=settings.template,
         label_words=settings.label_words,
         class_weights=settings.class_weights,
+        shifts_odds=settings.class_weights == "balanced" and not origin.keeps_head,
         head_rate_factor=HEAD_RATE_FACTOR if tilts else 1.0,
         word_rate_factor=recipe.word_rate_factor if is_rate_ours and has_long_words else 1.0,
         layer_decay=LAYER_DECAY if tilts else 1.0,

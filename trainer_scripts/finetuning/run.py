@@ -35,6 +35,7 @@ from .report import Finetuned, write_finetuning_card
 from .roles import parted
 from .scoring import (
     at_temperature,
+    balance_classes,
     calibrate,
     logit_spread,
     mistakes_file,
@@ -198,9 +199,12 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
                 spread = logit_spread(given.engine, given.task, training.data)
             if spread:
                 task, answered = at_temperature(task, answered, restore_spread(model, training.data, spread))
-            if not answered:
-                return {}
-            scores = scores_of(task, answered)
+            scores = scores_of(task, answered) if answered else {}
+        if record.plan.shifts_odds:
+            answered = balance_classes(model, training.data, answered)
+            scores |= scores_of(task, answered) if answered else {}
+        if not answered:
+            return {}
         if record.folds:  # A threshold holds only for the model that it was found on.
             scores = {name: x for name, x in scores.items() if name not in ("automation", "curve")}
             scores["cross_validated"] = True

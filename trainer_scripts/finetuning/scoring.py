@@ -22,7 +22,8 @@ from ..tasks.shared.examples import Example, texts_of
 from ..tasks.shared.metrics import Scores
 from ..tasks.shared.task import Answered, Task
 from .data import FinetuningData
-from .model import apply_temperature
+from .loss import class_counts
+from .model import apply_temperature, shift_logits
 
 SPREAD_ROWS = 64
 MISTAKES_FILE = "mistakes.csv"
@@ -48,6 +49,14 @@ def calibrate(model: PreTrainedModel, task: Task, answered: list[Answered]) -> t
 def at_temperature(task: Task, answered: list[Answered], temperature: float) -> tuple[Task, list[Answered]]:
     scaled = [x._replace(outputs=[logits / temperature for logits in x.outputs]) for x in answered]
     return task.at_temperature(temperature), scaled
+
+
+def balance_classes(model: PreTrainedModel, data: FinetuningData, answered: list[Answered]) -> list[Answered]:
+    """Take the classes' frequencies out of the model's odds (Menon et al., 2021), and out of these answers."""
+    shares = (class_counts(data.task, data.trained) + 1) / (len(data.trained) + 2)
+    shift = -np.log(shares if data.task.has_one_class else shares / (1 - shares)).astype(np.float32)
+    shift_logits(model, shift)
+    return [x._replace(outputs=[logits + shift for logits in x.outputs]) for x in answered]
 
 
 def logit_spread(engine: Engine, task: Task, data: FinetuningData) -> float:

@@ -46,7 +46,7 @@ class Finetuning(Training):
         self.split = self._split()
         most_windows = rows_that_fit(self.model, plan.max_length, run.device)
         let_forward_take_sequences(self.model, TaskLoss(start.model, self.task, most_windows))
-        if plan.class_weights == "balanced":
+        if plan.class_weights == "balanced" and not plan.shifts_odds:
             smoothing = plan.arguments.get("label_smoothing_factor", 0.0)
             self.custom_loss = BalancedLoss(self.task, self.data.trained, smoothing)
 

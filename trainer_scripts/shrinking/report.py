@@ -12,6 +12,7 @@ from ..results import UNPRINTED, Result, aligned, list_fields
 from ..runs.trainer import History
 from ..tasks.shared.metrics import lower_is_better
 from .adapters import ModelAdapter
+from .data import HELD_OUT_SHARE
 from .plan import ShrinkingPlan
 
 # Of the teacher's main score. Matthews' correlation falls twice as fast as accuracy.
@@ -86,7 +87,10 @@ class Shrunk(Result):
                 "split up. The agreement cannot show that. Give more texts, or leave out `trim_vocabulary`."
             )
         if (self.steps or self.agreement != 1) and self.held_out_texts < FEWEST_COMPARED:
-            found.append(f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give more.")
+            found.append(
+                f"the agreement rests on {self.held_out_texts} text(s), so chance decides it. Give at least "
+                f"{FEWEST_COMPARED / HELD_OUT_SHARE:.0f} different texts, or score both models with `eval`."
+            )
         elif self.steps and self.least_agreement == 1:
             found.append(
                 "the teacher gives all the held-out texts one label, so the agreement shows little. Give texts of "

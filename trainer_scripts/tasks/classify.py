@@ -241,6 +241,8 @@ class Classify(SequenceTask):
         if counted.any():
             wanted = np.where(in_scope, true, len(self.labels) + 1)
             scores = class_scores(wanted[counted].tolist(), predicted[counted].tolist(), self.labels)
+            if not in_scope.all():  # No constant answer gets a row out of scope right.
+                scores["majority_baseline"] = float(np.bincount(true[in_scope], minlength=1).max() / counted.sum())
             scores |= confidence_scores(logits, true.tolist(), independent)
             scores["accuracy_interval"] = interval(scores["accuracy"], int(counted[independent].sum()) or 1)
         if not in_scope.all():

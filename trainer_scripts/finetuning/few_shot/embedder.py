@@ -36,7 +36,7 @@ class FromEmbedder(FewShot):
 
     def _readout(self, start: Start) -> Readout:
         data = start.data
-        rows = labelled_states(start.model, data.task, data.trained, data.names * NAME_WEIGHT, 0, self.is_balanced)
+        rows = labelled_states(start.model, data.task, data.trained, data.names * NAME_WEIGHT, 0)
         return fit_readout(rows, {class_centres: 1.0, ridge_regression: 0.0})
 
 

@@ -73,7 +73,7 @@ class FromMaskedLM(FewShot):
         for template in map(Template.parsed, reversed(templates)):  # With no rows all losses are 0, and the last wins.
             task, place = self._task_with(template, data.task), template.mask_place(tokenizer)
             # A name is one row here, and not two as for an embedder: its words give the head a direction besides.
-            rows = labelled_states(model, task, data.trained, data.names, place, self.is_balanced)
+            rows = labelled_states(model, task, data.trained, data.names, place)
             for words in _wordings(self.words) if is_english else [self.words]:
                 by_words = along(_word_directions(model, tokenizer, words, rows.states.float()))
                 candidates.append(Candidate(template, words, fit_readout(rows, {by_words: 0.5, ridge_regression: 0.5})))

@@ -66,17 +66,13 @@ class FewShot(Method, ABC):
         sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
         log.info(f"Each text is read {self.reading(found)}. The classes start from {' and '.join(sources)}.")
 
-    @property
-    def is_balanced(self) -> bool:
-        return self.settings.class_weights == "balanced"
-
 
 def words_by_label(task: Task, words: Words) -> dict[str, str]:
     return {label: " ".join(own) for label, own in zip(task.labels, words, strict=True) if own}
 
 
 def labelled_states(
-    model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int, is_balanced: bool
+    model: PreTrainedModel, task: Task, trained: list[Example], names: list[Example], place: int
 ) -> LabelledStates:
     """The states at the first token: of the training rows, and then of the labels' names.
 
@@ -95,7 +91,7 @@ def labelled_states(
         windows += [len(item.sequences) for item in encoded]
     folds = torch.tensor(folds_of(task, trained, INNER_FOLDS) + [NEVER_HELD_OUT] * len(names))
     joined = torch.from_numpy(np.concatenate(states)).double()
-    return LabelledStates(joined, torch.tensor(windows), marks.double(), folds, task.has_one_class, is_balanced)
+    return LabelledStates(joined, torch.tensor(windows), marks.double(), folds, task.has_one_class)
 
 
 def _at_most(count: int, task: Task, examples: list[Example]) -> list[Example]:

@@ -30,7 +30,6 @@ class LabelledStates:
     marks: Tensor  # [N, C], 1 for each of a row's labels.
     folds: Tensor  # [N]
     has_one_class: bool
-    is_balanced: bool = False  # Whether every class counts alike, and not every row.
 
     def of_rows(self, chosen: Tensor) -> Self:
         states = self.states[chosen.repeat_interleave(self.windows)]
@@ -38,16 +37,9 @@ class LabelledStates:
             self, states=states, windows=self.windows[chosen], marks=self.marks[chosen], folds=self.folds[chosen]
         )
 
-    def weights(self) -> Tensor:
-        """How much each row counts, [N, 1]. Their mean is 1."""
-        if not (self.is_balanced and self.has_one_class):
-            return torch.ones_like(self.marks[:, :1])
-        weights = self.marks @ (1 / self.marks.sum(0).clamp(min=1))[:, None]
-        return weights / weights.mean()
-
     def centre(self) -> Tensor:
         """The state of an average row, [D]."""
-        return (self.weights() * self.means()).mean(0)
+        return self.means().mean(0)
 
     def means(self) -> Tensor:
         """A state for each row, [N, D]."""
@@ -61,15 +53,12 @@ class LabelledStates:
 
     def prior(self) -> Tensor:
         """The logits [C] that the labels' frequencies alone give."""
-        if self.is_balanced:
-            return torch.zeros_like(self.marks[0])
         frequencies = (self.marks.sum(0) + 1) / (len(self.marks) + 2)
         return frequencies.log() if self.has_one_class else frequencies.logit()
 
     def summed_loss(self, logits: Tensor) -> Tensor:
         loss = functional.cross_entropy if self.has_one_class else functional.binary_cross_entropy_with_logits
-        losses = loss(self.pooled(logits), self.marks, reduction="none")
-        return (self.weights() * losses.view(len(losses), -1)).sum()
+        return loss(self.pooled(logits), self.marks, reduction="sum")
 
 
 Classifier = Callable[[LabelledStates], tuple[Tensor, Tensor]]  # It gives a weight [C, D] and a bias [C].
@@ -92,9 +81,9 @@ def class_centres(rows: LabelledStates) -> tuple[Tensor, Tensor]:
 
 
 def ridge_regression(rows: LabelledStates) -> tuple[Tensor, Tensor]:
-    centre, weights, states = rows.centre(), rows.weights(), rows.means()
-    penalty = RIDGE * float((weights * (states - centre).square()).sum(1).mean()) + 1e-9
-    ridge = Ridge(penalty).fit(states.numpy(), rows.marks.numpy(), weights[:, 0].numpy())
+    centre, states = rows.centre(), rows.means()
+    penalty = RIDGE * float((states - centre).square().sum(1).mean()) + 1e-9
+    ridge = Ridge(penalty).fit(states.numpy(), rows.marks.numpy())
     weight = torch.from_numpy(ridge.coef_)
     return weight, -weight @ centre
 

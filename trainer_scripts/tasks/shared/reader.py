@@ -136,7 +136,8 @@ class TextReader:
         if isinstance(rows, str | os.PathLike) or (is_stored_dataset(rows) and len(rows)):
             if isinstance(rows, str) and " " in rows and not os.path.lexists(path_and_part(rows)[0]):
                 raise InputError(
-                    f"{rows[:60]!r} is no file. Check the path. In Python, if it is a text, put it in a list."
+                    f"{rows[:60]!r} is no file. Check the path. If it is a text, pipe it in and give - as the file, or "
+                    "in Python put it in a list."
                 )
             table, columns = self.open(located(rows, "rows"), flags, encoding, "predict", split)
             return InputRows(lambda: ((row, self.inputs(row, columns)) for row in table.rows()), table, columns)
@@ -176,6 +177,8 @@ class TextReader:
         text, pair = self._find_texts(table, flags, [*taken, *stored_labels, usual_label])
         if labelled and not label:
             found = usual_label or only_other(table, [*taken, text, pair], holding_text=False)
+            if found is None and table.form != "text" and set(table.columns) <= {text, pair}:
+                raise InputError(f"{table.source} has texts and no labels. Add a column named label.")
             if found is None:
                 raise not_found(table, "`label`", "has no obvious label column")
             label = [found]
