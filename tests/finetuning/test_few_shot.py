@@ -95,7 +95,7 @@ def test_uncalibrated_it_is_as_sure_with_rows_to_score_as_without(base, tmp_path
     finetune(base, **settings, out=tmp_path / "unscored")
     assert Predictor(tmp_path / "scored").predict(TEXTS) == Predictor(tmp_path / "unscored").predict(TEXTS)
     again = Predictor(tmp_path / "scored").evaluate(rows)
-    assert result.evaluation.calibration_error == pytest.approx(again.calibration_error, abs=1e-5)
+    assert result.evaluation.scores["calibration_error"] == pytest.approx(again.scores["calibration_error"], abs=1e-5)
 
 
 def test_asked_for_on_a_classifier_it_names_the_true_cause(cli, few_shot, tmp_path):
