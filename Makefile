@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNELS := CMakeLists.txt $(wildcard roberta_kernels/src/*)
+SOURCES := $(wildcard roberta_kernels/src/*)
+KERNELS := hatch_build.py $(SOURCES)
 CLASSES ?= OursTest
 EMULATION := tests/support/emulation
+X86_BUILDS := avx2 avx2_vnni avx512 avx512_vnni avx512_bf16
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
-WARNINGS = $(CXX) -std=c++17 -fsyntax-only -fopenmp -fvisibility=hidden -Wall -Wextra -Werror -DMODULE_NAME=linted -DBUILD_NAME=linted \
-	$$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))') \
-	roberta_kernels/src/module.cpp
+SYSTEMS := manylinux_2_17_x86_64 manylinux_2_17_aarch64 win_amd64 macosx_11_0_arm64
+# Builds from here share the compiler's cache. pip's own leave nothing behind.
+export ZIG_GLOBAL_CACHE_DIR ?= $(CURDIR)/build/zig
 
-.PHONY: install quickstart test test-emulated test-sanitized test-arm test-installs test-upstream test-oldest test-ray lint bench bench-embedding bench-jobs bench-serving check-gpu
+.PHONY: install quickstart wheels test test-emulated test-sanitized test-arm test-windows test-installs test-upstream test-oldest test-ray lint bench bench-embedding bench-jobs bench-serving check-gpu
 
 install: .venv/has-dev
 
@@ -18,19 +20,29 @@ quickstart: .venv/has-core
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-emulated: build/emulated/built
+test-emulated: $(X86_BUILDS:%=build/emulated/%.so) .venv/has-dev
 	KERNEL_BUILDS=build/emulated $(KERNEL_TESTS)
 
 # Python itself is not built for the sanitizer, which so has to be loaded first, and would report its leaks.
-test-sanitized: build/sanitized/built
+test-sanitized: $(X86_BUILDS:%=build/sanitized/%.so) .venv/has-dev
 	KERNEL_BUILDS=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(KERNEL_TESTS)
 
-test-arm: .venv/has-dev
+wheels: $(SYSTEMS:%=wheel-%)
+	$(BIN)/pip install --quiet auditwheel check-wheel-contents delocate delvewheel twine
+	bash .ci/check-wheels
+
+wheel-%: .venv/has-dev
+	KERNEL_TARGET=$* $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
+test-arm: wheel-manylinux_2_17_aarch64
 	bash .ci/test-arm
 
+test-windows: wheel-win_amd64
+	bash .ci/test-windows
+
 test-installs:
-	for way in wheel sdist git light no-compiler; do bash .ci/try-install $$way || exit 1; done
+	for way in wheel sdist git light docker; do bash .ci/try-install $$way || exit 1; done
 
 # Transformers' tests for every model, from the source distribution of the installed release.
 test-upstream: .venv/has-dev
@@ -54,9 +66,8 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNELS)) $(EMULATION)/*.h
-	$(WARNINGS) -DISA_HEADER='"isa_avx2.h"' -DHAS_VNNI=0 -DHAS_BF16=0 -march=haswell
-	$(WARNINGS) -DISA_HEADER='"isa_avx512.h"' -DHAS_VNNI=1 -DHAS_BF16=1 -march=cooperlake
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES) $(EMULATION)/*.h
+	$(BIN)/python hatch_build.py build/linted -Wall -Wextra -Werror -O0
 
 # BENCH holds the benchmark's flags: make bench BENCH="--only sentence long"
 bench: .venv/has-core .venv-peers/has-peers
@@ -78,14 +89,14 @@ bench-serving: .venv/has-dev .venv-infinity/has-peers
 check-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
 
-# Every instruction set, with those past AVX2 emulated.
-build/emulated/built: FLAGS := -O1;-Wall;-Wextra;-Werror
-build/sanitized/built: FLAGS := -O1;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all
-build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
-	$(BIN)/cmake -S . -B $(@D) --log-level=ERROR -DPython_EXECUTABLE=$(abspath $(BIN))/python \
-		-DEMULATION=$(abspath $(EMULATION)) "-DKERNEL_FLAGS=$(FLAGS)"
-	$(BIN)/cmake --build $(@D) --parallel 2
-	touch $@
+# Every instruction set, with those past AVX2 emulated. These use the system's g++, as zig has no address sanitizer.
+EMULATE = mkdir -p $(@D) && $(CXX) -std=c++17 -shared -fPIC -O1 -mavx2 -mfma -Wno-psabi -I$(EMULATION) -o $@ \
+	-DISA_HEADER='"isa_$(firstword $(subst _, ,$*)).h"' -DHAS_VNNI=$(if $(findstring _,$*),1,0) \
+	-DHAS_BF16=$(if $(findstring bf16,$*),1,0) $(addprefix roberta_kernels/src/,module.cpp memory.cpp threads.cpp)
+build/emulated/%.so: $(SOURCES) $(EMULATION)/immintrin.h
+	$(EMULATE) -Wall -Wextra -Werror
+build/sanitized/%.so: $(SOURCES) $(EMULATION)/immintrin.h
+	$(EMULATE) -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .venv-peers/has-peers: benchmarks/speed/peers.txt
 .venv-infinity/has-peers: benchmarks/serving/peers.txt
@@ -97,20 +108,20 @@ build/%/built: $(KERNELS) $(EMULATION)/immintrin.h | .venv/has-dev
 
 .venv-oldest/has-dev: pyproject.toml constraints-oldest.txt $(KERNELS)
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]" --config-settings build-dir=build/oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]"
 	touch $@
 
 .venv/has-core: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --config-settings build-dir=build/install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
 # Not on top of has-core, and with the build's tools in .venv, so that the kernels are compiled once.
 # seqeval has no wheel, and needs build tools of its own.
 .venv/has-dev: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
+	$(BIN)/pip install --quiet editables hatchling
+	$(BIN)/pip install --quiet "$$($(BIN)/python -c 'import hatch_build; print(hatch_build.ZIGLANG)')"
 	$(BIN)/pip install --quiet --no-deps --use-pep517 seqeval
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" \
-		--no-build-isolation --config-settings build-dir=build/dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --no-build-isolation
 	touch $@ .venv/has-core

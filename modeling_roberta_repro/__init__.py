@@ -1,6 +1,6 @@
 """RoBERTa as a Transformers plugin. Importing it registers the model type `roberta-repro`."""
 
-from . import auto, cpu, kernels, native
+from . import auto, native
 from .auto import use_for_roberta
 from .configuration import RobertaReproConfig
 from .masking import DataCollatorForDynamicMasking
@@ -26,5 +26,4 @@ __all__ = [
 ]
 
 auto.register()
-kernels.register(cpu.CpuKernels())
 native.register()

@@ -28,7 +28,7 @@ def check_can_freeze(precision: str, device: torch.device) -> None:
     if precision == "int8" and device.type != "cpu":
         raise ValueError(f"int8 runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
     if precision == "int8" and not choose(device).has_int8():
-        raise ValueError("int8 is not available here. It needs roberta-repro, with its kernels or oneDNN. Use fp32.")
+        raise ValueError("int8 is not available here. It needs roberta-repro's compiled kernels. Use fp32.")
 
 
 @torch.no_grad()

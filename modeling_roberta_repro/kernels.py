@@ -149,9 +149,9 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 REFERENCE = Kernels()
-# The last set that accepts a call is used. The installed package adds `cpu` and `native`, which a checkpoint lacks.
+# The last set that accepts a call is used. The installed package adds `native`, which a checkpoint lacks.
 SETS: dict[str, Kernels] = {REFERENCE.name: REFERENCE}
-MISSING: list[str] = []  # Why a set that this machine could run is not there. A model says so when it loads.
+MISSING: list[str] = []  # Why the `native` set is not there. A model says so when it loads.
 
 
 def register(kernels: Kernels) -> None:

@@ -12,11 +12,12 @@ centres and shrinks them, and the weight and the bias make up for that (Xiao et 
 import math
 import random
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .layers import Linear, encode, quantize
+from .library import Build
 from .model import LINEARS, PROJECTIONS, Floats, Model, Weights, as_fp32
 
 SMOOTHED = (*PROJECTIONS, "intermediate.dense")  # These read normalised states.
@@ -39,7 +40,7 @@ def quantized_layers(model: Model, end_tokens: tuple[int, int], portable: bool) 
     hidden, lengths = model.embed(sample, None), list(map(len, sample))
     for number in range(model.config.num_hidden_layers):
         after, halfway = np.empty_like(hidden), np.empty_like(hidden)
-        model.build.encode(model.threads(), [model.layer(number)], hidden, lengths, None, after, halfway)
+        encode(model.threads(), [model.layer(number)], hidden, lengths, None, after, halfway)
         inputs = dict.fromkeys(PROJECTIONS, smoothing_for(hidden))
         inputs["intermediate.dense"] = smoothing_for(halfway)
         layer: Weights = {}
@@ -77,16 +78,15 @@ def dequantized(weights: Weights) -> Weights:
 
 
 def quantized_linear(
-    build: ModuleType, threads: int, weight: Floats, bias: Floats, smoothing: Smoothing | None, portable: bool
+    build: Build, threads: int, weight: Floats, bias: Floats, smoothing: Smoothing | None, portable: bool
 ) -> Weights:
     """One linear layer's arrays, by the ends of their names."""
     arrays: Weights = {"bias": bias}
     if smoothing is not None:
         at_centre = np.empty((1, len(weight)), np.float32)
-        build.Linear(weight, bias).apply(threads, smoothing.centre[None], at_centre, False)
+        Linear(build, weight, bias).apply(threads, smoothing.centre[None], at_centre, False)
         weight, arrays = weight * smoothing.shrink, {"bias": at_centre[0], "smoothing": smoothing.factors()}
-    levels, steps = np.empty(weight.shape, np.int8), np.empty((2, len(weight)), np.float32)
-    build.quantize(threads, weight, portable, levels, steps)
+    levels, steps = quantize(build, threads, weight, portable)
     return {"weight": levels, "steps": steps, **arrays}
 
 

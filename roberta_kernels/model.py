@@ -5,11 +5,13 @@ Shapes: T = tokens laid end to end, R = rows that are read, D = hidden size, I =
 
 import itertools
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .layers import INPUT_MULTIPLE, MOST_INPUTS, Layer, Linear, Norm, encode, round_to_bf16
+from .library import Build
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -33,9 +35,7 @@ class Model:
         threads: Gives the number of threads for a call.
     """
 
-    def __init__(
-        self, build: ModuleType, weights: Weights, config: Any, origin: int, threads: Callable[[], int]
-    ) -> None:
+    def __init__(self, build: Build, weights: Weights, config: Any, origin: int, threads: Callable[[], int]) -> None:
         self.build, self.weights, self.config, self.origin, self.threads = build, weights, config, origin, threads
 
     def embed(self, sequences: Sequence[Sequence[int]], token_types: Integers | None) -> Floats:
@@ -52,20 +52,19 @@ class Model:
         self.norm("embeddings.LayerNorm").apply_in_place(hidden)
         return self.project(self.linear(PROJECTION), hidden) if f"{PROJECTION}.weight" in self.weights else hidden
 
-    def encode(self, layers: list[Any], hidden: Floats, lengths: list[int], rows: Integers | None) -> Floats:
+    def encode(self, layers: list[Layer], hidden: Floats, lengths: list[int], rows: Integers | None) -> Floats:
         """[T, D] through the layers, to [R, D]. Without `rows`, all are read."""
-        read = None if rows is None else rows.tolist()
-        out = np.empty((len(hidden if read is None else read), hidden.shape[1]), np.float32)
-        self.build.encode(self.threads(), layers, hidden, lengths, read, out)
+        out = np.empty((len(hidden if rows is None else rows), hidden.shape[1]), np.float32)
+        encode(self.threads(), layers, hidden, lengths, rows, out)
         return out
 
-    def project(self, linear: Any, rows: Floats, gelu: bool = False) -> Floats:
+    def project(self, linear: Linear, rows: Floats, gelu: bool = False) -> Floats:
         """[R, I] -> [R, O]. NumPy's own product would wake a second pool of threads."""
         out = np.empty((len(rows), linear.outputs), np.float32)
         linear.apply(self.threads(), rows, out, gelu)
         return out
 
-    def layer(self, number: int, weights: Weights | None = None, precision: str = "fp32") -> Any:
+    def layer(self, number: int, weights: Weights | None = None, precision: str = "fp32") -> Layer:
         """An encoder layer, from other `weights` if they are given."""
         prefix = f"encoder.layer.{number}"
         *projections, attention, intermediate, output = (
@@ -73,20 +72,20 @@ class Model:
         )
         norms = [self.norm(f"{prefix}.{name}.LayerNorm") for name in ("attention.output", "output")]
         heads = self.config.num_attention_heads
-        return self.build.Layer(heads, projections, attention, norms[0], intermediate, output, norms[1])
+        return Layer(heads, projections, attention, norms[0], intermediate, output, norms[1])
 
-    def linear(self, name: str, weights: Weights | None = None, precision: str = "fp32") -> Any:
+    def linear(self, name: str, weights: Weights | None = None, precision: str = "fp32") -> Linear:
         """A linear layer in fp32 or bf16, or in int8 if its weight is."""
         weights = weights or self.weights
         weight = weights[f"{name}.weight"]
         if weight.dtype != np.int8:
             weight = self._as_bf16(weight) if precision == "bf16" else as_fp32(weight)
         others = (weights.get(f"{name}.{part}") for part in ("bias", "steps", "smoothing"))
-        return self.build.Linear(weight, *(None if array is None else as_fp32(array) for array in others))
+        return Linear(self.build, weight, *(None if array is None else as_fp32(array) for array in others))
 
-    def norm(self, name: str) -> Any:
+    def norm(self, name: str) -> Norm:
         weight, bias = (as_fp32(self.weights[f"{name}.{part}"]) for part in ("weight", "bias"))
-        return self.build.Norm(weight, bias, self.config.layer_norm_eps)
+        return Norm(self.build, weight, bias, self.config.layer_norm_eps)
 
     def rows_of(self, table: str, index: Any) -> Floats:
         """Some rows of an embedding table, in fp32."""
@@ -98,19 +97,18 @@ class Model:
     def _as_bf16(self, weight: NDArray[Any]) -> NDArray[np.uint16]:
         if weight.dtype == np.uint16:
             return weight
-        self.build.round_to_bf16(self.threads(), as_fp32(weight), rounded := np.empty(weight.shape, np.uint16))
-        return rounded
+        return round_to_bf16(self.build, self.threads(), as_fp32(weight))
 
 
-def why_unfit(build: ModuleType, config: Any, embedding_size: int) -> str:
+def why_unfit(config: Any, embedding_size: int) -> str:
     """Why the kernels cannot run a model with this config. It is empty if they can."""
     widths = embedding_size, config.hidden_size, config.intermediate_size
     if config.hidden_act not in ("gelu", "gelu_python"):
         return f"its activation is {config.hidden_act}, and not GELU"
-    if any(width % build.INPUT_MULTIPLE for width in widths):
-        return f"its widths are not multiples of {build.INPUT_MULTIPLE}"
-    if max(widths) > build.MOST_INPUTS:
-        return f"it is wider than {build.MOST_INPUTS:,}"
+    if any(width % INPUT_MULTIPLE for width in widths):
+        return f"its widths are not multiples of {INPUT_MULTIPLE}"
+    if max(widths) > MOST_INPUTS:
+        return f"it is wider than {MOST_INPUTS:,}"
     return "" if config.num_hidden_layers else "it has no layers"
 
 

@@ -5,8 +5,8 @@ import os
 import psutil
 import torch
 
-from modeling_roberta_repro.cpu.features import cpu_has_bf16
 from modeling_roberta_repro.kernels import choose
+from modeling_roberta_repro.native.processor import cpu_has_bf16
 from tokenization.errors import InputError
 
 from .machine import available_cores, memory_limits, why_no_compiled_kernels

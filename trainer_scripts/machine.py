@@ -16,8 +16,9 @@ from tokenization.errors import InputError
 log = logging.getLogger(__name__)
 
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# The device files of NVIDIA's, AMD's and Windows' drivers. Intel's are on most desktops, so there torch's build tells.
-GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# What torch has if it is built for a GPU of NVIDIA's or AMD's, and their drivers' device files on Linux.
+GPU_LIBRARIES = ("*torch_cuda.*", "*torch_hip.*")
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def threads() -> int:
@@ -43,18 +44,19 @@ def memory_limits() -> list[int]:
     return [int(limit) for limit in limits if limit.isdigit()]
 
 
-def may_have_accelerator() -> bool:
-    """False if torch would surely find none. Importing it to ask takes seconds."""
-    if not (torch := importlib.util.find_spec("torch")) or not torch.origin:
+def may_predict_on_gpu() -> bool:
+    """False if torch would surely find no GPU, since importing it to ask takes seconds.
+
+    Also false on a Mac, whose GPU would take longer to start than most jobs take on the kernels.
+    """
+    if sys.platform == "darwin" or not (torch := importlib.util.find_spec("torch")) or not torch.origin:
         return False
-    if "torch" in sys.modules or sys.platform != "linux":
-        return True
     libraries = Path(torch.origin).with_name("lib")
-    if (libraries / "libtorch_xpu.so").exists():
+    if "torch" in sys.modules or any(libraries.glob("*torch_xpu.*")):  # Most desktops have a GPU of Intel's.
         return True
-    is_built_for_one = (libraries / "libtorch_cuda.so").exists() or (libraries / "libtorch_hip.so").exists()
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return is_built_for_one and not is_hidden and any(Path(file).exists() for file in GPU_FILES)
+    is_built_for_one = any(any(libraries.glob(pattern)) for pattern in GPU_LIBRARIES)
+    has_driver = sys.platform != "linux" or any(Path(file).exists() for file in GPU_DRIVERS)
+    return is_built_for_one and has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def why_no_compiled_kernels() -> str:
@@ -71,8 +73,7 @@ def why_no_compiled_kernels() -> str:
 
 
 def warn_of_missing_kernels(device_type: str) -> None:
-    """Warn if the compiled kernels are missing on a machine that could run them."""
-    if device_type == "cpu" and roberta_kernels.supported() and (reason := why_no_compiled_kernels()):
+    if device_type == "cpu" and (reason := why_no_compiled_kernels()):
         log.warning(f"this runs without the compiled kernels, and so more slowly. {reason}")
 
 
@@ -81,8 +82,16 @@ def default_threads() -> int:
     """As torch chooses: OpenMP's setting, or else one thread for each physical core."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdecimal() and int(asked):
         return int(asked)
+    return min(available_cores(), _physical_cores())
+
+
+def _physical_cores() -> int:
+    if sys.platform != "linux":
+        import psutil  # It knows nothing of Linux's affinity, and is slow to import there.
+
+        return int(psutil.cpu_count(logical=False) or available_cores())
     files = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in os.sched_getaffinity(0)]
-    return min(available_cores(), len({file.read_text() if file.exists() else file for file in files}))
+    return len({file.read_text() if file.exists() else file for file in files})
 
 
 def _quotas() -> list[int]:

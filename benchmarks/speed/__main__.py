@@ -18,9 +18,8 @@ from .options import AVX2_ONLY, INFERENCE, PRECISIONS, conditions, parse
 from .results import Results
 from .rounds import Comparison, compare
 from .worker import TUNED_ALLOCATOR, Worker
-from .works import Works
+from .works import PRETRAINING, Works
 
-PRETRAINING = {"base": ("base", 4, 512), "small": ("small", 32, 128)}
 # The function that makes each, and the precisions that it has on a CPU.
 RUNTIMES = {
     "ONNX Runtime": ("runtimes.onnx_runtime", ("fp32", "int8")),

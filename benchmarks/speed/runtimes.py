@@ -9,12 +9,12 @@ import numpy as np
 from .worker import OFFICIAL, Batch, Run
 
 
-def native_engine(precision: Any, threads: int) -> Run:
+def native_engine(precision: Any, threads: int, model: str = OFFICIAL) -> Run:
     """Ours, as the commands run it."""
     os.environ["OMP_NUM_THREADS"] = str(threads)
     from trainer_scripts import Embedder
 
-    engine = Embedder.from_pretrained(OFFICIAL, device="cpu", precision=precision).engine
+    engine = Embedder.from_pretrained(model, device="cpu", precision=precision).engine
 
     def run(batch: Batch) -> Any:
         real = batch["attention_mask"] == 1

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
+ROOT = Path(__file__).parents[2]
 OFFICIAL = "FacebookAI/roberta-base"
 Batch = dict[str, np.ndarray]
 Run = Callable[[Batch], Any]
@@ -34,13 +35,15 @@ TUNED_ALLOCATOR = {
 class Worker:
     """The benchmark's end of the pipe. `maker` names a function, as module.function, that returns a `Run`."""
 
-    def __init__(self, python: str, environment: dict[str, str], maker: str, **settings: Any) -> None:
+    def __init__(
+        self, python: str, environment: dict[str, str], maker: str, checkout: Path = ROOT, **settings: Any
+    ) -> None:
         self.maker = maker
         self.process = subprocess.Popen(
             [python, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=Path(__file__).parents[2],
+            cwd=checkout,
             env={**os.environ, **QUIET, **NO_TELEMETRY, **environment},
         )
         self.ask("start", maker, settings)

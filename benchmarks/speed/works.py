@@ -19,6 +19,7 @@ from trainer_scripts.cli.quickstart import python_documents
 from .worker import OFFICIAL, Batch
 
 SORTED_TEXTS, BATCH_TEXTS = 1024, 32
+PRETRAINING = {"base": ("base", 4, 512), "small": ("small", 32, 128)}  # The size, the sequences and their length.
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def real_tokens(turn: list[Batch]) -> int:
 
 
 class Works:
-    def __init__(self, text: Path | None, rounds: int) -> None:
-        self.rounds, self.tokenizer = rounds, AutoTokenizer.from_pretrained(OFFICIAL)
+    def __init__(self, text: Path | None, rounds: int, model: str = OFFICIAL) -> None:
+        self.rounds, self.tokenizer = rounds, AutoTokenizer.from_pretrained(model)
         prose = " ".join((text.read_text(encoding="utf-8-sig") if text else " ".join(python_documents())).split())
         sentences = [sentence.strip() for sentence in sentencex.segment("en", prose[:1_000_000])]
         if len(sentences) < SORTED_TEXTS:

@@ -1,8 +1,7 @@
-"""The `native` set: the compiled kernels, called on torch tensors. What they cannot take goes to the `cpu` set."""
+"""The `native` set: the compiled kernels, called on torch tensors. What they cannot take goes to `reference`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,30 +9,30 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 import roberta_kernels
+from roberta_kernels.int8 import calibration_sample
+from roberta_kernels.layers import fits
+from roberta_kernels.library import Build
 
 from .. import kernels
-from ..cpu import CpuKernels
-from ..cpu.features import compute_dtype, cpu_has_amx
+from ..families import position_origin
 from ..frozen_linear import FrozenLinear
 from ..inspection import is_exact_gelu, is_plain_linear
-from ..kernels import Layout, joined
+from ..kernels import Kernels, Layout, joined
 from . import operators
 from .differentiable import AddAndNorm, Attend, Drop, Project, VocabularyLoss
-from .frozen import NativeLinear, let_go_of_mapped_pages
-from .operators import PRECISION_OF, Unsupported
+from .frozen import NativeLinear
+from .operators import Unsupported, compute_dtype
+from .processor import types_left_to_torch
 from .training_operators import DropoutMask
 from .whole_layers import as_kernel_layer, check_is_plain, check_needs_no_gradient
 
 
-class NativeKernels(CpuKernels):
+class NativeKernels(Kernels):
     name = "native"
 
-    def __init__(self, build: ModuleType) -> None:
-        self.build = build
-        self.instruction_set = build.__name__.rpartition("._")[2]
-        # With AMX, oneDNN's narrow products are faster than any without it.
-        leaves_narrow_types = cpu_has_amx() and self.instruction_set.startswith("avx512")
-        self.precisions = ("fp32",) if leaves_narrow_types else operators.PRECISIONS
+    def __init__(self, build: Build) -> None:
+        self.build, self.instruction_set = build, build.name
+        self.product_types = operators.PRECISION_OF.keys() - types_left_to_torch(build.name)
 
     def accepts(self, device: torch.device) -> bool:
         # Tangents, and modes that count or fake torch's operators, would not see ours.
@@ -73,16 +72,15 @@ class NativeKernels(CpuKernels):
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dropout: float
     ) -> tuple[Tensor, Tensor | None]:
         with suppress(Unsupported):
-            self._precision(query.dtype)
             return Attend.apply(self.build, layout.lengths, DropoutMask.draw(dropout), query, key, value), None
         return super().attend(query, key, value, layout, dropout)
 
     def run_layers(self, layers: Sequence[nn.Module], hidden: Tensor, layout: Layout) -> Tensor:
         with suppress(Unsupported):
             check_needs_no_gradient(hidden)
-            self._precision(dtype := compute_dtype(hidden))
+            self._check_multiplies(dtype := compute_dtype(hidden))
             whole = [as_kernel_layer(self.build, layer, dtype) for layer in layers]
-            return operators.encode(self.build, whole, hidden, layout.lengths, layout.rows).to(hidden.dtype)
+            return operators.encode(whole, hidden, layout.lengths, layout.rows).to(hidden.dtype)
         return super().run_layers(layers, hidden, layout)
 
     def vocabulary_loss(self, decoder: nn.Linear, rows: Tensor, targets: Tensor) -> Tensor:
@@ -92,15 +90,19 @@ class NativeKernels(CpuKernels):
         return super().vocabulary_loss(decoder, rows, targets)
 
     def has_int8(self) -> bool:
-        return "int8" in self.precisions or super().has_int8()
+        return True
+
+    def int8_sample(self, config: Any) -> list[list[int]]:
+        # If a config names no first and last token, the official BERT's are taken.
+        ends = (101, 102) if config.bos_token_id is None else (config.bos_token_id, config.eos_token_id or 0)
+        first, last = (min(token, config.vocab_size - 1) for token in ends)
+        return calibration_sample(config, position_origin(config), (first, last))
 
     def freeze(self, linears: Sequence[nn.Linear], precision: str, sample: Tensor | None, gelu: bool) -> FrozenLinear:
-        if precision not in self.precisions or not operators.fits(self.build, linears[0].weight):
-            return super().freeze(linears, precision, sample, gelu)
-        frozen = NativeLinear(self.build, *joined(linears), precision, sample, gelu)
-        for linear in linears:
-            let_go_of_mapped_pages(linear.weight)
-        return frozen
+        weight = linears[0].weight
+        if fits(weight.shape) and (precision == "int8" or weight.dtype in self.product_types):
+            return NativeLinear(self.build, *joined(linears), precision, sample, gelu)
+        return super().freeze(linears, precision, sample, gelu)
 
     def _project(self, linears: Sequence[nn.Module], rows: Tensor, gelu: bool) -> Sequence[Tensor]:
         dtype = self._product_type(linears, rows)
@@ -109,17 +111,16 @@ class NativeKernels(CpuKernels):
 
     def _product_type(self, linears: Sequence[nn.Module], rows: Tensor) -> torch.dtype:
         dtype = compute_dtype(rows)
-        self._precision(dtype)
+        self._check_multiplies(dtype)
         for linear in linears:
             check_is_plain(linear, nn.Linear)
             if not is_plain_linear(linear) or compute_dtype(linear.weight) != dtype:
                 raise Unsupported("The weights are special, or of another type, which is for torch to report.")
         return dtype
 
-    def _precision(self, dtype: torch.dtype) -> str:
-        if PRECISION_OF.get(dtype) not in self.precisions:
-            raise Unsupported(f"There are no kernels for {dtype}.")
-        return PRECISION_OF[dtype]
+    def _check_multiplies(self, dtype: torch.dtype) -> None:
+        if dtype not in self.product_types:
+            raise Unsupported(f"Products in {dtype} are left to torch.")
 
 
 def _mask_for(dropout: Any) -> DropoutMask:
@@ -128,15 +129,10 @@ def _mask_for(dropout: Any) -> DropoutMask:
 
 
 def register() -> None:
-    """Add the `native` set, if the kernels were compiled and this processor can run them.
-
-    ARM's build does not train, so there this model keeps the `cpu` set.
-    """
+    """Add the `native` set, if the kernels were compiled and this processor can run them."""
     kernels.SETS.pop(NativeKernels.name, None)
     kernels.MISSING.clear()
     try:
-        if (build := roberta_kernels.load()).TRAINS:
-            kernels.register(NativeKernels(build))
+        kernels.register(NativeKernels(roberta_kernels.load()))
     except roberta_kernels.Unavailable as reason:
-        if roberta_kernels.supported():
-            kernels.MISSING.append(f"This model runs without the compiled kernels, and so more slowly. {reason}")
+        kernels.MISSING.append(f"This model runs without the compiled kernels, and so more slowly. {reason}")

@@ -6,13 +6,14 @@ its result again in plain torch, with the same dropout, and lets autograd differ
 
 import itertools
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional
+
+from roberta_kernels.library import Build
 
 from ..inspection import is_tracing
 from . import training_operators as compiled
@@ -25,7 +26,7 @@ class Project(Function):
     """The same rows through several linear layers, whose weights and biases alternate in `parameters`."""
 
     @staticmethod
-    def forward(ctx: Any, build: ModuleType, dtype: torch.dtype, gelu: bool, rows: Tensor, *parameters: Tensor) -> Any:
+    def forward(ctx: Any, build: Build, dtype: torch.dtype, gelu: bool, rows: Tensor, *parameters: Tensor) -> Any:
         outputs, slopes = [], []
         for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
             slope = rows.new_empty(len(rows), len(weight), dtype=dtype) if gelu and any(ctx.needs_input_grad) else None
@@ -66,7 +67,7 @@ class VocabularyLoss(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, build: ModuleType, dtype: torch.dtype, targets: Tensor, rows: Tensor, weight: Tensor, bias: Tensor
+        ctx: Any, build: Build, dtype: torch.dtype, targets: Tensor, rows: Tensor, weight: Tensor, bias: Tensor
     ) -> Tensor:
         logits = compiled.multiply(build, dtype, rows, weight.T, dtype, bias)
         losses = compiled.cross_entropy_(build, logits, targets)
@@ -91,7 +92,7 @@ class VocabularyLoss(Function):
 
 class Attend(Function):
     @staticmethod
-    def forward(ctx: Any, build: ModuleType, lengths: list[int], mask: DropoutMask, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, build: Build, lengths: list[int], mask: DropoutMask, *inputs: Tensor) -> Tensor:
         context, softmax = compiled.attend(build, inputs, lengths, mask)
         ctx.build, ctx.lengths, ctx.mask = build, lengths, mask
         ctx.save_for_backward(*inputs, context, softmax)
@@ -118,7 +119,7 @@ class AddAndNorm(Function):
     @staticmethod
     def forward(
         ctx: Any,
-        build: ModuleType,
+        build: Build,
         mask: DropoutMask,
         epsilon: float,
         update: Tensor,
@@ -149,7 +150,7 @@ class AddAndNorm(Function):
 
 class Drop(Function):
     @staticmethod
-    def forward(ctx: Any, build: ModuleType, mask: DropoutMask, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, build: Build, mask: DropoutMask, rows: Tensor) -> Tensor:
         ctx.build, ctx.mask = build, mask
         return compiled.drop(build, rows, mask).to(rows.dtype)
 

@@ -4,19 +4,26 @@ Shapes: T = rows, I = input width, O = output width, D = hidden size.
 """
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
 
-PRECISIONS = ("fp32", "bf16", "int8")  # In the order of `Precision` in formats.h.
+from roberta_kernels import layers
+from roberta_kernels.library import Build
+
 PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
 class Unsupported(ValueError):
     """The kernels cannot take these arguments. Nothing was computed, so the caller may step aside."""
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a matrix product of this CPU tensor runs."""
+    if torch.is_autocast_enabled("cpu") and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype("cpu")
+    return tensor.dtype
 
 
 def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -37,32 +44,27 @@ def checked(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a compiled function for inference. It reads and writes contiguous tensors in place."""
     try:
-        return function(*[to_dlpack(x) if isinstance(x, Tensor) else x for x in arguments])
+        return function(*[_as_array(x) if isinstance(x, Tensor) else x for x in arguments])
     except ValueError as error:
         raise Unsupported(str(error)) from None
 
 
-def fits(build: ModuleType, weight: Tensor) -> bool:
-    outputs, inputs = weight.shape
-    return bool(0 < inputs <= build.MOST_INPUTS and not inputs % build.INPUT_MULTIPLE and outputs > 0)
-
-
-def linear(build: ModuleType, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Any:
+def linear(build: Build, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Any:
     """A linear layer that reads `weight` [O, I] where it lies, if that is in `dtype`."""
     if weight.ndim != 2:
         raise Unsupported("A weight must be a matrix.")
     bias = None if bias is None else checked(bias, torch.float32, len(weight))
-    return call(build.Linear, checked(weight, dtype, *weight.shape), bias)
+    return call(layers.Linear, build, checked(weight, dtype, *weight.shape), bias)
 
 
-def norm(build: ModuleType, module: nn.LayerNorm, width: int) -> Any:
+def norm(build: Build, module: nn.LayerNorm, width: int) -> Any:
     if module.normalized_shape != (width,):
         raise Unsupported(f"Needed a layer norm of width {width}.")
     weight, bias = (checked(module._parameters.get(name), torch.float32, width) for name in ("weight", "bias"))
-    return call(build.Norm, weight, bias, module.eps)
+    return call(layers.Norm, build, weight, bias, module.eps)
 
 
-def project(weights: Any, rows: Tensor, gelu: bool) -> Tensor:
+def project(weights: layers.Linear, rows: Tensor, gelu: bool) -> Tensor:
     """[T, I] -> [T, O] in fp32."""
     rows = _matrix(rows)
     out = rows.new_empty(len(rows), weights.outputs)
@@ -70,12 +72,17 @@ def project(weights: Any, rows: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def encode(build: ModuleType, layers: list[Any], hidden: Tensor, lengths: Sequence[int], rows: Tensor | None) -> Tensor:
+def encode(whole: list[layers.Layer], hidden: Tensor, lengths: Sequence[int], rows: Tensor | None) -> Tensor:
     """[T, D] through the layers, in fp32. Gives the `rows` alone, if there are any."""
     hidden, read = _matrix(hidden), None if rows is None else rows.tolist()
     out = hidden.new_empty(len(hidden if read is None else read), hidden.shape[1])
-    call(build.encode, torch.get_num_threads(), layers, hidden, lengths, read, out)
+    call(layers.encode, torch.get_num_threads(), whole, hidden, lengths, read, out)
     return out
+
+
+def _as_array(tensor: Tensor) -> layers.Dense:
+    # The storage is held too, since another thread may give the tensor a new one.
+    return layers.Dense(tensor.data_ptr(), tensor.shape, PRECISION_OF[tensor.dtype], tensor.untyped_storage())
 
 
 def _matrix(rows: Tensor) -> Tensor:

@@ -4,15 +4,17 @@
 Shapes: T = rows, D = hidden size, H = heads, d = head width, V = vocabulary.
 """
 
-import itertools
 from collections.abc import Sequence
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .operators import PRECISION_OF, PRECISIONS, Unsupported, checked
+from roberta_kernels import library
+from roberta_kernels.layers import starts_of
+from roberta_kernels.library import PRECISIONS, Build
+
+from .operators import PRECISION_OF, Unsupported, call, checked
 
 NORM_PARTS = 64  # The norm's gradient is summed in this many parts, however many threads there are.
 
@@ -32,7 +34,7 @@ class DropoutMask(NamedTuple):
 
 
 def multiply(
-    build: ModuleType,
+    build: Build,
     dtype: torch.dtype,
     left: Tensor,
     right: Tensor,
@@ -55,20 +57,18 @@ def multiply(
     adding = isinstance(out, Tensor)
     result = _written(out, torch.float32, rows, columns) if isinstance(out, Tensor) else _new(out, rows, columns)
     bias = None if bias is None else checked(bias, torch.float32, columns)
-    build.multiply(
-        *_settings(dtype),
+    job = library.Product(
         *map(_view, (left, right, result)),
         *(left_transposed, right_transposed, rows, columns, depth),
         *(0 if bias is None else bias.data_ptr(), scale, adding, gelu),
-        0 if slopes is None else _written(slopes, result.dtype, rows, columns).data_ptr(),
+        library.View() if slopes is None else _view(_written(slopes, result.dtype, rows, columns)),
         0 if left_sums is None else _written(left_sums, torch.float32, rows).data_ptr(),
     )
+    build.multiply(*_settings(dtype), job)
     return result
 
 
-def attend(
-    build: ModuleType, inputs: Sequence[Tensor], lengths: Sequence[int], mask: DropoutMask
-) -> tuple[Tensor, Tensor]:
+def attend(build: Build, inputs: Sequence[Tensor], lengths: Sequence[int], mask: DropoutMask) -> tuple[Tensor, Tensor]:
     """Query, key and value [T, H, d] give the context [T, H, d], and two numbers for each row of the softmax."""
     query, key, value = (_dense(x, 3) for x in inputs)
     context, softmax = _new(query.dtype, *query.shape), _new(torch.float32, query.shape[1], len(query), 2)
@@ -77,7 +77,7 @@ def attend(
 
 
 def attend_backward(
-    build: ModuleType, saved: Sequence[Tensor], grad: Tensor, lengths: Sequence[int], mask: DropoutMask
+    build: Build, saved: Sequence[Tensor], grad: Tensor, lengths: Sequence[int], mask: DropoutMask
 ) -> list[Tensor]:
     """The gradients of the query, the key and the value. `saved` is the inputs of `attend`, then its results."""
     query, key, value, context, softmax, grad = (_dense(x, 3) for x in (*saved, grad))
@@ -86,16 +86,16 @@ def attend_backward(
     return grads
 
 
-def drop(build: ModuleType, rows: Tensor, mask: DropoutMask) -> Tensor:
+def drop(build: Build, rows: Tensor, mask: DropoutMask) -> Tensor:
     """[T, D] in fp32."""
     rows = _dense(rows, 2).float()
     out = torch.empty_like(rows)
-    build.drop(torch.get_num_threads(), mask, *rows.shape, rows.data_ptr(), out.data_ptr())
+    build.drop(torch.get_num_threads(), *mask, *rows.shape, rows.data_ptr(), out.data_ptr())
     return out
 
 
 def add_and_norm(
-    build: ModuleType, update: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, mask: DropoutMask
+    build: Build, update: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float, mask: DropoutMask
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output [T, D], the sum that was normalised, and its moments [T, 2], all in fp32."""
     update = _dense(update, 2)
@@ -103,13 +103,14 @@ def add_and_norm(
     residual = checked(residual, torch.float32, rows, width)
     weight, bias = (checked(x, torch.float32, width) for x in (weight, bias))
     out, total, moments = (_new(torch.float32, rows, size) for size in (width, width, 2))
-    job = (weight.data_ptr(), bias.data_ptr(), epsilon), mask, rows, width, total.data_ptr(), moments.data_ptr()
+    norm = library.Norm(weight.data_ptr(), bias.data_ptr(), epsilon)
+    job = library.AddAndNorm(norm, *mask, rows, width, total.data_ptr(), moments.data_ptr())
     build.add_and_norm(torch.get_num_threads(), job, _view(update), residual.data_ptr(), out.data_ptr())
     return out, total, moments
 
 
 def add_and_norm_backward(
-    build: ModuleType,
+    build: Build,
     grad: Tensor,
     total: Tensor,
     moments: Tensor,
@@ -123,38 +124,34 @@ def add_and_norm_backward(
     moments, weight = checked(moments, torch.float32, rows, 2), checked(weight, torch.float32, width)
     for_update, for_residual = _new(dtype, rows, width), _new(torch.float32, rows, width)
     shares = _new(torch.float32, min(NORM_PARTS, rows), 2, width)
-    job = (weight.data_ptr(), 0, 0.0), mask, rows, width, total.data_ptr(), moments.data_ptr()
+    job = library.AddAndNorm(library.Norm(weight.data_ptr()), *mask, rows, width, total.data_ptr(), moments.data_ptr())
     results = _view(for_update), for_residual.data_ptr(), len(shares), shares.data_ptr()
     build.add_and_norm_backward(torch.get_num_threads(), job, grad.data_ptr(), *results)
     return for_update, for_residual, *shares.sum(0)
 
 
-def cross_entropy_(build: ModuleType, logits: Tensor, targets: Tensor) -> Tensor:
+def cross_entropy_(build: Build, logits: Tensor, targets: Tensor) -> Tensor:
     """The losses [T] of logits [T, V], which are replaced by their gradients."""
     rows, width = _written(logits, logits.dtype, *_dense(logits, 2).shape).shape
-    ids = checked(targets, torch.long, rows).tolist()
-    if not 0 <= min(ids) <= max(ids) < width:
+    ids = checked(targets, torch.long, rows)
+    if not 0 <= int(ids.min()) <= int(ids.max()) < width:
         raise Unsupported("A target is not in the vocabulary.")
     losses = _new(torch.float32, rows)
-    build.cross_entropy(torch.get_num_threads(), _view(logits), width, ids, losses.data_ptr())
+    build.cross_entropy(torch.get_num_threads(), _view(logits), rows, width, ids.data_ptr(), losses.data_ptr())
     return losses
 
 
 def _pass_attention(
-    build: ModuleType, tensors: Sequence[Tensor], softmax: Tensor, lengths: Sequence[int], mask: DropoutMask
+    build: Build, tensors: Sequence[Tensor], softmax: Tensor, lengths: Sequence[int], mask: DropoutMask
 ) -> None:
     rows, heads, width = tensors[0].shape
     if any((x.shape, x.dtype) != (tensors[0].shape, tensors[0].dtype) for x in tensors):
         raise Unsupported("Attention needs a query, a key and a value of one shape and type.")
-    views = [_view(x.flatten(1)) for x in tensors]
+    views = (library.View * len(tensors))(*(_view(x.flatten(1)) for x in tensors))
+    starts, is_backward = call(starts_of, lengths, rows), len(tensors) > 4
+    sequences = library.span_of(starts, len(starts) - 1)
     address = _written(softmax, torch.float32, heads, rows, 2).data_ptr()
-    build.attend(*_settings(tensors[0].dtype), _starts(lengths, rows), heads, width, views, mask, address)
-
-
-def _starts(lengths: Sequence[int], rows: int) -> list[int]:
-    if sum(lengths) != rows or min(lengths) < 0:
-        raise Unsupported(f"The sequences' lengths do not add up to the {rows} tokens.")
-    return [0, *itertools.accumulate(length for length in lengths if length)]
+    build.attend(*_settings(tensors[0].dtype), sequences, heads, width, views, is_backward, *mask, address)
 
 
 def _dense(tensor: Tensor, dimensions: int) -> Tensor:
@@ -181,8 +178,8 @@ def _new(dtype: torch.dtype, *shape: int) -> Tensor:
     return _dense(torch.empty(shape, dtype=dtype, device="cpu"), len(shape))
 
 
-def _view(matrix: Tensor) -> tuple[int, int, bool]:
-    return matrix.data_ptr(), matrix.shape[1], matrix.dtype == torch.bfloat16
+def _view(matrix: Tensor) -> Any:
+    return library.View(matrix.data_ptr(), matrix.shape[1], matrix.dtype == torch.bfloat16)
 
 
 def _settings(dtype: torch.dtype) -> tuple[int, int]:

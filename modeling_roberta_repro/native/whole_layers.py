@@ -1,10 +1,12 @@
 """Encoder layers as the kernels read them, unless someone could tell that their modules were not called."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from roberta_kernels.layers import Layer
+from roberta_kernels.library import Build
 
 from ..inspection import is_exact_gelu, is_hooked, is_plain
 from ..layers import AddAndNorm, Attention, EncoderLayer, Intermediate, SelfAttention
@@ -20,7 +22,7 @@ _FORWARDS: dict[type, object] = {
 }
 
 
-def as_kernel_layer(build: ModuleType, layer: nn.Module, dtype: torch.dtype) -> Any:
+def as_kernel_layer(build: Build, layer: nn.Module, dtype: torch.dtype) -> Any:
     """A layer's weights for the kernels. Raises `Unsupported` if its modules have to be called.
 
     `dtype` is for weights that are not frozen.
@@ -31,7 +33,7 @@ def as_kernel_layer(build: ModuleType, layer: nn.Module, dtype: torch.dtype) -> 
         raise Unsupported(f"{name} is no longer a module.") from None
 
 
-def _as_kernel_layer(build: ModuleType, layer: Any, dtype: torch.dtype) -> Any:
+def _as_kernel_layer(build: Build, layer: Any, dtype: torch.dtype) -> Any:
     parts = _parts(layer, EncoderLayer)
     attention, intermediate = _parts(parts["attention"], Attention), _parts(parts["intermediate"], Intermediate)
     own, expansion, activation = attention["self"], intermediate["dense"], intermediate["intermediate_act_fn"]
@@ -45,7 +47,8 @@ def _as_kernel_layer(build: ModuleType, layer: Any, dtype: torch.dtype) -> Any:
         raise Unsupported("The activation is not GELU.")
     names = ("joined",) if "joined" in projections else ("query", "key", "value")
     weights = [_weights(build, projections[name], dtype) for name in names]
-    return build.Layer(
+    return operators.call(
+        Layer,
         sum(part.outputs for part in weights) // (3 * own.attention_head_size),
         weights,
         *_add_and_norm(build, attention["output"], dtype),
@@ -64,7 +67,7 @@ def check_needs_no_gradient(*tensors: Tensor | None) -> None:
         raise Unsupported("A gradient is wanted.")
 
 
-def _add_and_norm(build: ModuleType, block: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
+def _add_and_norm(build: Build, block: nn.Module, dtype: torch.dtype) -> tuple[Any, Any]:
     parts = _parts(block, AddAndNorm)
     weights, norm, dropout = _weights(build, parts["dense"], dtype), parts["LayerNorm"], parts["dropout"]
     check_is_plain(norm, nn.LayerNorm)
@@ -75,7 +78,7 @@ def _add_and_norm(build: ModuleType, block: nn.Module, dtype: torch.dtype) -> tu
     return weights, operators.norm(build, norm, weights.outputs)
 
 
-def _weights(build: ModuleType, linear: Any, dtype: torch.dtype) -> Any:
+def _weights(build: Build, linear: Any, dtype: torch.dtype) -> Any:
     if type(linear) is NativeLinear and not is_hooked(linear):
         return linear.weights
     check_is_plain(linear, nn.Linear)

@@ -4,17 +4,17 @@
 #include "dropout.h"
 #include "team.h"
 
-constexpr long QUERIES = 24;
+constexpr Index QUERIES = 24;
 
 struct Sequences {
-    const long* starts;  // [count + 1], in rows.
-    long count;
+    const Index* starts;  // [count + 1], in rows.
+    Index count;
 
-    long length(long sequence) const { return starts[sequence + 1] - starts[sequence]; }
+    Index length(Index sequence) const { return starts[sequence + 1] - starts[sequence]; }
 
-    long longest() const {
-        long longest = 0;
-        for (long sequence = 0; sequence < count; sequence++) longest = std::max(longest, length(sequence));
+    Index longest() const {
+        Index longest = 0;
+        for (Index sequence = 0; sequence < count; sequence++) longest = std::max(longest, length(sequence));
         return longest;
     }
 };
@@ -23,7 +23,7 @@ struct Sequences {
 struct Projections {
     ConstMatrix query, key, value;
 
-    Projections from(long row, long column) const {
+    Projections from(Index row, Index column) const {
         return {query.from(row, column), key.from(row, column), value.from(row, column)};
     }
 };
@@ -32,42 +32,42 @@ struct Projections {
 template <class Format>
 class Panels {
   public:
-    Panels(long most_columns, long most_depth)
+    Panels(Index most_columns, Index most_depth)
         : words(parts_of(most_columns, PANEL), most_depth * PANEL), steps(1, round_up(most_columns, PANEL)) {}
 
     // From [count, length] floats, to multiply by their transpose.
-    void take_rows(ConstMatrix rows, long count, long length) {
+    void take_rows(ConstMatrix rows, Index count, Index length) {
         columns = count, depth = length;
-        for (long first = 0; first < columns; first += PANEL) {
+        for (Index first = 0; first < columns; first += PANEL) {
             float* panel = words[first / PANEL];
-            pack_rows(rows.from(first), std::min<long>(PANEL, columns - first), depth, panel);
+            pack_rows(rows.from(first), std::min<Index>(PANEL, columns - first), depth, panel);
             if (!IS_FP32<Format>) pack_columns<Format>(Matrix{panel, PANEL}, PANEL, depth, panel, steps[0] + first);
         }
     }
 
     // From [length, count] floats.
-    void take_columns(ConstMatrix from, long count, long length) {
+    void take_columns(ConstMatrix from, Index count, Index length) {
         columns = count, depth = length;
-        for (long first = 0; first < columns; first += PANEL) {
+        for (Index first = 0; first < columns; first += PANEL) {
             pack_columns<Format>(from.from(0, first), columns - first, depth, words[first / PANEL], steps[0] + first);
         }
     }
 
     // `out` has room for whole panels.
-    void multiply_into(Matrix out, ConstMatrix rows, long count, bool adding = false) const {
-        for (long first = 0; first < columns; first += PANEL) {
+    void multiply_into(Matrix out, ConstMatrix rows, Index count, bool adding = false) const {
+        for (Index first = 0; first < columns; first += PANEL) {
             multiply<Format>(rows, count, words[first / PANEL], words_for<Format>(depth), out.from(0, first), adding);
         }
     }
 
     // A vector of such a product, times its columns' steps.
-    INLINED Floats scaled(const float* sums, long column) const {
+    INLINED Floats scaled(const float* sums, Index column) const {
         return IS_SCALED<Format> ? load(sums + column) * load(steps[0] + column) : load(sums + column);
     }
 
   private:
     Scratch words, steps;
-    long columns = 0, depth = 0;
+    Index columns = 0, depth = 0;
 };
 
 // What the backward pass needs to compute a row of the softmax again.
@@ -79,7 +79,7 @@ struct Softmax {
 template <class Format>
 class Head {
   public:
-    Head(long longest, long width)
+    Head(Index longest, Index width)
         : width(width),
           keys(longest, width),
           values(width, longest),
@@ -87,17 +87,17 @@ class Head {
           mixed(QUERIES, round_up(width, PANEL)),
           words(QUERIES, round_up(std::max(longest, width), LANES)) {}
 
-    void attend(Projections in, long length, Matrix context, Dropout dropout = {}, Softmax* rows = nullptr) {
+    void attend(Projections in, Index length, Matrix context, Dropout dropout = {}, Softmax* rows = nullptr) {
         keys.take_rows(in.key, length, width);
         values.take_columns(in.value, width, length);
-        for (long first = 0; first < length; first += QUERIES) {
-            const long count = std::min(QUERIES, length - first);
+        for (Index first = 0; first < length; first += QUERIES) {
+            const Index count = std::min(QUERIES, length - first);
             float sums[QUERIES];
-            for (long r = 0; r < count; r++) {
+            for (Index r = 0; r < count; r++) {
                 sums[r] = IS_SCALED<Format> ? dot(in.query[first + r], in.query[first + r], width) : 0;
             }
             keys.multiply_into(scores.matrix(), encoded(in.query.from(first), count, width, sums), count);
-            for (long r = 0; r < count; r++) {
+            for (Index r = 0; r < count; r++) {
                 const float peak = highest(scores[r], length);
                 sums[r] = exponentiate(scores[r], length, peak, steps[r]);
                 if (rows) rows[first + r] = {peak, 1 / sums[r]};
@@ -105,9 +105,9 @@ class Head {
             }
             // No numerator is above 1, so their sum bounds that of their squares.
             values.multiply_into(mixed.matrix(), encoded(scores.matrix(), count, length, sums), count);
-            for (long r = 0; r < count; r++) {
+            for (Index r = 0; r < count; r++) {
                 const float factor = steps[r] / sums[r];
-                for_vectors(width, [&](long i, long n) INLINED {
+                for_vectors(width, [&](Index i, Index n) INLINED {
                     store(context[first + r] + i, values.scaled(mixed[r], i) * factor, n);
                 });
             }
@@ -115,24 +115,24 @@ class Head {
     }
 
   private:
-    long width;
+    Index width;
     Panels<Format> keys, values;
     Scratch scores, mixed, words;
     float steps[QUERIES] = {};  // Of the rows that were encoded last.
 
-    ConstMatrix encoded(ConstMatrix rows, long count, long length, const float* squares) {
+    ConstMatrix encoded(ConstMatrix rows, Index count, Index length, const float* squares) {
         if constexpr (IS_FP32<Format>) {
             std::fill_n(steps, count, 1.f);
             return rows;
         } else {
-            for (long r = 0; r < count; r++) steps[r] = Format::encode(rows[r], length, words[r], squares[r]).step;
+            for (Index r = 0; r < count; r++) steps[r] = Format::encode(rows[r], length, words[r], squares[r]).step;
             return words.matrix();
         }
     }
 
-    float highest(const float* row, long length) const {
+    float highest(const float* row, Index length) const {
         Floats peaks = splat(-INFINITY);
-        for_vectors(length, [&](long i, long n) INLINED {
+        for_vectors(length, [&](Index i, Index n) INLINED {
             const Floats scaled = keys.scaled(row, i);
             peaks = larger(peaks, keep_first(scaled, n, -INFINITY));
         });
@@ -140,10 +140,10 @@ class Head {
     }
 
     // Turns a row of scores into the softmax's numerators, and returns their sum.
-    float exponentiate(float* row, long length, float peak, float step) const {
+    float exponentiate(float* row, Index length, float peak, float step) const {
         const float factor = step * LOG2_E / std::sqrt(float(width));
         Floats sums{};
-        for_vectors(length, [&](long i, long n) INLINED {
+        for_vectors(length, [&](Index i, Index n) INLINED {
             Floats numerators = keep_first(power_of_two((keys.scaled(row, i) - peak) * factor), n);
             store(row + i, numerators);
             sums += numerators;
@@ -155,20 +155,20 @@ class Head {
 template <class Format>
 class Attention {
   public:
-    Attention(int threads, long longest, long heads, long width) : heads(heads), width(width) {
+    Attention(int threads, Index longest, Index heads, Index width) : heads(heads), width(width) {
         for (int thread = 0; thread < threads; thread++) rooms.emplace_back(longest, width);
     }
 
     // Row 0 of each matrix is the first sequence's first.
     void attend(Team& team, Sequences sequences, Projections in, Matrix context) {
-        team.share(sequences.count * heads, [&](long item) {
-            const long sequence = item / heads, column = item % heads * width;
-            const long row = sequences.starts[sequence] - sequences.starts[0];
+        team.share(sequences.count * heads, [&](Index item) {
+            const Index sequence = item / heads, column = item % heads * width;
+            const Index row = sequences.starts[sequence] - sequences.starts[0];
             rooms[team.rank].attend(in.from(row, column), sequences.length(sequence), context.from(row, column));
         });
     }
 
   private:
-    long heads, width;
+    Index heads, width;
     std::vector<Head<Format>> rooms;
 };

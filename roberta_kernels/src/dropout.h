@@ -9,7 +9,7 @@ class Dropout {
         float scale;
 
         // What the vector at `column` is multiplied by: zero or `scale`. The hash is Wellons's lowbias32, with keys.
-        INLINED Floats at(long column) const {
+        INLINED Floats at(Index column) const {
             if (!threshold) return splat(scale);
             Bits x = (Bits)lane_numbers() + (unsigned(column) + first_key);
             x = (x ^ x >> 16) * 0x7feb352d + second_key;
@@ -18,9 +18,9 @@ class Dropout {
         }
 
         template <class From, class To>
-        void apply(const From* from, long width, To* to) const {
+        void apply(const From* from, Index width, To* to) const {
             const Row mask = *this;  // A copy, which the stores cannot change.
-            for_vectors(width, [&](long i, long n) INLINED { store(to + i, load(from + i, n) * mask.at(i), n); });
+            for_vectors(width, [&](Index i, Index n) INLINED { store(to + i, load(from + i, n) * mask.at(i), n); });
         }
     };
 
@@ -32,14 +32,14 @@ class Dropout {
     bool drops() const { return threshold; }
 
     // The same masks, numbered from `row` on.
-    Dropout from(long row) const {
+    Dropout from(Index row) const {
         Dropout later = *this;
         later.seed += uint64_t(row) * 0x9e3779b97f4a7c15;
         return later;
     }
 
     // The keys come from SplitMix64.
-    Row row(long number) const {
+    Row row(Index number) const {
         uint64_t x = from(number).seed;
         x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
         x = (x ^ x >> 27) * 0x94d049bb133111eb;

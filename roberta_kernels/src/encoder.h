@@ -5,31 +5,42 @@
 #include "linear.h"
 #include "norm.h"
 
-constexpr long CHUNK_ROWS = 512;
+constexpr Index CHUNK_ROWS = 512;
 
 struct Layer {
-    std::vector<Linear> projections;  // Query, key and value, or the three as one.
+    Linear projections[3];  // Query, key and value, or the three as the first.
     Linear attention_output;
     Norm attention_norm;
     Linear intermediate, output;
     Norm output_norm;
 };
 
+template <class Value>
+struct Span {
+    const Value* data;
+    Index count;
+
+    const Value* begin() const { return data; }
+    const Value* end() const { return data + count; }
+    const Value& operator[](Index index) const { return data[index]; }
+    const Value& back() const { return data[count - 1]; }
+};
+
 struct Job {
-    std::vector<Layer> layers;
-    long heads;
+    Span<Layer> layers;
+    Index heads;
     Sequences sequences;
-    const float* hidden;     // [T, D]
-    std::vector<long> read;  // The rows to return, ascending.
-    float* out;              // [read, D]
-    float* halfway;          // [read, D]: what the last feed-forward network reads. May be null.
+    const float* hidden;  // [T, D]
+    Span<Index> read;     // The rows to return, ascending.
+    float* out;           // [read, D]
+    float* halfway;       // [read, D]: what the last feed-forward network reads. May be null.
 };
 
 // Runs one chunk at a time. `Format` is that of the linear layers, and `ScoreFormat` that of attention.
 template <class Format, class ScoreFormat>
 class Encoder {
   public:
-    Encoder(const Job& job, int threads, long most_rows, long width, long widest)
+    Encoder(const Job& job, int threads, Index most_rows, Index width, Index widest)
         : job(job),
           width(width),
           hidden(most_rows, width),
@@ -40,11 +51,11 @@ class Encoder {
           attention(threads, job.sequences.longest(), job.heads, width / job.heads) {}
 
     void run(Team& team, Sequences chunk) {
-        const long first = chunk.starts[0], end = chunk.starts[chunk.count];
-        const long first_read = reads_before(first), reads = reads_before(end) - first_read;
+        const Index first = chunk.starts[0], end = chunk.starts[chunk.count];
+        const Index first_read = reads_before(first), reads = reads_before(end) - first_read;
         if (!reads) return;
-        long rows = end - first;
-        team.share_rows(rows, [&](long row) {
+        Index rows = end - first;
+        team.share_rows(rows, [&](Index row) {
             std::copy_n(job.hidden + (first + row) * width, width, hidden[row]);
             operand.encode(team, hidden.matrix(), row, job.layers[0].projections[0]);
         });
@@ -52,15 +63,16 @@ class Encoder {
             const bool is_last = &layer == &job.layers.back();
             attend(team, layer, chunk, rows);
             if (is_last && reads < rows) {
-                team.share(1, [&](long) { keep_rows(job.read.data() + first_read, reads, first); });
+                team.share(1, [&](Index) { keep_rows(job.read.data + first_read, reads, first); });
                 rows = reads;
             }
             operand.encode_all(team, context.matrix(), rows, layer.attention_output);
             project(team, layer.attention_output, context, rows, hidden.matrix(), ADD);
             normalise_for(team, layer.attention_norm, rows, layer.intermediate);
             if (is_last && job.halfway) {
-                team.share_rows(
-                    rows, [&](long row) { std::copy_n(hidden[row], width, job.halfway + (first_read + row) * width); });
+                team.share_rows(rows, [&](Index row) {
+                    std::copy_n(hidden[row], width, job.halfway + (first_read + row) * width);
+                });
             }
 
             project(team, layer.intermediate, hidden, rows, wide.matrix(), WRITE_GELU<Format>);
@@ -68,46 +80,46 @@ class Encoder {
             project(team, layer.output, wide, rows, hidden.matrix(), ADD);
             if (!is_last) normalise_for(team, layer.output_norm, rows, (&layer + 1)->projections[0]);
         }
-        team.share_rows(rows, [&](long row) {
+        team.share_rows(rows, [&](Index row) {
             normalise(job.layers.back().output_norm, hidden[row], width, job.out + (first_read + row) * width);
         });
     }
 
   private:
     const Job& job;
-    long width;
+    Index width;
     Scratch hidden, context, wide, panels;  // `wide` holds queries, keys and values, and then the feed-forward's rows.
     Operand<Format> operand;
     Attention<ScoreFormat> attention;
 
-    long reads_before(long row) const {
+    Index reads_before(Index row) const {
         return std::lower_bound(job.read.begin(), job.read.end(), row) - job.read.begin();
     }
 
     template <class Finish>
-    void project(Team& team, const Linear& linear, const Scratch& in, long rows, Matrix out, Finish finish) {
+    void project(Team& team, const Linear& linear, const Scratch& in, Index rows, Matrix out, Finish finish) {
         apply(team, linear, in.matrix(), rows, operand, panels, out, finish);
     }
 
-    void attend(Team& team, const Layer& layer, Sequences chunk, long rows) {
+    void attend(Team& team, const Layer& layer, Sequences chunk, Index rows) {
         Matrix all = wide.matrix(), next = all;
-        for (const Linear& linear : layer.projections) {
-            project(team, linear, hidden, rows, next, WRITE);
-            next = next.from(0, linear.outputs);
+        for (const Linear* linear = layer.projections; next.data < all.data + 3 * width; linear++) {
+            project(team, *linear, hidden, rows, next, WRITE);
+            next = next.from(0, linear->outputs);
         }
         attention.attend(team, chunk, {all, all.from(0, width), all.from(0, 2 * width)}, context.matrix());
     }
 
     // Encodes each row for the next product while it is in L1.
-    void normalise_for(Team& team, const Norm& norm, long rows, const Linear& reader) {
-        team.share_rows(rows, [&](long row) {
+    void normalise_for(Team& team, const Norm& norm, Index rows, const Linear& reader) {
+        team.share_rows(rows, [&](Index row) {
             normalise(norm, hidden[row], width, hidden[row]);
             operand.encode(team, hidden.matrix(), row, reader);
         });
     }
 
-    void keep_rows(const long* kept, long count, long first) {
-        for (long row = 0; row < count; row++) {
+    void keep_rows(const Index* kept, Index count, Index first) {
+        for (Index row = 0; row < count; row++) {
             for (const Scratch* rows : {&hidden, &context}) {
                 std::memmove((*rows)[row], (*rows)[kept[row] - first], width * sizeof(float));
             }
@@ -117,9 +129,9 @@ class Encoder {
 
 // Of about equal size, since a small last one would read all the weights for a few rows.
 inline std::vector<Sequences> chunks_of(Sequences all) {
-    const long total = all.starts[all.count], size = parts_of(total, std::max(1L, total / CHUNK_ROWS));
+    const Index total = all.starts[all.count], size = parts_of(total, std::max(Index{1}, total / CHUNK_ROWS));
     std::vector<Sequences> chunks;
-    for (long first = 0, end = 1; end <= all.count; end++) {
+    for (Index first = 0, end = 1; end <= all.count; end++) {
         if (end == all.count || all.starts[end] / size > all.starts[first] / size) {
             chunks.push_back({all.starts + first, end - first});
             first = end;
@@ -131,12 +143,12 @@ inline std::vector<Sequences> chunks_of(Sequences all) {
 template <class Format, class ScoreFormat>
 void run_encoder(int threads, const Job& job) {
     const std::vector<Sequences> chunks = chunks_of(job.sequences);
-    long most_rows = 0, width = job.layers[0].output.outputs, widest = width;
+    Index most_rows = 0, width = job.layers[0].output.outputs, widest = width;
     for (Sequences chunk : chunks) most_rows = std::max(most_rows, chunk.starts[chunk.count] - chunk.starts[0]);
     for (const Layer& layer : job.layers) widest = std::max(widest, layer.intermediate.outputs);
 
     // Many threads would wait for each other at every step, so each takes whole chunks if there are enough.
-    const bool apart = threads >= 4 && long(chunks.size()) >= 2 * threads;
+    const bool apart = threads >= 4 && Index(chunks.size()) >= 2 * threads;
     std::vector<Encoder<Format, ScoreFormat>> encoders;
     for (int i = 0; i < (apart ? threads : 1); i++) {
         encoders.emplace_back(job, apart ? 1 : threads, most_rows, width, widest);
@@ -147,6 +159,6 @@ void run_encoder(int threads, const Job& job) {
             return;
         }
         team.share(chunks.size(),
-                   [&](long chunk) { Team::alone([&](Team& one) { encoders[team.rank].run(one, chunks[chunk]); }); });
+                   [&](Index chunk) { Team::alone([&](Team& one) { encoders[team.rank].run(one, chunks[chunk]); }); });
     });
 }

@@ -11,10 +11,7 @@
 
 #include "vectors.h"
 
-enum Precision { FP32, BF16, INT8 };
-
-// A tile reads int8 eight values at a time, and sums no more of them than fit 32 bits.
-constexpr long INPUT_MULTIPLE = 8, MOST_INPUTS = 1 << 16;
+enum Precision : int32_t { FP32, BF16, INT8 };
 
 // A value is its level times `step`, plus `origin`.
 struct Scale {
@@ -30,8 +27,8 @@ struct Fp32 {
     }
 
     template <class Value>
-    static Scale encode(const Value* row, long width, float* words, float = 0) {
-        for_vectors(width, [&](long i, long n) INLINED { store(words + i, load(row + i, n)); });
+    static Scale encode(const Value* row, Index width, float* words, float = 0) {
+        for_vectors(width, [&](Index i, Index n) INLINED { store(words + i, load(row + i, n)); });
         return {};
     }
 };
@@ -46,8 +43,8 @@ struct Bf16 {
     static Floats pairs(Floats even, Floats odd) { return bf16_pairs(even, odd); }
 
     template <class Value>
-    static Scale encode(const Value* row, long width, float* words, float = 0) {
-        for_vectors(width, [&](long i, long n) INLINED { store_bf16(words + i / 2, load(row + i, n)); });
+    static Scale encode(const Value* row, Index width, float* words, float = 0) {
+        for_vectors(width, [&](Index i, Index n) INLINED { store_bf16(words + i / 2, load(row + i, n)); });
         return {};
     }
 };
@@ -76,10 +73,10 @@ struct Int16 {
     }
 
     // `squares` is at least the sum of the row's squares.
-    static Scale encode(const float* row, long width, float* words, float squares) {
+    static Scale encode(const float* row, Index width, float* words, float squares) {
         float step = step_for(squares), inverse = 1 / step;
-        for_vectors(width,
-                    [&](long i, long n) INLINED { store_shorts(words + i / 2, rounded(load(row + i, n) * inverse)); });
+        for_vectors(
+            width, [&](Index i, Index n) INLINED { store_shorts(words + i / 2, rounded(load(row + i, n) * inverse)); });
         return {step, 0};
     }
 };
@@ -108,9 +105,9 @@ struct Int8 {
     }
 #endif
 
-    static Scale encode(const float* row, long width, float* words) {
+    static Scale encode(const float* row, Index width, float* words) {
         Floats low{}, high{}, nans{};
-        for_vectors(width, [&](long i, long n) INLINED {
+        for_vectors(width, [&](Index i, Index n) INLINED {
             Floats x = load(row + i, n);
             low = smaller(low, x), high = larger(high, x), nans = (Floats)((Ints)nans | (Ints)(x * 0));
         });
@@ -118,7 +115,7 @@ struct Int8 {
         // Zero gets a level of its own: GELU leaves many values there, and they would all be off in one direction.
         float step = (highest - lowest + 1e-30f) / 254 + sum_of(nans), inverse = 1 / step;
         float zero = std::ceil(-lowest * inverse) + LOWEST_BYTE;
-        for_vectors(width, [&](long i, long n) INLINED {
+        for_vectors(width, [&](Index i, Index n) INLINED {
             store_bytes(words + i / 4, rounded(multiply_add(load(row + i, n), splat(inverse), splat(zero))));
         });
         return {step, -zero * step};
@@ -132,6 +129,6 @@ template <class Format>
 constexpr bool IS_SCALED = std::is_same_v<typename Format::Sums, Ints>;
 
 template <class Format>
-constexpr long words_for(long width) {
+constexpr Index words_for(Index width) {
     return parts_of(width, Format::PER_WORD);
 }

@@ -2,7 +2,6 @@
 #pragma once
 #include <immintrin.h>
 
-#define TRAINS 1
 #define HAS_DOT_SHORTS 1
 
 constexpr int LANES = 8;
@@ -19,9 +18,9 @@ inline Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
-inline __m256i first_lanes(long count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
-inline Floats load_first(const float* from, long count) { return _mm256_maskload_ps(from, first_lanes(count)); }
-inline void store_first(float* to, Floats x, long count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
+inline __m256i first_lanes(Index count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
+inline Floats load_first(const float* from, Index count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+inline void store_first(float* to, Floats x, Index count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
 
 // Each lane's low 16 or 8 bits, side by side.
 inline void store_shorts(void* to, Ints x) {
@@ -36,7 +35,7 @@ inline void store_bytes(void* to, Ints x) {
 inline Ints load_shorts(const void* from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
 
 // Four columns of LANES rows, each as a vector.
-inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, Index stride, Floats (&columns)[4]) {
     Floats rows[4];
     UNROLLED for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
     Floats low[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};

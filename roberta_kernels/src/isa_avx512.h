@@ -2,7 +2,6 @@
 #pragma once
 #include <immintrin.h>
 
-#define TRAINS 1
 #define HAS_DOT_SHORTS 1
 
 constexpr int LANES = 16;
@@ -19,9 +18,9 @@ inline Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
-inline __mmask16 first_lanes(long count) { return __mmask16((1u << count) - 1); }
-inline Floats load_first(const float* from, long count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
-inline void store_first(float* to, Floats x, long count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+inline __mmask16 first_lanes(Index count) { return __mmask16((1u << count) - 1); }
+inline Floats load_first(const float* from, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+inline void store_first(float* to, Floats x, Index count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 
 // Each lane's low 16 or 8 bits, side by side.
 inline void store_shorts(void* to, Ints x) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)x)); }
@@ -32,7 +31,7 @@ inline Ints load_shorts(const void* from) {
 }
 
 // Four columns of LANES rows, each as a vector.
-inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, Index stride, Floats (&columns)[4]) {
     Floats rows[4];
     UNROLLED for (int i = 0; i < 4; i++) {
         rows[i] = _mm512_broadcast_f32x4(_mm_loadu_ps(from + i * stride));

@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#define TRAINS 0
 #define HAS_DOT_SHORTS 0
 
 constexpr int LANES = 4;
@@ -21,12 +20,12 @@ inline Ints rounded(Floats x) { return vcvtnq_s32_f32(x); }
 inline Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 inline Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
 
-inline Floats load_first(const float* from, long count) {
+inline Floats load_first(const float* from, Index count) {
     Floats x{};
     std::memcpy(&x, from, count * sizeof *from);
     return x;
 }
-inline void store_first(float* to, Floats x, long count) { std::memcpy(to, &x, count * sizeof *to); }
+inline void store_first(float* to, Floats x, Index count) { std::memcpy(to, &x, count * sizeof *to); }
 
 // Each lane's low 16 or 8 bits, side by side.
 inline void store_shorts(void* to, Ints x) {
@@ -45,7 +44,7 @@ inline Ints load_shorts(const void* from) {
 }
 
 // Four columns of LANES rows, each as a vector.
-inline INLINED void load_columns(const float* from, long stride, Floats (&columns)[4]) {
+inline INLINED void load_columns(const float* from, Index stride, Floats (&columns)[4]) {
     Floats rows[4];
     UNROLLED for (int i = 0; i < 4; i++) std::memcpy(&rows[i], from + i * stride, sizeof rows[i]);
     Floats low[] = {vzip1q_f32(rows[0], rows[2]), vzip1q_f32(rows[1], rows[3])};

@@ -8,26 +8,31 @@ struct Linear {
     const float* bias;
     const float* column_steps;  // int8: [2][O], each column's step, and its weights' sum.
     const float* smoothing;     // int8: [2][I], what to multiply each feature by, and then to add. May be null.
-    long outputs, inputs;
+    Index outputs, inputs;
+    Precision precision;
     bool packed;
-    bool widened;  // The weights are pairs of bf16, and the product is in fp32.
+
+    Index stored_words() const { return inputs / (precision == INT8 ? 4 : precision == BF16 ? 2 : 1); }
+
+    // Whether the weights are pairs of bf16, and the product is in fp32.
+    bool is_widened() const { return precision == BF16 && IS_FP32<Bf16>; }
 };
 
 // The rows that a product reads: the floats themselves, or their words in a narrower format.
 template <class Format>
 class Operand {
   public:
-    Operand(long rows, long width, int threads)
+    Operand(Index rows, Index width, int threads)
         : words(IS_FP32<Format> ? 0 : rows, words_for<Format>(round_up(width, LANES))),
           evened(threads, width),
           scales(rows) {}
 
-    void encode(const Team& team, ConstMatrix rows, long row, const Linear& reader) {
+    void encode(const Team& team, ConstMatrix rows, Index row, const Linear& reader) {
         if constexpr (!IS_FP32<Format>) {
             const float* values = rows[row];
             if (const float* smoothing = reader.smoothing) {
                 float* to = evened[team.rank];
-                for_vectors(reader.inputs, [&](long i, long n) INLINED {
+                for_vectors(reader.inputs, [&](Index i, Index n) INLINED {
                     Floats factor = load(smoothing + i, n), offset = load(smoothing + reader.inputs + i, n);
                     store(to + i, multiply_add(load(values + i, n), factor, offset));
                 });
@@ -37,21 +42,21 @@ class Operand {
         }
     }
 
-    void encode_all(Team& team, ConstMatrix rows, long count, const Linear& reader) {
-        if constexpr (!IS_FP32<Format>) team.share_rows(count, [&](long row) { encode(team, rows, row, reader); });
+    void encode_all(Team& team, ConstMatrix rows, Index count, const Linear& reader) {
+        if constexpr (!IS_FP32<Format>) team.share_rows(count, [&](Index row) { encode(team, rows, row, reader); });
     }
 
     ConstMatrix words_of(ConstMatrix rows) const { return IS_FP32<Format> ? rows : ConstMatrix(words.matrix()); }
-    Scale scale(long row) const { return scales[row]; }
+    Scale scale(Index row) const { return scales[row]; }
 
   private:
     Scratch words, evened;
-    std::vector<Scale> scales;
+    Buffer<Scale> scales;
 };
 
 // `from` may be the second half of `panel`.
-inline void widen_bf16(const float* from, long words, float* panel) {
-    for (long k = 0; k < words; k++) {
+inline void widen_bf16(const float* from, Index words, float* panel) {
+    for (Index k = 0; k < words; k++) {
         UNROLLED for (int i = 0; i < PANEL; i += LANES) {
             Bits pairs = (Bits)load(from + k * PANEL + i);
             store(panel + 2 * k * PANEL + i, (Floats)(pairs << 16));
@@ -61,46 +66,47 @@ inline void widen_bf16(const float* from, long words, float* panel) {
 }
 
 // More rows than this no longer stay in the cache while the weights pass.
-constexpr long BLOCK_ROWS = 768;
+constexpr Index BLOCK_ROWS = 768;
 // Weights this small are cheap to read again, so there each thread keeps to a few rows, which stay in its own cache.
-constexpr long SMALL_WEIGHT_WORDS = 1 << 18, FEW_ROWS = 132;
+constexpr Index SMALL_WEIGHT_WORDS = 1 << 18, FEW_ROWS = 132;
 
 // Calls finish(sums, place, lanes) for each vector of `out`, with the bias added. `rows` must have been encoded
 // into `operand`. `panels` has room for a panel for each thread.
 template <class Format, class Finish>
-void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const Operand<Format>& operand,
+void apply(Team& team, const Linear& linear, ConstMatrix rows, Index count, const Operand<Format>& operand,
            const Scratch& panels, Matrix out, Finish finish) {
     if (!count) return;
-    const long depth = words_for<Format>(linear.inputs), stored = linear.widened ? depth / 2 : depth;
-    const long columns = parts_of(linear.outputs, PANEL);
-    const bool is_small = linear.packed && !linear.widened && linear.outputs * depth <= SMALL_WEIGHT_WORDS;
-    const long blocks =
+    const Index depth = words_for<Format>(linear.inputs), stored = linear.stored_words();
+    const Index columns = parts_of(linear.outputs, PANEL);
+    const bool is_small = linear.packed && !linear.is_widened() && linear.outputs * depth <= SMALL_WEIGHT_WORDS;
+    const Index blocks =
         std::max(parts_of(count, is_small ? FEW_ROWS : BLOCK_ROWS), parts_of(4 * (team.size - 1), columns));
-    const long block_rows = round_up(parts_of(count, blocks), Format::ROWS);
+    const Index block_rows = round_up(parts_of(count, blocks), Format::ROWS);
     rows = operand.words_of(rows);
 
-    team.share(parts_of(count, block_rows) * columns, [&](long item) {
-        const long first = item / columns * block_rows, end = std::min(count, first + block_rows);
-        const long column = item % columns * PANEL, width = std::min<long>(PANEL, linear.outputs - column);
+    team.share(parts_of(count, block_rows) * columns, [&](Index item) {
+        const Index first = item / columns * block_rows, end = std::min(count, first + block_rows);
+        const Index column = item % columns * PANEL, width = std::min<Index>(PANEL, linear.outputs - column);
         const float* panel = linear.weight + column * stored;
-        Ahead ahead{reinterpret_cast<uintptr_t>(panel) + PANEL * stored * sizeof(float),
-                    std::min(4L * PANEL, parts_of(16 * PANEL * stored, depth * parts_of(end - first, Format::ROWS)))};
+        Ahead ahead{
+            reinterpret_cast<uintptr_t>(panel) + PANEL * stored * sizeof(float),
+            std::min(Index{4} * PANEL, parts_of(16 * PANEL * stored, depth * parts_of(end - first, Format::ROWS)))};
         float* own = panels[team.rank];
         if (!linear.packed) {
             float* to = own + (depth - stored) * PANEL;
             pack_rows({panel, stored}, width, stored, to);
             panel = to;
         }
-        if (linear.widened) widen_bf16(panel, stored, own), panel = own;
+        if (linear.is_widened()) widen_bf16(panel, stored, own), panel = own;
 
-        for (long row = first; row < end; row += Format::ROWS) {
-            const long few = std::min<long>(Format::ROWS, end - row);
-            for (long r = row; r < row + few; r++) {
-                for (long i = 0; i < width; i += 16) __builtin_prefetch(out[r] + column + i, 1);
+        for (Index row = first; row < end; row += Format::ROWS) {
+            const Index few = std::min<Index>(Format::ROWS, end - row);
+            for (Index r = row; r < row + few; r++) {
+                for (Index i = 0; i < width; i += 16) __builtin_prefetch(out[r] + column + i, 1);
             }
             alignas(64) float sums[Format::ROWS][PANEL];
             multiply_few<Format>(rows.from(row), few, panel, depth, {sums[0], PANEL}, ahead);
-            for_vectors(width, [&](long i, long n) INLINED {
+            for_vectors(width, [&](Index i, Index n) INLINED {
                 const Floats bias = linear.bias ? load(linear.bias + column + i, n) : Floats{};
                 Floats steps{}, totals{};
                 if constexpr (IS_SCALED<Format>) {
@@ -121,14 +127,14 @@ void apply(Team& team, const Linear& linear, ConstMatrix rows, long count, const
     });
 }
 
-constexpr auto WRITE = [](Floats x, float* to, long n) INLINED { store(to, x, n); };
+constexpr auto WRITE = [](Floats x, float* to, Index n) INLINED { store(to, x, n); };
 template <class Format>
-constexpr auto WRITE_GELU = [](Floats x, float* to, long n)
+constexpr auto WRITE_GELU = [](Floats x, float* to, Index n)
                                 INLINED { store(to, IS_SCALED<Format> ? rough_gelu(x) : gelu(x), n); };
-constexpr auto ADD = [](Floats x, float* to, long n) INLINED { store(to, x + load(to, n), n); };
+constexpr auto ADD = [](Floats x, float* to, Index n) INLINED { store(to, x + load(to, n), n); };
 
 template <class Format>
-void run_linear(int threads, const Linear& linear, ConstMatrix rows, long count, Matrix out, bool with_gelu) {
+void run_linear(int threads, const Linear& linear, ConstMatrix rows, Index count, Matrix out, bool with_gelu) {
     Operand<Format> operand(count, linear.inputs, threads);
     Scratch panels(threads, linear.inputs * PANEL);
     Team::run(threads, [&](Team& team) {
@@ -142,11 +148,11 @@ void run_linear(int threads, const Linear& linear, ConstMatrix rows, long count,
 }
 
 // Stores rows of `depth` words as panels.
-inline void pack_weights(int threads, const float* rows, long count, long depth, float* panels) {
+inline void pack_weights(int threads, const float* rows, Index count, Index depth, float* panels) {
     Team::run(threads, [&](Team& team) {
-        team.share(parts_of(count, PANEL), [&](long panel) {
-            long first = panel * PANEL;
-            pack_rows({rows + first * depth, depth}, std::min<long>(PANEL, count - first), depth,
+        team.share(parts_of(count, PANEL), [&](Index panel) {
+            Index first = panel * PANEL;
+            pack_rows({rows + first * depth, depth}, std::min<Index>(PANEL, count - first), depth,
                       panels + first * depth);
         });
     });

@@ -7,7 +7,7 @@
 struct Product {
     View left, right, out;
     bool left_transposed, right_transposed;
-    long rows, columns, depth;
+    Index rows, columns, depth;
     const float* bias;  // May be null.
     float scale;
     bool adding;       // Needs `out` in fp32.
@@ -30,14 +30,15 @@ class Multiplier {
           staging(threads * LANES, most_words) {}
 
     void run(Team& team) const {
-        const long across = parts_of(job.columns, PANEL), cuts = std::max(1L, parts_of(4 * (team.size - 1), across));
-        for (long row = 0; row < job.rows; row += block_rows) {
-            for (long k = 0; k < job.depth; k += block_depth) {
+        const Index across = parts_of(job.columns, PANEL),
+                    cuts = std::max(Index{1}, parts_of(4 * (team.size - 1), across));
+        for (Index row = 0; row < job.rows; row += block_rows) {
+            for (Index k = 0; k < job.depth; k += block_depth) {
                 const Block block{row, std::min(block_rows, job.rows - row), k, std::min(block_depth, job.depth - k)};
-                const long cut_rows = round_up(parts_of(block.rows, cuts), Format::ROWS);
+                const Index cut_rows = round_up(parts_of(block.rows, cuts), Format::ROWS);
                 take_left(team, block);
-                team.share(parts_of(block.rows, cut_rows) * across, [&](long item) {
-                    const long first = item / across * cut_rows, column = item % across * PANEL;
+                team.share(parts_of(block.rows, cut_rows) * across, [&](Index item) {
+                    const Index first = item / across * cut_rows, column = item % across * PANEL;
                     take_right(team, block, column);
                     job.out.typed([&](auto out) {
                         multiply_panel(block, first, std::min(block.rows, first + cut_rows), panels[team.rank], column,
@@ -49,28 +50,28 @@ class Multiplier {
     }
 
   private:
-    static constexpr long BLOCK_WORDS = 768, BLOCK_ROWS = 1088;
+    static constexpr Index BLOCK_WORDS = 768, BLOCK_ROWS = 1088;
 
     struct Block {
-        long first_row, rows, first_k, depth;
+        Index first_row, rows, first_k, depth;
     };
 
     const Product& job;
-    long block_depth, most_words, block_rows;
+    Index block_depth, most_words, block_rows;
     Scratch left, panels, staging;
 
     // The size of equal parts of at most about `most`.
-    static long evenly(long count, long most, long multiple) {
+    static Index evenly(Index count, Index most, Index multiple) {
         return round_up(parts_of(count, parts_of(count, most)), multiple);
     }
 
     // The processor does not foresee reads that run down a column, so each few rows ask for later ones.
     template <class Value>
-    static void pack_ahead(Strided<Value> from, long count, long depth, float* panel) {
-        constexpr long FEW = 8, AHEAD = 24;
-        for (long k = 0; k < depth; k += FEW) {
-            for (long later = k + AHEAD; later < std::min(depth, k + AHEAD + FEW); later++) {
-                for (long i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(from[later] + i);
+    static void pack_ahead(Strided<Value> from, Index count, Index depth, float* panel) {
+        constexpr Index FEW = 8, AHEAD = 24;
+        for (Index k = 0; k < depth; k += FEW) {
+            for (Index later = k + AHEAD; later < std::min(depth, k + AHEAD + FEW); later++) {
+                for (Index i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(from[later] + i);
                 __builtin_prefetch(from[later] + count - 1);
             }
             pack_columns<Format>(from.from(k), count, std::min(FEW, depth - k), panel + k / Format::PER_WORD * PANEL);
@@ -80,32 +81,32 @@ class Multiplier {
     void take_left(Team& team, Block block) const {
         job.left.typed([&](auto from) {
             if (!job.left_transposed) {
-                return team.share_rows(block.rows, [&](long row) {
+                return team.share_rows(block.rows, [&](Index row) {
                     Format::encode(from[block.first_row + row] + block.first_k, block.depth, left[row]);
                     if (job.left_sums) add_sum(block, row);
                 });
             }
-            team.share(parts_of(block.rows, PANEL), [&](long item) {
-                const long first = item * PANEL, count = std::min<long>(PANEL, block.rows - first);
-                const long words = words_for<Format>(block.depth), whole = round_up(words, LANES);
+            team.share(parts_of(block.rows, PANEL), [&](Index item) {
+                const Index first = item * PANEL, count = std::min<Index>(PANEL, block.rows - first);
+                const Index words = words_for<Format>(block.depth), whole = round_up(words, LANES);
                 float* panel = panels[team.rank];
                 pack_ahead(from.from(block.first_k, block.first_row + first), count, block.depth, panel);
                 std::fill(panel + words * PANEL, panel + whole * PANEL, 0.f);
                 transpose({panel, PANEL}, whole, PANEL, left.matrix().from(first), whole);
-                for (long row = first; job.left_sums && row < first + count; row++) add_sum(block, row);
+                for (Index row = first; job.left_sums && row < first + count; row++) add_sum(block, row);
             });
         });
     }
 
-    void add_sum(Block block, long row) const {
+    void add_sum(Block block, Index row) const {
         using Value = std::conditional_t<IS_FP32<Format>, float, Bfloat>;
         Floats sums{};
-        for (long i = 0; i < block.depth; i += LANES) sums += load(reinterpret_cast<const Value*>(left[row]) + i);
+        for (Index i = 0; i < block.depth; i += LANES) sums += load(reinterpret_cast<const Value*>(left[row]) + i);
         job.left_sums[block.first_row + row] += sum_of(sums) * job.scale;
     }
 
-    void take_right(const Team& team, Block block, long column) const {
-        const long count = std::min<long>(PANEL, job.columns - column);
+    void take_right(const Team& team, Block block, Index column) const {
+        const Index count = std::min<Index>(PANEL, job.columns - column);
         float* panel = panels[team.rank];
         job.right.typed([&](auto from) {
             if (!job.right_transposed) {
@@ -115,9 +116,9 @@ class Multiplier {
                 return pack_rows(from.from(column, block.first_k), count, block.depth, panel);
             }
             const Matrix rows = staging.matrix().from(team.rank * LANES);
-            for (long first = 0; first < PANEL; first += LANES) {
-                const long few = std::clamp<long>(count - first, 0, LANES);
-                for (long r = 0; r < few; r++)
+            for (Index first = 0; first < PANEL; first += LANES) {
+                const Index few = std::clamp<Index>(count - first, 0, LANES);
+                for (Index r = 0; r < few; r++)
                     Format::encode(from[column + first + r] + block.first_k, block.depth, rows[r]);
                 transpose(rows, few, words_for<Format>(block.depth), {panel + first, PANEL}, LANES);
             }
@@ -125,18 +126,19 @@ class Multiplier {
     }
 
     template <class Value>
-    void multiply_panel(Block block, long first, long end, const float* panel, long column, Strided<Value> all) const {
-        const long width = std::min<long>(PANEL, job.columns - column);
+    void multiply_panel(Block block, Index first, Index end, const float* panel, Index column,
+                        Strided<Value> all) const {
+        const Index width = std::min<Index>(PANEL, job.columns - column);
         const bool adding = job.adding || block.first_k, gelu = job.gelu && block.first_k + block.depth == job.depth;
         const float *bias = block.first_k ? nullptr : job.bias, scale = job.scale;
         const Strided<Value> out = all.from(block.first_row, column);
         Value* const slopes =
             gelu && job.slopes.data ? static_cast<Value*>(job.slopes.from(block.first_row, column).data) : nullptr;
         Ahead nothing{reinterpret_cast<uintptr_t>(panel)};
-        for (long row = first; row < end; row += Format::ROWS) {
-            const long few = std::min<long>(Format::ROWS, end - row);
-            for (long r = row; r < row + few; r++) {
-                for (long i = 0; i < width; i += 64 / sizeof(Value)) {
+        for (Index row = first; row < end; row += Format::ROWS) {
+            const Index few = std::min<Index>(Format::ROWS, end - row);
+            for (Index r = row; r < row + few; r++) {
+                for (Index i = 0; i < width; i += 64 / sizeof(Value)) {
                     __builtin_prefetch(out[r] + i, 1);
                     if (slopes) __builtin_prefetch(slopes + r * out.stride + i, 1);
                 }
@@ -144,9 +146,9 @@ class Multiplier {
             alignas(64) float sums[Format::ROWS][PANEL];
             multiply_few<Format>(left.matrix().from(row), few, panel, words_for<Format>(block.depth), {sums[0], PANEL},
                                  nothing);
-            for_vectors(width, [&](long i, long n) INLINED {
+            for_vectors(width, [&](Index i, Index n) INLINED {
                 const Floats offset = bias ? load(bias + column + i, n) : Floats{};
-                for (long r = row; r < row + few; r++) {
+                for (Index r = row; r < row + few; r++) {
                     Floats x = multiply_add(load(sums[r - row] + i), splat(scale), offset);
                     if (adding) x += load(out[r] + i, n);
                     if (slopes) store(slopes + r * out.stride + i, gelu_slope(x), n);

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "system.h"
+
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINED __attribute__((always_inline))
 
@@ -15,8 +17,8 @@ using Bits = unsigned __attribute__((vector_size(sizeof(Floats))));
 constexpr int PANEL = VECTORS * LANES;  // The columns of a tile.
 constexpr float LOG2_E = 1.44269504f;
 
-constexpr long parts_of(long count, long size) { return (count + size - 1) / size; }
-constexpr long round_up(long count, long size) { return parts_of(count, size) * size; }
+constexpr Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
+constexpr Index round_up(Index count, Index size) { return parts_of(count, size) * size; }
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -29,14 +31,14 @@ inline Ints lane_numbers() {
 }
 
 // Lanes from `count` on are read as zeros, and are not written.
-inline INLINED Floats load(const float* from, long count = LANES) {
+inline INLINED Floats load(const float* from, Index count = LANES) {
     if (count < LANES) return load_first(from, count);
     Floats x;
     std::memcpy(&x, from, sizeof x);
     return x;
 }
 
-inline INLINED void store(float* to, Floats x, long count = LANES) {
+inline INLINED void store(float* to, Floats x, Index count = LANES) {
     if (count < LANES) return store_first(to, x, count);
     std::memcpy(to, &x, sizeof x);
 }
@@ -52,35 +54,35 @@ inline void store_bf16(void* to, Floats x) {
 }
 #endif
 
-inline INLINED Floats load(const Bfloat* from, long count = LANES) {
+inline INLINED Floats load(const Bfloat* from, Index count = LANES) {
     if (count >= LANES) return (Floats)((Bits)load_shorts(from) << 16);
     Bfloat whole[LANES] = {};
     std::memcpy(whole, from, count * sizeof *from);
     return (Floats)((Bits)load_shorts(whole) << 16);
 }
 
-inline INLINED void store(Bfloat* to, Floats x, long count = LANES) {
+inline INLINED void store(Bfloat* to, Floats x, Index count = LANES) {
     if (count >= LANES) return store_bf16(to, x);
     Bfloat whole[LANES];
     store_bf16(whole, x);
     std::memcpy(to, whole, count * sizeof *to);
 }
 
-inline INLINED Floats keep_first(Floats x, long count, float filler = 0) {
+inline INLINED Floats keep_first(Floats x, Index count, float filler = 0) {
     return count < LANES ? (lane_numbers() < int(count) ? x : splat(filler)) : x;
 }
 
 // Calls work(start, count) for each vector of a row. `count` is a constant in all but the last call.
 template <class Work>
-inline INLINED void for_vectors(long width, Work work) {
-    long start = 0;
+inline INLINED void for_vectors(Index width, Work work) {
+    Index start = 0;
     for (; start + LANES <= width; start += LANES) work(start, LANES);
     if (start < width) work(start, width - start);
 }
 
 template <class From, class To>
-inline void convert(const From* from, long width, To* to) {
-    for_vectors(width, [&](long i, long n) INLINED { store(to + i, load(from + i, n), n); });
+inline void convert(const From* from, Index width, To* to) {
+    for_vectors(width, [&](Index i, Index n) INLINED { store(to + i, load(from + i, n), n); });
 }
 
 template <class Join>
@@ -101,9 +103,9 @@ inline float sum_of(Floats x) {
     return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
 
-inline float dot(const float* a, const float* b, long width) {
+inline float dot(const float* a, const float* b, Index width) {
     Floats sums{};
-    for_vectors(width, [&](long i, long n) INLINED { sums += load(a + i, n) * load(b + i, n); });
+    for_vectors(width, [&](Index i, Index n) INLINED { sums += load(a + i, n) * load(b + i, n); });
     return sum_of(sums);
 }
 

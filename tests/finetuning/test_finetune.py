@@ -141,8 +141,7 @@ def test_int8_evaluates_but_does_not_train(cli, tune, tuned, tmp_path, monkeypat
     model, file = tuned("qa")[0], new_rows("qa", tmp_path)
     assert cli("evaluate", model, file, "--precision", "int8", "--json").json["f1"] > 0.85
     assert "invalid choice: 'int8'" in tune("out", "--precision", "int8").err
-    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "reference")
     cli("evaluate", model, file, "--precision", "int8").refused("int8 is not available here", "Use fp32")
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.kernel_sets import needs_kernels
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForTokenClassification, unpadding
 from trainer_scripts.inference.engine import run_sequences
@@ -24,7 +25,7 @@ def tagger():
     return RobertaReproForTokenClassification(config).eval()
 
 
-@pytest.mark.parametrize("way", ["reference", "cpu", "the fastest", "hooked"])
+@pytest.mark.parametrize("way", ["reference", "the fastest", "hooked"])
 @given(sequences=SEQUENCES, batch_tokens=st.integers(1, 60), every=st.sampled_from([None, 1, 3]))
 def test_each_sequence_gets_the_logits_of_the_padded_model(way, sequences, batch_tokens, every):
     engine = TorchEngine(model := tagger())
@@ -42,8 +43,8 @@ def test_each_sequence_gets_the_logits_of_the_padded_model(way, sequences, batch
         np.testing.assert_allclose(logits, alone.detach(), atol=1e-5)
 
 
+@needs_kernels
 def test_nothing_is_padded_on_the_way(monkeypatch):
-    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
     for method in ("gather", "scatter"):
         monkeypatch.setattr(unpadding.Selection, method, None)
     states = run_sequences(TorchEngine(tagger()), TYPED, [[0, 5, 6, 7, 2], [0, 2]], "states", None)

@@ -1,34 +1,28 @@
 """Which set and which build run, and what happens around them in a process."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from support.models import our_model
-from support.processes import run_python
 
 import roberta_kernels
 from modeling_roberta_repro import RobertaReproForMaskedLM, kernels, native, pretrained
-from modeling_roberta_repro.native.frozen import let_go_of_mapped_pages
+from modeling_roberta_repro.native import processor
 
+BUILT = [file.stem for file in roberta_kernels.COMPILED.glob("*")]
 CPU = torch.device("cpu")
 HASWELL = ["avx2", "fma"]
 SKYLAKE = [*HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
 ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16"]
 
 
-def pretend(monkeypatch, features, cap="", built=roberta_kernels.FEATURES):
-    def load_build(name):
-        if name not in built:
-            raise ModuleNotFoundError(name)
-        return name
-
+def pretend(monkeypatch, features, cap=""):
     monkeypatch.setattr(roberta_kernels, "processor_features", lambda: set(features))
-    monkeypatch.setattr(roberta_kernels, "load_build", load_build)
+    monkeypatch.setattr(roberta_kernels, "load_build", lambda name: name)
     monkeypatch.setenv(roberta_kernels.CAP, cap)
 
 
@@ -50,46 +44,54 @@ def test_the_widest_build_that_is_allowed_runs(monkeypatch, features, cap, expec
     assert roberta_kernels.load() == expected
 
 
-def test_a_build_that_an_old_compiler_left_out_is_passed_over(monkeypatch):
-    pretend(monkeypatch, ZEN_5, built=["avx2", "avx512"])
-    assert roberta_kernels.load() == "avx512"
+@pytest.mark.skipif(sys.platform != "linux" or "avx2" not in BUILT, reason="it compares with Linux's list for x86")
+def test_the_processor_says_of_itself_what_linux_says():
+    listed = set(Path("/proc/cpuinfo").read_text().split())
+    assert roberta_kernels.processor_features() == listed & set().union(*roberta_kernels.FEATURES.values())
 
 
-@pytest.fixture
-def without_kernels(monkeypatch, tmp_path):
-    def remove(features):
-        pretend(monkeypatch, features, built=[])
-        (tmp_path / "why_not_built.txt").write_text("Python's headers are missing.")
-        monkeypatch.setattr(roberta_kernels, "__path__", [str(tmp_path)])
-        monkeypatch.setattr(kernels, "SETS", dict(kernels.SETS))
-        native.register()
-
-    yield remove
+@pytest.fixture(params=["x86-64 with AVX2", "has no compiled kernels", "cannot be loaded"])
+def cause(request, monkeypatch, tmp_path):
+    """Takes the kernels away in one of three ways, and gives the words that a user should then read."""
+    monkeypatch.setattr(roberta_kernels, "processor_features", roberta_kernels.processor_features.__wrapped__)
+    if request.param == "x86-64 with AVX2":
+        pretend(monkeypatch, ["sse2"])
+    else:
+        monkeypatch.setattr(roberta_kernels, "COMPILED", tmp_path / "none" if "has no" in request.param else tmp_path)
+    monkeypatch.setattr(kernels, "SETS", dict(kernels.SETS))
+    native.register()
+    yield request.param
     kernels.MISSING.clear()
 
 
-@pytest.mark.parametrize(("features", "cause"), [(HASWELL, "headers are missing"), (["sse2"], "x86-64 with AVX2")])
-def test_without_kernels_the_cpu_set_runs_and_verify_says_why(cli, base, without_kernels, features, cause):
-    without_kernels(features)
+def test_without_kernels_torch_runs_and_says_why(cli, base, cause, monkeypatch):
     outcome = cli("verify", base, "--json")
-    assert (outcome.json["kernels"], outcome.json["instruction_set"]) == ("cpu", None) and cause in outcome.err
-
-
-def test_a_build_without_kernels_gives_its_cause_when_a_model_loads(cli, base, without_kernels, monkeypatch):
-    without_kernels(HASWELL)
-    outcome = cli("fill-mask", base, "<mask>")
-    assert outcome.code == 0 and outcome.err.count("since Python's headers are missing") == 1
+    assert (outcome.json["kernels"], outcome.json["instruction_set"]) == ("reference", None) and cause in outcome.err
+    outcome = cli("fill-mask", base, "<mask>", "--device", "cpu")
+    assert outcome.code == 0 and outcome.err.count(cause) == 1
     monkeypatch.setattr(pretrained.logger, "warning_once", (said := []).append)
     RobertaReproForMaskedLM.from_pretrained(base)
-    assert "since Python's headers are missing" in said[0]
+    assert cause in said[0]
 
 
-def test_a_failed_build_notes_its_cause(tmp_path):
-    cmake = [Path(sys.executable).with_name("cmake"), "-S", Path(__file__).parents[2], "-B", tmp_path]
-    if not cmake[0].exists():
-        pytest.skip("cmake is not installed")
-    subprocess.run(cmake, env=os.environ | {"CXX": "/no/compiler"}, check=True, capture_output=True)
-    assert "no working C++ compiler" in (tmp_path / "why_not_built.txt").read_text()
+@pytest.mark.parametrize(
+    ("system", "build", "features", "cap", "has_bf16", "left"),
+    [
+        ("linux", "avx2", [], "", False, set()),
+        ("win32", "avx512_bf16", ["avx512_bf16"], "", True, set()),
+        ("linux", "avx512_bf16", ["avx512_bf16", "amx_bf16"], "", True, {torch.bfloat16}),
+        ("linux", "avx512_bf16", ["avx512_bf16", "amx_bf16"], "avx2", False, set()),
+        ("linux", "neon", ["bf16"], "", True, {torch.bfloat16}),
+        ("darwin", "neon", [], "", False, {torch.float32}),
+    ],
+)
+def test_products_are_left_to_a_matrix_unit(monkeypatch, system, build, features, cap, has_bf16, left):
+    monkeypatch.setattr(processor, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(processor, "cpu_features", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(processor, "_has_onednn", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True, raising=False)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    assert (processor.cpu_has_bf16(), processor.types_left_to_torch(build)) == (has_bf16, left)
 
 
 def test_a_set_can_be_forced_and_other_devices_get_reference(monkeypatch):
@@ -105,7 +107,7 @@ def test_a_misspelt_setting_is_refused(cli, base, monkeypatch, variable, choice)
     cli("fill-mask", base, "<mask>").refused(variable, "'fastest'", choice)
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="only CI must have a compiler")
+@pytest.mark.skipif(not os.environ.get("CI"), reason="only CI must have a processor with kernels")
 def test_the_kernels_were_built():
     assert "native" in kernels.SETS
 
@@ -113,34 +115,3 @@ def test_the_kernels_were_built():
 def test_a_checkpoint_carries_no_native_code(tmp_path):
     our_model("Model").save_pretrained(tmp_path)
     assert not [file.name for file in tmp_path.glob("*.py") if ".native" in file.read_text()]
-
-
-@pytest.mark.skipif("native" not in kernels.SETS, reason="the kernels were not compiled")
-def test_there_is_one_openmp_and_a_fork_after_use_does_not_hang(tmp_path):
-    code = """
-import multiprocessing, re, torch
-from modeling_roberta_repro import RobertaReproConfig, RobertaReproModel
-
-torch.set_num_threads(2)
-config = RobertaReproConfig(vocab_size=9, hidden_size=64, num_attention_heads=1, num_hidden_layers=1)
-model, ids = RobertaReproModel(config).freeze_for_inference(), torch.full((2, 40), 5)
-def total(_=None):
-    return model(ids)[0].abs().sum().item()
-expected = total()
-with multiprocessing.get_context("fork").Pool(2) as pool:
-    assert pool.map_async(total, range(4)).get(60) == [expected] * 4
-assert total() == expected
-print(len(set(re.findall(r"\\S*lib[gi]?omp\\S*", open("/proc/self/maps").read()))))
-"""
-    assert run_python(code, cwd=tmp_path).stdout == "1\n"
-
-
-def test_letting_go_of_pages_changes_no_value(tmp_path):
-    values = torch.randn(64, 4096)
-    save_file({"clean": values, "edited": values.clone()}, tmp_path / "weights")
-    mapped = load_file(tmp_path / "weights")
-    mapped["edited"][30] = 7
-    for tensor in (*mapped.values(), values, torch.ones(3)):
-        before = tensor.clone()
-        let_go_of_mapped_pages(tensor)
-        assert torch.equal(tensor, before)

@@ -1,4 +1,4 @@
-"""Every set of kernels against `reference`."""
+"""Every build of the `native` set against `reference`."""
 
 import copy
 
@@ -17,9 +17,7 @@ CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 LIMITS = {"fp32": 2e-6, "bf16": 0.02, "int8": 0.03}
 
 
-def frozen(model, kernel_set, precision):
-    if precision == "int8" and not kernel_set.has_int8():
-        pytest.skip("this torch has no int8 products")
+def frozen(model, precision):
     return copy.deepcopy(model).freeze_for_inference(precision)
 
 
@@ -32,7 +30,7 @@ def frozen(model, kernel_set, precision):
     lengths=st.lists(st.integers(1, 140), min_size=2, max_size=2).map(lambda pair: (*pair, 3, 1)),
     threads=st.integers(1, 5),
 )
-def test_outputs_and_gradients_on_random_shapes(kernel_set, head, heads, head_width, inner, lengths, threads):
+def test_outputs_and_gradients_on_random_shapes(native, head, heads, head_width, inner, lengths, threads):
     torch.manual_seed(0), torch.set_num_threads(threads)
     shape = {"hidden_size": heads * head_width, "num_attention_heads": heads, "intermediate_size": inner}
     model = our_model(head, **shape, max_position_embeddings=142, initializer_range=0.08)
@@ -48,46 +46,46 @@ def test_outputs_and_gradients_on_random_shapes(kernel_set, head, heads, head_wi
     with on_reference():
         expected = outcome()
     assert_close(outcome(), expected, **CLOSE)
-    assert_close(frozen(model, kernel_set, "fp32")(**batch)[0], expected[0], **CLOSE)
+    assert_close(frozen(model, "fp32")(**batch)[0], expected[0], **CLOSE)
 
 
 @pytest.mark.parametrize("size", SIZES)
 @torch.no_grad()
-def test_every_named_size_in_every_precision(kernel_set, size):
+def test_every_named_size_in_every_precision(native, size):
     model = our_model("Model", **{**SIZES[size], "num_hidden_layers": 1}, initializer_range=0.02)
     batch = padded_batch((7, 1, 5))
     with on_reference():
         expected = model(**batch)[0]
     assert distance(model(**batch)[0], expected) < LIMITS["fp32"]
     for precision, limit in LIMITS.items():
-        assert distance(frozen(model, kernel_set, precision)(**batch)[0], expected) < limit
+        assert distance(frozen(model, precision)(**batch)[0], expected) < limit
 
 
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize(("lengths", "threads"), [((1030, 1, 514), 2), ((250, 60, 255) * 9, 4), ((0, 513, 0), 3)])
 @torch.no_grad()
-def test_long_texts_and_many_chunks(kernel_set, precision, lengths, threads):
+def test_long_texts_and_many_chunks(native, precision, lengths, threads):
     torch.set_num_threads(threads)
     shape = {"hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16}
     model = our_model("Model", **shape, max_position_embeddings=1032, initializer_range=0.1)
     batch = padded_batch(lengths, "left")
     with on_reference():
         expected = model(**batch)[0]
-    assert distance(frozen(model, kernel_set, precision)(**batch)[0], expected) < LIMITS[precision]
+    assert distance(frozen(model, precision)(**batch)[0], expected) < LIMITS[precision]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 @pytest.mark.parametrize("head", HEADS)
 @torch.no_grad()
-def test_every_head_in_the_narrow_precisions(kernel_set, head, precision):
+def test_every_head_in_the_narrow_precisions(native, head, precision):
     model, batch = our_model(head, initializer_range=0.1), inputs_for(head, (9, 9, 9, 9))
     with on_reference():
         expected = model(**batch)[0]
-    assert distance(frozen(model, kernel_set, precision)(**batch)[0], expected) < 2 * LIMITS[precision]
+    assert distance(frozen(model, precision)(**batch)[0], expected) < 2 * LIMITS[precision]
 
 
 @torch.no_grad()
-def test_bf16_weights_and_autocast(kernel_set):
+def test_bf16_weights_and_autocast(native):
     model, batch = our_model("ForMaskedLM", initializer_range=0.1), padded_batch()
     with on_reference():
         expected = model(**batch).logits

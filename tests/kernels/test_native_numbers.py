@@ -14,12 +14,11 @@ from torch.testing import assert_close
 from modeling_roberta_repro.native import operators, training_operators
 from modeling_roberta_repro.native.frozen import NativeLinear
 from modeling_roberta_repro.native.training_operators import DropoutMask
+from roberta_kernels.library import PRECISIONS
 
 
-@pytest.fixture(params=operators.PRECISIONS)
+@pytest.fixture(params=PRECISIONS)
 def precision(request, native):
-    if request.param not in native.precisions:
-        pytest.skip("with AMX, this precision is left to oneDNN")
     return request.param
 
 
@@ -57,7 +56,7 @@ def test_int8_product_is_off_by_no_more_than_its_rounding(native, rows, eights, 
         x[0], weight[0] = 10**exponent, sign
     x[1:2] = 0
     x_step = ((x.amax(1).clamp(min=0) - x.amin(1).clamp(max=0)) / 254)[:, None].expand_as(x)
-    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / (127 if native.build.HAS_VNNI else 31.5)
+    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / (127 if native.build.has_vnni() else 31.5)
     limit = (x_step @ (weight.abs() + weight_step).T + x.abs() @ weight_step.T) / 2 + 1e-20
     output = NativeLinear(native.build, weight, torch.zeros(outputs), "int8", None, gelu=False)(x)
     assert ((output - x @ weight.T).abs() <= limit).all()

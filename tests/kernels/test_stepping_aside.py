@@ -17,6 +17,7 @@ from modeling_roberta_repro import layers
 from modeling_roberta_repro.native import operators, training_operators
 from modeling_roberta_repro.native.operators import Unsupported
 from modeling_roberta_repro.native.whole_layers import as_kernel_layer
+from roberta_kernels.library import PRECISIONS
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 LAYER_PARTS = [name for name, _ in our_model("Model").encoder.layer[0].named_modules() if "self.dropout" not in name]
@@ -35,11 +36,11 @@ def assert_like_reference(model):
     assert_close(model(**batch)[0], expected, **CLOSE)
 
 
-@pytest.mark.parametrize("precision", [None, *operators.PRECISIONS])
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
 def test_the_encoder_is_one_call_under_every_head(native, precision):
     for head in HEADS:
         model = our_model(head)
-        if precision in native.precisions:
+        if precision:
             model.freeze_for_inference(precision)
         with calls_of(native.build, "encode") as encode:
             model(**inputs_for(head))
@@ -138,8 +139,8 @@ def test_any_arguments_give_a_result_or_are_refused(native, shape, lengths, rows
     read = None if rows is None else torch.tensor(rows, dtype=torch.long)
     mask = training_operators.DropoutMask(0.1, 0)
     for call in (
-        lambda: operators.encode(native.build, [layer], x, lengths, read),
-        lambda: operators.encode(native.build, [layer], torch.ones(5, 32), lengths, read),
+        lambda: operators.encode([layer], x, lengths, read),
+        lambda: operators.encode([layer], torch.ones(5, 32), lengths, read),
         lambda: training_operators.attend(native.build, (x, x, x), lengths, mask)[0],
         lambda: training_operators.attend(native.build, (torch.ones(5, 1, 32), x, x), lengths, mask)[0],
         lambda: training_operators.attend_backward(native.build, [torch.ones(5, 1, 32)] * 4 + [x], x, lengths, mask)[0],

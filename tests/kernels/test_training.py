@@ -134,6 +134,16 @@ def test_gradients_under_autocast_are_as_close_as_the_references(native):
     assert distance(flat(True), exact) < 1.2 * distance(rough, exact)
 
 
+def test_products_that_are_left_to_torch_leave_the_rest_of_a_step_compiled(native, monkeypatch):
+    model = our_model("ForMaskedLM", initializer_range=0.1)
+    expected = torch.cat([x.flatten() for x in step(model).values()])
+    monkeypatch.setattr(native, "product_types", {torch.float32})
+    with calls_of(native.build, "multiply") as multiply, calls_of(native.build, "attend") as attend:  # noqa: SIM117
+        with torch.autocast("cpu", torch.bfloat16):
+            found = torch.cat([x.flatten() for x in step(model).values()])
+    assert (multiply.call_count, attend.call_count) == (0, 4) and distance(found, expected) < 0.02
+
+
 def test_lora_gets_the_references_gradients(native):
     peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)

@@ -5,7 +5,6 @@ So it uses no fixture from elsewhere, and no library beyond the light install.
 
 import json
 import math
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +13,10 @@ import pytest
 
 import roberta_kernels
 from roberta_kernels.int8 import dequantized, quantized_layers
+from roberta_kernels.layers import Linear, encode, quantize
 from roberta_kernels.model import LINEARS, Model
 from trainer_scripts import Predictor
+from trainer_scripts.machine import why_no_compiled_kernels
 
 STORED = Path(__file__).parents[1] / "stored"
 # Hidden size, heads and inner size, on both sides of every instruction set's vectors and panels.
@@ -23,14 +24,9 @@ SIZES = [(8, 1, 8), (24, 4, 40), (72, 2, 136), (64, 1, 1000)]
 LENGTHS = [1, 2, 7, 25, 67]
 
 
-@pytest.fixture(params=roberta_kernels.supported() or ["none"])
+@pytest.fixture(params=[] if why_no_compiled_kernels() else roberta_kernels.supported())
 def build(request):
-    try:
-        return roberta_kernels.load_build(request.param)
-    except ImportError:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip("the kernels were not compiled")
+    return roberta_kernels.load_build(request.param)
 
 
 def random_model(build, width, heads, inner, threads=2):
@@ -117,8 +113,7 @@ def test_widened_int8_weights_compute_what_the_first_ones_did(build):
 def test_portable_levels_cannot_overflow_sixteen_bits_and_are_no_coarser_than_needed(build, seed):
     chance = np.random.default_rng(seed)
     weight = chance.normal(chance.choice([-1, 0, 1]), 1, (5, 8 * chance.integers(1, 9))).astype(np.float32)
-    levels, steps = np.empty(weight.shape, np.int8), np.empty((2, 5), np.float32)
-    build.quantize(1, weight, True, levels, steps)
+    levels, steps = quantize(build, 1, weight, True)
     fours = levels.astype(int).reshape(5, -1, 8)[:, :, [[0, 1, 4, 5], [2, 3, 6, 7]]]
     largest = np.maximum(fours.clip(min=0).sum(3), -fours.clip(max=0).sum(3)).max((1, 2))
     assert ((largest >= 124) & (largest <= 128)).all()
@@ -145,10 +140,10 @@ def test_the_compiled_code_refuses_every_shape_that_does_not_fit(build):
         lambda: model.encode([layer], hidden, [2**62, 2**62, 2**62, 2**62, len(hidden)], None),
         lambda: model.encode([layer], hidden, LENGTHS, np.array([len(hidden)])),
         lambda: model.encode([layer], hidden, LENGTHS, np.array([4, 4])),
-        lambda: build.encode(1, [layer], hidden, LENGTHS, None, hidden[1:]),
+        lambda: encode(1, [layer], hidden, LENGTHS, None, hidden[1:]),
         lambda: wider.norm("embeddings.LayerNorm").apply_in_place(hidden),
         lambda: model.project(model.linear("encoder.layer.0.output.dense"), hidden),
-        lambda: build.Linear(np.ones((8, 8), np.int8)),
+        lambda: Linear(build, np.ones((8, 8), np.int8)),
     ]
     calls += [
         lambda key=key, array=array: random_with(key, array[:-1])

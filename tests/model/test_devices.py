@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from support.kernel_sets import needs_kernels
 from support.models import HEADS, gradients, inputs_for, labels_for, our_model
 from torch.testing import assert_close
-
-from modeling_roberta_repro.cpu import frozen as int8_linear
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 
@@ -23,7 +22,7 @@ def test_training_makes_no_tensor_on_the_default_device(head, lengths):
     assert_close(*outcomes)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"][: 3 if int8_linear.largest_int8_weight() else 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", pytest.param("int8", marks=needs_kernels)])
 def test_freezing_makes_no_tensor_on_the_default_device(precision):
     outputs = []
     for default in ("cpu", "meta"):

@@ -1,39 +1,18 @@
-"""The `cpu` set's routes."""
+"""What a user does to a model takes effect, whichever kernels run it."""
 
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support.models import gradients, labels_for, our_model, padded_batch, twins
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from modeling_roberta_repro import cpu as cpu_kernels
-from modeling_roberta_repro import kernels
-from modeling_roberta_repro.cpu import attention, products
-from modeling_roberta_repro.cpu import attention as block_attention
-from modeling_roberta_repro.cpu import features as capabilities
 from modeling_roberta_repro.observers import choose_shapes
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
-needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-
-
-@pytest.fixture(autouse=True)
-def every_fast_path(monkeypatch):
-    """Small inputs on any processor take the routes that large ones take on the best."""
-    monkeypatch.setenv(kernels.FORCED_SET, "cpu")
-    monkeypatch.setattr(products, "onednn_beats_blas", lambda: True)
-    monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(cpu_kernels, "JOIN_MIN_ROWS", 1)
-    monkeypatch.setattr(block_attention, "BLOCK_SCORES", 1)
-    monkeypatch.setattr(attention, "CALL_SCORES", 0)
 
 
 def assert_trains_like(model, stock):
@@ -44,99 +23,7 @@ def assert_trains_like(model, stock):
     assert_close(gradients(model, mine), gradients(stock, reference), **CLOSE)
 
 
-@needs_onednn
-def test_onednn_route_is_taken_and_matches_stock():
-    output = products.product(torch.randn(3, 4, requires_grad=True), torch.randn(5, 4))
-    assert "OneDnn" in type(output.grad_fn).__name__
-    assert_trains_like(*twins("ForMaskedLM"))
-
-
-def test_a_broken_private_operator_is_dropped(monkeypatch):
-    def broken(*_):
-        raise RuntimeError("gone in this release")
-
-    monkeypatch.setattr(products, "onednn_linear", broken)
-    monkeypatch.setattr(products, "_onednn_works", products._onednn_works.__wrapped__)
-    assert_trains_like(*twins("ForMaskedLM"))
-
-
-@pytest.mark.parametrize(
-    ("features", "limit", "expected"),
-    [
-        ({"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}, "", (True, True)),
-        ({"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": True, "avx512_bf16": True}, "avx2", (False, False)),
-        ({"cpu_name": "AMD EPYC", "avx2": True}, "", (False, False)),
-        ({"cpu_name": "Intel Xeon", "avx2": True, "avx512_f": True, "amx_bf16": True}, "", (False, True)),
-    ],
-)
-@needs_onednn
-def test_kernel_and_precision_follow_the_processor(monkeypatch, features, limit, expected):
-    monkeypatch.setattr(capabilities, "cpu_features", lambda: features)
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-
-    def choices():
-        return capabilities.onednn_beats_blas(), capabilities.cpu_has_bf16()
-
-    assert choices() == expected
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert choices() == (False, False)
-
-
-@pytest.mark.parametrize(("dropout", "lengths"), [(0.1, (9, 5, 7)), (0.0, (9, 2, 2)), (0.0, (9, 8, 8))])
-def test_native_bf16_route_gives_the_gradients_of_the_widened_one(monkeypatch, dropout, lengths):
-    monkeypatch.setattr(block_attention, "BF16_MIN_SCORES", 1)
-    model = our_model("ForMaskedLM", initializer_range=0.05, attention_probs_dropout_prob=dropout).train()
-    batch = padded_batch(lengths)
-    batch |= labels_for("ForMaskedLM", batch)
-    outcomes = []
-    for native in (False, True):
-        for module in (products, attention):
-            monkeypatch.setattr(module, "cpu_has_bf16", lambda native=native: native)
-        torch.manual_seed(0)
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**batch).loss
-        outcomes.append(torch.cat([g.flatten() for g in gradients(model, loss).values()]))
-    assert (outcomes[0] - outcomes[1]).norm() < 0.02 * outcomes[0].norm()  # bf16 keeps 8 bits.
-
-
-@pytest.mark.parametrize("probability", [0.1, 0.5, 1.0])
-def test_dropout_drops_its_share_and_keeps_the_mean(probability):
-    layer, ones, drop = nn.Dropout(probability), torch.ones(999, 401), kernels.SETS["cpu"].drop
-    output = drop(layer, ones)
-    assert (output == 0).float().mean() == pytest.approx(probability, abs=0.003)
-    assert all(abs((output.flatten()[lane::4] == 0).float().mean() - probability) < 0.006 for lane in range(4))
-    if probability < 1:
-        assert output.mean() == pytest.approx(1, abs=0.01)
-        assert not torch.equal(output, drop(layer, ones))
-    assert drop(layer.eval(), ones) is ones
-
-
-def test_attention_with_dropout_has_the_gradient_of_what_it_computes():
-    def attend(*inputs):
-        torch.manual_seed(0)
-        return attention._attend_in_runs(*inputs, [3, 0, 1, 2, 2], 0.3)
-
-    assert torch.autograd.gradcheck(attend, [torch.randn(8, 3, 2).double().requires_grad_() for _ in range(3)])
-
-
-def test_attention_with_dropout_averages_to_attention_without():
-    inputs, lengths = torch.randn(3, 8, 3, 2), [3, 1, 4]
-    mean = sum(attention._attend_in_runs(*inputs, lengths, 0.2) for _ in range(1000)) / 1000
-    assert_close(mean, attention._attend_in_runs(*inputs, lengths, 0.0), atol=0.1, rtol=0)
-
-
-@given(st.tuples(*[st.integers(1, 5)] * 4), st.integers(1, 400))
-def test_any_division_into_blocks_gives_the_fused_kernels_output_and_gradients(shape, scores):
-    inputs, grad = [torch.randn(shape, requires_grad=True) for _ in range(3)], torch.randn(shape)
-    with patch.object(block_attention, "BLOCK_SCORES", scores):
-        outputs = block_attention.BlockAttention.apply(*inputs, None, 0.0), scaled_dot_product_attention(*inputs)
-        mine, reference = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
-    assert_close(mine, reference, **CLOSE)
-
-
-@pytest.mark.parametrize("call_scores", [0, 10**9])
-def test_both_routes_for_attention_dropout_match_stock_when_nothing_is_dropped(monkeypatch, call_scores):
-    monkeypatch.setattr(attention, "CALL_SCORES", call_scores)
+def test_attention_dropout_matches_stock_when_nothing_is_dropped():
     assert_trains_like(*twins("ForMaskedLM", attention_probs_dropout_prob=1e-12))
 
 

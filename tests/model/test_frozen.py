@@ -5,20 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from support.kernel_sets import needs_kernels
 from support.models import HEADS, inputs_for, our_model, padded_batch, twins
-from torch.nn import functional
 from torch.testing import assert_close
 from transformers import AutoTokenizer, pipeline
 
 from modeling_roberta_repro import RobertaReproForMaskedLM, RobertaReproModel, freezing
-from modeling_roberta_repro.cpu import frozen as cpu_frozen
 from modeling_roberta_repro.kernels import FORCED_SET
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
-needs_int8 = pytest.mark.skipif(not cpu_frozen.largest_int8_weight(), reason="this torch has no int8 products")
-PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=needs_int8)]
+PRECISIONS = ["fp32", "bf16", pytest.param("int8", marks=needs_kernels)]
 
 
 def relative_error(output, expected):
@@ -34,19 +30,12 @@ def test_frozen_fp32_gives_the_same_outputs(head):
     assert_close(model(**batch)[0], expected[0], **CLOSE)
 
 
-@pytest.mark.parametrize("route", ["fused", "unfused", "switched off", "broken"])
+@pytest.mark.parametrize("kernel_set", ["reference", pytest.param("native", marks=needs_kernels)])
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
-def test_every_frozen_route_of_the_cpu_set_matches_stock(monkeypatch, route, activation):
-    monkeypatch.setenv(FORCED_SET, "cpu")
-    monkeypatch.setattr(cpu_frozen, "cpu_has_avx512", lambda: route == "fused")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", route != "switched off")
-    if route == "broken":
-        monkeypatch.setattr(cpu_frozen, "onednn_linear", lambda rows, *_: rows)
-        monkeypatch.setattr(cpu_frozen, "_packing_works", cpu_frozen._packing_works.__wrapped__)
+def test_a_frozen_model_matches_stock(monkeypatch, kernel_set, activation):
+    monkeypatch.setenv(FORCED_SET, kernel_set)
     (model, stock), batch = twins("ForSequenceClassification", hidden_act=activation), padded_batch()
     assert_close(model.freeze_for_inference()(**batch).logits, stock(**batch).logits, **CLOSE)
-    packs = route.endswith("fused") and torch.backends.mkldnn.is_available()
-    assert model.roberta.encoder.layer[0].output.dense.packed == packs
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
@@ -54,30 +43,6 @@ def test_narrow_precisions_stay_close(precision):
     model, batch = our_model("Model", initializer_range=0.1), padded_batch()
     expected = model(**batch)[0]
     assert 1e-4 < relative_error(model.freeze_for_inference(precision)(**batch)[0], expected) < 0.03
-
-
-@needs_int8
-@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 70), st.floats(-6, 6), st.integers(0, 99))
-def test_int8_product_is_off_by_no_more_than_its_rounding(rows, inputs, outputs, exponent, seed):
-    torch.manual_seed(seed)
-    x, weight, bias = torch.randn(rows, inputs) * 10**exponent, torch.randn(outputs, inputs), torch.randn(outputs)
-    x[0], weight[0] = x[0].sign(), weight[0].sign()  # Every level at its limit, where sums could overflow.
-    x[1:2] = 0
-    x_step = x.abs().amax(1, keepdim=True).expand_as(x) / 127
-    weight_step = weight.abs().amax(1, keepdim=True).expand_as(weight) / cpu_frozen.largest_int8_weight()
-    limit = (x_step @ (weight.abs() + weight_step).T + x.abs() @ weight_step.T) / 2 + 1e-6
-    output = cpu_frozen.Int8Linear(weight, bias, None)(x)
-    assert ((output - functional.linear(x, weight, bias)).abs() <= limit).all()
-
-
-@needs_int8
-@pytest.mark.parametrize("as_convolution", [False, True])
-@pytest.mark.parametrize("rows", [1, 7, 300])
-def test_both_integer_kernels_are_exact(as_convolution, rows):
-    x, levels = torch.randint(256, (rows, 40)), torch.randint(-63, 64, (24, 40))
-    scales, bias = 2.0 ** torch.randint(-3, 3, (24,)), torch.arange(24.0)
-    output = cpu_frozen.IntegerProduct(levels.to(torch.int8), scales, bias, as_convolution)(x.to(torch.uint8))
-    assert torch.equal(output, x @ levels.T * scales + bias) and output.is_contiguous()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -96,7 +61,7 @@ def test_backward_on_a_frozen_model_names_the_cause():
         model(**padded_batch((3, 2)), labels=torch.tensor([0, 1])).loss.backward()
 
 
-@needs_int8
+@needs_kernels
 def test_int8_result_of_a_text_does_not_depend_on_its_batch_or_on_the_seed():
     model, batch = our_model("Model"), padded_batch((9, 5))
     other, state = copy.deepcopy(model), torch.get_rng_state()
@@ -106,7 +71,7 @@ def test_int8_result_of_a_text_does_not_depend_on_its_batch_or_on_the_seed():
     assert_close(other.freeze_for_inference("int8")(batch["input_ids"][1:, :5])[0][0], together[1, :5], **CLOSE)
 
 
-@needs_int8
+@needs_kernels
 def test_int8_copes_with_the_official_weights_large_features(download, monkeypatch):
     name = download("FacebookAI/roberta-base")
     model, tokenizer = (
@@ -153,8 +118,7 @@ def test_a_model_that_cannot_be_frozen_is_left_as_it_was(monkeypatch):
     model = our_model("Model").train()
     with pytest.raises(ValueError, match="fp32, bf16, int8"):
         model.freeze_for_inference("fp8")
-    monkeypatch.setenv(FORCED_SET, "cpu")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setenv(FORCED_SET, "reference")
     with pytest.raises(ValueError, match="int8 is not available here"):
         model.freeze_for_inference("int8")
     model.encoder.layer[1].output.dense.register_forward_hook(lambda *_: None)

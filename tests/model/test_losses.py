@@ -5,7 +5,6 @@ from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
 from modeling_roberta_repro import losses
-from modeling_roberta_repro.cpu import vocabulary_loss
 
 CASES = [(head, 2) for head in HEADS[1:]] + [("ForSequenceClassification", 1), ("ForSequenceClassification", 3)]
 
@@ -61,11 +60,10 @@ def test_an_answer_outside_the_text_is_ignored():
     assert_close(model(**batch, start_positions=positions, end_positions=positions).loss, first)
 
 
-def test_sliced_vocabulary_loss_matches_plain_cross_entropy(monkeypatch):
-    monkeypatch.setattr(vocabulary_loss, "BLOCK_LOGITS", 1)  # Three slices, the last one short.
+def test_the_vocabularys_loss_in_fp64_is_plain_cross_entropy():
     head = our_model("ForMaskedLM").double().lm_head
     rows, targets = 30 * torch.randn(5, 32).double(), torch.tensor([0, 255, 256, 599, 599])
-    sliced = losses.target_loss(head, rows, targets, None)
+    fused = losses.target_loss(head, rows, targets, None)
     plain = torch.nn.functional.cross_entropy(head(rows), targets)
-    assert_close(sliced, plain)
-    assert_close(gradients(head, 3 * sliced), gradients(head, 3 * plain))
+    assert_close(fused, plain)
+    assert_close(gradients(head, 3 * fused), gradients(head, 3 * plain))

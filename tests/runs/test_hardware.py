@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.kernel_sets import on_torch
 from support.models import our_model
 
 from modeling_roberta_repro import RobertaReproConfig, RobertaReproForMaskedLM
@@ -23,9 +24,25 @@ def test_int8_chooses_the_cpu_where_there_is_a_gpu(monkeypatch, tokenizer, tmp_p
     tokenizer.save_pretrained(tmp_path)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     assert Embedder(tmp_path, precision="int8").device == "cpu" and Embedder(tmp_path).device == "cuda"
-    monkeypatch.setenv("ROBERTA_REPRO_KERNELS", "cpu")
-    model = Embedder.from_pretrained(tmp_path, precision="int8").engine.model
+    with on_torch():
+        model = Embedder.from_pretrained(tmp_path, precision="int8").engine.model
     assert model.device.type == "cpu" and model.config.padding_free
+
+
+def test_a_mac_predicts_on_the_kernels_unless_asked_and_trains_on_its_gpu(monkeypatch, base):
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin", modules=sys.modules))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert (Embedder(base).device, Embedder(base, device="mps").device) == ("cpu", "mps")
+    assert container.choose_device(None).type == "mps"
+
+
+@pytest.mark.parametrize(("library", "expected"), [("torch_cpu.dll", False), ("torch_cuda.dll", True)])
+def test_on_windows_torch_is_asked_only_if_it_was_built_for_a_gpu(monkeypatch, tmp_path, library, expected):
+    (tmp_path / "lib").mkdir(), (tmp_path / "lib" / library).touch()
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32", modules={}))
+    monkeypatch.setattr(machine.importlib.util, "find_spec", lambda _: SimpleNamespace(origin=tmp_path / "__init__.py"))
+    assert machine.may_predict_on_gpu() == expected
 
 
 def test_one_of_two_visible_gpus_can_be_named(monkeypatch):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from modeling_roberta_repro.kernels import FORCED_SET
+from trainer_scripts.inference import loaded
 from trainer_scripts.machine import why_no_compiled_kernels
 
 needs_kernels = pytest.mark.skipif(bool(why_no_compiled_kernels()), reason="the kernels were not compiled")
@@ -18,7 +19,7 @@ def on_reference():
 
 def on_torch():
     """A model that loads meanwhile takes the torch engine."""
-    return patch.dict(os.environ, {FORCED_SET: "cpu"})
+    return patch.object(loaded, "why_unfit", lambda *_: "a test asks for torch")
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def _int8_weights(original: Description) -> Weights:
         build = roberta_kernels.load()
     except roberta_kernels.Unavailable as reason:
         raise InputError(f"Exporting to int8 needs the compiled kernels. {reason}") from None
-    if unfit := why_unfit(build, config, families.embedding_size(config)):
+    if unfit := why_unfit(config, families.embedding_size(config)):
         raise InputError(f"{name} cannot be exported to int8, since {unfit}. Run it as it is, with `precision` int8.")
     stored = read_weights(name, weight_files(name, config)).arrays
     weights = checked_weights(name, stored, config, original.head)

@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -51,8 +52,9 @@ class StoredWeights:
 
     def release_pages(self) -> None:
         """Give back the memory of weights that have been copied. A page that is read again comes from the file."""
-        for mapped in self.maps:
-            mapped.madvise(mmap.MADV_DONTNEED)
+        if sys.platform != "win32":  # Windows takes such pages back when it needs them.
+            for mapped in self.maps:
+                mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def weight_files(name: str, config: Config) -> list[Path]:

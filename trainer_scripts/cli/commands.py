@@ -21,7 +21,7 @@ from ..settings import (
 )
 from .console import Console
 from .parser import settings_of
-from .process import collect_garbage_as_usual, fit_threads_to_cores, forget_old_kernels, leave_blas_one_thread
+from .process import collect_garbage_as_usual, fit_threads_to_cores, leave_blas_one_thread
 
 
 def run(command: str, console: Console, flags: dict[str, Any], trainer_flags: list[str]) -> None:
@@ -41,7 +41,6 @@ def _evaluate(console: Console, model: PredictorSettings, rows: EvaluateSettings
     from ..inference.masked_lm import MaskedLM
     from ..inference.predictor import Predictor
 
-    forget_old_kernels()
     if describe(model.model).head != MaskedLM.head:
         console.show(Predictor(model).evaluate(rows))
         return

@@ -27,8 +27,9 @@ class Console(logging.Handler):
         self.as_json, self.stdout = as_json, sys.stdout
         # Of the processes of a distributed run, the first speaks for all, except of their errors.
         self.speaks = os.environ.get("RANK", "0") == "0"
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # File names may be in no encoding.
+        for stream in (sys.stdout, sys.stderr):  # Redirected on Windows, they would be in the code page.
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # File names may be in no encoding.
 
     @functools.cached_property
     def flags(self) -> dict[str, str]:

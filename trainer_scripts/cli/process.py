@@ -33,15 +33,6 @@ def use_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def forget_old_kernels() -> None:
-    """Let oneDNN cache few kernels. It would keep one for each of 1,024 shapes, so memory would creep up.
-
-    This is for inference alone: one training step can have more shapes than are kept here.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read when the first kernel is made.
-        os.environ.setdefault(name, "32")
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from handing large buffers back to the system, which then has to clear them for each step."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":

@@ -15,7 +15,7 @@ from ..inference.engine import batch_tokens
 from ..results import Result
 from ..settings import PredictorSettings, ServeSettings
 from .console import Console
-from .process import forget_old_kernels, let_threads_take_turns
+from .process import let_threads_take_turns
 
 KEY = "ROBERTA_REPRO_API_KEY"
 
@@ -42,11 +42,10 @@ def serve(console: Console, model: PredictorSettings, settings: ServeSettings) -
         raise InputError(f"`no_key` was given, and {KEY} is set. Leave one out.")
     with _listening(settings.host, settings.port, allows_others=bool(key) or settings.no_key) as listener:
         address, port = listener.getsockname()[:2]
-        forget_old_kernels()
         service = service_for(model)
         service.loaded.copies_weights = True  # A new model is often copied over one that is being served.
         with closing(Batcher(batch_tokens(service.loaded.device))) as batcher:
-            # On the thread that will run it: with two teams of OpenMP threads, each would wake slowly.
+            # On the thread that will run it: torch keeps threads for each caller, and two teams would wake slowly.
             batcher.call(service.loaded.load)
             server = build_server(build_app(service, batcher, key, settings.max_inputs))
             let_threads_take_turns()

@@ -29,7 +29,7 @@ from ..settings import (
     VectorsFile,
 )
 from .console import Console
-from .process import forget_old_kernels, keep_freed_memory
+from .process import keep_freed_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +132,6 @@ def _unused(name: str, prefix: str, taken: Iterable[str]) -> str:
 
 def _load(model: LoadedModel) -> None:
     """Load the weights, now that the input has been checked."""
-    forget_old_kernels()
     model.load()
     keep_freed_memory()
 

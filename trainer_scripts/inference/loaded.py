@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import roberta_kernels
 from roberta_kernels.model import why_unfit
 from tokenization.errors import InputError, needs_full_install
 
@@ -14,7 +13,7 @@ from ..checkpoints.config import INT8_TYPE, families
 from ..checkpoints.description import Stamps, describe
 from ..checkpoints.shapes import checked_weights
 from ..checkpoints.weights import is_pickled, read_weights, weight_files
-from ..machine import may_have_accelerator, why_no_compiled_kernels
+from ..machine import may_predict_on_gpu, why_no_compiled_kernels
 from ..settings import LoadSettings
 from ..tasks.shared.encoding import TextEncoder
 from .engine import Engine
@@ -79,7 +78,7 @@ class LoadedModel:
     def _device_for(self, asked: str | None) -> str:
         """The device to run on. torch is asked only if it might be the one to run the model."""
         why_torch = self._why_torch()
-        if not why_torch and (str(asked) == "cpu" or (asked is None and not may_have_accelerator())):
+        if not why_torch and (str(asked) == "cpu" or (asked is None and not may_predict_on_gpu())):
             return "cpu"
         with needs_full_install(f"{why_torch} So this" if why_torch else f"`device` {asked}"):
             from .torch_engine import device_for
@@ -93,7 +92,7 @@ class LoadedModel:
             return missing
         if (forced := os.environ.get(FORCED_SET)) and forced != "native":
             return f"{FORCED_SET} is {forced!r}."
-        unfit = why_unfit(roberta_kernels.load(), self.config, families.embedding_size(self.config))
+        unfit = why_unfit(self.config, families.embedding_size(self.config))
         return unfit and f"The compiled kernels cannot run {self.name}, since {unfit}."
 
     def __reduce__(self) -> tuple[Any, ...]:

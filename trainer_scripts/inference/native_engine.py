@@ -10,6 +10,7 @@ import numpy as np
 
 import roberta_kernels
 from roberta_kernels.int8 import quantized_layers
+from roberta_kernels.layers import Layer, Linear
 from roberta_kernels.model import Floats, Model, as_fp32
 
 from ..checkpoints.config import INT8_TYPE, families
@@ -85,7 +86,7 @@ class NativeEngine:
         if pays and self._packing.acquire(blocking=False):
             self._pack(self.layers)
 
-    def _pack(self, layers: Iterable[Any]) -> None:
+    def _pack(self, layers: Iterable[Layer]) -> None:
         packed = []
         for layer in layers:
             packed.append(layer.packed(threads()))
@@ -93,9 +94,9 @@ class NativeEngine:
         self.layers, self.is_packed = packed, True
 
 
-def _head_linear(model: Model, name: str) -> Any:
+def _head_linear(model: Model, name: str) -> Linear:
     if name != DECODER:
         return model.linear(name)
     # The scores over the vocabulary are computed in fp32, also from a table that is stored in int8.
     bias = as_fp32(model.weights[f"{DECODER}.bias"])
-    return model.build.Linear(model.rows_of(DECODER, slice(None)), bias)
+    return Linear(model.build, model.rows_of(DECODER, slice(None)), bias)
