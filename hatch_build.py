@@ -33,10 +33,12 @@ class Build(NamedTuple):
     has_bf16: bool = False
 
 
-_AVX512 = "x86_64_v3+avx512f+avx512bw+avx512dq+avx512vl"
+# Without `fast_dpwssd`, Clang would split VNNI's one instruction for 16 bits into two.
+_AVX2 = "x86_64_v3+fast_dpwssd"
+_AVX512 = f"{_AVX2}+avx512f+avx512bw+avx512dq+avx512vl"
 X86 = {
-    "avx2": Build("isa_avx2.h", "x86_64_v3"),
-    "avx2_vnni": Build("isa_avx2.h", "x86_64_v3+avxvnni", has_vnni=True),
+    "avx2": Build("isa_avx2.h", _AVX2),
+    "avx2_vnni": Build("isa_avx2.h", f"{_AVX2}+avxvnni", has_vnni=True),
     "avx512": Build("isa_avx512.h", _AVX512),
     "avx512_vnni": Build("isa_avx512.h", f"{_AVX512}+avx512vnni", has_vnni=True),
     "avx512_bf16": Build("isa_avx512.h", f"{_AVX512}+avx512vnni+avx512bf16", has_vnni=True, has_bf16=True),
@@ -60,7 +62,8 @@ TARGETS = {
     "macosx_11_0_arm64": Target("aarch64-macos.11.0", ".dylib", ARM),
 }
 FLAGS = [
-    *("-std=c++17", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast"),
+    *("-std=c++17", "-O2", "-g0", "-fPIC", "-fvisibility=hidden"),
+    *("-fno-math-errno", "-ffp-contract=fast", "-fomit-frame-pointer", "-fno-stack-protector"),
     # system.h says why the C++ library is not linked.
     *("-fno-exceptions", "-fno-rtti", "-D_LIBCPP_VERBOSE_ABORT(...)=__builtin_abort()"),
 ]

@@ -4,6 +4,7 @@
 // Words are stored as floats, whatever they hold. A format has:
 //   PER_WORD, STEP, ROWS  values in a word, words that `add` takes at once, and rows of a tile
 //   add                   adds the products of a row's words and a panel's to the sums
+//   products              in place of `add`, for integers without VNNI: those products alone
 //   encode                a row of floats as words, padded with zeros to whole vectors of values
 //   pairs                 for a panel of 16-bit values: two rows of floats, already scaled, as one of words
 #pragma once
@@ -59,7 +60,11 @@ struct Int16 {
     static constexpr int PER_WORD = 2, STEP = 1, ROWS = 6;
     using Sums = Ints;
 
+#if HAS_VNNI
     static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_shorts(sums, *row, *panel); }
+#else
+    static INLINED Sums products(const Ints* row, const Ints* panel) { return pinned(short_pairs(*row, *panel)); }
+#endif
 
     static float step_for(float squares) { return std::sqrt(squares + 1e-36f) / 32000; }
 
@@ -99,9 +104,9 @@ struct Int8 {
 
     // Four products share 16 bits before they are widened, which takes three multiplications where the usual way
     // takes four. The weights' steps are chosen so that no such sum can overflow: see quantize.h.
-    static Sums add(Sums sums, const Ints* row, const Ints* panel) {
+    static INLINED Sums products(const Ints* row, const Ints* panel) {
         Ints shorts = add_shorts(byte_pairs(row[0], panel[0]), byte_pairs(row[1], panel[1]));
-        return dot_shorts(sums, shorts, Ints{} + 0x10001);
+        return pinned(short_pairs(shorts, short_ones()));
     }
 #endif
 

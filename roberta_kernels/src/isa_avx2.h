@@ -52,11 +52,18 @@ inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 }
 #else
-inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
-    sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-    asm("" : "+x"(sums));  // Left alone, GCC regroups a tile's sums until they no longer fit the registers.
-    return sums;
+// The value is computed here, and in a register. Left alone, the compiler reorders a tile's steps until it spills.
+inline INLINED Ints pinned(Ints x) {
+    asm volatile("" : "+x"(x)::"memory");
+    return x;
 }
+// Clang would spread a constant that it knows over a register again for each use.
+inline INLINED Ints short_ones() {
+    Ints ones = Ints{} + 0x10001;
+    asm("" : "+x"(ones));
+    return ones;
+}
+inline Ints short_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 #endif

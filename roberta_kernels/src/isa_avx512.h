@@ -53,7 +53,15 @@ inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 #else
-inline Ints dot_shorts(Ints sums, Ints a, Ints b) { return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// As for AVX2.
+inline INLINED Ints pinned(Ints x) {
+#ifdef __AVX512F__  // Under emulation, no register holds it.
+    asm volatile("" : "+v"(x)::"memory");
+#endif
+    return x;
+}
+inline Ints short_ones() { return Ints{} + 0x10001; }
+inline Ints short_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm512_add_epi16((__m512i)a, (__m512i)b); }
 #endif

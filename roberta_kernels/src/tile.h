@@ -55,6 +55,20 @@ struct Ahead {
     Index pace = 0;      // Bytes for every four words of depth.
 };
 
+template <class Format>
+inline INLINED void add_row(typename Format::Sums* sums, const Ints* row, const Ints (*columns)[Format::STEP]) {
+#if !HAS_VNNI
+    if constexpr (IS_SCALED<Format>) {
+        // Two products and then two sums, since additions between the products would take the multipliers' turns.
+        UNROLLED for (int v = 0; v < VECTORS; v += 2) {
+            const Ints first = Format::products(row, columns[v]), second = Format::products(row, columns[v + 1]);
+            sums[v] = pinned(sums[v] + first), sums[v + 1] = pinned(sums[v + 1] + second);
+        }
+    } else
+#endif
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[v] = Format::add(sums[v], row, columns[v]);
+}
+
 template <class Format, int ROWS>
 inline INLINED void add_step(typename Format::Sums (&sums)[ROWS][VECTORS], ConstMatrix rows, const float* panel,
                              Index k) {
@@ -68,7 +82,7 @@ inline INLINED void add_step(typename Format::Sums (&sums)[ROWS][VECTORS], Const
             std::memcpy(&word, rows[r] + k + s, sizeof word);
             row[s] = Ints{} + word;
         }
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = Format::add(sums[r][v], row, columns[v]);
+        add_row<Format>(sums[r], row, columns);
     }
 }
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -81,6 +82,7 @@ def test_once_its_folder_is_replaced_a_loaded_model_goes_on_and_no_copy_of_it_lo
             model.embed(TEXTS)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_a_child_that_is_forked_while_another_thread_packs_the_weights_answers(folders, tmp_path):
     assert run_python(FORK, folders[0], cwd=tmp_path).stdout == "0\n"
 
