@@ -4,7 +4,7 @@ SOURCES := $(wildcard roberta_kernels/src/*)
 KERNELS := hatch_build.py $(SOURCES)
 CLASSES ?= OursTest
 EMULATION := tests/support/emulation
-X86_BUILDS := avx2 avx2_vnni avx512 avx512_vnni avx512_bf16
+X86_BUILDS := avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 avx512_winograd avx512_amx
 KERNEL_TESTS := $(BIN)/pytest tests/kernels --numprocesses 2
 SYSTEMS := manylinux_2_17_x86_64 manylinux_2_17_aarch64 win_amd64 macosx_11_0_arm64
 # Builds from here share the compiler's cache. pip's own leave nothing behind.
@@ -90,9 +90,10 @@ check-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
 
 # Every instruction set, with those past AVX2 emulated. These use the system's g++, as zig has no address sanitizer.
-EMULATE = mkdir -p $(@D) && $(CXX) -std=c++17 -shared -fPIC -O1 -mavx2 -mfma -Wno-psabi -I$(EMULATION) -o $@ \
+EMULATE = mkdir -p $(@D) && $(CXX) -std=c++17 -shared -fPIC -O1 -fno-strict-aliasing -mavx2 -mfma -Wno-psabi -I$(EMULATION) -o $@ \
 	-DISA_HEADER='"isa_$(firstword $(subst _, ,$*)).h"' -DHAS_VNNI=$(if $(findstring _,$*),1,0) \
-	-DHAS_BF16=$(if $(findstring bf16,$*),1,0) $(addprefix roberta_kernels/src/,module.cpp memory.cpp threads.cpp)
+	-DHAS_BF16=$(if $(filter %bf16 %winograd %amx,$*),1,0) -DHAS_WINOGRAD=$(if $(filter %winograd,$*),1,0) \
+	-DHAS_AMX=$(if $(filter %amx,$*),1,0) $(addprefix roberta_kernels/src/,module.cpp memory.cpp threads.cpp)
 build/emulated/%.so: $(SOURCES) $(EMULATION)/immintrin.h
 	$(EMULATE) -Wall -Wextra -Werror
 build/sanitized/%.so: $(SOURCES) $(EMULATION)/immintrin.h

@@ -26,24 +26,29 @@ SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 _CACHE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
+OPTIONS = ("VNNI", "BF16", "WINOGRAD", "AMX")
+
+
 class Build(NamedTuple):
     header: str
     instructions: str  # As zig's `-mcpu` spells them.
-    has_vnni: bool = False
-    has_bf16: bool = False
+    has: str = ""  # Those of the `OPTIONS` that are on.
 
 
 # Without `fast_dpwssd`, Clang would split VNNI's one instruction for 16 bits into two.
 _AVX2 = "x86_64_v3+fast_dpwssd"
 _AVX512 = f"{_AVX2}+avx512f+avx512bw+avx512dq+avx512vl"
+_BF16 = f"{_AVX512}+avx512vnni+avx512bf16"
 X86 = {
     "avx2": Build("isa_avx2.h", _AVX2),
-    "avx2_vnni": Build("isa_avx2.h", f"{_AVX2}+avxvnni", has_vnni=True),
+    "avx2_vnni": Build("isa_avx2.h", f"{_AVX2}+avxvnni", "VNNI"),
     "avx512": Build("isa_avx512.h", _AVX512),
-    "avx512_vnni": Build("isa_avx512.h", f"{_AVX512}+avx512vnni", has_vnni=True),
-    "avx512_bf16": Build("isa_avx512.h", f"{_AVX512}+avx512vnni+avx512bf16", has_vnni=True, has_bf16=True),
+    "avx512_vnni": Build("isa_avx512.h", f"{_AVX512}+avx512vnni", "VNNI"),
+    "avx512_bf16": Build("isa_avx512.h", _BF16, "VNNI BF16"),
+    "avx512_winograd": Build("isa_avx512.h", _BF16, "VNNI BF16 WINOGRAD"),
+    "avx512_amx": Build("isa_avx512.h", f"{_BF16}+amx_tile+amx_int8+amx_bf16", "VNNI BF16 AMX"),
 }
-ARM = {"neon": Build("isa_neon.h", "generic+v8_2a+dotprod", has_vnni=True)}
+ARM = {"neon": Build("isa_neon.h", "generic+v8_2a+dotprod", "VNNI")}
 
 
 class Target(NamedTuple):
@@ -63,7 +68,7 @@ TARGETS = {
 }
 FLAGS = [
     *("-std=c++17", "-O2", "-g0", "-fPIC", "-fvisibility=hidden"),
-    *("-fno-math-errno", "-ffp-contract=fast", "-fomit-frame-pointer", "-fno-stack-protector"),
+    *("-fno-math-errno", "-ffp-contract=fast", "-fomit-frame-pointer", "-fno-stack-protector", "-fno-strict-aliasing"),
     # system.h says why the C++ library is not linked.
     *("-fno-exceptions", "-fno-rtti", "-D_LIBCPP_VERBOSE_ABORT(...)=__builtin_abort()"),
 ]
@@ -136,8 +141,7 @@ def compile_kernels(target: Target, out: Path, more_flags: Sequence[str] = ()) -
             link("processor", compiled("processor.cpp", "processor"))
 
         def kernels(name: str, build: Build) -> None:
-            defined = {"ISA_HEADER": f'"{build.header}"', "HAS_VNNI": +build.has_vnni, "HAS_BF16": +build.has_bf16}
-            macros = (f"-D{macro}={value}" for macro, value in defined.items())
+            macros = [f'-DISA_HEADER="{build.header}"', *(f"-DHAS_{x}={int(x in build.has)}" for x in OPTIONS)]
             own = compiled("module.cpp", name, f"-mcpu={build.instructions}", *macros)
             link(name, own, *(each.result() for each in shared))
 

@@ -15,7 +15,7 @@ from .kernels import choose, lay_out
 from .unpadding import Batch, Inputs
 
 # The type of the hidden states.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.float32}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int16": torch.float32, "int8": torch.float32}
 
 
 def is_frozen(model: nn.Module) -> bool:
@@ -25,10 +25,10 @@ def is_frozen(model: nn.Module) -> bool:
 def check_can_freeze(precision: str, device: torch.device) -> None:
     if precision not in DTYPES:
         raise ValueError(f"precision is {precision!r}. Choose from: {', '.join(DTYPES)}.")
-    if precision == "int8" and device.type != "cpu":
-        raise ValueError(f"int8 runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
-    if precision == "int8" and not choose(device).has_int8():
-        raise ValueError("int8 is not available here. It needs roberta-repro's compiled kernels. Use fp32.")
+    if precision.startswith("int") and device.type != "cpu":
+        raise ValueError(f"{precision} runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
+    if precision.startswith("int") and not choose(device).has_integer_products():
+        raise ValueError(f"{precision} is not available here. It needs roberta-repro's compiled kernels. Use fp32.")
 
 
 @torch.no_grad()

@@ -125,7 +125,7 @@ class Kernels:
         """The summed cross-entropy of `decoder(rows)`."""
         return functional.cross_entropy(at_least_fp32(self.project(decoder, rows)), targets, reduction="sum")
 
-    def has_int8(self) -> bool:
+    def has_integer_products(self) -> bool:
         return False
 
     def int8_sample(self, config: Any) -> list[list[int]]:

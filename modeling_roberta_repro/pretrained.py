@@ -73,7 +73,7 @@ class RobertaReproPreTrainedModel(PreTrainedModel):
         This cannot be undone: a frozen model cannot be trained, saved, copied, compiled or moved.
 
         Args:
-            precision: "fp32", "bf16" or "int8". int8 runs on a CPU alone.
+            precision: "fp32", "bf16", "int16" or "int8". The last two run on a CPU alone.
         """
         freeze(self, precision)
         return self

@@ -19,6 +19,7 @@ SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
 _AVX2 = {"avx2", "fma"}
 _AVX512 = {*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_BF16 = {*_AVX512, "avx512_vnni", "avx512_bf16"}
 # From narrowest to widest, with what each needs, under the names in processor.cpp. hatch_build.py compiles each.
 FEATURES = {
     "neon": {"asimddp"},
@@ -26,8 +27,12 @@ FEATURES = {
     "avx2_vnni": {*_AVX2, "avx_vnni"},
     "avx512": _AVX512,
     "avx512_vnni": {*_AVX512, "avx512_vnni"},
-    "avx512_bf16": {*_AVX512, "avx512_vnni", "avx512_bf16"},
+    "avx512_bf16": _BF16,
+    "avx512_winograd": {*_BF16, "spare_adders"},
+    "avx512_amx": {*_BF16, "amx_tile", "amx_bf16", "amx_int8"},
 }
+# The builds past this one have run only under emulation, so they are taken only if the cap names them.
+USUAL_CAP = "avx512_bf16"
 NEEDS = "x86-64 with AVX2, on Linux or Windows, or 64-bit ARM with the dot product on Linux or macOS"
 
 
@@ -54,7 +59,7 @@ def supported() -> list[str]:
 def allowed() -> list[str]:
     """The builds that the cap in the environment allows."""
     names = list(FEATURES)
-    cap = os.environ.get(CAP, "").lower() or names[-1]
+    cap = os.environ.get(CAP, "").lower() or USUAL_CAP
     if cap not in names:
         raise Unavailable(f"{CAP} is {cap!r}. Choose from: {', '.join(names)}.")
     return names[: names.index(cap) + 1]
@@ -70,7 +75,15 @@ def load() -> Build:
 @functools.cache
 def load_build(name: str) -> Build:
     with _loading():
-        return Build(name, COMPILED / f"{name}{SUFFIX}")
+        build = Build(name, COMPILED / f"{name}{SUFFIX}")
+    if not build.may_run():
+        raise Unavailable(f"The system does not let the kernels {name} run. Unset {CAP}.")
+    return build
+
+
+def gains_from_int16() -> bool:
+    """Whether products in int16 are clearly faster than in fp32. Older processors lack the units for that."""
+    return bool(processor_features() & {"spare_adders", "avx_vnni", "avx512_vnni"})
 
 
 @contextmanager

@@ -32,7 +32,10 @@ Array = np.ndarray | Dense
 
 
 class Linear:
-    """A linear layer, which reads `weight` [O, I] where it lies. int8.py describes `steps` and `smoothing`."""
+    """A linear layer, which reads `weight` [O, I] where it lies. int8.py describes `steps` and `smoothing`.
+
+    With `in_int16`, a weight in fp32 is rounded as it is packed, or else each time that it is used.
+    """
 
     def __init__(
         self,
@@ -41,11 +44,12 @@ class Linear:
         bias: Array | None = None,
         steps: Array | None = None,
         smoothing: Array | None = None,
+        in_int16: bool = False,
     ) -> None:
         weight = _dense(weight)
-        if not fits(weight.shape):
-            raise ValueError("The kernels cannot take a weight of this shape.")
-        self.build, self.precision = build, weight.precision
+        if not fits(weight.shape) or (in_int16 and weight.precision != "fp32"):
+            raise ValueError("The kernels cannot take a weight of this shape or type.")
+        self.build, self.precision = build, "int16" if in_int16 else weight.precision
         self.outputs, self.inputs = outputs, inputs = weight.shape
         if (steps is not None) != (self.precision == "int8") or (steps is None and smoothing is not None):
             raise ValueError("The steps do not fit the weight.")

@@ -12,7 +12,7 @@ from ctypes import POINTER, Structure, c_bool, c_double, c_float, c_int32, c_int
 from pathlib import Path
 from typing import Any
 
-PRECISIONS = ("fp32", "bf16", "int8")  # In the order of `Precision` in formats.h.
+PRECISIONS = ("fp32", "bf16", "int8", "int16")  # In the order of `Precision` in formats.h.
 Address, Index, Precision, Threads = c_void_p, c_int64, c_int32, c_int32
 
 
@@ -70,6 +70,7 @@ AddAndNorm = _structure(
 
 # The type of each function's result, and then those of its arguments.
 HELPERS: dict[str, tuple[Any, ...]] = {
+    "may_run": (c_bool,),
     "has_vnni": (c_bool,),
     "panel_bytes": (Index, POINTER(Linear)),
     "allocate_for_weights": (Address, Index),

@@ -75,13 +75,18 @@ class Model:
         return Layer(heads, projections, attention, norms[0], intermediate, output, norms[1])
 
     def linear(self, name: str, weights: Weights | None = None, precision: str = "fp32") -> Linear:
-        """A linear layer in fp32 or bf16, or in int8 if its weight is."""
+        """A linear layer in fp32, bf16 or int16, or in int8 if its weight is."""
         weights = weights or self.weights
         weight = weights[f"{name}.weight"]
         if weight.dtype != np.int8:
             weight = self._as_bf16(weight) if precision == "bf16" else as_fp32(weight)
         others = (weights.get(f"{name}.{part}") for part in ("bias", "steps", "smoothing"))
-        return Linear(self.build, weight, *(None if array is None else as_fp32(array) for array in others))
+        return Linear(
+            self.build,
+            weight,
+            *(None if array is None else as_fp32(array) for array in others),
+            in_int16=precision == "int16",
+        )
 
     def norm(self, name: str) -> Norm:
         weight, bias = (as_fp32(self.weights[f"{name}.{part}"]) for part in ("weight", "bias"))

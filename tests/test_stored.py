@@ -18,7 +18,7 @@ LAYER = "roberta.encoder.layer.0.output.dense.weight"
 @pytest.fixture(params=["version-1"])
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
-    return json.loads(Path("expected.json").read_text())
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
 
 
 def test_a_stored_run_on_stored_blocks_resumes_to_the_same_loss(cli, stored):
@@ -37,7 +37,7 @@ def test_a_stored_run_by_the_clock_has_one_step_left(cli, stored):
 
 def test_a_stored_run_with_a_fitted_vocabulary_resumes_to_the_same_loss(cli, stored):
     shutil.copytree(STORED / "fitted-run", "fitted")
-    expected = json.loads(Path("fitted/expected.json").read_text())
+    expected = json.loads(Path("fitted/expected.json").read_text(encoding="utf-8"))
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "Resuming from" in outcome.err
     assert outcome.json["masked_loss"] == pytest.approx(expected["masked_loss"], abs=2e-4)
@@ -46,7 +46,7 @@ def test_a_stored_run_with_a_fitted_vocabulary_resumes_to_the_same_loss(cli, sto
 
 def test_a_stored_run_that_masks_chinese_words_finishes(cli, stored):
     shutil.copytree(STORED / "word-masks", "word-masks")
-    expected = json.loads(Path("word-masks/expected.json").read_text())
+    expected = json.loads(Path("word-masks/expected.json").read_text(encoding="utf-8"))
     outcome = cli(*expected["command"], "--device", "cpu", "--json")
     assert "Resuming from" in outcome.err and outcome.json["steps"] == 4
 
@@ -63,9 +63,9 @@ def test_a_stored_fine_tuning_run_is_recognised(cli, stored, task):
     """Its rows must give the stored digests. The classifier has a checkpoint, and the others only a finished record."""
     command = ["finetune", "source", "--task", task, "--train", f"tasks/{task}.jsonl", "--epochs", 2, "--batch-size", 8]
     record = Path(f"tasks/{task}/_work/finetune.json")
-    before = json.loads(record.read_text())
+    before = json.loads(record.read_text(encoding="utf-8"))
     outcome = cli(*command, "--out", f"tasks/{task}", "--precision", "fp32", "--device", "cpu")
-    after = json.loads(record.read_text())
+    after = json.loads(record.read_text(encoding="utf-8"))
     assert outcome.code == 0 and ("Resuming from" in outcome.err) == (task == "classify")
     assert all(after["plan"][name] == before["plan"][name] for name in ("model", "train", "eval"))
 
@@ -86,7 +86,7 @@ def test_a_stored_few_shot_model_keeps_its_template_and_windows(cli, stored):
     shutil.copytree(STORED / "version-2", "second")
     flags = ["--task", "classify", "--train", "tasks/classify.jsonl", "--few-shot", "--windows", "--epochs", 1]
     outcome = cli("finetune", "source", *flags, "--out", "second/model", "--json")
-    expected = json.loads(Path("second/expected.json").read_text())
+    expected = json.loads(Path("second/expected.json").read_text(encoding="utf-8"))
     assert "already finished" in outcome.err and outcome.json["template"] == expected["template"]
     [found] = Predictor.from_pretrained("second/model").predict([expected["text"]])
     assert not found.truncated and found.probability == pytest.approx(expected["probability"], abs=1e-4)
@@ -94,7 +94,7 @@ def test_a_stored_few_shot_model_keeps_its_template_and_windows(cli, stored):
 
 def test_a_stored_shrinking_run_resumes_to_the_same_student(cli, stored):
     shutil.copytree(STORED / "shrinking-run", "shrinking")
-    expected = json.loads(Path("shrinking/expected.json").read_text())
+    expected = json.loads(Path("shrinking/expected.json").read_text(encoding="utf-8"))
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "checkpoint-2" in outcome.err and outcome.json["student"]["vocab_size"] == expected["vocab_size"]
     assert "agreement" not in outcome.json  # It may have learned the texts that are held out today.
@@ -108,7 +108,9 @@ def test_an_unfinished_run_whose_held_out_rows_are_lost_goes_on_and_prints_no_sc
         shutil.copytree(STORED / name, name)
     [checkpoint] = Path(sample, "run").glob("checkpoint-*")
     before = load_file(checkpoint / "model.safetensors")[LAYER]
-    outcome = cli(*json.loads(Path(sample, "expected.json").read_text())["command"], "--device", "cpu", "--json")
+    outcome = cli(
+        *json.loads(Path(sample, "expected.json").read_text(encoding="utf-8"))["command"], "--device", "cpu", "--json"
+    )
     assert "Resuming from" in outcome.err and "examples" not in outcome.json
     moved = (load_file(f"{sample}/run/model.safetensors")[LAYER] - before).abs().max()
     assert 0 < moved < 0.02  # At most a few steps of a falling rate.
@@ -117,7 +119,7 @@ def test_an_unfinished_run_whose_held_out_rows_are_lost_goes_on_and_prints_no_sc
 def test_an_unfinished_run_of_version_3_keeps_its_held_out_rows_and_ends_as_it_would_have(cli, stored):
     for name in ("version-3", "second-rules"):
         shutil.copytree(STORED / name, name)
-    expected = json.loads(Path("version-3/expected.json").read_text())
+    expected = json.loads(Path("version-3/expected.json").read_text(encoding="utf-8"))
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu", "--json")
     assert "Resuming from" in outcome.err and outcome.json["examples"] == expected["examples"]
     head = load_file("version-3/run/model.safetensors")["classifier.out_proj.weight"]
@@ -127,7 +129,7 @@ def test_an_unfinished_run_of_version_3_keeps_its_held_out_rows_and_ends_as_it_w
 @pytest.mark.parametrize("sample", ["second-rules", "version-3"])
 def test_a_stored_classifier_keeps_its_answers_for_a_marker_and_a_long_text(sample):
     """Its tokenizer has the marker <e1> and cuts on the left. Only from version 3 does a model follow those."""
-    expected = json.loads((STORED / sample / "expected.json").read_text())
+    expected = json.loads((STORED / sample / "expected.json").read_text(encoding="utf-8"))
     found = Predictor.from_pretrained(STORED / sample / "model").predict(expected["texts"])
     assert [prediction.probability for prediction in found] == pytest.approx(expected["probabilities"], abs=1e-6)
 
@@ -136,7 +138,7 @@ def test_an_unfinished_run_whose_checkpoint_has_only_the_used_embeddings_ends_wi
     sample = "used-rows"
     for name in (sample, "second-rules"):
         shutil.copytree(STORED / name, name)
-    expected = json.loads(Path(sample, "expected.json").read_text())
+    expected = json.loads(Path(sample, "expected.json").read_text(encoding="utf-8"))
     outcome = cli(*expected["command"], "--precision", "fp32", "--device", "cpu")
     assert outcome.code == 0 and "Resuming from" in outcome.err
     weight = load_file(f"{sample}/run/model.safetensors")[expected["weight"]]
@@ -146,7 +148,10 @@ def test_an_unfinished_run_whose_checkpoint_has_only_the_used_embeddings_ends_wi
 @pytest.mark.parametrize("sample", ["third-pooled", "version-4"])
 def test_a_stored_classifier_from_an_embedder_keeps_its_answers_and_its_pooling_layer_is_known(cli, stored, sample):
     shutil.copytree(STORED / sample, sample)
-    expected, model = json.loads(Path(sample, "expected.json").read_text()), Predictor(f"{sample}/model")
+    expected, model = (
+        json.loads(Path(sample, "expected.json").read_text(encoding="utf-8")),
+        Predictor(f"{sample}/model"),
+    )
     assert [x.probability for x in model.predict(expected["texts"])] == pytest.approx(
         expected["probabilities"], abs=1e-5
     )

@@ -29,11 +29,18 @@ def needs_full_install(what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         library = str(error.name).partition(".")[0]
-        pip = "pip" if importlib.util.find_spec("pip") else f"pip --python {shlex.quote(sys.prefix)}"
+        pip = "pip" if importlib.util.find_spec("pip") else f"pip --python {quote(sys.prefix)}"
         raise InputError(
             f"{what} needs {library}, which is not installed. For the full install, install torch as the README says, "
             f"and then run this in the project's folder: {pip} install ."
         ) from None
+
+
+def quote(word: str) -> str:
+    """The word as this system's shell takes it, for a command that a message suggests."""
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w.:/\\-]+", word) else '"' + word.replace('"', '""') + '"'
 
 
 def first_line(error: BaseException) -> str:

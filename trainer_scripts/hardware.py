@@ -5,6 +5,7 @@ import os
 import psutil
 import torch
 
+import roberta_kernels
 from modeling_roberta_repro.kernels import choose
 from modeling_roberta_repro.native.processor import cpu_has_bf16
 from tokenization.errors import InputError
@@ -39,6 +40,10 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and cpu_has_bf16()
+
+
+def gains_from_int16(device: torch.device) -> bool:
+    return choose(device).has_integer_products() and roberta_kernels.gains_from_int16()
 
 
 def loader_processes(device: torch.device) -> int:

@@ -76,7 +76,7 @@ TokenizerName = Annotated[Any, Kind("TOKENIZER", _model_name)]
 Folder = Annotated[Any, Kind("DIR", _path)]
 RowSource = Annotated[Any, Kind("FILE")]  # A path, a name on the Hub, or rows in memory.
 Column = Annotated[str, Kind("COLUMN", lambda name, value: str(value))]
-Precision = Literal["fp32", "bf16", "int8"]
+Precision = Literal["fp32", "bf16", "int16", "int8"]
 ModelType = Literal["roberta-repro", "roberta"]
 
 # Settings that several commands share.
@@ -194,8 +194,9 @@ class TrainingSettings(Device, Revision):
         "false.",
         None,
     )
-    precision: Literal["fp32", "bf16"] | None = setting(
-        "The precision to train in. Default: bf16 where the hardware has it.", None
+    precision: Literal["fp32", "bf16", "int16"] | None = setting(
+        "The precision to train in. Default: bf16 where the hardware has it, or else int16 where that is faster.",
+        None,
     )
     training_arguments: Annotated[Any, Kind("", several="kwargs")] = setting(
         "Fields of Transformers' TrainingArguments, such as `learning_rate` or `report_to`.", None
@@ -350,7 +351,8 @@ class LoadSettings(Device, Revision):
     model: ModelName = setting("The folder or the Hub name of the model.")
     _: KW_ONLY
     precision: Precision | None = setting(
-        "The precision to run in. int8 is the fastest, and runs on the CPU. Default: fp32, or int8 for an int8 export.",
+        "The precision to run in. int8 is the fastest, and int16 is nearly exact. Both run on the CPU. "
+        "Default: fp32, or int8 for an int8 export.",
         None,
     )
 

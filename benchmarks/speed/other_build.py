@@ -80,8 +80,9 @@ def main() -> None:
                 order = -1 if number % 2 else 1
                 times.append([seconds(team, turn) for team in teams[::order]][::order])
             leads, ours = [theirs / mine for mine, theirs in times], statistics.median(x[0] for x in times)
+            lead = f"{statistics.median(leads):.3f}x the other's rate ({min(leads):.2f} to {max(leads):.2f})"
             print(
-                f"{work.title}: {statistics.median(leads):.3f}x the other's rate ({min(leads):.2f} to {max(leads):.2f}), {ours:.3f} s a turn",
+                f"{work.title}: {lead}, {ours:.3f} s a turn",
                 flush=True,
             )
 

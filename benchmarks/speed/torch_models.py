@@ -1,6 +1,8 @@
 """Our model and stock's as contenders. Ours is imported only when asked for: the peers' environment lacks it."""
 
 import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import transformers
@@ -42,6 +44,9 @@ class Step:
     ) -> None:
         torch.set_num_threads(threads)
         self.device, self.bf16 = torch.device(device), precision == "bf16"
+        self.products: Callable[[], AbstractContextManager[None]] = nullcontext
+        if ours and precision == "int16":  # Stock has none, and runs in fp32.
+            self.products = importlib.import_module("modeling_roberta_repro.native").int16_products
         self.model = _starting_model(head, size, ours).to(device)
         # Blocks all have one shape, which compiles best as a constant. Padded pairs do not.
         self.forward = torch.compile(self.model, dynamic=head != "ForMaskedLM") if compiled else self.model
@@ -49,7 +54,7 @@ class Step:
 
     def __call__(self, batch: Batch) -> None:
         self.model.train()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16), self.products():
             loss = self.forward(**_tensors(batch, self.device)).loss
         loss.backward()
         self.optimizer.step()

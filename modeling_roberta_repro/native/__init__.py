@@ -1,7 +1,8 @@
 """The `native` set: the compiled kernels, called on torch tensors. What they cannot take goes to `reference`."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,6 +26,20 @@ from .operators import Unsupported, compute_dtype
 from .processor import types_left_to_torch
 from .training_operators import DropoutMask
 from .whole_layers import as_kernel_layer, check_is_plain, check_needs_no_gradient
+
+# Rounding costs a pass over each side of a product, which a narrower weight does not earn back.
+NARROWEST_IN_INT16 = 256
+_IN_INT16 = ContextVar("in_int16", default=False)
+
+
+@contextmanager
+def int16_products(enabled: bool = True) -> Iterator[None]:
+    """Like autocast: linear layers round what they multiply to int16, also for their gradients. All else stays fp32."""
+    token = _IN_INT16.set(enabled)
+    try:
+        yield
+    finally:
+        _IN_INT16.reset(token)
 
 
 class NativeKernels(Kernels):
@@ -89,7 +104,7 @@ class NativeKernels(Kernels):
             return VocabularyLoss.apply(self.build, dtype, targets, rows, decoder.weight, decoder.bias)
         return super().vocabulary_loss(decoder, rows, targets)
 
-    def has_int8(self) -> bool:
+    def has_integer_products(self) -> bool:
         return True
 
     def int8_sample(self, config: Any) -> list[list[int]]:
@@ -100,7 +115,7 @@ class NativeKernels(Kernels):
 
     def freeze(self, linears: Sequence[nn.Linear], precision: str, sample: Tensor | None, gelu: bool) -> FrozenLinear:
         weight = linears[0].weight
-        if fits(weight.shape) and (precision == "int8" or weight.dtype in self.product_types):
+        if fits(weight.shape) and (precision.startswith("int") or weight.dtype in self.product_types):
             return NativeLinear(self.build, *joined(linears), precision, sample, gelu)
         return super().freeze(linears, precision, sample, gelu)
 
@@ -110,13 +125,15 @@ class NativeKernels(Kernels):
         return Project.apply(self.build, dtype, gelu, rows, *parameters)
 
     def _product_type(self, linears: Sequence[nn.Module], rows: Tensor) -> torch.dtype:
+        """What the products round their operands to."""
         dtype = compute_dtype(rows)
         self._check_multiplies(dtype)
         for linear in linears:
             check_is_plain(linear, nn.Linear)
             if not is_plain_linear(linear) or compute_dtype(linear.weight) != dtype:
                 raise Unsupported("The weights are special, or of another type, which is for torch to report.")
-        return dtype
+        is_wide = min(linears[0].weight.shape) >= NARROWEST_IN_INT16
+        return torch.int16 if _IN_INT16.get() and dtype == torch.float32 and is_wide else dtype
 
     def _check_multiplies(self, dtype: torch.dtype) -> None:
         if dtype not in self.product_types:

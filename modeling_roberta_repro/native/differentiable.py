@@ -27,10 +27,10 @@ class Project(Function):
 
     @staticmethod
     def forward(ctx: Any, build: Build, dtype: torch.dtype, gelu: bool, rows: Tensor, *parameters: Tensor) -> Any:
-        outputs, slopes = [], []
+        outputs, slopes, result = [], [], _result_type(dtype)
         for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-            slope = rows.new_empty(len(rows), len(weight), dtype=dtype) if gelu and any(ctx.needs_input_grad) else None
-            outputs.append(compiled.multiply(build, dtype, rows, weight.T, dtype, bias, gelu=gelu, slopes=slope))
+            slope = rows.new_empty(len(rows), len(weight), dtype=result) if gelu and any(ctx.needs_input_grad) else None
+            outputs.append(compiled.multiply(build, dtype, rows, weight.T, result, bias, gelu=gelu, slopes=slope))
             slopes.append(slope)
         ctx.build, ctx.dtype, ctx.gelu = build, dtype, gelu
         if not (gelu or any(ctx.needs_input_grad[4:])):  # As under LoRA. Only their shape and type matter then.
@@ -69,7 +69,7 @@ class VocabularyLoss(Function):
     def forward(
         ctx: Any, build: Build, dtype: torch.dtype, targets: Tensor, rows: Tensor, weight: Tensor, bias: Tensor
     ) -> Tensor:
-        logits = compiled.multiply(build, dtype, rows, weight.T, dtype, bias)
+        logits = compiled.multiply(build, dtype, rows, weight.T, _result_type(dtype), bias)
         losses = compiled.cross_entropy_(build, logits, targets)
         ctx.build, ctx.dtype = build, dtype
         ctx.save_for_backward(logits, targets, rows, weight, bias)
@@ -159,6 +159,10 @@ class Drop(Function):
         if _needs_plain_torch(grad):
             return None, None, grad * _factors(ctx, *grad.shape)
         return None, None, compiled.drop(ctx.build, grad, ctx.mask)
+
+
+def _result_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.int16 else dtype
 
 
 def _parameter_gradients(

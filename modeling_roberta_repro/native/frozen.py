@@ -21,7 +21,7 @@ class NativeLinear(FrozenLinear):
         super().__init__(gelu)
         self.dtype, threads = weight.dtype, torch.get_num_threads()
         if precision != "int8":
-            self.weights = linear(build, weight.dtype, weight, bias).packed(threads)
+            self.weights = linear(build, weight.dtype, weight, bias, in_int16=precision == "int16").packed(threads)
             return
         smoothing = None if sample is None else smoothing_for(sample.numpy())
         arrays = quantized_linear(build, threads, weight.numpy(), bias.numpy(), smoothing, portable=False)

@@ -49,12 +49,12 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         raise Unsupported(str(error)) from None
 
 
-def linear(build: Build, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Any:
+def linear(build: Build, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, in_int16: bool = False) -> Any:
     """A linear layer that reads `weight` [O, I] where it lies, if that is in `dtype`."""
     if weight.ndim != 2:
         raise Unsupported("A weight must be a matrix.")
     bias = None if bias is None else checked(bias, torch.float32, len(weight))
-    return call(layers.Linear, build, checked(weight, dtype, *weight.shape), bias)
+    return call(layers.Linear, build, checked(weight, dtype, *weight.shape), bias, None, None, in_int16)
 
 
 def norm(build: Build, module: nn.LayerNorm, width: int) -> Any:

@@ -1,6 +1,6 @@
 """The callers of the compiled code for training, and for single modules. It trusts addresses, so every check is here.
 
-`dtype` is what products round their operands to. Tensors may be in fp32 or bf16.
+`dtype` is what products round their operands to: fp32, bf16 or int16. Tensors may be in fp32 or bf16.
 Shapes: T = rows, D = hidden size, H = heads, d = head width, V = vocabulary.
 """
 
@@ -183,6 +183,6 @@ def _view(matrix: Tensor) -> Any:
 
 
 def _settings(dtype: torch.dtype) -> tuple[int, int]:
-    if dtype not in PRECISION_OF:
+    if not (precision := "int16" if dtype == torch.int16 else PRECISION_OF.get(dtype)):
         raise Unsupported(f"There are no kernels for {dtype}.")
-    return torch.get_num_threads(), PRECISIONS.index(PRECISION_OF[dtype])
+    return torch.get_num_threads(), PRECISIONS.index(precision)

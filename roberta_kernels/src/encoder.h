@@ -46,7 +46,7 @@ class Encoder {
           hidden(most_rows, width),
           context(most_rows, width),
           wide(most_rows, std::max(3 * width, widest)),
-          panels(threads, widest * PANEL),
+          packer(threads, widest),
           operand(most_rows, widest, threads),
           attention(threads, job.sequences.longest(), job.heads, width / job.heads) {}
 
@@ -88,7 +88,8 @@ class Encoder {
   private:
     const Job& job;
     Index width;
-    Scratch hidden, context, wide, panels;  // `wide` holds queries, keys and values, and then the feed-forward's rows.
+    Scratch hidden, context, wide;  // `wide` holds queries, keys and values, and then the feed-forward's rows.
+    Packer<Format> packer;
     Operand<Format> operand;
     Attention<ScoreFormat> attention;
 
@@ -98,7 +99,7 @@ class Encoder {
 
     template <class Finish>
     void project(Team& team, const Linear& linear, const Scratch& in, Index rows, Matrix out, Finish finish) {
-        apply(team, linear, in.matrix(), rows, operand, panels, out, finish);
+        apply(team, linear, in.matrix(), rows, operand, packer, out, finish);
     }
 
     void attend(Team& team, const Layer& layer, Sequences chunk, Index rows) {

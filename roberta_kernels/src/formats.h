@@ -4,7 +4,8 @@
 // Words are stored as floats, whatever they hold. A format has:
 //   PER_WORD, STEP, ROWS  values in a word, words that `add` takes at once, and rows of a tile
 //   add                   adds the products of a row's words and a panel's to the sums
-//   products              in place of `add`, for integers without VNNI: those products alone
+//   add_twice             in its place, for integers without VNNI: the same for two vectors of the panel, which it
+//                         gets both loaded and in memory
 //   encode                a row of floats as words, padded with zeros to whole vectors of values
 //   pairs                 for a panel of 16-bit values: two rows of floats, already scaled, as one of words
 #pragma once
@@ -12,7 +13,7 @@
 
 #include "vectors.h"
 
-enum Precision : int32_t { FP32, BF16, INT8 };
+enum Precision : int32_t { FP32, BF16, INT8, INT16 };
 
 // A value is its level times `step`, plus `origin`.
 struct Scale {
@@ -54,8 +55,8 @@ using Bf16 = Fp32;  // The weights are widened a panel at a time, so only half a
 #endif
 
 #if HAS_DOT_SHORTS
-// For attention in an int8 model. Each row and column is scaled to a Euclidean length of 32,000, so that every value
-// fits 16 bits and, by Cauchy-Schwarz, every sum fits 32, however long the text is.
+// For attention in an int8 or int16 model. Each row and column is scaled to a Euclidean length of 32,000, so that every
+// value fits 16 bits and, by Cauchy-Schwarz, every sum fits 32, however long the text is.
 struct Int16 {
     static constexpr int PER_WORD = 2, STEP = 1, ROWS = 6;
     using Sums = Ints;
@@ -63,15 +64,14 @@ struct Int16 {
 #if HAS_VNNI
     static Sums add(Sums sums, const Ints* row, const Ints* panel) { return dot_shorts(sums, *row, *panel); }
 #else
-    static INLINED Sums products(const Ints* row, const Ints* panel) { return pinned(short_pairs(*row, *panel)); }
+    static INLINED void add_twice(Sums* sums, const Ints* row, const Ints* panel, const Ints*) {
+        dot_shorts_twice(sums, *row, panel[0], panel[1]);
+    }
 #endif
 
     static float step_for(float squares) { return std::sqrt(squares + 1e-36f) / 32000; }
 
-    static Floats step_for(Floats squares) {
-        for (int lane = 0; lane < LANES; lane++) squares[lane] = step_for(squares[lane]);
-        return squares;
-    }
+    static Floats step_for(Floats squares) { return root_of(squares + 1e-36f) / 32000; }
 
     static Floats pairs(Floats even, Floats odd) {
         return (Floats)(((Bits)rounded(even) & 0xffff) | (Bits)rounded(odd) << 16);
@@ -85,9 +85,9 @@ struct Int16 {
         return {step, 0};
     }
 };
-using Int8Scores = Int16;
+using IntegerScores = Int16;
 #else
-using Int8Scores = Fp32;
+using IntegerScores = Fp32;
 #endif
 
 // Rows, each over its own range, times signed weights.
@@ -104,9 +104,8 @@ struct Int8 {
 
     // Four products share 16 bits before they are widened, which takes three multiplications where the usual way
     // takes four. The weights' steps are chosen so that no such sum can overflow: see quantize.h.
-    static INLINED Sums products(const Ints* row, const Ints* panel) {
-        Ints shorts = add_shorts(byte_pairs(row[0], panel[0]), byte_pairs(row[1], panel[1]));
-        return pinned(short_pairs(shorts, short_ones()));
+    static INLINED void add_twice(Sums* sums, const Ints* row, const Ints* panel, const Ints* in_memory) {
+        dot_bytes_twice(sums, row, panel, panel[VECTORS], in_memory[VECTORS + 1]);
     }
 #endif
 
@@ -128,12 +127,30 @@ struct Int8 {
 };
 
 template <class Format>
-constexpr bool IS_FP32 = Format::PER_WORD == 1;
+constexpr bool IS_FP32 = std::is_same_v<Format, Fp32>;
 
 template <class Format>
-constexpr bool IS_SCALED = std::is_same_v<typename Format::Sums, Ints>;
+constexpr bool SUMS_INTEGERS = std::is_same_v<typename Format::Sums, Ints>;
+
+template <class Format>
+struct InBlocks;  // See blocks.h.
+
+template <class Format>
+constexpr bool IS_BLOCKED = std::is_base_of_v<InBlocks<Format>, Format>;
+
+// Whether a tile's results have yet to be multiplied by a step of their row and one of their column.
+template <class Format>
+constexpr bool IS_SCALED = SUMS_INTEGERS<Format> && !IS_BLOCKED<Format>;
 
 template <class Format>
 constexpr Index words_for(Index width) {
-    return parts_of(width, Format::PER_WORD);
+    Index words = parts_of(width, Format::PER_WORD);
+    if constexpr (IS_BLOCKED<Format>) words += parts_of(width, Format::BLOCK) * Format::HEAD;
+    return words;
+}
+
+// The words that `encode` may write to, as it ends with a whole vector.
+template <class Format>
+constexpr Index room_for(Index width) {
+    return words_for<Format>(round_up(width, LANES));
 }

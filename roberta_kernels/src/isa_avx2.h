@@ -12,7 +12,10 @@ using Floats = float __attribute__((vector_size(32)));
 using Ints = int __attribute__((vector_size(32)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats root_of(Floats x) { return _mm256_sqrt_ps(x); }
 inline Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+
+inline void add_product(Floats& sums, Floats a, Floats b) { sums = multiply_add(a, b, sums); }
 
 // Both give `b` if either is NaN.
 inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -52,18 +55,38 @@ inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 }
 #else
-// The value is computed here, and in a register. Left alone, the compiler reorders a tile's steps until it spills.
-inline INLINED Ints pinned(Ints x) {
-    asm volatile("" : "+x"(x)::"memory");
-    return x;
+// Without VNNI, these take two vectors of columns at once, and multiply before they add: an addition between the
+// products would take a multiplier's turn. They are spelled out, since a tile has no register to spare for a compiler.
+inline INLINED void dot_shorts_twice(Ints* sums, Ints row, Ints first, Ints second) {
+    Ints product;
+    asm volatile(
+        "vpmaddwd %[first], %[row], %[product]\n"
+        "vpmaddwd %[second], %[row], %[row]\n"
+        "vpaddd %[product], %[sums0], %[sums0]\n"
+        "vpaddd %[row], %[sums1], %[sums1]"
+        : [sums0] "+x"(sums[0]), [sums1] "+x"(sums[1]), [row] "+x"(row), [product] "=&x"(product)
+        : [first] "x"(first), [second] "x"(second));
 }
-// Clang would spread a constant that it knows over a register again for each use.
-inline INLINED Ints short_ones() {
+
+// For two words of bytes, whose products share 16 bits before they are widened. `upper` has the first word's columns.
+// The last of the second word's stays in memory, for want of a register.
+inline INLINED void dot_bytes_twice(Ints* sums, const Ints* row, const Ints* upper, Ints lower0, const Ints& lower1) {
     Ints ones = Ints{} + 0x10001;
-    asm("" : "+x"(ones));
-    return ones;
+    asm("" : "+x"(ones));  // Clang would spread a constant over its register again for each use.
+    Ints a = row[0], b = row[1], c, d;
+    asm volatile(
+        "vpmaddubsw %[first0], %[a], %[c]\n"
+        "vpmaddubsw %[first1], %[b], %[d]\n"
+        "vpmaddubsw %[second0], %[a], %[a]\n"
+        "vpmaddubsw %[second1], %[b], %[b]\n"
+        "vpaddw %[c], %[d], %[c]\n"
+        "vpaddw %[a], %[b], %[a]\n"
+        "vpmaddwd %[ones], %[c], %[c]\n"
+        "vpmaddwd %[ones], %[a], %[a]\n"
+        "vpaddd %[c], %[sums0], %[sums0]\n"
+        "vpaddd %[a], %[sums1], %[sums1]"
+        : [sums0] "+x"(sums[0]), [sums1] "+x"(sums[1]), [a] "+&x"(a), [b] "+&x"(b), [c] "=&x"(c), [d] "=&x"(d)
+        :
+        [first0] "x"(upper[0]), [first1] "x"(lower0), [second0] "x"(upper[1]), [second1] "m"(lower1), [ones] "x"(ones));
 }
-inline Ints short_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 #endif

@@ -12,7 +12,24 @@ using Floats = float __attribute__((vector_size(64)));
 using Ints = int __attribute__((vector_size(64)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats root_of(Floats x) { return _mm512_sqrt_ps(x); }
 inline Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+
+#ifdef __AVX512F__
+// The value is computed here, and in a register. Left alone, the compiler reorders a tile's steps until it spills.
+inline INLINED Ints pinned(Ints x) {
+    asm volatile("" : "+v"(x));
+    return x;
+}
+
+// Keeps the sums in their register, and the steps in their order. Winograd's tile has no time to spare for moves.
+inline INLINED void add_product(Floats& sums, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+#else  // Under emulation, no register holds them.
+inline Ints pinned(Ints x) { return x; }
+inline void add_product(Floats& sums, Floats a, Floats b) { sums = multiply_add(a, b, sums); }
+#endif
 
 // Both give `b` if either is NaN.
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -53,17 +70,20 @@ inline Ints dot_bytes(Ints sums, Ints a, Ints b) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 #else
-// As for AVX2.
-inline INLINED Ints pinned(Ints x) {
-#ifdef __AVX512F__  // Under emulation, no register holds it.
-    asm volatile("" : "+v"(x)::"memory");
-#endif
-    return x;
+// These two are as for AVX2.
+inline INLINED void dot_shorts_twice(Ints* sums, Ints row, Ints first, Ints second) {
+    auto products = [&](Ints column) INLINED { return pinned((Ints)_mm512_madd_epi16((__m512i)row, (__m512i)column)); };
+    const Ints one = products(first), other = products(second);
+    sums[0] = pinned(sums[0] + one), sums[1] = pinned(sums[1] + other);
 }
-inline Ints short_ones() { return Ints{} + 0x10001; }
-inline Ints short_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
-inline Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-inline Ints add_shorts(Ints a, Ints b) { return (Ints)_mm512_add_epi16((__m512i)a, (__m512i)b); }
+
+inline INLINED void dot_bytes_twice(Ints* sums, const Ints* row, const Ints* upper, Ints lower0, Ints lower1) {
+    auto shorts = [&](Ints first, Ints second) INLINED {
+        return (Ints)_mm512_add_epi16(_mm512_maddubs_epi16((__m512i)row[0], (__m512i)first),
+                                      _mm512_maddubs_epi16((__m512i)row[1], (__m512i)second));
+    };
+    dot_shorts_twice(sums, Ints{} + 0x10001, shorts(upper[0], lower0), shorts(upper[1], lower1));
+}
 #endif
 
 #if HAS_BF16

@@ -16,6 +16,8 @@ using Ints = int __attribute__((vector_size(16)));
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Ints rounded(Floats x) { return vcvtnq_s32_f32(x); }
 
+inline void add_product(Floats& sums, Floats a, Floats b) { sums = multiply_add(a, b, sums); }
+
 // Both give NaN if either is NaN.
 inline Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 inline Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }

@@ -12,7 +12,15 @@ struct Linear {
     Precision precision;
     bool packed;
 
-    Index stored_words() const { return inputs / (precision == INT8 ? 4 : precision == BF16 ? 2 : 1); }
+    // The words of one output's weights. Those for a format in blocks are floats until they are packed.
+    template <class Format>
+    Index stored_words(bool in_panels) const {
+        if (IS_BLOCKED<Format> && !in_panels) return inputs;
+        return is_widened() ? inputs / 2 : words_for<Format>(inputs);
+    }
+
+    // The rows have no say in this, so that a text gives the same bits in any batch.
+    bool is_by_winograd() const { return precision == FP32 && Winograd::pays(std::min(outputs, inputs)); }
 
     // Whether the weights are pairs of bf16, and the product is in fp32.
     bool is_widened() const { return precision == BF16 && IS_FP32<Bf16>; }
@@ -23,7 +31,7 @@ template <class Format>
 class Operand {
   public:
     Operand(Index rows, Index width, int threads)
-        : words(IS_FP32<Format> ? 0 : rows, words_for<Format>(round_up(width, LANES))),
+        : words(IS_FP32<Format> ? 0 : round_up(rows, Format::ROWS), room_for<Format>(width)),
           evened(threads, width),
           scales(rows) {}
 
@@ -46,7 +54,7 @@ class Operand {
         if constexpr (!IS_FP32<Format>) team.share_rows(count, [&](Index row) { encode(team, rows, row, reader); });
     }
 
-    ConstMatrix words_of(ConstMatrix rows) const { return IS_FP32<Format> ? rows : ConstMatrix(words.matrix()); }
+    ConstMatrix matrix() const { return words.matrix(); }
     Scale scale(Index row) const { return scales[row]; }
 
   private:
@@ -65,47 +73,79 @@ inline void widen_bf16(const float* from, Index words, float* panel) {
     }
 }
 
+// Each thread's room to make a panel of weights in.
+template <class Format>
+class Packer {
+  public:
+    Packer(int threads, Index most_inputs)
+        : panels(threads, std::max(most_inputs, words_for<Format>(most_inputs)) * PANEL),
+          staging(IS_BLOCKED<Format> ? threads * LANES : 0, room_for<Format>(most_inputs)) {}
+
+    float* panel(const Team& team) const { return panels[team.rank]; }
+
+    // Writes the panel of a layer that is not packed, from `column` on.
+    template <class Stored>
+    void pack(const Team& team, const Linear& linear, Index column, float* to) const {
+        const Index stored = linear.stored_words<Stored>(false),
+                    count = std::min<Index>(PANEL, linear.outputs - column);
+        const ConstMatrix rows{linear.weight + column * stored, stored};
+        if constexpr (IS_BLOCKED<Stored>) {
+            encode_rows<Stored>(rows, count, linear.inputs, staging.matrix().from(team.rank * LANES), to);
+        } else {
+            pack_rows(rows, count, stored, to);
+        }
+    }
+
+  private:
+    Scratch panels, staging;
+};
+
 // More rows than this no longer stay in the cache while the weights pass.
 constexpr Index BLOCK_ROWS = 768;
 // Weights this small are cheap to read again, so there each thread keeps to a few rows, which stay in its own cache.
 constexpr Index SMALL_WEIGHT_WORDS = 1 << 18, FEW_ROWS = 132;
 
 // Calls finish(sums, place, lanes) for each vector of `out`, with the bias added. `rows` must have been encoded
-// into `operand`. `panels` has room for a panel for each thread.
-template <class Format, class Finish>
-void apply(Team& team, const Linear& linear, ConstMatrix rows, Index count, const Operand<Format>& operand,
-           const Scratch& panels, Matrix out, Finish finish) {
+// into `operand`. `Format` is that of the product, and differs from `Usual` for a small layer beside Winograd's.
+template <class Usual, class Finish, class Format = Usual>
+void apply(Team& team, const Linear& linear, ConstMatrix rows, Index count, const Operand<Usual>& operand,
+           const Packer<Usual>& packer, Matrix out, Finish finish) {
+    if constexpr (IS_WINOGRAD<Format>) {
+        if (!linear.is_by_winograd())
+            return apply<Usual, Finish, Fp32>(team, linear, rows, count, operand, packer, out, finish);
+    }
     if (!count) return;
-    const Index depth = words_for<Format>(linear.inputs), stored = linear.stored_words();
+    const Index depth = words_for<Format>(linear.inputs), stored = linear.stored_words<Format>(linear.packed);
     const Index columns = parts_of(linear.outputs, PANEL);
     const bool is_small = linear.packed && !linear.is_widened() && linear.outputs * depth <= SMALL_WEIGHT_WORDS;
     const Index blocks =
         std::max(parts_of(count, is_small ? FEW_ROWS : BLOCK_ROWS), parts_of(4 * (team.size - 1), columns));
     const Index block_rows = round_up(parts_of(count, blocks), Format::ROWS);
-    rows = operand.words_of(rows);
+    if (!IS_FP32<Format>) rows = operand.matrix();
 
     team.share(parts_of(count, block_rows) * columns, [&](Index item) {
         const Index first = item / columns * block_rows, end = std::min(count, first + block_rows);
         const Index column = item % columns * PANEL, width = std::min<Index>(PANEL, linear.outputs - column);
         const float* panel = linear.weight + column * stored;
-        Ahead ahead{
-            reinterpret_cast<uintptr_t>(panel) + PANEL * stored * sizeof(float),
-            std::min(Index{4} * PANEL, parts_of(16 * PANEL * stored, depth * parts_of(end - first, Format::ROWS)))};
-        float* own = panels[team.rank];
+        const Index panel_bytes = PANEL * stored * sizeof(float), tiles = parts_of(end - first, Format::ROWS);
+        const Index pace = std::min<Index>(TURN<Format> * PANEL, parts_of(TURN<Format> * panel_bytes, depth * tiles));
+        Ahead ahead{reinterpret_cast<uintptr_t>(panel) + panel_bytes, pace};
+        float* own = packer.panel(team);
         if (!linear.packed) {
-            float* to = own + (depth - stored) * PANEL;
-            pack_rows({panel, stored}, width, stored, to);
+            float* to = own + (linear.is_widened() ? stored * PANEL : 0);
+            packer.template pack<Format>(team, linear, column, to);
             panel = to;
         }
         if (linear.is_widened()) widen_bf16(panel, stored, own), panel = own;
 
+        [[maybe_unused]] const AmxRegisters<Format> registers{};
         for (Index row = first; row < end; row += Format::ROWS) {
             const Index few = std::min<Index>(Format::ROWS, end - row);
             for (Index r = row; r < row + few; r++) {
                 for (Index i = 0; i < width; i += 16) __builtin_prefetch(out[r] + column + i, 1);
             }
             alignas(64) float sums[Format::ROWS][PANEL];
-            multiply_few<Format>(rows.from(row), few, panel, depth, {sums[0], PANEL}, ahead);
+            multiply_tile<Format>(rows.from(row), few, panel, depth, {sums[0], PANEL}, ahead);
             for_vectors(width, [&](Index i, Index n) INLINED {
                 const Floats bias = linear.bias ? load(linear.bias + column + i, n) : Floats{};
                 Floats steps{}, totals{};
@@ -136,24 +176,24 @@ constexpr auto ADD = [](Floats x, float* to, Index n) INLINED { store(to, x + lo
 template <class Format>
 void run_linear(int threads, const Linear& linear, ConstMatrix rows, Index count, Matrix out, bool with_gelu) {
     Operand<Format> operand(count, linear.inputs, threads);
-    Scratch panels(threads, linear.inputs * PANEL);
+    const Packer<Format> packer(threads, linear.inputs);
     Team::run(threads, [&](Team& team) {
         operand.encode_all(team, rows, count, linear);
         if (with_gelu) {
-            apply(team, linear, rows, count, operand, panels, out, WRITE_GELU<Format>);
+            apply(team, linear, rows, count, operand, packer, out, WRITE_GELU<Format>);
         } else {
-            apply(team, linear, rows, count, operand, panels, out, WRITE);
+            apply(team, linear, rows, count, operand, packer, out, WRITE);
         }
     });
 }
 
-// Stores rows of `depth` words as panels.
-inline void pack_weights(int threads, const float* rows, Index count, Index depth, float* panels) {
+template <class Format>
+void pack_weights(int threads, const Linear& linear, float* panels) {
+    const Packer<Format> packer(threads, linear.inputs);
     Team::run(threads, [&](Team& team) {
-        team.share(parts_of(count, PANEL), [&](Index panel) {
-            Index first = panel * PANEL;
-            pack_rows({rows + first * depth, depth}, std::min<Index>(PANEL, count - first), depth,
-                      panels + first * depth);
+        team.share(parts_of(linear.outputs, PANEL), [&](Index item) {
+            float* panel = panels + item * PANEL * linear.stored_words<Format>(true);
+            packer.template pack<Format>(team, linear, item * PANEL, panel);
         });
     });
 }

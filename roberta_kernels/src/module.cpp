@@ -1,18 +1,27 @@
 // The kernels of one instruction set, as a library with a C interface. library.py declares the same functions.
 //
 // They trust their arguments, which their callers have checked. Those that return a bool say whether they had memory.
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "attention_training.h"
 #include "encoder.h"
 #include "loss.h"
 #include "product.h"
 #include "quantize.h"
 
-// Calls work(format, score_format) with the formats of the linear layers and of attention.
+// Calls work(format, score_format) with the formats of a linear layer and of the attention beside it.
 template <class Work>
-static bool in_formats(Precision precision, Work work) {
-    if (precision == FP32) work(Fp32{}, Fp32{});
-    if (precision == BF16) work(Bf16{}, Bf16{});
-    if (precision == INT8) work(Int8{}, Int8Scores{});
+static bool in_formats(const Linear& linear, Work work) {
+    if constexpr (HAS_WINOGRAD) {
+        if (linear.is_by_winograd()) work(Winograd{}, Fp32{});
+    }
+    if (linear.precision == FP32 && !linear.is_by_winograd()) work(Fp32{}, Fp32{});
+    if (linear.precision == BF16) work(OnAmxIfThere<Bf16>{}, Bf16{});
+    if (linear.precision == INT8) work(OnAmxIfThere<Int8>{}, IntegerScores{});
+    if (linear.precision == INT16) work(Int16Blocks{}, IntegerScores{});
     return had_memory();
 }
 
@@ -30,21 +39,32 @@ static bool for_rows(int threads, Index rows, Work work) {
     return had_memory();
 }
 
+// Linux lets a process use AMX only once it has asked.
+EXPORTED bool may_run() {
+#if defined(__AMX_TILE__) && defined(__linux__)
+    constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+    return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+    return true;
+#endif
+}
+
 // Inference.
 
 EXPORTED bool has_vnni() { return HAS_VNNI; }
 
 EXPORTED Index panel_bytes(const Linear& linear) {
-    return round_up(linear.outputs, PANEL) * linear.stored_words() * sizeof(float);
+    Index words = 0;
+    in_formats(linear, [&](auto format, auto) { words = linear.stored_words<decltype(format)>(true); });
+    return round_up(linear.outputs, PANEL) * words * sizeof(float);
 }
 
 EXPORTED bool pack(int threads, const Linear& linear, float* panels) {
-    pack_weights(threads, linear.weight, linear.outputs, linear.stored_words(), panels);
-    return had_memory();
+    return in_formats(linear, [&](auto format, auto) { pack_weights<decltype(format)>(threads, linear, panels); });
 }
 
 EXPORTED bool project(int threads, const Linear& linear, const float* rows, Index count, float* out, bool gelu) {
-    return in_formats(linear.precision, [&](auto format, auto) {
+    return in_formats(linear, [&](auto format, auto) {
         run_linear<decltype(format)>(threads, linear, {rows, linear.inputs}, count, {out, linear.outputs}, gelu);
     });
 }
@@ -54,7 +74,8 @@ EXPORTED void normalise_rows(const Norm& norm, float* rows, Index count, Index w
 }
 
 EXPORTED bool encode(int threads, const Job& job) {
-    return in_formats(job.layers[0].output.precision, [&](auto format, auto score_format) {
+    // No linear layer's shorter side is longer than this square one's. So if any is by Winograd, this one is.
+    return in_formats(job.layers[0].attention_output, [&](auto format, auto score_format) {
         run_encoder<decltype(format), decltype(score_format)>(threads, job);
     });
 }
@@ -77,10 +98,17 @@ EXPORTED bool round_to_bf16(int threads, const float* weight, Index rows, Index 
 // Training.
 
 EXPORTED bool multiply(int threads, Precision precision, const Product& job) {
-    return in_float_format(precision, [&](auto format) {
+    auto multiply_in = [&](auto format) {
         const Multiplier<decltype(format)> multiplier(threads, job);
         Team::run(threads, [&](Team& team) { multiplier.run(team); });
-    });
+    };
+    if constexpr (HAS_WINOGRAD) {
+        // Unless they are transposed, the rows are tokens, whose results must not depend on how many there are.
+        const Index shortest_side = std::min({job.left_transposed ? job.rows : job.depth, job.columns, job.depth});
+        if (precision == FP32 && Winograd::pays(shortest_side)) return multiply_in(Winograd{}), had_memory();
+    }
+    if (precision == INT16) multiply_in(Int16Blocks{});
+    return in_float_format(precision, multiply_in);
 }
 
 // `views` are those of the forward pass, and for the backward pass their gradients' too.

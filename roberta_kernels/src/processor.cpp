@@ -24,7 +24,16 @@ bool system_saves(unsigned registers) {
     return (saved & registers) == registers;
 }
 
-constexpr unsigned YMM = 0x6, ZMM = 0xe6;
+// Zen 3 and its successors have two adders beside their two multipliers, for floats and for integers.
+bool is_zen_3_or_later() {
+    unsigned vendor[4], version[4];
+    __cpuid(0, vendor[EAX], vendor[EBX], vendor[ECX], vendor[EDX]);
+    __cpuid(1, version[EAX], version[EBX], version[ECX], version[EDX]);
+    const unsigned family = (version[EAX] >> 8 & 0xf) + (version[EAX] >> 20 & 0xff);
+    return vendor[EBX] == signature_AMD_ebx && family >= 0x19;
+}
+
+constexpr unsigned YMM = 0x6, ZMM = 0xe6, TILES = 0x60000;
 
 constexpr struct {
     const char* name;
@@ -33,14 +42,16 @@ constexpr struct {
     int bit;
     unsigned registers;
 } FEATURES[] = {
-    {"fma", 1, 0, ECX, 12, YMM},      {"avx2", 7, 0, EBX, 5, YMM},         {"avx_vnni", 7, 1, EAX, 4, YMM},
-    {"avx512f", 7, 0, EBX, 16, ZMM},  {"avx512dq", 7, 0, EBX, 17, ZMM},    {"avx512bw", 7, 0, EBX, 30, ZMM},
-    {"avx512vl", 7, 0, EBX, 31, ZMM}, {"avx512_vnni", 7, 0, ECX, 11, ZMM}, {"avx512_bf16", 7, 1, EAX, 5, ZMM},
+    {"fma", 1, 0, ECX, 12, YMM},        {"avx2", 7, 0, EBX, 5, YMM},         {"avx_vnni", 7, 1, EAX, 4, YMM},
+    {"avx512f", 7, 0, EBX, 16, ZMM},    {"avx512dq", 7, 0, EBX, 17, ZMM},    {"avx512bw", 7, 0, EBX, 30, ZMM},
+    {"avx512vl", 7, 0, EBX, 31, ZMM},   {"avx512_vnni", 7, 0, ECX, 11, ZMM}, {"avx512_bf16", 7, 1, EAX, 5, ZMM},
+    {"amx_bf16", 7, 0, EDX, 22, TILES}, {"amx_tile", 7, 0, EDX, 24, TILES},  {"amx_int8", 7, 0, EDX, 25, TILES},
 };
 
 }  // namespace
 
 EXPORTED bool has_feature(const char* name) {
+    if (!std::strcmp(name, "spare_adders")) return is_zen_3_or_later();
     for (const auto& each : FEATURES) {
         if (std::strcmp(name, each.name)) continue;
         return has_bit(each.leaf, each.subleaf, each.where, each.bit) && system_saves(each.registers);

@@ -22,11 +22,11 @@ class Multiplier {
     Multiplier(int threads, const Product& job)
         : job(job),
           // A sum in several parts passes through `out`, where bf16 would round it each time.
-          block_depth(job.out.is_bf16 ? job.depth : evenly(job.depth, BLOCK_WORDS * Format::PER_WORD, 2 * LANES)),
-          most_words(round_up(words_for<Format>(block_depth), LANES)),
+          block_depth(job.out.is_bf16 ? job.depth : evenly(job.depth, BLOCK_WORDS * Format::PER_WORD, DEPTH_MULTIPLE)),
+          most_words(round_up(room_for<Format>(block_depth), LANES)),
           block_rows(evenly(job.rows, BLOCK_ROWS, PANEL)),
           left(block_rows, most_words),
-          panels(threads, most_words * PANEL),
+          panels(threads, (most_words + (IS_BLOCKED<Format> ? DEPTH_MULTIPLE : 0)) * PANEL),
           staging(threads * LANES, most_words) {}
 
     void run(Team& team) const {
@@ -51,6 +51,8 @@ class Multiplier {
 
   private:
     static constexpr Index BLOCK_WORDS = 768, BLOCK_ROWS = 1088;
+    // For int16, this is whole blocks. A panel has room for one more, since each passes through it as floats.
+    static constexpr Index DEPTH_MULTIPLE = IS_BLOCKED<Format> ? 128 : 2 * LANES;
 
     struct Block {
         Index first_row, rows, first_k, depth;
@@ -65,16 +67,40 @@ class Multiplier {
         return round_up(parts_of(count, parts_of(count, most)), multiple);
     }
 
-    // The processor does not foresee reads that run down a column, so each few rows ask for later ones.
+    // Makes a panel of `count` columns, and adds each one's sum, times the scale, to `sums` unless that is null.
     template <class Value>
-    static void pack_ahead(Strided<Value> from, Index count, Index depth, float* panel) {
-        constexpr Index FEW = 8, AHEAD = 24;
-        for (Index k = 0; k < depth; k += FEW) {
-            for (Index later = k + AHEAD; later < std::min(depth, k + AHEAD + FEW); later++) {
-                for (Index i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(from[later] + i);
-                __builtin_prefetch(from[later] + count - 1);
+    void pack_ahead(Strided<Value> from, Index count, Index depth, float* panel, float* sums = nullptr) const {
+        Floats totals[VECTORS] = {};
+        // The processor does not foresee reads that run down a column, so each few rows ask for later ones.
+        auto pack = [&](auto format, Index first, Index end, float* to) {
+            constexpr Index FEW = 8, AHEAD = 24;
+            for (Index k = first; k < end; k += FEW) {
+                for (Index later = k + AHEAD; later < std::min(depth, k + AHEAD + FEW); later++) {
+                    for (Index i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(from[later] + i);
+                    __builtin_prefetch(from[later] + count - 1);
+                }
+                const Index few = std::min(FEW, end - k);
+                pack_columns<decltype(format)>(from.from(k), count, few, to + (k - first) / format.PER_WORD * PANEL);
+                for (Index r = k; sums && r < k + few; r++) {
+                    UNROLLED for (Index i = 0; i < PANEL; i += LANES) {
+                        if (i < count) totals[i / LANES] += load(from[r] + i, count - i);
+                    }
+                }
             }
-            pack_columns<Format>(from.from(k), count, std::min(FEW, depth - k), panel + k / Format::PER_WORD * PANEL);
+        };
+        if constexpr (IS_BLOCKED<Format>) {
+            for (Index k = 0; k < depth; k += Format::BLOCK) {
+                const Index end = std::min(depth, k + Format::BLOCK);
+                float* head = panel + words_for<Format>(k) * PANEL;
+                pack(Fp32{}, k, end, head + Format::HEAD * PANEL);
+                Format::encode_columns(head, end - k);
+            }
+        } else {
+            pack(Format{}, 0, depth, panel);
+        }
+        UNROLLED for (Index i = 0; i < PANEL; i += LANES) {
+            if (!sums || i >= count) break;
+            store(sums + i, multiply_add(totals[i / LANES], splat(job.scale), load(sums + i, count - i)), count - i);
         }
     }
 
@@ -82,27 +108,28 @@ class Multiplier {
         job.left.typed([&](auto from) {
             if (!job.left_transposed) {
                 return team.share_rows(block.rows, [&](Index row) {
-                    Format::encode(from[block.first_row + row] + block.first_k, block.depth, left[row]);
-                    if (job.left_sums) add_sum(block, row);
+                    const auto* values = from[block.first_row + row] + block.first_k;
+                    Format::encode(values, block.depth, left[row]);
+                    if (job.left_sums) add_sum(block.first_row + row, values, block.depth);
                 });
             }
             team.share(parts_of(block.rows, PANEL), [&](Index item) {
                 const Index first = item * PANEL, count = std::min<Index>(PANEL, block.rows - first);
                 const Index words = words_for<Format>(block.depth), whole = round_up(words, LANES);
                 float* panel = panels[team.rank];
-                pack_ahead(from.from(block.first_k, block.first_row + first), count, block.depth, panel);
+                float* sums = job.left_sums ? job.left_sums + block.first_row + first : nullptr;
+                pack_ahead(from.from(block.first_k, block.first_row + first), count, block.depth, panel, sums);
                 std::fill(panel + words * PANEL, panel + whole * PANEL, 0.f);
                 transpose({panel, PANEL}, whole, PANEL, left.matrix().from(first), whole);
-                for (Index row = first; job.left_sums && row < first + count; row++) add_sum(block, row);
             });
         });
     }
 
-    void add_sum(Block block, Index row) const {
-        using Value = std::conditional_t<IS_FP32<Format>, float, Bfloat>;
+    template <class Value>
+    void add_sum(Index row, const Value* values, Index depth) const {
         Floats sums{};
-        for (Index i = 0; i < block.depth; i += LANES) sums += load(reinterpret_cast<const Value*>(left[row]) + i);
-        job.left_sums[block.first_row + row] += sum_of(sums) * job.scale;
+        for_vectors(depth, [&](Index i, Index n) INLINED { sums += load(values + i, n); });
+        job.left_sums[row] += sum_of(sums) * job.scale;
     }
 
     void take_right(const Team& team, Block block, Index column) const {
@@ -116,12 +143,7 @@ class Multiplier {
                 return pack_rows(from.from(column, block.first_k), count, block.depth, panel);
             }
             const Matrix rows = staging.matrix().from(team.rank * LANES);
-            for (Index first = 0; first < PANEL; first += LANES) {
-                const Index few = std::clamp<Index>(count - first, 0, LANES);
-                for (Index r = 0; r < few; r++)
-                    Format::encode(from[column + first + r] + block.first_k, block.depth, rows[r]);
-                transpose(rows, few, words_for<Format>(block.depth), {panel + first, PANEL}, LANES);
-            }
+            encode_rows<Format>(from.from(column, block.first_k), count, block.depth, rows, panel);
         });
     }
 

@@ -20,6 +20,18 @@ constexpr float LOG2_E = 1.44269504f;
 constexpr Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
 constexpr Index round_up(Index count, Index size) { return parts_of(count, size) * size; }
 
+template <class T>
+struct Strided {
+    T* data;
+    Index stride;
+
+    T* operator[](Index row) const { return data + row * stride; }
+    Strided from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
+    operator Strided<const T>() const { return {data, stride}; }
+};
+using Matrix = Strided<float>;
+using ConstMatrix = Strided<const float>;
+
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }

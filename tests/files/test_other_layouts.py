@@ -89,7 +89,7 @@ def test_no_command_takes_it_for_text(cli, base, tuned, name, layout):
         ["shrink", base, name, "--out", "out"],
         ["tokenizer", name, "--out", "out"],
     ]:
-        cli(*command).refused(name, layout)
+        cli(*command).refused(str(Path(name)), layout)
 
 
 def test_neither_a_pipe_nor_brats_text_slips_through(cli, base, tuned, monkeypatch):

@@ -72,11 +72,12 @@ def test_what_cannot_be_written_is_refused_first(cli, tuned, tmp_path, line, suf
 
 def test_labels_command_neither_the_card_nor_the_terminal(cli, base, tmp_path):
     labels = ["a\n```\n# Heading\n<img src=x>", "\x1b[31mred\x9b0m"]
-    rows = write_rows(tmp_path / "<b>|.jsonl", [{"text": f"Text {n}", "label": labels[n % 2]} for n in range(20)])
+    name, escaped = ("[b]`.jsonl", r"\[b\]\`.jsonl") if sys.platform == "win32" else ("<b>|.jsonl", r"\<b\>\|.jsonl")
+    rows = write_rows(tmp_path / name, [{"text": f"Text {n}", "label": labels[n % 2]} for n in range(20)])
     outcome = cli("finetune", base, "--task", "classify", "--train", rows, "--max_steps", 1, "--out", tmp_path / "out")
-    card = (tmp_path / "out/README.md").read_text()
+    card = (tmp_path / "out/README.md").read_text(encoding="utf-8")
     assert outcome.code == 0 and not {"\x1b", "\x9b"} & set(outcome.out + outcome.err + card)
-    assert "\n# Heading" not in card and "\n````text\n" in card and r"\<b\>\|.jsonl" in card
+    assert "\n# Heading" not in card and "\n````text\n" in card and escaped in card
 
 
 def test_standard_output_is_utf8_on_any_console(tuned, tmp_path, monkeypatch):

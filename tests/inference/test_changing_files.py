@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -55,8 +56,10 @@ def test_weights_that_are_overwritten_in_place_never_answer(folders, copies_weig
     (live, other), model = folders, Embedder(folders[0])
     model.copies_weights = copies_weights  # As in `serve`.
     before = model.embed(TEXTS)
-    (live / "model.safetensors").write_bytes(b"" if is_cut_short else (other / "model.safetensors").read_bytes())
-    if copies_weights:
+    is_guarded = sys.platform == "win32" and not copies_weights  # Windows lets nobody write over a mapped file.
+    with pytest.raises(OSError) if is_guarded else nullcontext():
+        (live / "model.safetensors").write_bytes(b"" if is_cut_short else (other / "model.safetensors").read_bytes())
+    if copies_weights or is_guarded:
         assert np.array_equal(model.embed(TEXTS), before)
     else:
         with pytest.raises(InputError, match="have changed since it was loaded"):
@@ -70,6 +73,7 @@ def test_the_torch_engine_keeps_its_answers(folders, monkeypatch):
     assert np.array_equal(model.embed(TEXTS), before)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows lets nobody delete a mapped file")
 def test_once_its_folder_is_replaced_a_loaded_model_goes_on_and_no_copy_of_it_loads_the_new_one(folders):
     (live, other), loaded, waiting = folders, Embedder(folders[0]), Embedder(folders[0])
     before = loaded.embed(TEXTS)

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("one_fold")
 pytestmark = needs_kernels
 TEXTS = [*prose(3, 5), " ".join(prose(4, 30)), "é", "The <mask> is text here."]
 SEQUENCES = [[0, 9, 17, 2, 2, 30, 2], [0, 2], [0, 5, 1, 6, 2]]  # One has a padding token in it.
-LIMITS = {"fp32": 1e-5, "bf16": 0.02, "int8": 0.05, "stored int8": 0.05}
+LIMITS = {"fp32": 1e-5, "bf16": 0.02, "int16": 2e-3, "int8": 0.05, "stored int8": 0.05}
 
 
 def in_precision(kind, folder, precision, tmp_path, **settings):

@@ -27,7 +27,7 @@ def load_build(name):
 
 @pytest.fixture(scope="module", params=BUILDS)
 def native(request):
-    """The `native` set in each of its builds. It takes every type, even one that this processor would leave to torch."""
+    """The `native` set in each of its builds. It leaves no type of product to torch."""
     kernel_set = NativeKernels(load_build(request.param))
     kernel_set.product_types = {torch.float32, torch.bfloat16}
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -1,6 +1,7 @@
 """Which set and which build run, and what happens around them in a process."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ BUILT = [file.stem for file in roberta_kernels.COMPILED.glob("*")]
 CPU = torch.device("cpu")
 HASWELL = ["avx2", "fma"]
 SKYLAKE = [*HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
-ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16"]
+ZEN_5 = [*SKYLAKE, "avx_vnni", "avx512_vnni", "avx512_bf16", "spare_adders"]
+SAPPHIRE_RAPIDS = [*ZEN_5[:-1], "amx_tile", "amx_bf16", "amx_int8"]
 
 
 def pretend(monkeypatch, features, cap=""):
@@ -36,6 +38,10 @@ def pretend(monkeypatch, features, cap=""):
         ([*SKYLAKE, "avx512_vnni"], "", "avx512_vnni"),
         (ZEN_5, "", "avx512_bf16"),
         (ZEN_5, "AVX2", "avx2"),
+        (ZEN_5, "avx512_winograd", "avx512_winograd"),
+        (SAPPHIRE_RAPIDS, "", "avx512_bf16"),
+        (SAPPHIRE_RAPIDS, "avx512_winograd", "avx512_bf16"),
+        (SAPPHIRE_RAPIDS, "avx512_amx", "avx512_amx"),
         (["asimddp"], "", "neon"),
     ],
 )
@@ -46,7 +52,9 @@ def test_the_widest_build_that_is_allowed_runs(monkeypatch, features, cap, expec
 
 @pytest.mark.skipif(sys.platform != "linux" or "avx2" not in BUILT, reason="it compares with Linux's list for x86")
 def test_the_processor_says_of_itself_what_linux_says():
-    listed = set(Path("/proc/cpuinfo").read_text().split())
+    listed = set((described := Path("/proc/cpuinfo").read_text()).split())
+    family = int(re.search(r"cpu family\s*: (\d+)", described)[1])
+    listed |= {"spare_adders"} if "AuthenticAMD" in listed and family >= 25 else set()
     assert roberta_kernels.processor_features() == listed & set().union(*roberta_kernels.FEATURES.values())
 
 

@@ -14,7 +14,7 @@ from modeling_roberta_repro.configuration import SIZES
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 # The distance from fp32 that each precision may have.
-LIMITS = {"fp32": 2e-6, "bf16": 0.02, "int8": 0.03}
+LIMITS = {"fp32": 2e-6, "bf16": 0.02, "int16": 3e-4, "int8": 0.03}
 
 
 def frozen(model, precision):
@@ -74,7 +74,7 @@ def test_long_texts_and_many_chunks(native, precision, lengths, threads):
     assert distance(frozen(model, precision)(**batch)[0], expected) < LIMITS[precision]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("precision", ["bf16", "int16", "int8"])
 @pytest.mark.parametrize("head", HEADS)
 @torch.no_grad()
 def test_every_head_in_the_narrow_precisions(native, head, precision):

@@ -89,7 +89,9 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-6), ("bf16", 0.01), ("int8", 0.04), ("portable", 0.04)])
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("fp32", 2e-6), ("bf16", 0.01), ("int16", 3e-4), ("int8", 0.04), ("portable", 0.04)]
+)
 def test_the_encoder_computes_roberta_packed_or_not_on_any_threads(build, sizes, precision, limit):
     model = random_model(build, *sizes)
     layers, hidden = layers_in(model, precision), model.embed(sequences(), None)
@@ -121,7 +123,7 @@ def test_portable_levels_cannot_overflow_sixteen_bits_and_are_no_coarser_than_ne
     np.testing.assert_allclose(steps[1], steps[0] * levels.sum(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
 def test_nan_fills_its_own_text_and_no_other(build, precision):
     model = random_model(build, 24, 4, 40)
     hidden = model.embed(sequences(), None)

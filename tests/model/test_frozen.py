@@ -116,7 +116,7 @@ def test_frozen_model_refuses_what_would_go_stale_or_be_lost(precision, tmp_path
 
 def test_a_model_that_cannot_be_frozen_is_left_as_it_was(monkeypatch):
     model = our_model("Model").train()
-    with pytest.raises(ValueError, match="fp32, bf16, int8"):
+    with pytest.raises(ValueError, match="fp32, bf16, int16, int8"):
         model.freeze_for_inference("fp8")
     monkeypatch.setenv(FORCED_SET, "reference")
     with pytest.raises(ValueError, match="int8 is not available here"):

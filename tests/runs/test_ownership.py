@@ -46,7 +46,7 @@ def test_what_a_user_adds_to_a_run_survives_pruning_and_publishing(cli, prepared
     outcome = cli(*command, "--save_total_limit", 1)
     assert outcome.code == 0 and "README.md.old-1" in outcome.err
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4"]
-    assert (tmp_path / "README.md.old-1").read_text() == "my own card"
+    assert (tmp_path / "README.md.old-1").read_text(encoding="utf-8") == "my own card"
 
 
 def test_one_module_alone_deletes_or_renames():
@@ -57,10 +57,14 @@ def test_one_module_alone_deletes_or_renames():
         return name in ("rmtree", "unlink", "rmdir", "rename", "renames", "removedirs", "move")
 
     files = [file for package in (tokenization, trainer_scripts) for file in Path(package.__path__[0]).rglob("*.py")]
-    calls = {file: [x for x in ast.walk(ast.parse(file.read_text())) if isinstance(x, ast.Call)] for file in files}
+    calls = {
+        file: [x for x in ast.walk(ast.parse(file.read_text(encoding="utf-8"))) if isinstance(x, ast.Call)]
+        for file in files
+    }
     assert [file.name for file in files if any(map(removes, calls[file]))] == ["folders.py"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
 def test_a_terminated_command_leaves_no_partial_file(pretrained, tmp_path):
     command = [sys.executable, "-m", "trainer_scripts", "embed", pretrained[0], "-", "--out", tmp_path / "a.npy"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

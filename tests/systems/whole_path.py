@@ -10,7 +10,7 @@ import subprocess
 import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import openpyxl
@@ -51,7 +51,8 @@ def started(folder, *arguments):
     finally:
         family = [*process.children(recursive=True), process]
         for each in family:
-            each.kill()
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
         psutil.wait_procs(family)
 
 
@@ -120,6 +121,8 @@ def test_a_killed_run_resumes_to_the_same_weights(folder, corpus):
     run(folder, *command, "entier 1")
     resumed, whole = (load_file(folder / name / "model.safetensors") for name in ("tué 1", "entier 1"))
     np.testing.assert_equal(resumed, whole)
+    left, expected = ({x.relative_to(out) for x in out.rglob("*")} for out in (folder / "tué 1", folder / "entier 1"))
+    assert left == expected and not list((folder / "tué 1").rglob("scratch"))
 
 
 @pytest.mark.parametrize("name", [MINILM, "FacebookAI/roberta-base"])

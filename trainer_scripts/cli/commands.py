@@ -4,10 +4,9 @@ Their imports are most of the time to a first answer, so each command imports wh
 """
 
 from collections.abc import Callable
-from shlex import quote
 from typing import Any
 
-from tokenization.errors import InputError, needs_full_install
+from tokenization.errors import InputError, needs_full_install, quote
 
 from ..declarations import declared
 from ..settings import (

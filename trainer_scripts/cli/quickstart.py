@@ -3,7 +3,6 @@
 import ast
 import logging
 import re
-import shlex
 import sysconfig
 import tempfile
 import warnings
@@ -11,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from tokenization.errors import quote
 
 from ..inference.masked_lm import Filled, MaskedLM
 from ..pretraining.report import Pretrained
@@ -58,7 +59,7 @@ def quickstart(console: Console, settings: QuickstartSettings) -> None:
     model = MaskedLM.from_pretrained(settings.out)
     advice = (
         "Next:\n"
-        f'  roberta-repro fill-mask {shlex.quote(settings.out)} "Return the <mask> of the file."\n'
+        f'  roberta-repro fill-mask {quote(settings.out)} "Return the <mask> of the file."\n'
         "  roberta-repro finetune FacebookAI/roberta-base --task classify --train YOUR_ROWS.csv --out classifier\n"
         "  roberta-repro pretrain YOUR_TEXT --out my-model --minutes 10\n"
         "  roberta-repro verify"

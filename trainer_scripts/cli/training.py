@@ -1,12 +1,11 @@
 """The commands that need the full install: those that train or prepare for it, and `verify`."""
 
 from collections.abc import Callable
-from shlex import quote
 from typing import Any
 
 from torch import distributed
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, quote
 
 from ..checkpoints.description import describe
 from ..checkpoints.upload import UploadFailed

@@ -99,6 +99,11 @@ def warn_of_truncation(positions: Sequence[int], total: int, encoder: TextEncode
 def _input_is_idle() -> bool:
     """Whether standard input has nothing more for now. Its writer may be waiting for the answers so far."""
     try:
+        if sys.platform == "win32":  # There, `select` takes only sockets.
+            import _winapi
+            import msvcrt
+
+            return not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(sys.stdin.fileno()))[0]
         return not select.select([sys.stdin], [], [], 0)[0]
-    except (OSError, ValueError):  # Windows cannot ask this of a pipe.
+    except (OSError, ValueError):  # It is no pipe.
         return sys.stdin.isatty()

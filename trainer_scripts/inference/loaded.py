@@ -34,7 +34,7 @@ class LoadedModel:
         self.description = describe(settings.model)
         self.name, self.config = self.description.name, self.description.config
         self.precision = self._precision_for(settings.precision)
-        self.device = self._device_for(settings.device or ("cpu" if self.precision == "int8" else None))
+        self.device = self._device_for(settings.device or ("cpu" if self.precision.startswith("int") else None))
         # These name this very model to another process, and to the cache of `datasets`.
         commit = self.description.commit
         exact = str(self.name if commit else Path(self.name).resolve())

@@ -44,7 +44,7 @@ class NativeEngine:
         if precision == "int8" and config.model_type != INT8_TYPE:
             rounded = quantized_layers(self.model, model.end_tokens, portable=False)
             self._pack(self.model.layer(number, weights) for number, weights in zip(numbers, rounded, strict=True))
-        elif precision == "bf16":
+        elif precision in ("bf16", "int16"):
             self._pack(self.model.layer(number, precision=precision) for number in numbers)
         else:
             self.layers = [self.model.layer(number) for number in numbers]

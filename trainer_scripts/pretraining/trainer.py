@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
 from modeling_roberta_repro.masking import Masker
+from modeling_roberta_repro.native import int16_products
 from tokenization.tokenizer_files import load_tokenizer
 
 from ..corpus.prepared import Prepared
@@ -91,8 +92,9 @@ class Pretraining(Training):
             if getattr(self.run.trainer_arguments, name, False):
                 getattr(self.model, f"{name}_enable")()
                 break
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.run.precision]
-        return time_step(self.model, self.blocks, self.collate, self.split, dtype, self.processes, self.loaders)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.run.precision, torch.float32)
+        with int16_products(self.run.execution.in_int16):
+            return time_step(self.model, self.blocks, self.collate, self.split, dtype, self.processes, self.loaders)
 
     @property
     def loaders(self) -> int:

@@ -13,9 +13,10 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
+from modeling_roberta_repro.freezing import check_can_freeze
 from tokenization.errors import InputError, first_line
 
-from ..hardware import choose_device, has_bf16
+from ..hardware import choose_device, gains_from_int16, has_bf16
 from ..settings import TrainingSettings
 
 _FIXED_ORDER = "the order of the data follows from `seed` alone"
@@ -62,12 +63,15 @@ class Execution:
     device: str | None
     push_to_hub: str | None
     fields: dict[str, Any]  # Of `TrainingArguments`: those given, and those that stand for the device and precision.
+    in_int16: bool  # `Trainer` knows nothing of this precision, and sees fp32.
 
     @classmethod
     def of(cls, settings: TrainingSettings) -> Self:
         given, device, push_to_hub = dict(settings.training_arguments or {}), settings.device, settings.push_to_hub
         check_fields(given, own_names=vars(settings))
-        chosen = choose_device("cpu" if given.get("use_cpu") else device)
+        chosen = choose_device(
+            "cpu" if given.get("use_cpu") else device or ("cpu" if settings.precision == "int16" else None)
+        )
         if chosen.index:
             raise InputError(
                 f"Training takes the first visible device. Set CUDA_VISIBLE_DEVICES={chosen.index} instead."
@@ -76,25 +80,38 @@ class Execution:
             raise InputError(f"`{unused[0]}` is for `push_to_hub`. Add that, or leave it out.")
         if given.get("use_cpu") and device not in (None, "cpu"):
             raise InputError(f"`use_cpu` contradicts `device` {device}. Give only one.")
-        given = given | _precision_fields(settings.precision, given)
-        bf16 = has_bf16(chosen) and not given.get("fp16")
-        hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu", "bf16": bf16}
+        precision = _asked_precision(settings.precision, given) or _fastest_precision(chosen)
+        if precision == "int16":
+            _check_has_int16(chosen)
+        given |= {"bf16": precision == "bf16"} | ({} if precision in ("fp32", "int16") else {precision: True})
+        hardware: dict[str, Any] = {"use_cpu": chosen.type == "cpu"}
         if chosen.type == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             hardware["ddp_backend"] = "gloo"
-        return cls(Path(settings.out), device, push_to_hub, hardware | given)
+        return cls(Path(settings.out), device, push_to_hub, hardware | given, precision == "int16")
 
 
-def _precision_fields(precision: str | None, given: dict[str, Any]) -> dict[str, bool]:
-    """The fields for the precision, whose three sources must agree: our setting, the fields, and Accelerate."""
+def _fastest_precision(device: torch.device) -> str:
+    return "bf16" if has_bf16(device) else "int16" if gains_from_int16(device) else "fp32"
+
+
+def _check_has_int16(device: torch.device) -> None:
+    try:
+        check_can_freeze("int16", device)
+    except ValueError as error:
+        raise InputError(f"`precision` {error}") from None
+
+
+def _asked_precision(precision: str | None, given: dict[str, Any]) -> str | None:
+    """The precision that the user gave. Its three sources must agree: our setting, the fields, and Accelerate."""
     launched = os.environ.get(LAUNCHER_PRECISION, "no")
     ways = {f"`precision` {precision}": precision, f"{LAUNCHER_PRECISION}={launched}": launched != "no" and launched}
     ways |= {f"`{name}`": name for name in ("bf16", "fp16") if given.get(name)}
-    if given.get("bf16") is False and not given.get("fp16"):
+    if given.get("bf16") is False and not given.get("fp16") and precision != "int16":
         ways["`bf16` false"] = "fp32"
     asked = {way: name for way, name in ways.items() if name}
     if len(names := set(asked.values())) > 1:
         raise InputError(f"{' and '.join(asked)} ask for different precisions. Keep one of them.")
-    return {"bf16": False} | dict.fromkeys(names - {"fp32"}, True) if names else {}
+    return next(iter(names), None)
 
 
 def check_scores_in_own_batches(given: dict[str, Any]) -> None:

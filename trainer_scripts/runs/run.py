@@ -106,6 +106,8 @@ class Run(ABC, Generic[P, R]):
 
     @property
     def precision(self) -> str:
+        if self.execution.in_int16:
+            return "int16"
         return next((name for name in ("bf16", "fp16") if getattr(self.trainer_arguments, name)), "fp32")
 
     def _publish(self, record: RunRecord[P], history: History) -> None:

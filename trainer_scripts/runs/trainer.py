@@ -23,6 +23,8 @@ from transformers import (
 )
 from transformers.integrations import TensorBoardCallback
 
+from modeling_roberta_repro.native import int16_products
+
 from .batches import BatchSplit, Items, TrainingSteps, rows_that_fit
 from .clock import Clock
 from .folder import RunFolder
@@ -208,7 +210,8 @@ class GuardedTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
         if "attention_mask" in inputs:
             self.tokens += inputs["attention_mask"].sum()  # Reading it now would make a GPU wait.
-        loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
+        with int16_products(self.training.run.execution.in_int16):
+            loss: Tensor = super().training_step(model, inputs, num_items_in_batch)
         self.safeguards.step_loss += loss
         return loss
 

@@ -32,7 +32,7 @@ from .service import Service
 log = logging.getLogger(__name__)
 
 OTHER_NAMES = {"/v1/embeddings": ["/embeddings"]}
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "int8": "int8"}
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "int16": "int16", "int8": "int8"}
 
 
 def service_for(settings: PredictorSettings) -> Service:

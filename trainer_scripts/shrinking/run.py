@@ -97,7 +97,7 @@ class ShrinkingRun(Run[ShrinkingPlan, Shrunk]):
         if not self.student.learns:
             return []
         self.before_training()
-        precision: Precision = "bf16" if self.trainer_arguments.bf16 else "fp32"
+        precision: Precision = "bf16" if self.trainer_arguments.bf16 else "int16" if self.execution.in_int16 else "fp32"
         if self.student.needs_logits_alone and self.device.type == "cpu" and not why_no_compiled_kernels():
             precision = "int8"  # Or the teacher's pass would be most of the run.
         teacher = self._adapter(self.settings.model, precision)

@@ -107,11 +107,50 @@ inline __m512i both_to_bf16(__m512 high, __m512 low) {
 inline __m512i permute_shorts(__m512i order, __m512i a) {
     return each<__m512i, uint16_t>([&](int i) { return part<uint16_t>(a, part<uint16_t>(order, i) % 32); });
 }
+inline __m512 root(__m512 a) {
+    return floats([&](int i) { return __builtin_sqrtf(a[i]); });
+}
+
+// AMX. As on the processor, a thread must shape its own registers before it uses them. Only full ones are emulated.
+inline thread_local bool is_shaped;
+inline thread_local __m512i registers[8][16];
+
+inline __m512i* tile(int number) {
+    if (!is_shaped) __builtin_trap();
+    return registers[number];
+}
+inline void shape_tiles(const void* shapes) {
+    uint8_t full[64] = {1};
+    for (int i = 0; i < 8; i++) full[16 + 2 * i] = 64, full[48 + i] = 16;
+    is_shaped = !std::memcmp(shapes, full, sizeof full);
+}
+inline void load_tile(int number, const void* from, int64_t stride) {
+    for (int r = 0; r < 16; r++) std::memcpy(tile(number) + r, static_cast<const char*>(from) + r * stride, 64);
+}
+inline void store_tile(int number, void* to, int64_t stride) {
+    for (int r = 0; r < 16; r++) std::memcpy(static_cast<char*>(to) + r * stride, tile(number) + r, 64);
+}
+template <bool IS_BF16>
+void multiply_tiles(int sums, int left, int right) {
+    for (int r = 0; r < 16; r++) {
+        for (int k = 0; k < 16; k++) {
+            const __m512i word = each<__m512i, int32_t>([&](int) { return part<int32_t>(tile(left)[r], k); });
+            __m512i &row = tile(sums)[r], columns = tile(right)[k];
+            row = IS_BF16 ? (__m512i)dot_bf16((__m512)row, (__m512bh)word, (__m512bh)columns)
+                          : add_dot<uint8_t, int8_t>(row, word, columns);
+        }
+    }
+}
 
 }  // namespace emulated
 
 #undef _mm512_insertf32x4
 #undef _mm512_shuffle_ps
+#undef _tile_dpbf16ps
+#undef _tile_dpbusd
+#undef _tile_loadd
+#undef _tile_stored
+#undef _tile_zero
 #define _mm256_dpbusd_avx_epi32 emulated::add_dot<uint8_t, int8_t>
 #define _mm256_dpwssd_avx_epi32 emulated::add_dot<int16_t, int16_t>
 #define _mm512_add_epi16 emulated::add_shorts
@@ -135,5 +174,13 @@ inline __m512i permute_shorts(__m512i order, __m512i a) {
 #define _mm512_min_ps emulated::min
 #define _mm512_permutexvar_epi16 emulated::permute_shorts
 #define _mm512_shuffle_ps emulated::shuffle
+#define _mm512_sqrt_ps emulated::root
 #define _mm512_unpackhi_ps(a, b) emulated::unpack(a, b, 2)
 #define _mm512_unpacklo_ps(a, b) emulated::unpack(a, b, 0)
+#define _tile_dpbf16ps emulated::multiply_tiles<true>
+#define _tile_dpbusd emulated::multiply_tiles<false>
+#define _tile_loadconfig emulated::shape_tiles
+#define _tile_loadd emulated::load_tile
+#define _tile_release() (emulated::is_shaped = false)
+#define _tile_stored emulated::store_tile
+#define _tile_zero(number) std::memset(emulated::tile(number), 0, 1024)

@@ -4,7 +4,6 @@ import difflib
 import itertools
 import math
 import re
-import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenization.errors import InputError
+from tokenization.errors import InputError, quote
 
 from ...files.columns import as_structure, cell, is_blank, listed
 from ...files.json_rows import without_half_pairs
@@ -142,7 +141,7 @@ def merged_labels(of_head: Sequence[str], of_file: Sequence[str]) -> list[str]:
 def unnamed_numbers(place: str, names: Sequence[str]) -> InputError:
     return InputError(
         f"{place}: the labels are numbers, and the model's are {listed(names)}. Say what 0, 1 and so on stand for: if "
-        f"they follow that order, give `labels` {shlex.join(names[:12])}{' ...' if len(names) > 12 else ''}"
+        f"they follow that order, give `labels` {' '.join(map(quote, names[:12]))}{' ...' if len(names) > 12 else ''}"
     )
 
 
