@@ -29,7 +29,7 @@ test-sanitized: $(X86_BUILDS:%=build/sanitized/%.so) .venv/has-dev
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(KERNEL_TESTS)
 
 wheels: $(SYSTEMS:%=wheel-%)
-	$(BIN)/pip install --quiet auditwheel check-wheel-contents delocate delvewheel twine
+	$(BIN)/pip install --quiet auditwheel check-wheel-contents delvewheel macholib twine
 	bash .ci/check-wheels
 
 wheel-%: .venv/has-dev

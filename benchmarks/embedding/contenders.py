@@ -69,6 +69,35 @@ def fastembed(name: str, precision: str, threads: int, folder: Path) -> Run:
     return _by_length(lambda pairs, size: list(reranker.rerank_pairs(pairs, batch_size=size)))
 
 
+def openvino_streams(name: str, precision: str, threads: int, folder: Path) -> Run:
+    """With the throughput hint, and its batches queued for two streams."""
+    import openvino
+    from tokenizers import Tokenizer
+
+    settings = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": 2, "INFERENCE_NUM_THREADS": threads}
+    settings |= {"ENABLE_HYPER_THREADING": True} | ({"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {})
+    model = openvino.Core().compile_model(folder / FILES["openvino", precision], "CPU", settings)
+    queue, tokenizer = openvino.AsyncInferQueue(model), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    fields, found = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}, {}
+
+    def note(request: Any, batch: tuple[int, Any]) -> None:
+        (start, mask), output = batch, request.get_output_tensor(0).data
+        sums = output[:, 0].copy() if name == RERANKER else (output * mask[:, :, None].astype(np.float32)).sum(1)
+        found[start] = sums if name == RERANKER else sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+    def in_batches(encodings: list[Any], size: int) -> Any:
+        for start in (starts := range(0, len(encodings), size)):
+            for encoding in (batch := encodings[start : start + size]):
+                encoding.pad(len(batch[0]))
+            inputs = {key: np.array([getattr(x, field) for x in batch]) for key, field in fields.items()}
+            queue.start_async(inputs, (start, inputs["attention_mask"]))
+        queue.wait_all()
+        return np.concatenate([found.pop(start) for start in starts])
+
+    queue.set_callback(note)
+    return lambda batch: _by_length(in_batches)((tokenizer.encode_batch_fast(batch[0]), batch[1]))
+
+
 def ctranslate2(name: str, precision: str, threads: int, folder: Path) -> Run:
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -59,13 +59,13 @@ def timed(command: list[object], out: Path) -> tuple[float, float, list[float]]:
 
 
 def compare(options: argparse.Namespace, model: Path, precision: str, rows: int) -> Job:
-    """The contenders take turns. Each peer runs with both its tunings, and its better one counts."""
+    """The contenders take turns. Each peer runs with each of its tunings, and its best one counts."""
     (source := options.out / "in.txt").write_text("\n".join(options.lines[:rows]) + "\n", encoding="utf-8")
     (first := options.out / "first.txt").write_text(f"{options.lines[0]}\n", encoding="utf-8")
     commands: dict[tuple[str, str], list[object]] = {(OURS, ""): [options.program, "predict", model, source, "--out"]}
     script = [options.peers, Path(__file__).with_name("peer.py")]
     for name, runtime in PEERS.items():
-        for tuning in TUNINGS[rows >= LONG_JOB :]:
+        for tuning in [*TUNINGS[rows >= LONG_JOB :], *["streams"] * (runtime == "openvino" and rows > 1)]:
             commands[name, tuning] = [*script, runtime, options.out / "models", precision, tuning, threads(), source]
     runs = {key: list[tuple[float, float, list[float]]]() for key in commands}
     for _ in range(SHORT_JOB_ROUNDS if rows == 1 else options.rounds):

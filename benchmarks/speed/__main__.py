@@ -24,11 +24,12 @@ from .works import PRETRAINING, Works
 RUNTIMES = {
     "ONNX Runtime": ("runtimes.onnx_runtime", ("fp32", "int8")),
     "OpenVINO": ("runtimes.openvino", PRECISIONS),
+    "OpenVINO, two streams": ("runtimes.openvino_streams", PRECISIONS),
     "CTranslate2": ("runtimes.ctranslate2", ("fp32", "int8")),
 }
 STEPS: dict[str, dict[str, Any]] = {"ours": {"ours": True}, "stock": {}, "stock, compiled": {"compiled": True}}
-# Stock at 16 x 512 takes this much, and so do all three contenders together at 4 x 512.
-NEEDED_GB = {"memory": 21, "base": 21}
+# Stock at 16 x 512 takes this much, and so do all contenders together at 4 x 512.
+NEEDED_GB = {"memory": 21, "base": 25}
 COMPILED_GB = {"base": 8}
 
 
@@ -76,6 +77,9 @@ class Benchmark:
                     contender: stack.enter_context(self._stepper(self.environment, precision, **shape, **settings))
                     for contender, settings in self.trainers.items()
                 }
+                if self._races_int16(precision):
+                    stepper = self._stepper(self.environment, "int16", **shape, ours=True)
+                    workers["ours, int16"] = stack.enter_context(stepper)
                 yield name, compare(work, precision, self.options.device, workers, workers["ours"])
 
     def memory_of_a_step(self, precision: str) -> str:
@@ -99,6 +103,10 @@ class Benchmark:
             return False
         return True
 
+    def _races_int16(self, precision: str) -> bool:
+        """No peer has int16, so it runs beside fp32."""
+        return precision == "fp32" and self.options.device == "cpu"
+
     def _encoders(self, precision: str) -> dict[str, Callable[..., Worker]]:
         def starter(python: str, maker: str, **settings: Any) -> Callable[..., Worker]:
             return partial(
@@ -109,6 +117,8 @@ class Benchmark:
         starters = {"ours, frozen": in_torch(sys.executable, ours=True, frozen=True)}
         if self.options.device == "cpu":
             starters["ours, native engine"] = starter(sys.executable, "runtimes.native_engine")
+        if self._races_int16(precision):
+            starters["ours, native engine, int16"] = partial(starters["ours, native engine"], precision="int16")
         if precision != "int8":
             starters |= {"ours": in_torch(sys.executable, ours=True), "stock": in_torch(self.peers or sys.executable)}
         if self.peers:

@@ -14,7 +14,7 @@ from .worker import Worker
 from .works import Work, real_tokens
 
 # The largest relative distance from our fp32 hidden states. An int8 peer may be far off, and the table shows how far.
-OUTPUT_LIMITS = {"fp32": 1e-4, "bf16": 0.1, "int8": 0.7}
+OUTPUT_LIMITS = {"fp32": 1e-4, "bf16": 0.1, "int16": 2e-3, "int8": 0.7}
 # Losses start equal, and then differ by their dropout masks.
 FIRST_LOSS_LIMIT, LAST_LOSS_LIMIT = 1e-5, 0.05
 # Long enough for the last contender's threads to stop spinning.
@@ -47,7 +47,8 @@ class Comparison:
         return min(peers, key=lambda peer: statistics.median(self.speedups(self.champion(), peer)), default=None)
 
     def champion(self) -> str:
-        return "ours, frozen" if "ours, frozen" in self.entries else next(iter(self.entries))
+        """The native engine where it runs, since that is what the commands use."""
+        return next(name for name in ("ours, native engine", "ours, frozen", *self.entries) if name in self.entries)
 
 
 def compare(work: Work, precision: str, device: str, workers: dict[str, Worker], reference: Worker) -> Comparison:
@@ -82,6 +83,7 @@ def _checked(work: Work, workers: dict[str, Worker], reference: Worker, limit: f
     for name, worker in workers.items():
         output = expected if worker is reference else worker.ask("output", work.warm_up[0])
         distances[name] = float(np.linalg.norm(output - expected) / np.linalg.norm(expected))
-        if not distances[name] <= limit:
-            sys.exit(f"error: on {work.title}, {name} is off by {distances[name]:.2g}, and the limit is {limit}.")
+        allowed = OUTPUT_LIMITS["int16"] if name.endswith("int16") and not work.head else limit
+        if not distances[name] <= allowed:
+            sys.exit(f"error: on {work.title}, {name} is off by {distances[name]:.2g}, and the limit is {allowed}.")
     return distances

@@ -38,14 +38,33 @@ def onnx_runtime(models: Path, precision: str, threads: int) -> Run:
 
 
 def openvino(models: Path, precision: str, threads: int) -> Run:
+    request = _compiled(models, precision, threads, {"PERFORMANCE_HINT": "LATENCY"}).create_infer_request()
+    return lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)[0]
+
+
+def openvino_streams(models: Path, precision: str, threads: int) -> Run:
+    """With the throughput hint, and half of a batch on each of two streams. The halves have the same shape."""
+    model = _compiled(models, precision, threads, {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": 2})
+    requests = [model.create_infer_request() for _ in range(2)]
+
+    def run(batch: Batch) -> Any:
+        used = requests[: len(batch["input_ids"])]
+        for number, request in enumerate(used):
+            request.start_async({name: np.array_split(x, len(used))[number] for name, x in batch.items()})
+        for request in used:
+            request.wait()
+        return np.concatenate([request.get_output_tensor().data for request in used])
+
+    return run
+
+
+def _compiled(models: Path, precision: str, threads: int, hints: dict[str, Any]) -> Any:
     import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    settings = {**hints, "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
     if precision != "int8":  # Left alone, it would choose bf16 where the processor has it.
         settings["INFERENCE_PRECISION_HINT"] = precision.replace("fp", "f")
-    file = models / ("int8.xml" if precision == "int8" else "fp32.xml")
-    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    return lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)[0]
+    return openvino.Core().compile_model(models / ("int8.xml" if precision == "int8" else "fp32.xml"), "CPU", settings)
 
 
 def ctranslate2(models: Path, precision: str, threads: int) -> Run:
