@@ -20,7 +20,9 @@ quickstart: .venv/has-core
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-emulated: $(X86_BUILDS:%=build/emulated/%.so) .venv/has-dev
+# Every instruction set, with those past AVX2 emulated.
+test-emulated: .venv/has-dev
+	$(BIN)/python hatch_build.py build/emulated -mcpu=x86_64_v3 -Wno-psabi -I$(EMULATION)
 	KERNEL_BUILDS=build/emulated $(KERNEL_TESTS)
 
 # Python itself is not built for the sanitizer, which so has to be loaded first, and would report its leaks.
@@ -89,15 +91,14 @@ bench-serving: .venv/has-dev .venv-infinity/has-peers
 check-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
 
-# Every instruction set, with those past AVX2 emulated. These use the system's g++, as zig has no address sanitizer.
-EMULATE = mkdir -p $(@D) && $(CXX) -std=c++17 -shared -fPIC -O1 -fno-strict-aliasing -mavx2 -mfma -Wno-psabi -I$(EMULATION) -o $@ \
-	-DISA_HEADER='"isa_$(firstword $(subst _, ,$*)).h"' -DHAS_VNNI=$(if $(findstring _,$*),1,0) \
-	-DHAS_BF16=$(if $(filter %bf16 %winograd %amx,$*),1,0) -DHAS_WINOGRAD=$(if $(filter %winograd,$*),1,0) \
-	-DHAS_AMX=$(if $(filter %amx,$*),1,0) $(addprefix roberta_kernels/src/,module.cpp memory.cpp threads.cpp)
-build/emulated/%.so: $(SOURCES) $(EMULATION)/immintrin.h
-	$(EMULATE) -Wall -Wextra -Werror
+# Emulated too, and by the system's g++, since zig has no address sanitizer.
 build/sanitized/%.so: $(SOURCES) $(EMULATION)/immintrin.h
-	$(EMULATE) -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+	mkdir -p $(@D)
+	$(CXX) -std=c++17 -shared -fPIC -O1 -g1 -fno-strict-aliasing -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-mavx2 -mfma -Wno-psabi -I$(EMULATION) -DISA_HEADER='"isa_$(firstword $(subst _, ,$*)).h"' \
+		-DHAS_VNNI=$(if $(findstring _,$*),1,0) -DHAS_BF16=$(if $(filter %bf16 %winograd %amx,$*),1,0) \
+		-DHAS_WINOGRAD=$(if $(filter %winograd,$*),1,0) -DHAS_AMX=$(if $(filter %amx,$*),1,0) \
+		$(addprefix roberta_kernels/src/,module.cpp memory.cpp threads.cpp) -o $@
 
 .venv-peers/has-peers: benchmarks/speed/peers.txt
 .venv-infinity/has-peers: benchmarks/serving/peers.txt

@@ -104,7 +104,8 @@ inline INLINED void add_three(Floats (&sums)[ROWS][VECTORS], const Place& place,
 template <class Format, int ROWS>
 inline INLINED void add_words(typename Format::Sums (&sums)[ROWS][VECTORS], Place& place, Index words, Ahead& ahead) {
     for (Index turns = words / TURN<Format>; turns > 0; turns--, ahead.next += ahead.pace) {
-        UNROLLED for (int line = 0; line < parts_of(TURN<Format> * PANEL, 64); line++) {
+        constexpr int LINES = parts_of(TURN<Format> * PANEL, 64);
+        UNROLLED for (int line = 0; line < LINES; line++) {
             __builtin_prefetch(reinterpret_cast<const void*>(ahead.next + 64 * line), 0, 2);
         }
         if constexpr (SUMS_INTEGERS<Format>) {  // These tiles are too quick to wait for their rows.

@@ -15,7 +15,7 @@ from trainer_scripts.machine import why_no_compiled_kernels
 
 FOLDER = os.environ.get("KERNEL_BUILDS")
 if FOLDER:
-    BUILDS = [file.stem for file in sorted(Path(FOLDER).glob("*.so"))]
+    BUILDS = [name for name in roberta_kernels.FEATURES if Path(FOLDER, f"{name}.so").exists()]
 else:
     BUILDS = [] if why_no_compiled_kernels() else roberta_kernels.supported()
 
