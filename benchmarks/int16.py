@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from trainer_scripts import Embedder, MaskedLM, Predictor, finetune, pretrain
 from trainer_scripts.runs.trainer import GuardedTrainer
+from trainer_scripts.settings import Precision
 
 BASE, MINILM = "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -32,14 +33,14 @@ def answers(options: argparse.Namespace) -> None:
     texts = [*sentences, *(" ".join(sentences[start : start + 20]) for start in range(0, 200, 20))]
     masked = [text.replace(" the ", " <mask> ", 1) for text in texts if " the " in text and len(text) < 2000][-100:]
 
-    def classified(name: str, precision: str) -> Any:
+    def classified(name: str, precision: Precision) -> Any:
         return [x.probability for x in Predictor.from_pretrained(name, precision=precision).predict(texts)]
 
-    def filled(precision: str) -> Any:
+    def filled(precision: Precision) -> Any:
         model = MaskedLM.from_pretrained(BASE, precision=precision)
         return [model.fill(text).masks[0][0].probability for text in masked]
 
-    ways: dict[str, Callable[[str], Any]] = {
+    ways: dict[str, Callable[[Precision], Any]] = {
         f"a probability of {name}": partial(classified, name) for name in [CLASSIFIER, *options.classifiers]
     }
     ways[f"the best token's probability, from {BASE}"] = filled
@@ -55,7 +56,7 @@ def trained(options: argparse.Namespace, out: str, precision: str, seed: int) ->
         return float(pretrain(options.corpus, size="small", steps=300, max_length=128, **common).masked_loss)
     rows = {"train": labelled(options.sst2 / "train.tsv")[:1600], "eval": labelled(options.sst2 / "dev.tsv")}
     result = finetune(BASE, task="classify", epochs=1, few_shot=False, calibrate=False, **rows, **common)
-    return float(result.evaluation.scores["accuracy"])
+    return float(result.as_json()["accuracy"])
 
 
 def curves(options: argparse.Namespace) -> None:

@@ -81,12 +81,8 @@ class Model:
         if weight.dtype != np.int8:
             weight = self._as_bf16(weight) if precision == "bf16" else as_fp32(weight)
         others = (weights.get(f"{name}.{part}") for part in ("bias", "steps", "smoothing"))
-        return Linear(
-            self.build,
-            weight,
-            *(None if array is None else as_fp32(array) for array in others),
-            in_int16=precision == "int16",
-        )
+        bias, steps, smoothing = (None if array is None else as_fp32(array) for array in others)
+        return Linear(self.build, weight, bias, steps, smoothing, in_int16=precision == "int16")
 
     def norm(self, name: str) -> Norm:
         weight, bias = (as_fp32(self.weights[f"{name}.{part}"]) for part in ("weight", "bias"))

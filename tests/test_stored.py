@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from trainer_scripts import Predictor
+from trainer_scripts.checkpoints.description import describe
 
 STORED = Path(__file__).parent / "stored"
 LAYER = "roberta.encoder.layer.0.output.dense.weight"
@@ -164,3 +165,10 @@ def test_a_stored_classifier_from_an_embedder_keeps_its_answers_and_its_pooling_
 
 def test_a_stored_student_that_took_over_its_teachers_few_shot_mark_has_an_ordinary_head():
     assert not Predictor(STORED / "third-pooled/student").description.provenance.has_fixed_head
+
+
+@pytest.mark.parametrize("file", sorted(x.relative_to(STORED).as_posix() for x in STORED.glob("*/*/model.safetensors")))
+def test_a_stored_model_can_be_saved_again_with_all_that_it_is(cli, file, tmp_path):
+    model, out = (STORED / file).parent, tmp_path / "out"
+    assert cli("export", model, "--to", "int8", "--out", out).code == 0
+    assert describe(str(out)).provenance == describe(str(model)).provenance

@@ -19,7 +19,7 @@ from ..speed.worker import TUNED_ALLOCATOR, Worker
 from .contenders import EMBEDDER, RERANKER
 
 OURS, IN_INT16 = "roberta-repro", "roberta-repro, int16"
-PEERS: dict[str, tuple[str, dict[str, str]]] = {
+PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     "fastembed": ("fastembed", {}),
     "ST, torch": ("sentence_transformers", {"backend": "torch"}),
     "ST, ONNX": ("sentence_transformers", {"backend": "onnx"}),
@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
 
 
 def started(stack: ExitStack, options: argparse.Namespace, name: str, precision: str) -> dict[str, Worker]:
-    common = {"name": name, "precision": precision, "threads": threads(), "folder": options.out.absolute() / name}
+    common: dict[str, Any] = {"name": name, "precision": precision, "threads": threads(), "folder": options.out.absolute() / name}
     makers = {OURS: ("ours", {}), **(PEERS if options.peers else {})}
     if precision == "int8":
         makers.pop("ST, torch", None)

@@ -124,7 +124,7 @@ class NativeKernels(Kernels):
         parameters = (getattr(linear, name) for linear in linears for name in ("weight", "bias"))
         return Project.apply(self.build, dtype, gelu, rows, *parameters)
 
-    def _product_type(self, linears: Sequence[nn.Module], rows: Tensor) -> torch.dtype:
+    def _product_type(self, linears: Sequence[Any], rows: Tensor) -> torch.dtype:
         """What the products round their operands to."""
         dtype = compute_dtype(rows)
         self._check_multiplies(dtype)

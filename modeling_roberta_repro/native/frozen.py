@@ -25,7 +25,8 @@ class NativeLinear(FrozenLinear):
             return
         smoothing = None if sample is None else smoothing_for(sample.numpy())
         arrays = quantized_linear(build, threads, weight.numpy(), bias.numpy(), smoothing, portable=False)
-        self.weights = Linear(build, arrays.pop("weight"), **arrays).packed(threads)
+        rounded = Linear(build, arrays["weight"], arrays["bias"], arrays["steps"], arrays.get("smoothing"))
+        self.weights = rounded.packed(threads)
 
     def apply_to(self, rows: Tensor) -> Tensor:
         return project(self.weights, rows, self.gelu).to(self.dtype)

@@ -115,7 +115,7 @@ def older_provenance(name: str, config: Config, tokenizer: Callable[[], SavedTok
         "ours" if follows_tokenizer else "roberta",
         has_template=tokenizer().backend_tokenizer.encode("a").ids[0] == control_id(tokenizer(), "mask"),
         pooling_layer=None if weight(f"layer.{last}.attention.self.query.weight").any() else last,
-        has_fixed_head=head.ndim == 2 and np.count_nonzero(head) == np.count_nonzero(head.diagonal()),
+        has_fixed_head=head.ndim == 2 and bool(np.count_nonzero(head) == np.count_nonzero(head.diagonal())),
         has_unrecorded_rows=True,
     )
 
