@@ -125,16 +125,8 @@ def compile_kernels(target: Target, out: Path, more_flags: Sequence[str] = ()) -
             return file
 
         def link(name: str, *objects: str) -> None:
-            _zig(
-                "cc",
-                target,
-                "-O2",
-                "-shared",
-                "-s",
-                *objects,
-                "-o",
-                library := str(Path(scratch, name + target.suffix)),
-            )
+            library = str(Path(scratch, name + target.suffix))  # Windows gets more files beside it.
+            _zig("cc", target, "-O2", "-shared", "-s", *objects, "-o", library)
             shutil.copy(library, out)
 
         def processor() -> None:

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "tile.h"
+#include "packing.h"
 
 // Uninitialised values. They are made before a team runs, which it does only if there was memory for all.
 template <class Value>
