@@ -1,6 +1,7 @@
 """Turning a model into one that only runs, and runs faster."""
 
 import itertools
+import os
 from collections.abc import Iterator
 
 import torch
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from .families import position_origin
 from .frozen_linear import FrozenLinear, refuse_frozen
 from .inspection import is_exact_gelu, is_plain_linear
-from .kernels import choose, lay_out
+from .kernels import FORCED_SET, choose, lay_out
 from .unpadding import Batch, Inputs
 
 # The type of the hidden states.
@@ -28,7 +29,8 @@ def check_can_freeze(precision: str, device: torch.device) -> None:
     if precision.startswith("int") and device.type != "cpu":
         raise ValueError(f"{precision} runs on a CPU alone, and the device is {device}. Use bf16, or the CPU.")
     if precision.startswith("int") and not choose(device).has_integer_products():
-        raise ValueError(f"{precision} is not available here. It needs roberta-repro's compiled kernels. Use fp32.")
+        remedy = f", or unset {FORCED_SET}" if os.environ.get(FORCED_SET) else ""
+        raise ValueError(f"{precision} is not available here. It needs our compiled kernels. Use fp32{remedy}.")
 
 
 @torch.no_grad()

@@ -165,7 +165,7 @@ def choose(device: torch.device) -> Kernels:
     names = list(SETS)
     if forced := os.environ.get(FORCED_SET):
         if forced not in SETS:
-            raise ValueError(f"{FORCED_SET} is {forced!r}, but the sets here are: {', '.join(SETS)}. Name one of them.")
+            raise ValueError(f"{FORCED_SET} is {forced!r}. Unset it, or name one of these: {', '.join(SETS)}.")
         names = names[: names.index(forced) + 1]
     return next(SETS[name] for name in reversed(names) if SETS[name].accepts(device))
 

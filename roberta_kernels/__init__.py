@@ -62,13 +62,17 @@ def allowed() -> list[str]:
     cap = os.environ.get(CAP, "").lower() or USUAL_CAP
     if cap not in names:
         raise Unavailable(f"{CAP} is {cap!r}. Choose from: {', '.join(names)}.")
+    # The cap is the only way to ask for the builds past the usual one, so it must not quietly give another.
+    if names.index(cap) > names.index(USUAL_CAP) and cap not in supported():
+        raise Unavailable(f"{CAP} is {cap}, which this processor cannot run. Unset it.")
     return names[: names.index(cap) + 1]
 
 
 def load() -> Build:
     """The widest build that the processor runs and the cap allows."""
     if not (names := [name for name in allowed() if name in supported()]):
-        raise Unavailable(f"The compiled kernels need {NEEDS}.")
+        capped = f"{CAP} allows none of the kernels that this processor runs. Unset it."
+        raise Unavailable(capped if supported() else f"The compiled kernels need {NEEDS}.")
     return load_build(names[-1])
 
 

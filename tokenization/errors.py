@@ -32,7 +32,7 @@ def needs_full_install(what: str) -> Iterator[None]:
         pip = "pip" if importlib.util.find_spec("pip") else f"pip --python {quote(sys.prefix)}"
         raise InputError(
             f"{what} needs {library}, which is not installed. For the full install, install torch as the README says, "
-            f"and then run this in the project's folder: {pip} install ."
+            f"with {pip}, and then run this in the project's folder: {pip} install ."
         ) from None
 
 

@@ -47,7 +47,12 @@ def parse() -> argparse.Namespace:
 
 
 def started(stack: ExitStack, options: argparse.Namespace, name: str, precision: str) -> dict[str, Worker]:
-    common: dict[str, Any] = {"name": name, "precision": precision, "threads": threads(), "folder": options.out.absolute() / name}
+    common: dict[str, Any] = {
+        "name": name,
+        "precision": precision,
+        "threads": threads(),
+        "folder": options.out.absolute() / name,
+    }
     makers = {OURS: ("ours", {}), **(PEERS if options.peers else {})}
     if precision == "int8":
         makers.pop("ST, torch", None)

@@ -40,7 +40,6 @@ def pretend(monkeypatch, features, cap=""):
         (ZEN_5, "AVX2", "avx2"),
         (ZEN_5, "avx512_winograd", "avx512_winograd"),
         (SAPPHIRE_RAPIDS, "", "avx512_bf16"),
-        (SAPPHIRE_RAPIDS, "avx512_winograd", "avx512_bf16"),
         (SAPPHIRE_RAPIDS, "avx512_amx", "avx512_amx"),
         (["asimddp"], "", "neon"),
     ],
@@ -48,6 +47,15 @@ def pretend(monkeypatch, features, cap=""):
 def test_the_widest_build_that_is_allowed_runs(monkeypatch, features, cap, expected):
     pretend(monkeypatch, features, cap)
     assert roberta_kernels.load() == expected
+
+
+@pytest.mark.parametrize(
+    ("features", "cap"), [(SAPPHIRE_RAPIDS, "avx512_winograd"), (ZEN_5, "avx512_amx"), (ZEN_5, "neon")]
+)
+def test_a_cap_that_asks_for_what_the_processor_lacks_is_named(monkeypatch, features, cap):
+    pretend(monkeypatch, features, cap)
+    with pytest.raises(roberta_kernels.Unavailable, match=f"{roberta_kernels.CAP} .* Unset it"):
+        roberta_kernels.load()
 
 
 @pytest.mark.skipif(sys.platform != "linux" or "avx2" not in BUILT, reason="it compares with Linux's list for x86")

@@ -91,7 +91,7 @@ class LoadedModel:
         if missing := why_no_compiled_kernels():
             return missing
         if (forced := os.environ.get(FORCED_SET)) and forced != "native":
-            return f"{FORCED_SET} is {forced!r}."
+            return f"{FORCED_SET} is {forced!r}, which turns the compiled kernels off until you unset it."
         unfit = why_unfit(self.config, families.embedding_size(self.config))
         return unfit and f"The compiled kernels cannot run {self.name}, since {unfit}."
 
