@@ -28,7 +28,7 @@ RUNTIMES = {
     "CTranslate2": ("runtimes.ctranslate2", ("fp32", "int8")),
 }
 STEPS: dict[str, dict[str, Any]] = {"ours": {"ours": True}, "stock": {}, "stock, compiled": {"compiled": True}}
-# Stock at 16 x 512 takes this much, and so do all contenders together at 4 x 512.
+# What stock takes at 16 x 512, and all the contenders together at 4 x 512.
 NEEDED_GB = {"memory": 21, "base": 25}
 COMPILED_GB = {"base": 8}
 

@@ -21,7 +21,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.other_build", description=__doc__)
     parser.add_argument("--checkout", type=Path, default=ROOT, help="the other's folder, with its kernels compiled")
     parser.add_argument("--python", default=sys.executable, help="the other's interpreter")
-    parser.add_argument("--only", nargs="+", choices=[*INFERENCE, *TRAINING], default=INFERENCE)
+    parser.add_argument("--only", nargs="+", choices=[*INFERENCE, "paragraphs", *TRAINING], default=INFERENCE)
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--other-precision", choices=PRECISIONS, help="default: the same")
     parser.add_argument("--model", help=f"for inference without torch (default: {OFFICIAL})")
@@ -29,6 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--processes", type=int, default=1, help="how many of each run at once")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--text", type=Path, help="English prose in UTF-8 (default: Python's documentation)")
     parser.add_argument("--mrpc", type=Path, help="MRPC's train.tsv")
     return parser.parse_args()
 
@@ -56,7 +57,7 @@ def seconds(workers: list[Worker], batches: list[Any]) -> float:
 
 def main() -> None:
     options = parse()
-    works = Works(None, options.rounds, options.model or OFFICIAL)
+    works = Works(options.text, options.rounds, options.model or OFFICIAL)
     sides = [
         (sys.executable, ROOT, options.precision),
         (options.python, options.checkout, options.other_precision or options.precision),

@@ -54,6 +54,7 @@ class Works:
                 f"{text} has {len(sentences)} sentences, and {SORTED_TEXTS} are needed. Give a longer text."
             )
         self.sentences = random.Random(0).sample(sentences, SORTED_TEXTS)
+        self.tokenizer.backend_tokenizer.no_truncation()  # MiniLM's is stored with one.
         self.ids = self.tokenizer.backend_tokenizer.encode(prose[:200_000], add_special_tokens=False).ids
 
     def mixed(self) -> Work:
@@ -73,6 +74,9 @@ class Works:
 
     def long(self) -> Work:
         return Work("2 x 512", [self._full(2, 512)], [[self._full(2, 512)]] * 2 * self.rounds)
+
+    def paragraphs(self) -> Work:
+        return Work("paragraphs, 64 x 128", [self._full(64, 128)], [[self._full(64, 128)]] * self.rounds)
 
     def shapes(self) -> Iterator[list[Batch]]:
         """Four lots of 2,500 batches, no two of one shape. Each has one long text among short ones."""
