@@ -63,6 +63,7 @@ class Step:
 
     @torch.no_grad()
     def loss(self, batch: Batch) -> float:
+        """In fp32, whatever the steps are in, so that it shows whether the weights agree."""
         return float(self.model.eval()(**_tensors(batch, self.device)).loss)
 
 
