@@ -67,7 +67,8 @@ def test_similarity_is_the_models_own(embedder, served, measure):
 
 def test_a_reranker_takes_a_top_hundred(tuned, served, tmp_path):
     plain, passages = export(tuned("regress")[0], to="roberta", out=tmp_path / "plain").out, prose(5, 100)
-    wanted = CrossEncoder(plain, activation_fn=lambda x: x).predict([(TEXTS[0], x) for x in passages])
+    # In fp64, since scores in the thousands leave no room for the rounding of both sides.
+    wanted = CrossEncoder(plain, activation_fn=lambda x: x).double().predict([(TEXTS[0], x) for x in passages])
     config = tmp_path / "plain/config.json"
     config.write_text(config.read_text().replace('"finetuning"', '"made_elsewhere"'))
     ranks = served(tmp_path / "plain").get("/rerank", {"query": TEXTS[0], "texts": passages, "raw_scores": True})
@@ -86,7 +87,7 @@ def test_a_reranker_reads_a_query_beside_its_text_and_refuses_a_text_alone(base,
 
 
 @needs_kernels
-@pytest.mark.parametrize("kernels", ["native", "cpu"])
+@pytest.mark.parametrize("kernels", ["native", "reference"])
 def test_eight_thousand_tokens_take_memory_linear_in_their_number(tokenizer, tmp_path, kernels):
     our_model("Model", max_position_embeddings=8194, num_hidden_layers=1).save_pretrained(tmp_path / "long")
     tokenizer.save_pretrained(tmp_path / "long")
