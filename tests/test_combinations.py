@@ -16,7 +16,18 @@ from support.task_files import classify_rows, regress_rows, tag_rows
 from support.text import prose
 from transformers import AutoConfig, AutoModel, AutoTokenizer, pipeline
 
-from trainer_scripts import Embedder, InputError, MaskedLM, Predictor, export, finetune, pretrain, shrink, verify
+from trainer_scripts import (
+    Embedder,
+    InputError,
+    MaskedLM,
+    Predictor,
+    export,
+    finetune,
+    pretrain,
+    review,
+    shrink,
+    verify,
+)
 
 pytestmark = pytest.mark.usefixtures("one_fold")
 
@@ -170,6 +181,14 @@ def check_embed(kind, model, models, **_):
     )
 
 
+def check_review(model, out, **_):
+    """Whatever embeds can review. Every row is kept, with its label."""
+    rows, sheet = [*ROWS, *({"text": text, "label": None} for text in UNLABELLED)], out.with_suffix(".jsonl")
+    assert review(model, rows, count=5, out=sheet).to_label == 5
+    written = sorted(map(json.loads, sheet.read_text().splitlines()), key=lambda row: row["row"])
+    assert [{"text": row["text"], "label": row["label"]} for row in written] == rows
+
+
 def check_fill_mask(model, **_):
     [[ours]] = MaskedLM(model).fill("The old <mask> sang.", top=1).masks
     [theirs] = pipeline("fill-mask", str(model))("The old <mask> sang.", top_k=1)
@@ -272,6 +291,7 @@ REFUSED = {
     check_predict: NOT_FINE_TUNED,
     check_evaluate: {"embedder": r"not fine-tuned for a task. Fine-tune it, or use it to embed\."},
     check_embed: {},
+    check_review: {},
     check_fill_mask: NO_LANGUAGE_HEAD,
     check_score: NO_LANGUAGE_HEAD,
     check_serve: {},

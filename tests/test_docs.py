@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.task_files import classify_rows, write_rows
+from support.task_files import classify_rows, tag_rows, write_rows
 
 import modeling_roberta_repro
 import trainer_scripts
@@ -27,6 +27,8 @@ def files(corpus, tmp_path, monkeypatch):
     write_rows(tmp_path / "reviews.csv", classify_rows(16))
     write_rows(tmp_path / "more-reviews.csv", classify_rows(4, seed=1))
     write_rows(tmp_path / "unlabelled.csv", [{"text": row["text"]} for row in classify_rows(40, seed=2)])
+    write_rows(tmp_path / "tickets.csv", [*classify_rows(8), {"text": "The sailor sang.", "label": ""}])
+    write_rows(tmp_path / "names.jsonl", tag_rows(20))
     shutil.copy(corpus / "00.txt", tmp_path / "lines.txt")
     monkeypatch.chdir(tmp_path)
 
@@ -55,6 +57,17 @@ def test_the_api_labels_rows_in_other_processes(files, library):
     first, *others = (code.replace("minutes=10", "steps=1, size='tiny'") for _, code in examples("docs/python.md"))
     exec(first + next(code for code in others if library in code), names := {"__name__": "example"})
     assert sorted(names["labelled"]["guess"]) == sorted(x.label for x in names["classifier"].predict(names["frame"]))
+
+
+def test_search_is_handed_over_to_other_libraries(files, base, download):
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(base, "my-model")
+    mixing, training = (code for _, code in examples("docs/python.md") if "bm25s" in code or "Trainer(" in code)
+    exec(mixing, names := {})
+    assert [names["search"](query)[0][:4] for query in ("27B", "puppy leash", "the")][:2] == ["Form", "Dogs"]
+    exec(training, names)
+    ours, before = (x.embed(["permit"]) for x in (names["embedder"], trainer_scripts.Embedder(base)))
+    assert ours == pytest.approx(names["model"].encode(["permit"]), abs=1e-4) and (ours != before).any()
 
 
 def test_every_link_leads_somewhere():

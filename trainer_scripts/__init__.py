@@ -12,17 +12,19 @@ if TYPE_CHECKING:
     from .inference.embedder import Embedder
     from .inference.masked_lm import MaskedLM
     from .inference.predictor import Predictor
+    from .labelling.review import review
     from .pretraining.prepare import prepare, train_tokenizer
     from .pretraining.run import pretrain
     from .shrinking.run import shrink
 
-__all__ = ["finetune", "Predictor", "Embedder", "shrink", "pretrain", "MaskedLM"]
+__all__ = ["review", "finetune", "Predictor", "Embedder", "shrink", "pretrain", "MaskedLM"]
 __all__ += ["train_tokenizer", "prepare", "export", "verify", "InputError"]
 _HOMES = {
     "train_tokenizer": "pretraining.prepare",
     "prepare": "pretraining.prepare",
     "pretrain": "pretraining.run",
     "finetune": "finetuning.run",
+    "review": "labelling.review",
     "shrink": "shrinking.run",
     "export": "checkpoints.export",
     "verify": "checkpoints.verify",

@@ -113,6 +113,25 @@ class LabelColumns(InputColumns):
 
 
 @keywords
+class ClassNames(Settings):
+    labels_from: Annotated[Any, Kind("FILE", _path)] = setting(
+        "A file with a class on each line, in place of `labels`: its label, or label=words that describe it.", None
+    )
+
+    def __post_init__(self) -> None:
+        if self.labels_from is not None:
+            if getattr(self, "labels", None):
+                raise InputError("Give only one of `labels` and `labels_from`.")
+            from .files.class_names import read_class_names  # Few commands need it, and it is slow to import.
+
+            labels, words = read_class_names(_path("labels_from", self.labels_from), getattr(self, "encoding", None))
+            given = _strings("label_words", getattr(self, "label_words", None) or [])
+            for name, value in [("labels", labels), ("label_words", [*words, *given] or None), ("labels_from", None)]:
+                object.__setattr__(self, name, value)
+        super().__post_init__()
+
+
+@keywords
 class WindowSettings(Settings):
     windows: bool = setting(
         "Read a long text whole, in overlapping windows whose results are pooled, instead of truncating it.", False
@@ -252,7 +271,7 @@ class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings
 
 
 @arguments
-class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
+class FinetuneSettings(ClassNames, WindowSettings, LabelColumns, TrainingSettings):
     model: ModelName = setting("The folder or the Hub name of the model to start from.")
     _: KW_ONLY
     task: Annotated[str, Kind("TASK")] = setting(
@@ -261,7 +280,8 @@ class FinetuneSettings(WindowSettings, LabelColumns, TrainingSettings):
     )
     train: Annotated[Any, Kind("FILE", several="words")] = setting(
         "Labelled rows, in one file or several: CSV, TSV, Excel, JSON, JSON Lines, Parquet, CoNLL or a Hub data set "
-        "(owner/name[:configuration][@split]). In Python, also a list of mappings, a DataFrame or a Dataset. Default: "
+        "(owner/name[:configuration][@split]). For classify, some may have no label yet. In Python, also a "
+        "list of mappings, a DataFrame or a Dataset. Default: "
         "none, to classify by the names in `labels` alone.",
         None,
     )
@@ -412,6 +432,27 @@ class EmbedSettings(RowSettings, Pooling):
     _: KW_ONLY
     normalize: bool | None = setting(  # type: ignore[assignment]
         "Scale each vector to length 1. Default: as the model was loaded.", None
+    )
+
+
+@arguments
+class ReviewSettings(ClassNames, LoadSettings, TextColumn):
+    model: ModelName = setting("The folder or the Hub name of a model that embeds. A sentence embedder is the best.")
+    rows: Annotated[Any, Kind("TABLE")] = setting(
+        "Texts, of which some, all or none have a label: a table, a text on each line, or a Hub data set. In Python, "
+        "also a list, a DataFrame or a Dataset."
+    )
+    _: KW_ONLY
+    out: Annotated[Any, Kind("FILE", _path)] = setting("A new .xlsx, .csv, .tsv, .jsonl, .json or .parquet file.")
+    count: Annotated[int, whole_number(1, 2000)] = setting("The most rows to label, and the most labels to check.", 50)
+    label: Annotated[Sequence[str], Kind("COLUMN", _label_columns, several="flags")] | None = setting(
+        "The column with the label. Default: the one with a usual name, or else a new one.", None
+    )
+    labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = setting(
+        "The names of the classes, with those that no row has yet.", None
+    )
+    label_words: Annotated[Any, Kind("LABEL=WORD", _strings, several="words")] = setting(
+        "A word or a description for each label. In Python, a dict. Default: the labels' own names.", None
     )
 
 

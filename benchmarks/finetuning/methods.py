@@ -17,7 +17,7 @@ from sklearn.metrics import accuracy_score, matthews_corrcoef
 from sklearn.pipeline import make_union
 
 from trainer_scripts import Embedder, Predictor, finetune
-from trainer_scripts.finetuning.data import NAME_WEIGHT
+from trainer_scripts.tasks.shared.label_words import NAME_WEIGHT
 
 from .sets import Split
 

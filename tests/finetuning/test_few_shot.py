@@ -13,13 +13,13 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 from tokenization.errors import InputError
 from trainer_scripts import Predictor, export, finetune
 from trainer_scripts.finetuning import trainer
-from trainer_scripts.finetuning.few_shot.label_words import given_words
 from trainer_scripts.finetuning.few_shot.masked_lm import FromMaskedLM
 from trainer_scripts.finetuning.few_shot.readout import RIDGE, LabelledStates, ridge_regression
 from trainer_scripts.finetuning.few_shot.template import Template, give_first_token_the_position
 from trainer_scripts.finetuning.holding_out import folds_of
 from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.tasks.shared.examples import Example
+from trainer_scripts.tasks.shared.label_words import given_words
 
 pytestmark = pytest.mark.usefixtures("one_fold")
 

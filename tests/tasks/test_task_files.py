@@ -181,8 +181,10 @@ def test_ways_to_name_a_choice(read, labels):
 @pytest.mark.parametrize(
     ("task", "name", "content", "message"),
     [
-        ("classify", "a.csv", "text,label\na,x\nb,\n", "line 3: has no label"),
-        ("classify", "a.csv", "text,label\na,x\nb\n", "line 3: has no label"),
+        ("regress", "a.csv", "text,label\na,1\nb,\n", "line 3: has no label"),
+        ("classify", "a.csv", "text,label\na,\nb,\n", "no row has a label"),
+        ("classify", "a.csv", 'text,label\na,"[""x"", ""y""]"\nb,\nc,[]\n', "line 3: has no label"),
+        ("regress", "a.csv", "text,label\na,1\nb\n", "line 3: has no label"),
         ("classify", "a.csv", "text,label\na,x\n,y\n", "line 3: lacks its text"),
         ("classify", "a.csv", "text,label\na,x\nb,X\n", "line 2 to the end, there is only one class"),
         ("classify", "a.csv", "text,label\n", "has no rows"),
@@ -194,7 +196,7 @@ def test_ways_to_name_a_choice(read, labels):
         ),
         ("classify", "a.csv", "text,a,b\nt,x,y\n", "'text', 'a', 'b'. Give --label"),
         ("classify", "a.csv", "text,label\na,b,c\n", "line 2: has 3 fields"),
-        ("classify", "a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b", "label": NaN}', "line 2: has no label"),
+        ("regress", "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}', "line 2: has no label"),
         ("classify", "a.jsonl", '{"text": "a", "label": "x"}\n[1]', "line 2: is not an object"),
         ("classify", "a.csv", 'text,label\na,"[0, 1, 0]"\nb,"[1, 0]"\n', "line 3: has another number of marks"),
         ("classify", "a.csv", 'text,label\na,"[0.2, 0.8]"\n', "line 2: has a list of fractions"),
@@ -255,7 +257,7 @@ def test_three_decimals_are_decimals_where_the_format_says_so(read):
 
 def test_a_file_without_a_header_has_no_title_either(read):
     with pytest.raises(InputError, match="line 1: has no label"):
-        read("a.csv", "first,\nsecond,x\nthird,y\n", "classify", "--text", "1", "--label", "2")
+        read("a.csv", "first,\nsecond,1\nthird,2\n", "regress", "--text", "1", "--label", "2")
 
 
 def test_rows_that_are_passed_over_are_counted(read, capsys):

@@ -16,6 +16,7 @@ from ..settings import (
     LanguageSettings,
     LoadSettings,
     PredictorSettings,
+    ReviewSettings,
     ServeSettings,
 )
 from .console import Console
@@ -50,6 +51,16 @@ def _evaluate(console: Console, model: PredictorSettings, rows: EvaluateSettings
             f"sentence_good and sentence_bad. Leave out `{min(for_labels)}`."
         )
     console.show(MaskedLM(model).evaluate(LanguageSettings.of(rows)))
+
+
+def _review(console: Console, settings: ReviewSettings) -> None:
+    with needs_full_install("review"):
+        from ..labelling.review import review
+
+    collect_garbage_as_usual()
+    result = review(settings)
+    advice = f"Open {quote(result.out)}, fill in or correct the labels of the marked rows, and give it to review again"
+    console.show(result, f"{advice}, or to finetune." if result.to_label or result.to_check else "")
 
 
 def _fill_mask(console: Console, model: LoadSettings, text: FillSettings) -> None:
@@ -87,6 +98,7 @@ def _export(console: Console, settings: ExportSettings) -> None:
 
 
 HANDLERS: dict[str, Callable[..., None]] = {
+    "review": _review,
     "evaluate": _evaluate,
     "predict": _streaming("predict_rows"),
     "serve": _serve,

@@ -18,6 +18,11 @@ class Command(NamedTuple):
 
 BY_PURPOSE = {
     "fine-tune a model and use it": {
+        "review": Command(
+            "Mark the rows to label next, and the labels to check.",
+            "sentence-transformers/all-MiniLM-L6-v2 tickets.csv --out round-1.xlsx",
+            [settings.ReviewSettings],
+        ),
         "finetune": Command(
             "Train a model for a task on labelled rows.",
             "FacebookAI/roberta-base --task classify --train reviews.csv --out classifier",

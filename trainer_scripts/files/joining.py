@@ -34,6 +34,7 @@ def joined(opened: Sequence[tuple[Table, Columns]]) -> tuple[Table, Columns]:
         source=" + ".join(table.source for table in tables),
         form=" and ".join(dict.fromkeys(table.form for table in tables)),
         rows=rows,
+        review_columns=max(table.review_columns for table in tables),
         delimiter=first.delimiter if len(delimiters) == 1 else None,
         notes=[note for table in tables for note in table.notes],
         warnings=[warning for table in tables for warning in table.warnings],

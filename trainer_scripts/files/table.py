@@ -46,6 +46,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     is_stream: bool = False
+    review_columns: tuple[str, ...] = ()  # Those that `review` has added. They are not among the `columns`.
     schema: Any = None  # Arrow's, for a table that stores its columns' types.
     column_rows: Callable[[str], Iterator[Row]] | None = None  # Where one column can be read without the others.
 

@@ -3,10 +3,10 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenization.errors import InputError, needs_full_install
 
@@ -17,6 +17,14 @@ EXCEL_ROWS, EXCEL_CELL_CHARACTERS = 1_048_576, 32_767
 NOT_IN_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # A spreadsheet program computes a cell that opens so. A plain number is safe.
 FORMULA = re.compile(r"(?![-+][\d.,]+(e[-+]?\d+)?$)(\s*[=+\-@]|[\t\r])", re.IGNORECASE)
+
+
+class Choices(NamedTuple):
+    """What a workbook offers in a list, in the cells of one column. Other values can still be typed."""
+
+    column: str
+    values: Sequence[str]
+    rows: int
 
 
 class RowWriter:
@@ -39,9 +47,14 @@ class RowWriter:
         if self.suffix == ".xlsx":
             _excel_values([*row.values, *row.values.values()], self.checked, row.place)
 
-    def write(self, chunks: Iterable[Chunk], path: Path, schema: Any = None) -> None:
+    def write(self, chunks: Iterable[Chunk], path: Path, schema: Any = None, choices: Choices | None = None) -> None:
         """Write all the rows to `path`. Parquet keeps the column types in Arrow's `schema`."""
-        self._write_parquet(chunks, path, schema) if self.suffix == ".parquet" else WRITERS[self.suffix](chunks, path)
+        if self.suffix == ".parquet":
+            self._write_parquet(chunks, path, schema)
+        elif self.suffix == ".xlsx":
+            _write_excel(chunks, path, choices)
+        else:
+            WRITERS[self.suffix](chunks, path)
 
 
 def _write_json_lines(chunks: Iterable[Chunk], path: Path) -> None:
@@ -63,20 +76,40 @@ def _write_delimited(chunks: Iterable[Chunk], path: Path, delimiter: str) -> Non
             writer.writerow(f"'{x}" if isinstance(x, str) and FORMULA.match(x) else x for x in map(as_cell, cells))
 
 
-def _write_excel(chunks: Iterable[Chunk], path: Path) -> None:
+def _write_excel(chunks: Iterable[Chunk], path: Path, choices: Choices | None = None) -> None:
     import openpyxl  # It is slow to import.
-    from openpyxl.cell import WriteOnlyCell
 
     workbook = openpyxl.Workbook(write_only=True)
-    sheet = workbook.create_sheet("predictions")
+    sheet = workbook.create_sheet("review" if choices else "predictions")
     for number, values in enumerate(_grid(chunks, path)):
-        cells = [WriteOnlyCell(sheet, value) for value in _excel_values(values, number, f"Result row {number}")]
-        for cell in cells:
-            if isinstance(cell.value, str):
-                cell._value = re.sub("_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", cell.value)  # Or it would spell a character.
-                cell.data_type = "s"  # openpyxl takes text that opens with = for a formula.
-        sheet.append(cells)
+        if choices and choices.values and not number:
+            _offer(workbook, sheet, values.index(choices.column) + 1, choices)
+        _append(sheet, _excel_values(values, number, f"Result row {number}"))
     workbook.save(path)
+
+
+def _append(sheet: Any, values: list[Any]) -> None:
+    from openpyxl.cell import WriteOnlyCell
+
+    cells = [WriteOnlyCell(sheet, value) for value in values]
+    for cell in cells:
+        if isinstance(cell.value, str):
+            cell._value = re.sub("_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", cell.value)  # Or it would spell a character.
+            cell.data_type = "s"  # openpyxl takes text that opens with = for a formula.
+    sheet.append(cells)
+
+
+def _offer(workbook: Any, sheet: Any, column: int, choices: Choices) -> None:
+    """The values lie on a hidden sheet, since a list in place holds only 255 characters, and no comma."""
+    from openpyxl.utils import get_column_letter
+    from openpyxl.worksheet.datavalidation import DataValidation
+
+    hidden, letter = workbook.create_sheet("choices"), get_column_letter(column)
+    hidden.sheet_state = "hidden"
+    for value in choices.values:
+        _append(hidden, [value])
+    cells, values = f"{letter}2:{letter}{choices.rows + 1}", f"choices!$A$1:$A${len(choices.values)}"
+    sheet.data_validations.append(DataValidation(type="list", formula1=values, allow_blank=True, sqref=cells))
 
 
 def _excel_values(values: Iterable[Any], number: int, place: str) -> list[Any]:

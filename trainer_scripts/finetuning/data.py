@@ -15,16 +15,17 @@ from ..files.columns import Columns, listed
 from ..files.in_memory import IN_MEMORY, Rows, located
 from ..files.table import Table
 from ..inference.evaluation import new_to
+from ..labelling.sample import labelled_sample
 from ..runs.batches import TrainingRow
 from ..settings import FinetuneSettings
-from ..tasks.shared.examples import Example
+from ..tasks.shared.examples import Example, fingerprint
+from ..tasks.shared.label_words import NAME_WEIGHT
 from ..tasks.shared.labels import label_key
 from ..tasks.shared.reader import RowList
 from ..tasks.shared.task import Task
 from ..tasks.shared.task_reader import TaskReader
 from .origin import Origin
 
-NAME_WEIGHT = 2  # A class's name is worth about so many rows.
 DIGESTED_KEYS = ("input_ids", "labels", "start_positions", "end_positions")
 
 
@@ -40,7 +41,15 @@ class TrainingRows(NamedTuple):
         return self.reader.task
 
     def digest(self) -> str:
-        return digest([ascii(list(self.task.labels)), *_spelled(self.examples)])
+        return digest([ascii(list(self.task.labels)), *_spelled([*self.examples, *self.reader.unlabelled])])
+
+    def like_new_rows(self) -> list[Example]:
+        """The examples that may be scored. Where `review` chose them, those are only its random sample."""
+        if not self.reader.rows_were_chosen:
+            return list(self.examples)
+        keys = [fingerprint(example.inputs) for example in self.examples]
+        sample = labelled_sample(keys, [fingerprint(example.inputs) for example in self.reader.unlabelled])
+        return [example for example, key in zip(self.examples, keys, strict=True) if key in sample]
 
 
 class EvalRows(NamedTuple):
@@ -68,11 +77,13 @@ class FinetuningData:
     set_aside: list[Example] = field(default_factory=list)  # To choose an epoch on, if one is chosen.
     cross_validated: list[Example] = field(default_factory=list)  # Those of the `trained` that folds may leave out.
     names: list[Example] = field(default_factory=list)  # The labels' names, if they are trained on too.
+    unlabelled: Sequence[Example] = ()
+    guessed: list[Example] = field(default_factory=list)  # Some of those, with a guessed label. None is ever scored.
 
     @cached_property
     def encoded(self) -> Encoding:
         rows, tokens, truncated = [], 0, 0
-        for example in [*self.trained, *self.names * NAME_WEIGHT]:
+        for example in [*self.trained, *self.names * NAME_WEIGHT, *self.guessed]:
             encoded = self.task.encode(example.inputs)
             rows += self.task.training_rows(example, encoded)
             tokens += sum(map(len, encoded.sequences))

@@ -1,11 +1,14 @@
 """What happens to a run's rows and model before the first step. In plain training, nothing does."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .data import FinetuningData
+
+log = logging.getLogger(__name__)
 
 # What a method has chosen, by name. The run's record stores it as `chosen`, and its `template` and `label_words` are
 # reported. Unless they are calibrated, the trained model's logits are scaled to its `logit_spread`.
@@ -42,3 +45,5 @@ class Method:
 
     def explain(self, data: FinetuningData, found: Found) -> None:
         """Tell the user what was found."""
+        if data.unlabelled:
+            log.info("The rows without a label are not used. An embedder can use them, while the labels are few.")

@@ -36,6 +36,8 @@ class Finetuned(Result):
     label_words: dict[str, str] | None = field(default=None, repr=False)
     train_examples: int
     train_truncated: int
+    unlabelled: int | None = None  # The rows of `train` with a blank label.
+    guessed: int | None = None  # Those of them that were trained on, with a guessed label.
     best_epoch: float | None = None
     epochs: float
     seed: int

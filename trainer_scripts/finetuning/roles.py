@@ -19,14 +19,19 @@ SPARE_ROWS, SPARE_ROWS_A_CLASS, ALWAYS_SPARE = 1000, 20, 5000
 
 
 def parted(
-    task: Task, examples: list[Example], given: list[Example], origin: Origin, fields: dict[str, Any]
+    task: Task,
+    examples: list[Example],
+    typical: list[Example],
+    given: list[Example],
+    origin: Origin,
+    fields: dict[str, Any],
 ) -> FinetuningData:
-    """`given` are the rows of `eval`, and `fields` those of `TrainingArguments`."""
+    """Only the `typical` examples are like new rows. `given` are from `eval`, and `fields` are `TrainingArguments`."""
     trained, scored = list(examples), given
     chooses_epoch = "metric_for_best_model" in fields
     if given and examples:
         trained = without_copies_of(given, trained)
-    elif not given and (new := _new_examples(origin, trained)):
+    elif not given and (new := _new_examples(origin, typical)):
         is_watched = chooses_epoch or "eval_steps" in fields or "eval_strategy" in fields
         if task.classifies_texts and not is_watched and not _can_spare_rows(task, len(trained)):
             return FinetuningData(task, trained, cross_validated=new)

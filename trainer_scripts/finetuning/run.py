@@ -74,6 +74,10 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
     name, which counts as two rows. A masked-LM model is read at the mask of a template, through its own scores for the
     labels' words. Either is mixed with a ridge regression, as does best under cross-validation. Then the layers alone
     are trained, for 3 to 5 epochs and, if time allows, 32 steps or more. From base size up, the rate falls by layer.
+
+    For classify, a row with a blank label is unlabelled. While an embedder has under two labels a class, k-means
+    from the classes' names and rows guesses labels for ten such rows a class, if the classes prove to be what sets the
+    rows apart. In a table from `review`, only the rows that it drew at random are scored.
     """
     return FinetuningRun(settings).carry_out()
 
@@ -119,13 +123,14 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             return self._training(record.plan, model, data, None)
 
         self.training = self._training(record.plan, self.model, self.data, record.chosen if checkpoint else None)
-        self.folds = affordable_folds(self.data, record.plan, recipe_for(self.origin.model.config))
+        data = replace(self.data, guessed=self.training.data.guessed)  # For their cost. Each fold guesses anew.
+        self.folds = affordable_folds(data, record.plan, recipe_for(self.origin.model.config))
         record.chosen = self.training.found
         self.method.explain(self.data, record.chosen)
         self.begin(record, checkpoint, self._describe())
         self.before_training()
         history = self.training.train(self.training.steps, checkpoint)
-        run_folds(self, record, self.data, self.folds, repeat_on)
+        run_folds(self, record, data, self.folds, repeat_on)
         return history
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
@@ -135,6 +140,8 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         results = {"task": plan.task, **self._score_and_calibrate(record, model, step), **found}
         results |= {name: described[name] for name in ("train_examples", "train_truncated", "epochs", "seed")}
         results["assumed"] = [*self.rows.examples.assumed, *self.eval_rows.assumed]
+        results["unlabelled"] = len(self.rows.reader.unlabelled) or None
+        results["guessed"] = len(training.data.guessed) or None
         results["few_shot"] = plan.few_shot or None
         results["best_epoch"] = round(step / training.epoch_steps, 2) if self.method.scores_each_epoch else None
         record.steps, record.folds = training.steps, None
@@ -175,8 +182,13 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
         if stored and older:
             data = parted_as_begun(task, rows.examples, self.eval_rows.examples, origin, stored.plan, older)
         else:
-            data = parted(task, rows.examples, self.eval_rows.examples, origin, self.fields)
-        self.data = self.method.with_names(replace(data, task=replace(task, trained_on=data.trained)))
+            data = parted(task, rows.examples, rows.like_new_rows(), self.eval_rows.examples, origin, self.fields)
+        if rows.reader.rows_were_chosen and not self.eval_rows.examples:
+            log.info("`review` chose these rows, so only its random sample among them can be scored.")
+        taken = {fingerprint(example.inputs) for example in [*rows.examples, *self.eval_rows.examples]}
+        unlabelled = [example for example in rows.reader.unlabelled if fingerprint(example.inputs) not in taken]
+        data = replace(data, task=replace(task, trained_on=data.trained), unlabelled=unlabelled)
+        self.data = self.method.with_names(data)
 
     def _training(
         self, plan: FinetuningPlan, model: PreTrainedModel, data: FinetuningData, found: Found | None

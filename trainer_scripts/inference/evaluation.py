@@ -21,6 +21,7 @@ from .engine import Engine, by_example, task_logits
 log = logging.getLogger(__name__)
 
 MOST_CLASSES_SHOWN = 20  # A larger matrix is wider than a terminal.
+MAIN_SCORES, WORST_SHOWN = ("matthews", "accuracy", "f1"), 5
 CLAIMS_ABOUT_NEW_ROWS = ("accuracy_interval", "automation", "curve")
 SURE_DEVIATIONS = 2.0  # By chance, a correlation is near 0, give or take 1 / sqrt(rows).
 
@@ -107,7 +108,26 @@ class Evaluation(Result):
         if self.automation:
             header = ["for an accuracy of (95% sure)", "accept this share of rows", "from this probability"]
             tables.append([header, *map(_level_row, self.automation)])
+        if classes and len(classes) > MOST_CLASSES_SHOWN:
+            tables += self._summary(classes)
         return list(map(aligned, tables))
+
+    def _summary(self, classes: dict[str, dict[str, float]]) -> list[list[list[Any]]]:
+        """What matters most, for the end of a report whose start has left the screen."""
+        names = list(classes)
+        tables: list[list[list[Any]]] = [[[name, self.scores[name]] for name in MAIN_SCORES if name in self.scores]]
+        worst = sorted((name for name in names if classes[name]["examples"]), key=lambda name: classes[name]["f1"])
+        rows = ([name, classes[name]["f1"], classes[name]["examples"]] for name in worst[:WORST_SHOWN])
+        tables.append([["worst classes", "f1", "examples"], *rows])
+        pairs: list[list[Any]] = [
+            [names[true], names[predicted], count]
+            for true, counts in enumerate(self.confusion or [])
+            for predicted, count in enumerate(counts)
+            if count and predicted != true
+        ]
+        if pairs:
+            tables.append([["most confused", "taken for", "rows"], *sorted(pairs, key=lambda x: -x[2])[:WORST_SHOWN]])
+        return tables
 
     def __str__(self) -> str:
         return "\n\n".join([list_fields(self.figures()), *self.tables()])

@@ -91,7 +91,7 @@ class ChoiceReader(TaskReader["Choice"]):
         return asked, choices
 
     def read_targets(self, found: Labelled) -> "Choice":
-        examples, rows, table, columns = found
+        examples, rows, table, columns, _ = found
         count, column = len(examples[0].inputs[1]), found.label_column
         for example in examples:
             if len(example.inputs[1]) != count:

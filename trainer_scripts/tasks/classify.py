@@ -14,7 +14,7 @@ from tokenization.errors import InputError
 from ..arrays import Floats, sigmoid, softmax
 from ..checkpoints.config import Config
 from ..checkpoints.description import Description
-from ..files.columns import PAIR_NAMES, listed
+from ..files.columns import PAIR_NAMES, Columns, cell, is_blank, listed
 from ..files.table import Row, Table
 from .shared.confidence import (
     Confidences,
@@ -70,11 +70,15 @@ class ClassReader(TaskReader["Classify"]):
     pair_names = [*PAIR_NAMES, *(("query", name) for name in ("text", "document", "doc"))]
 
     def read_targets(self, found: Labelled) -> "Classify":
-        (examples, rows, table, columns), task = found, self.task
+        (examples, rows, table, columns, unlabelled), task = found, self.task
         assert columns.label
         multi_label = task.multi_label if task.labels else self.multi_label
         sets = read_label_sets(rows, table, columns.label, task.labels, multi_label)
         task = task if task.labels else self._learned(sets, rows, table)
+        if unlabelled and task.multi_label:
+            raise InputError(
+                f"{unlabelled[0].place}: has no label in column {columns.label[0]!r}. Fill it in, or write [] for none."
+            )
         ids = LabelIds(task.labels)
         unknown = self._unknown_labels(sets, rows, table) if self.takes_unknown_labels and not multi_label else set()
         for example, names in zip(examples, sets, strict=True):
@@ -86,6 +90,10 @@ class ClassReader(TaskReader["Classify"]):
             else:
                 raise InputError(f"{example.place}: has {len(numbers)} labels, but the model gives one. Correct it.")
         return task
+
+    def is_unlabelled(self, row: Row, columns: Columns) -> bool:
+        label, *others = columns.label or [""]
+        return not others and is_blank(cell(row, label))
 
     def continuing(self, task: "Classify", earlier: "Classify", place: str) -> "Classify | None":
         continued = super().continuing(task, earlier, place)
@@ -117,13 +125,15 @@ class ClassReader(TaskReader["Classify"]):
 
     def _learned(self, sets: list[list[str]], rows: list[Row], table: Table) -> "Classify":
         """The task with the labels of a training file. Labels that look like a mistake are refused."""
+        if not rows and len(self.names) < 2:
+            raise InputError(f"{table.source}: no row has a label. Label some, or name the classes with `labels`.")
         odd = [row.line for row, names in zip(rows, sets, strict=True) if len(names) != 1]
         if odd and self.multi_label is None:
             table.note(f"multi-label, since {len(odd):,} row(s) have no label or several; the first is {odd[0]}")
         labels = collect_labels((name for names in sets for name in names), table.notes)
         counts = Counter(label_key(name) for names in sets for name in names)
         absent = [name for name in self.names if label_key(name) not in counts]
-        if 0 < len(absent) < len(self.names):
+        if absent and (len(absent) < len(self.names) or not rows):
             named = set(map(label_key, self.names))
             if slip := first_misspelling(
                 absent, (name for name in labels if label_key(name) not in named), LIKE_A_NAME
@@ -135,11 +145,15 @@ class ClassReader(TaskReader["Classify"]):
             labels = collect_labels([*labels, *absent], table.notes)
         if len(labels) < 2:
             raise InputError(
-                f"{table.source}: from {rows[0].line} to the end, there is only one class "
+                f"{table.source}: {f'from {rows[0].line} to the end, ' if rows else ''}there is only one class "
                 f"({listed(labels)}). Add rows of another class, or check `label`."
             )
         single = [name for name in labels if counts[label_key(name)] == 1]
-        if says_total(rows[-1]) and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1]):
+        if (
+            rows
+            and says_total(rows[-1])
+            and any(name in single and re.fullmatch(r"[\d.,]+", name) for name in sets[-1])
+        ):
             raise total_row(rows[-1])
         if len(labels) > 10 and all(re.fullmatch(r"-?[\d.,]+", name) for name in labels):
             table.notes.append(f"{len(labels):,} numbers are taken as classes; for amounts, use `task` regress")

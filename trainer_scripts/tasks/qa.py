@@ -86,7 +86,7 @@ class QuestionReader(TaskReader["QuestionAnswering"]):
         return [question, context] if (question and context) or self.answers_blanks else None
 
     def read_targets(self, found: Labelled) -> "QuestionAnswering":
-        (examples, rows, table, _), task = found, self.task
+        (examples, rows, table, *_), task = found, self.task
         corrected = []
         for example, row in zip(examples, rows, strict=True):
             example.target, moved = read_answers(

@@ -36,7 +36,7 @@ class NumberReader(TaskReader["Regress"]):
     pair_names = [*PAIR_NAMES, *itertools.product(["query", "question"], ["text", "document", "doc", "answer"])]
 
     def read_targets(self, found: Labelled) -> "Regress":
-        (examples, rows, table, _), column = found, found.label_column
+        (examples, rows, table, *_), column = found, found.label_column
         table.class_names.pop(column, None)
         cells = [(row, label_text(cell(row, column), row, column, table)) for row in rows]
         is_text = any(isinstance(cell(row, column), str) for row in rows)

@@ -112,7 +112,7 @@ class TagReader(TaskReader["Tag"]):
         return spans
 
     def read_targets(self, found: Labelled) -> "Tag":
-        examples, rows, table, columns = found
+        examples, rows, table, columns, _ = found
         assert columns.text
         column, labels = found.label_column, self.task.labels
         if any(holds_spans(as_structure(cell(row, column))) for row in rows):

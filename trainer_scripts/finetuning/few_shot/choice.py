@@ -32,6 +32,10 @@ def choose_method(
 ) -> Method:
     """`resumed` says whether the run that is being resumed is few-shot, if one is."""
     is_embedder, asked = bool(origin.model.poolings), settings.asks_for_few_shot()
+    if not rows.examples and not asked:
+        asked = "A `train` without any label"
+        if settings.few_shot is False:
+            raise InputError(f"{asked} needs few-shot training. Leave out `few_shot`=False, or label some rows.")
     obstacle = _obstacle(settings, run.fields, origin, rows)
     if asked and obstacle:
         raise InputError(f"{asked} {obstacle}")

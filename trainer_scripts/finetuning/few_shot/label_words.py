@@ -1,34 +1,12 @@
-"""The words that a label stands for, by which few-shot training knows a class before it has seen a row."""
-
-import re
-from collections.abc import Sequence
+"""Whether a model can read the labels' words, and so know each class before it has seen a row."""
 
 from tokenization.errors import InputError
 
 from ...files.columns import listed
 from ...tasks.shared.encoding import TextEncoder
 from ...tasks.shared.examples import Example
-from ...tasks.shared.labels import label_key
+from ...tasks.shared.label_words import Words
 from ...tasks.shared.task import Task
-
-MEANINGLESS = re.compile(r"((label|class|category|cat|type|group|topic)[\W\d_]+)?[\W\d_]*[a-z]?[\W\d_]*", re.IGNORECASE)
-
-Words = list[list[str]]  # For each class.
-
-
-def given_words(pairs: Sequence[str] | None, labels: Sequence[str]) -> Words:
-    """The words for each label: the user's, or else the label's own name if that means anything."""
-    given: dict[str, list[str]] = {label_key(label): [] for label in labels}
-    for pair in pairs or []:
-        label, _, word = pair.rpartition("=")
-        if label_key(label) not in given or not word.strip():
-            raise InputError(f"`label_words` has {pair!r}. Write LABEL=WORD, for the labels {listed(labels)}.")
-        given[label_key(label)].append(word.strip())
-    names = (re.sub(r"[_/\s]+|(?<=[a-z])(?=[A-Z])", " ", label).lower().strip() for label in labels)
-    if len(chosen := [tuple(words) for words in given.values() if words]) > len(set(chosen)):
-        raise InputError("`label_words` gives two labels the same word. Give each its own.")
-    named = zip(given.values(), names, strict=True)
-    return [words or ([] if MEANINGLESS.fullmatch(name) else [name]) for words, name in named]
 
 
 def known_words(words: Words, encoder: TextEncoder) -> Words:

@@ -15,12 +15,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...checkpoints.loading import load_model
 from ...inference.torch_engine import TorchEngine
 from ...tasks.shared.examples import texts_of
+from ...tasks.shared.label_words import Words
 from ...tasks.shared.task import Task
 from ..data import FinetuningData
 from ..method import Found, Start
 from ..model import divide_logits
 from ..scoring import logit_spread
-from .label_words import Words
 from .method import FewShot, labelled_states, words_by_label
 from .readout import Readout, along, fit_readout, ridge_regression, set_head
 from .template import Template, give_first_token_the_position

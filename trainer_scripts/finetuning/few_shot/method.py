@@ -21,13 +21,14 @@ from ...inference.torch_engine import TorchEngine
 from ...runs.run import Run
 from ...settings import FinetuneSettings
 from ...tasks.shared.examples import Example
+from ...tasks.shared.label_words import Words, given_words
 from ...tasks.shared.labels import LabelSet
 from ...tasks.shared.task import Task
 from ..data import FinetuningData
 from ..holding_out import folds_of
 from ..method import Found, Method, Start
 from ..origin import Origin
-from .label_words import Words, check_each_class_is_known, given_words, known_words
+from .label_words import check_each_class_is_known, known_words
 from .readout import NEVER_HELD_OUT, LabelledStates
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,10 @@ class FewShot(Method, ABC):
         words = listed(found["label_words"].values(), 4)
         sources = filter(None, ["their rows" if data.trained else "", words and f"the words {words}"])
         log.info(f"Each text is read {self.reading(found)}. The classes start from {' and '.join(sources)}.")
+        self.explain_unlabelled(data, found)
+
+    def explain_unlabelled(self, data: FinetuningData, found: Found) -> None:
+        super().explain(data, found)
 
 
 def words_by_label(task: Task, words: Words) -> dict[str, str]:

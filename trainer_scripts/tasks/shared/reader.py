@@ -27,6 +27,7 @@ from ...files.columns import (
 from ...files.in_memory import Rows, as_row, is_stored_dataset, items_in, located
 from ...files.layouts import check_label
 from ...files.opening import STANDARD_INPUT, TableOptions, open_table
+from ...files.review_columns import past_review_columns
 from ...files.sources import path_and_part
 from ...files.table import Row, Table
 from ...files.verdicts import accepted
@@ -116,7 +117,7 @@ class TextReader:
             keeps_blank_rows=purpose == "predict",
             lists_are_rows=not self.takes_words,
         )
-        table = self.open_table(argument, options, flags, purpose)
+        table = past_review_columns(self.open_table(argument, options, flags, purpose))
         flags = self._with_training_columns(flags, table)
         if purpose != "predict" and table.header == "none" and not flags.names():
             flags = _text_and_label(table)

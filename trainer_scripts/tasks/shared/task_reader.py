@@ -27,6 +27,7 @@ class Labelled(NamedTuple):
     rows: list[Row]
     table: Table
     columns: Columns
+    unlabelled: Sequence[Example] = ()  # They are not among the `examples`.
 
     @property
     def label_column(self) -> str:
@@ -50,6 +51,8 @@ class TaskReader(TextReader, Generic[T]):
     takes_unknown_labels: bool = False  # Whether a label that the model lacks is one that it misses, and no error.
     first_number: int | None = None  # The label that stands for the first of the `names`, once a file has shown that.
     keeps_head: bool = False  # Whether the task's labels go on from those of a head that was trained before.
+    unlabelled: Sequence[Example] = ()  # The training rows with a blank label, for a task that takes such rows.
+    rows_were_chosen: bool = False  # Whether `review` chose the training rows that have labels.
 
     def __post_init__(self) -> None:
         if self.multi_label is not None and "labels" not in self.roles:
@@ -78,8 +81,8 @@ class TaskReader(TextReader, Generic[T]):
         self.check_roles(flags)
         is_for_training = not self.task.labels
         found = self._labelled(sources, flags, encoding, "train" if is_for_training else "evaluate")
-        examples, rows, table, columns = found
-        reader = self
+        examples, rows, table, columns, unlabelled = found
+        reader = replace(self, unlabelled=unlabelled, rows_were_chosen=bool(unlabelled and table.review_columns))
         if self.names and columns.label:
             first_number = name_the_numbers(self.names, self.first_number, rows, table, columns.label)
             reader = replace(reader, first_number=first_number)
@@ -92,7 +95,9 @@ class TaskReader(TextReader, Generic[T]):
         if is_for_training:
             width = len(table.columns) if table.header == "none" else None
             task = task.with_config(columns=asdict(columns), numbered_columns=width)
-        return replace(reader, task=task), RowList(examples, log_how_read(table, columns, len(examples)), table.source)
+        return replace(reader, task=task), RowList(
+            examples, log_how_read(table, columns, len(examples) + len(unlabelled)), table.source
+        )
 
     def continuing(self, task: T, earlier: T, place: str) -> T | None:
         """The `task` with the labels of an `earlier` one's head first. None if that head has nothing to give."""
@@ -140,17 +145,25 @@ class TaskReader(TextReader, Generic[T]):
         parts = [text, *re.split("[|;,]", text)]
         return bool(re.fullmatch(r"[-+\d.,]*|\[.*", text)) or any(label_key(part) in known for part in parts)
 
+    def is_unlabelled(self, row: Row, columns: Columns) -> bool:
+        """Whether a training row is one that has yet to be labelled. Otherwise, a blank label is an error."""
+        return False
+
     def holds_labels(self, table: Table, column: str) -> bool:
         values = {label_key(str(row.values[column])) for row in table.sample if not is_blank(row.values.get(column))}
         return self.task.has_named_labels and values <= set(map(label_key, self.task.labels))
 
     def _labelled(self, sources: Sequence[str | Table], flags: Columns, encoding: str | None, purpose: str) -> Labelled:
         table, columns = joined([self.open(source, flags, encoding, purpose) for source in sources])
-        rows = list(table.rows())
-        examples = [Example(row.place, self.inputs(row, columns)) for row in rows]
+        rows, others = list[Row](), list[Row]()
+        for row in table.rows():
+            (others if purpose == "train" and self.is_unlabelled(row, columns) else rows).append(row)
+        examples, unlabelled = ([Example(row.place, self.inputs(row, columns)) for row in x] for x in (rows, others))
+        if others:
+            table.note(f"{len(others):,} row(s) have no label; the first is {others[0].line}")
         if blank := [example for example in examples if example.inputs is None]:
             raise InputError(
                 f"{blank[0].place}: lacks its text ({replace(columns, label=None).described()}), "
                 f"as {len(blank):,} row(s) do in all. Fill it in, or remove the row."
             )
-        return Labelled(examples, rows, table, columns)
+        return Labelled(examples, rows, table, columns, [x for x in unlabelled if x.inputs is not None])
