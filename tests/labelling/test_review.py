@@ -86,6 +86,14 @@ def test_a_workbook_offers_the_classes(cli, base, tmp_path):
     assert {cell.value for cell in workbook["choices"]["A"]} == {"moves", "makes, bakes"}
 
 
+def test_a_csv_file_comes_back_as_its_spreadsheet_reads_it(base, tmp_path):
+    (tmp_path / "0.csv").write_text("text;label\nCafé, £3;\nTea;\n", encoding="cp1252")
+    for number in (1, 2):
+        review(base, tmp_path / f"{number - 1}.csv", encoding="cp1252", out=tmp_path / f"{number}.csv")
+    written = (tmp_path / "2.csv").read_text(encoding="utf-8")
+    assert written.startswith("\ufefftext;label;row;") and "\nCafé, £3;;1;label;" in written
+
+
 def test_copies_are_marked_once_and_never_beside_a_labelled_one(base, tmp_path):
     texts = list(TRUTH)[:6]
     rows = [{"text": text, "label": None} for text in [*texts, *map(str.upper, texts)]]

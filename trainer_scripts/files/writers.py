@@ -19,12 +19,13 @@ NOT_IN_XML = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 FORMULA = re.compile(r"(?![-+][\d.,]+(e[-+]?\d+)?$)(\s*[=+\-@]|[\t\r])", re.IGNORECASE)
 
 
-class Choices(NamedTuple):
-    """What a workbook offers in a list, in the cells of one column. Other values can still be typed."""
+class Form(NamedTuple):
+    """A table that a person will fill in. A workbook offers the `values` in one column, and takes others too."""
 
     column: str
     values: Sequence[str]
     rows: int
+    separator: str  # For CSV. A spreadsheet splits only at the one of its own country.
 
 
 class RowWriter:
@@ -47,12 +48,14 @@ class RowWriter:
         if self.suffix == ".xlsx":
             _excel_values([*row.values, *row.values.values()], self.checked, row.place)
 
-    def write(self, chunks: Iterable[Chunk], path: Path, schema: Any = None, choices: Choices | None = None) -> None:
+    def write(self, chunks: Iterable[Chunk], path: Path, schema: Any = None, form: Form | None = None) -> None:
         """Write all the rows to `path`. Parquet keeps the column types in Arrow's `schema`."""
         if self.suffix == ".parquet":
             self._write_parquet(chunks, path, schema)
         elif self.suffix == ".xlsx":
-            _write_excel(chunks, path, choices)
+            _write_excel(chunks, path, form)
+        elif form and self.suffix in (".csv", ".tsv"):  # Excel knows UTF-8 only by its mark.
+            _write_delimited(chunks, path, form.separator if self.suffix == ".csv" else "\t", "utf-8-sig")
         else:
             WRITERS[self.suffix](chunks, path)
 
@@ -69,21 +72,21 @@ def _write_json(chunks: Iterable[Chunk], path: Path) -> None:
         stream.write("\n]\n")
 
 
-def _write_delimited(chunks: Iterable[Chunk], path: Path, delimiter: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as stream:
+def _write_delimited(chunks: Iterable[Chunk], path: Path, delimiter: str, encoding: str = "utf-8") -> None:
+    with path.open("w", encoding=encoding, newline="") as stream:
         writer = csv.writer(stream, delimiter=delimiter)
         for cells in _grid(chunks, path):
             writer.writerow(f"'{x}" if isinstance(x, str) and FORMULA.match(x) else x for x in map(as_cell, cells))
 
 
-def _write_excel(chunks: Iterable[Chunk], path: Path, choices: Choices | None = None) -> None:
+def _write_excel(chunks: Iterable[Chunk], path: Path, form: Form | None = None) -> None:
     import openpyxl  # It is slow to import.
 
     workbook = openpyxl.Workbook(write_only=True)
-    sheet = workbook.create_sheet("review" if choices else "predictions")
+    sheet = workbook.create_sheet("review" if form else "predictions")
     for number, values in enumerate(_grid(chunks, path)):
-        if choices and choices.values and not number:
-            _offer(workbook, sheet, values.index(choices.column) + 1, choices)
+        if form and form.values and not number:
+            _offer(workbook, sheet, values.index(form.column) + 1, form)
         _append(sheet, _excel_values(values, number, f"Result row {number}"))
     workbook.save(path)
 
@@ -99,16 +102,16 @@ def _append(sheet: Any, values: list[Any]) -> None:
     sheet.append(cells)
 
 
-def _offer(workbook: Any, sheet: Any, column: int, choices: Choices) -> None:
+def _offer(workbook: Any, sheet: Any, column: int, form: Form) -> None:
     """The values lie on a hidden sheet, since a list in place holds only 255 characters, and no comma."""
     from openpyxl.utils import get_column_letter
     from openpyxl.worksheet.datavalidation import DataValidation
 
     hidden, letter = workbook.create_sheet("choices"), get_column_letter(column)
     hidden.sheet_state = "hidden"
-    for value in choices.values:
+    for value in form.values:
         _append(hidden, [value])
-    cells, values = f"{letter}2:{letter}{choices.rows + 1}", f"choices!$A$1:$A${len(choices.values)}"
+    cells, values = f"{letter}2:{letter}{form.rows + 1}", f"choices!$A$1:$A${len(form.values)}"
     sheet.data_validations.append(DataValidation(type="list", formula1=values, allow_blank=True, sqref=cells))
 
 

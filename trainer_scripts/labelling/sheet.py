@@ -13,7 +13,7 @@ from ..files.in_memory import Rows, located
 from ..files.opening import STANDARD_INPUT
 from ..files.review_columns import guarded, unused_names
 from ..files.table import Row, Table
-from ..files.writers import Choices, RowWriter
+from ..files.writers import Form, RowWriter
 from ..tasks.classify import Classify, ClassReader
 from ..tasks.shared.encoding import TextEncoder
 from ..tasks.shared.labels import LabelIds, collect_labels, label_key, name_the_numbers, read_label_sets
@@ -55,7 +55,9 @@ class Sheet:
                 "one column with `text`, and one with `label`."
             )
         if not columns.label:
-            table.note("it has no labels yet, so a column is added for them")
+            table.note(
+                "no column has a usual name for labels, so one is added; if it has labels, name theirs with `label`"
+            )
         found = list(table.rows())
         texts = [(reader.inputs(row, columns) or [None])[0] for row in found]
         spelled = _labels_of(found, table, columns, names)
@@ -93,9 +95,9 @@ class Sheet:
             return kept | dict(zip(ours, added, strict=True))
 
         others = sorted(set(range(len(numbers))) - marks.keys(), key=numbers.__getitem__)
-        choices = Choices(renamed.get(label, label), self.labels, len(numbers))
+        form = Form(renamed.get(label, label), self.labels, len(numbers), ";" if table.delimiter == ";" else ",")
         schema = table.schema and _without(table.schema, ours)
-        writer.write([list(map(written, [*marks, *others]))], path, schema, choices)
+        writer.write([list(map(written, [*marks, *others]))], path, schema, form)
 
     def _numbers(self) -> list[int]:
         """Each row's place in the first input, from 1. Rows that were added since come last."""
