@@ -170,7 +170,7 @@ def test_processes_of_datasets_get_copies(classifier, base):
         ({"output_dir": "x"}, "`output_dir` cannot be set here: use `out`"),
         ({"label": "mood"}, "`label`"),
         ({"train": [{"a": "x y", "b": "y z", "c": "z x"}] * 9}, "`train`.*`text`"),
-        ({"train": [*classify_rows(9), {"text": "Unlabelled."}]}, "`train`, position 9"),
+        ({"train": [*classify_rows(9), {"label": "moves"}]}, "`train`, position 9"),
         ({"train": 7}, "`train` is of type int"),
         ({"train": pd.DataFrame()}, "`train`"),
         ({"out": None}, "`out` is of type NoneType"),

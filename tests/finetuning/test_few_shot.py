@@ -201,7 +201,7 @@ def test_names_become_words_unless_they_mean_nothing():
     labels = ["card_arrival", "TopUp", "0", "LABEL_1", "B", "no"]
     assert given_words(["0=bad", "0=poor"], labels) == [["card arrival"], ["top up"], ["bad", "poor"], [], [], ["no"]]
     assert given_words(None, ["cat", "cats", "cat_1", "Class B", "types"]) == [["cat"], ["cats"], [], [], ["types"]]
-    words = "rent loan card bill fee tax wage debt cash".split()
+    words = ["rent", "loan", "card", "bill", "fee", "tax", "wage", "debt", "cash"]
     assert given_words(None, ["w2", *words])[0] == ["w2"] and given_words(None, ["w2", "w4", *words])[0] == []
 
 

@@ -75,7 +75,8 @@ class ClassReader(TaskReader["Classify"]):
         multi_label = task.multi_label if task.labels else self.multi_label
         sets = read_label_sets(rows, table, columns.label, task.labels, multi_label)
         task = task if task.labels else self._learned(sets, rows, table)
-        if unlabelled and task.multi_label:
+        has_lists = self.multi_label is None and any(isinstance(cell(row, columns.label[0]), list) for row in rows)
+        if unlabelled and (task.multi_label or has_lists):  # There, a blank may as well mean that no label fits.
             raise InputError(
                 f"{unlabelled[0].place}: has no label in column {columns.label[0]!r}. Fill it in, or write [] for none."
             )
