@@ -11,7 +11,12 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 from trainer_scripts import Predictor, finetune
 from trainer_scripts.arrays import softmax
 from trainer_scripts.inference.evaluation import Evaluation
-from trainer_scripts.tasks.shared.confidence import class_confidences, confidence_scores, fitted_temperature
+from trainer_scripts.tasks.shared.confidence import (
+    class_confidences,
+    confidence_scores,
+    cross_fitted_error,
+    fitted_temperature,
+)
 
 
 @pytest.mark.parametrize("kind", ["classify", "multi_label", "choice"])
@@ -77,9 +82,11 @@ def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path
     after = predictor.evaluate(noisy).scores
     printed = result.evaluation.scores
     assert after | {"calibration_error": 0} == pytest.approx(printed | {"calibration_error": 0}, abs=1e-5)
-    assert (
-        printed["calibration_error"] == pytest.approx(after["calibration_error"], abs=0.03) and result.temperature > 1
-    )
+    found = [x.probabilities for x in predictor.predict(noisy, probabilities=True)]
+    logits = torch.tensor([list(x.values()) for x in found]).log().numpy() * result.temperature
+    true = [list(found[0]).index(row["label"]) for row in noisy]
+    cross_fitted = cross_fitted_error(lambda temperature: class_confidences(logits / temperature, true))
+    assert printed["calibration_error"] == pytest.approx(cross_fitted, abs=2e-3) and result.temperature > 1
     calibrated = predictor.engine.run
     predictor.engine.run = lambda *batch: calibrated(*batch) * result.temperature
     before = predictor.evaluate(noisy).scores

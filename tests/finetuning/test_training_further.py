@@ -133,7 +133,7 @@ def test_a_few_shot_model_keeps_its_answers_and_learns_a_new_label(base, tmp_pat
         eval=classify_rows(4, seed=1, new=True),
         out=tmp_path / "more",
         lora=lora,
-        epochs=20,
+        epochs=60,
         calibrate=False,
     ).out
     assert rows_by_label(first).items() < rows_by_label(more).items()

@@ -63,8 +63,9 @@ def test_a_few_shot_model_keeps_its_template_and_its_windows(base, tmp_path):
     result = shrink(tuned.out, texts, out=tmp_path / "b", layers=2, trim_vocabulary=True)
     wanted, got = (Predictor.from_pretrained(x.out).predict(texts) for x in (tuned, result))
     assert result.agreement == 1 and got == wanted and result.student.vocab_size < result.teacher.vocab_size
-    assert pipeline("text-classification", model=result.out)(texts[0])[0]["score"] == pytest.approx(
-        wanted[0].probability, abs=1e-4
+    shortest = texts.index(min(texts, key=len))  # A pipeline reads no windows, so the text has to fit into one.
+    assert pipeline("text-classification", model=result.out)(texts[shortest])[0]["score"] == pytest.approx(
+        wanted[shortest].probability, abs=1e-4
     )
 
 
