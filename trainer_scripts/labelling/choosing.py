@@ -13,6 +13,7 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from ..arrays import Floats
 
@@ -46,7 +47,8 @@ class Known:
         found, present = np.zeros((len(vectors), self.class_count), np.float32), np.unique(self.classes[kept])
         if len(present) < 2 or not len(vectors):
             return found
-        with warnings.catch_warnings(action="ignore"):  # It takes many classes of few rows for a mistake.
+        # It takes many classes of few rows for a mistake. With threads, NumPy's and SciPy's fight over the cores.
+        with warnings.catch_warnings(action="ignore"), threadpool_limits(1, "blas"):
             model = LogisticRegression(C=INVERSE_PENALTY, tol=3e-4).fit(self.vectors[kept], self.classes[kept])
         found[:, present] = model.predict_proba(vectors)
         return found
