@@ -25,7 +25,10 @@ def test_bits_are_those_of_whole_words_read_from_left_to_right(base):
         nats -= model(torch.tensor([hidden])).logits[0, place].log_softmax(0)[ids[place]].item()
     found = MaskedLM(base).evaluate([text])
     assert found.words == 4 < len(ids) - 2
-    assert found.bits_per_character == pytest.approx(nats / math.log(2) / len(text), abs=1e-3)
+    lengths = [words.count(word) for word in range(4)]
+    length_bits = -sum(math.log2(lengths.count(length) / 4) for length in lengths) / len(text)
+    assert found.length_bits == pytest.approx(length_bits, abs=1e-4) and length_bits > 0
+    assert found.bits_per_character == pytest.approx(nats / math.log(2) / len(text) + length_bits, abs=1e-3)
 
 
 @given(st.text("ab \u0301人ที่.", max_size=100))

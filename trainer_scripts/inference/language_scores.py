@@ -2,11 +2,13 @@
 
 A loss for each token cannot be: a tokenizer that cuts words finely has many easy tokens. So whole words are hidden,
 their pieces are scored from left to right (Kauf and Ivanova, 2023), and the sum is divided by their characters.
+The masks show how many pieces a word has, which tells more the finer the tokenizer is. So that number costs bits too.
 """
 
 import logging
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +48,7 @@ class TextEvaluation(Result):
 
     bits_per_character: float
     standard_error: float
+    length_bits: float  # The part of `bits_per_character` that tells how many tokens each word has.
     words: int
     unknown_share: float  # Of the hidden tokens. `<unk>` is easy to guess, and its characters do not count.
     assumed: list[str] = field(default_factory=list, repr=False, compare=False, metadata=UNPRINTED)
@@ -106,15 +109,24 @@ def score_words(words: Sequence[WordInContext], encoder: TextEncoder, engine: En
     chunks = in_chunks([query for queries, _ in hidden for query in queries], engine.batch_tokens // 16, "Evaluating")
     terms = (term for chunk in chunks for term in log_probabilities(engine, encoder, chunk))
     bits = [-math.fsum(next(terms) for _ in queries) / math.log(2) for queries, _ in hidden]
+    length_bits = _bits_to_tell([len(queries) for queries, _ in hidden])
+    bits = [of_tokens + of_length for of_tokens, of_length in zip(bits, length_bits, strict=True)]
     sizes, tokens = [size for _, size in hidden], [query.token for queries, _ in hidden for query in queries]
     characters = max(sum(sizes), 1)
     rate = sum(bits) / characters
     return TextEvaluation(
         bits_per_character=round(rate, 4),
         standard_error=round(math.dist(bits, [rate * size for size in sizes]) / characters, 4),
+        length_bits=round(sum(length_bits) / characters, 4),
         words=len(words),
         unknown_share=round(tokens.count(encoder.unknown) / max(len(tokens), 1), 4),
     )
+
+
+def _bits_to_tell(lengths: list[int]) -> list[float]:
+    """What each word's number of tokens costs, by how common that number is. A word without tokens is not scored."""
+    counts = Counter(filter(None, lengths))
+    return [math.log2(counts.total() / counts[length]) if length else 0.0 for length in lengths]
 
 
 def _hidden(word: WordInContext, encoder: TextEncoder) -> tuple[list[Query], int]:
