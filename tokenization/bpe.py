@@ -23,6 +23,8 @@ LEADING_SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
 SMALLEST_VOCAB_SIZE = len(LEADING_SPECIAL_TOKENS) + 256 + 1
 # A vocabulary is published with its model, so what a corpus says only once must not become a token.
 FEWEST_USES = 2
+# A model needs about so many uses to learn a token. Where the size is ours to choose, it follows from this.
+ENOUGH_USES = 10
 
 # The trainer's memory follows the bytes of distinct words, and its time the length of the sample.
 MOST_DISTINCT_BYTES, MOST_SAMPLE_CHARACTERS = 8_000_000, 1_000_000_000
@@ -69,7 +71,9 @@ def is_byte_level(tokenizer: PreTrainedTokenizerBase) -> bool:
     )
 
 
-def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None = None) -> PreTrainedTokenizerBase:
+def train_tokenizer(
+    text: Passages, vocab_size: int, keeping_marks: bool | None = None, fewest_uses: int = FEWEST_USES
+) -> PreTrainedTokenizerBase:
     """Train a tokenizer with the official special ids: `<s>`, `<pad>`, `</s>` and `<unk>` first, and `<mask>` last.
 
     By default, combining marks stay with their letters if the text has any to speak of.
@@ -81,7 +85,7 @@ def train_tokenizer(text: Passages, vocab_size: int, keeping_marks: bool | None 
         vocab_size=vocab_size - 1,
         special_tokens=LEADING_SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        min_frequency=FEWEST_USES,
+        min_frequency=fewest_uses,
     )
     vocab = {**learned["vocab"], "<mask>": len(learned["vocab"])}
     return _as_tokenizer(vocab, learned["merges"], keeping_marks, adds_space=False, max_length=512)

@@ -51,6 +51,12 @@ def aligned(rows: Sequence[Sequence[Any]]) -> str:
     )
 
 
+def duration(seconds: float) -> str:
+    units = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "seconds")
+    return f"{seconds / units.get(unit, 1):,.1f} {unit}"
+
+
 def rounded(value: Any) -> Any:
     return float(f"{value:.4g}" if abs(value) < 0.01 else f"{value:.4f}") if isinstance(value, float) else value
 

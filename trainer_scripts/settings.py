@@ -228,7 +228,9 @@ class TrainingSettings(Device, Revision):
 @keywords
 class TokenizerSettings(CorpusSettings, Revision):
     vocab_size: Count | None = setting(
-        "The number of tokens in all. Default: 50,265, or 8,000 more than the tokenizer to `extend` has.", None
+        "The number of tokens in all. Default: those that the text uses enough, up to 50,265, or 8,000 more than the "
+        "tokenizer to `extend` has.",
+        None,
     )
     extend: TokenizerName | None = setting("Learn new merges on top of this tokenizer, and keep all its ids.", None)
 
@@ -252,7 +254,10 @@ class PretrainSettings(Budget, TrainingSettings, CorpusSettings, PackingSettings
         "The hyperparameters: ours, for minutes or hours on one machine, or those of the paper.", "fast"
     )
     tokenizer: TokenizerName | None = setting("Use this tokenizer instead of training one.", None)
-    vocab_size: Count | None = setting("The number of tokens in a new tokenizer. Default: the recipe's.", None)
+    vocab_size: Count | None = setting(
+        "The number of tokens in a new tokenizer. Default: those that the text uses enough, up to the recipe's number.",
+        None,
+    )
     max_length: BlockLength | None = setting("The most tokens in a block. Default: the recipe's.", None)
     masking: Literal["token", "word", "span"] = setting(
         "Whether single tokens, whole words or spans of words are masked.", "token"

@@ -27,6 +27,7 @@ PLAN_DEFAULTS: dict[str, dict[str, Any]] = {
         "long_share": None,
         "word_factor": 1.0,
         "fit_vocabulary": False,
+        "bpe_dropout": 0.0,
     },
     "finetune.json": {
         **dict.fromkeys(["windows", "calibrate", "few_shot", "chooses_epoch", "trains_used_rows"], False),

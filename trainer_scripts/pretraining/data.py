@@ -1,6 +1,6 @@
 """Masked blocks to train on, and the held-out ones that measure what the model has learned."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,7 @@ class MaskedBlocks:
     def __init__(self, blocks: "datasets.Dataset", masker: Masker, seed: int) -> None:
         self.blocks, self.masker, self.seed = blocks, masker, seed
         self.start_id = blocks.data.fast_slice(0, 1)["input_ids"][0][0].as_py()
+        self.split_tokens: Callable[[Ids, np.random.Generator], Ids] | None = None
 
     def __getitem__(self, item: int) -> TrainingRow:
         epoch, block = self._place(item)
@@ -62,7 +63,8 @@ class MaskedBlocks:
         return ids
 
     def _masked(self, ids: Ids, epoch: int, block: int) -> TrainingRow:
-        masked, labels = self.masker(ids, np.random.default_rng([self.seed, epoch, block]))
+        chance = np.random.default_rng([self.seed, epoch, block])
+        masked, labels = self.masker(self.split_tokens(ids, chance) if self.split_tokens else ids, chance)
         return {"input_ids": masked, "attention_mask": np.ones_like(masked), "labels": labels}
 
 

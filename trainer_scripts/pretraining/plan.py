@@ -24,7 +24,7 @@ from ..checkpoints.saving import type_to_save
 from ..corpus.prepared import Prepared
 from ..runs.options import check_one_budget, deciding_fields, given_batch_size, requested
 from ..settings import PretrainSettings
-from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, Recipe, fitting
+from .recipes import CONTINUING, FITTING_LENGTH, FROM_SCRATCH, FULL_LENGTH, Recipe, fitting, regularisation
 from .scale import Resources, layer_weights
 
 OPTIMIZER_FIELDS = ("learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
@@ -43,7 +43,7 @@ class Plan:
     encoding: str | None
     document: DocumentRule
     tokenizer: str | None
-    vocab_size: int
+    vocab_size: int | None  # None leaves it to the amount of text.
     packing: Packing
     max_length: int
     recipe: str
@@ -58,6 +58,7 @@ class Plan:
     seed: int
     save_as: str
     dropout: float
+    bpe_dropout: float
     neighbour_initialisation: bool
     arguments: dict[str, Any]  # For `TrainingArguments`.
     mask_share: float
@@ -68,6 +69,15 @@ class Plan:
 
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), **self.arguments, "start_from": self.start_digest, "max_steps": self.steps}
+
+
+def regularised(plan: Plan, passes: float, tokens: int, fields: dict[str, Any]) -> Plan:
+    """The plan for so many passes over a text of so many tokens. `fields` are the user's `TrainingArguments`."""
+    if plan.recipe != "fast" or plan.start_from:
+        return plan
+    chosen = regularisation(passes, tokens)
+    arguments = plan.arguments | {"weight_decay": fields.get("weight_decay", chosen.weight_decay)}
+    return replace(plan, dropout=chosen.dropout, bpe_dropout=chosen.bpe_dropout, arguments=arguments)
 
 
 def requested_settings(settings: PretrainSettings, fields: dict[str, Any], plan: Plan) -> dict[str, Any]:
@@ -119,8 +129,8 @@ def make_plan(
     stored = prepared.report if prepared else {}
     packing = settings.packing or stored.get("packing", "full")
     size, recipe = _recipe(settings, settings.max_length or stored.get("max_length"), packing, resources)
-    vocab_size = len(tokenizer) if tokenizer else settings.vocab_size or recipe.vocab_size
-    if not tokenizer:
+    vocab_size = len(tokenizer) if tokenizer else settings.vocab_size
+    if vocab_size and not tokenizer:
         check_vocab_size(vocab_size)
 
     arguments = {name: getattr(recipe, name) for name in OPTIMIZER_FIELDS}
@@ -152,6 +162,7 @@ def make_plan(
         seed=settings.seed,
         save_as=type_to_save(settings.save_as, settings.start_from and load_config(settings.start_from)),
         dropout=recipe.dropout,
+        bpe_dropout=0.0,
         neighbour_initialisation=recipe.neighbour_initialisation and size is not None,
         arguments=arguments,
         mask_share=recipe.mask_share,

@@ -68,11 +68,11 @@ class PreparedReport(CorpusReport):
 def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
     """Train a byte-level BPE tokenizer, or extend one."""
     base, folder = load_tokenizer(settings.extend) if settings.extend else None, Path(settings.out)
-    size = settings.vocab_size or (len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE)
-    bpe.check_vocab_size(size, base)
+    most_tokens = len(base) + bpe.DEFAULT_NEW_TOKENS if base else bpe.OFFICIAL_VOCAB_SIZE
+    bpe.check_vocab_size(settings.vocab_size or most_tokens, base)
     corpus = find_corpus(corpus_arguments(settings.corpus), settings.text)
     with new_folder(folder, TOKENIZER_MARKER) as staging, opened(corpus, settings, staging) as (text, _):
-        tokenizer, fit = learn_tokenizer(text, size, base)
+        tokenizer, fit = learn_tokenizer(text, settings.vocab_size, most_tokens, base)
         if base:
             fit["tokens_per_word_before"] = bpe.describe_fit(base, text)["tokens_per_word"]
         save_tokenizer(tokenizer, staging)
@@ -106,10 +106,15 @@ def opened(
 
 
 def learn_tokenizer(
-    text: CorpusText, vocab_size: int, base: PreTrainedTokenizerBase | None = None
+    text: CorpusText, given_size: int | None, most_tokens: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
-    log.info(f"Learning a vocabulary of up to {vocab_size:,} from {len(text):,} characters.")
-    tokenizer = bpe.extend_tokenizer(base, text, vocab_size) if base else bpe.train_tokenizer(text, vocab_size)
+    """Unless a size is given, a new vocabulary has up to `most_tokens`, but only those that the text uses enough."""
+    size = given_size or most_tokens
+    log.info(f"Learning a vocabulary of up to {size:,} from {len(text):,} characters.")
+    if base:
+        tokenizer = bpe.extend_tokenizer(base, text, size)
+    else:
+        tokenizer = bpe.train_tokenizer(text, size, fewest_uses=bpe.FEWEST_USES if given_size else bpe.ENOUGH_USES)
     fit = bpe.describe_fit(tokenizer, text)
     for warning in fit["warnings"]:
         log.warning(warning)

@@ -1,7 +1,7 @@
 """Pretraining recipes, as data."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenization.bpe import OFFICIAL_VOCAB_SIZE
 
@@ -15,7 +15,7 @@ class Recipe:
     warmup_share: float
     batch_size: int
     max_length: int
-    vocab_size: int
+    vocab_size: int  # At most. A short text gets fewer tokens.
     dropout: float
     max_grad_norm: float  # Zero is no clipping.
     neighbour_initialisation: bool
@@ -43,6 +43,24 @@ def held_rate(steps: int, warmup_steps: int, decay_share: float) -> dict[str, An
     }
 
 
+class Regularisation(NamedTuple):
+    dropout: float
+    bpe_dropout: float
+    weight_decay: float
+
+
+FEW_PASSES, MANY_PASSES, FEW_TOKENS = 8, 20, 200_000
+
+
+def regularisation(passes: float, tokens: int) -> Regularisation:
+    """A few passes learn nothing by heart, and dropout would only slow them. Many over a short text need the most."""
+    if passes < FEW_PASSES:
+        return Regularisation(dropout=0.0, bpe_dropout=0.0, weight_decay=0.01)
+    if passes < MANY_PASSES or tokens > FEW_TOKENS:
+        return Regularisation(dropout=0.1, bpe_dropout=0.0, weight_decay=0.1)
+    return Regularisation(dropout=0.2, bpe_dropout=0.1, weight_decay=0.1)
+
+
 # Liu et al. (2019), table 9.
 PAPER_BASE = Recipe(
     learning_rate=6e-4,
@@ -57,7 +75,7 @@ PAPER_BASE = Recipe(
 )
 PAPER_LARGE = replace(PAPER_BASE, learning_rate=4e-4, warmup_share=30_000 / 500_000)
 
-# Ours. A short run sees its data too few times to need dropout, and small batches need clipping.
+# Ours. Small batches need clipping. From scratch, `regularisation` has the last word on dropout and weight decay.
 FAST = Recipe(
     learning_rate=1e-3,
     warmup_share=0.06,

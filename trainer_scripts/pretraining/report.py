@@ -46,6 +46,7 @@ class Pretrained(Result):
     unigram_loss: float
     bits_per_character: float | None = None  # A run that finished before format version 3 has none.
     steps: int
+    kept_step: int | None = None  # Of the saved weights, if the last step's were clearly worse on held-out text.
     tokens_per_second: int
     loss_curve: str
     out: str
@@ -73,6 +74,11 @@ class Pretrained(Result):
                     f"the model is no better than it began: {measure} went from {before:.3f} to {after:.3f}. "
                     "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
                 )
+        if self.kept_step:
+            found.append(
+                f"masked_loss rose after step {self.kept_step:,}, so the model has that step's weights. "
+                "More steps will not help: give it more text, or a lower `learning_rate`."
+            )
         if not self.held_out_is_unseen:
             found.append(
                 "the model that it started from has trained on all of this text, so the scores flatter it. "
@@ -107,12 +113,6 @@ class Estimate(Result):
     seconds_per_step: float
     expected_seconds: int
     expected_duration: str
-
-
-def duration(seconds: float) -> str:
-    units = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60}
-    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "seconds")
-    return f"{seconds / units.get(unit, 1):,.1f} {unit}"
 
 
 def evaluations(history: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

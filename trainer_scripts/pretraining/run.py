@@ -23,7 +23,7 @@ from ..corpus.prepared import is_prepared, load_prepared, with_nfc_tokenizer, wr
 from ..corpus.sources import Corpus, corpus_arguments, find_corpus
 from ..declarations import takes
 from ..files.folders import move_into_place, new_staging, vacate
-from ..results import list_fields
+from ..results import duration, list_fields
 from ..runs.options import check_keeps_last_step
 from ..runs.record import RunRecord, read_run_record
 from ..runs.run import Run
@@ -31,7 +31,8 @@ from ..runs.trainer import History, TimeLimit
 from ..settings import PretrainSettings
 from .plan import DATA_SETTINGS, Plan, given_tokenizer, make_plan, requested_settings
 from .prepare import fitted_tokenizer, learn_tokenizer, opened
-from .report import Estimate, Pretrained, duration, evaluations, write_pretraining_card
+from .recipes import FROM_SCRATCH
+from .report import Estimate, Pretrained, evaluations, write_pretraining_card
 from .scale import Resources
 from .seen_text import fingerprints_after, stored_fingerprints, with_unseen_held_out
 from .trainer import Pretraining
@@ -73,21 +74,26 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def train(self, record: Record, checkpoint: Path | None) -> History:
         training = self._open(record, checkpoint)
-        record.steps, record.data_digest = record.steps or training.count_steps(), training.data.report["digest"]
+        if not record.steps:
+            record.steps = training.count_steps()
+            record.plan = training.regularised_for(record.steps)
+        record.data_digest = training.data.report["digest"]
         self.begin(record, checkpoint, self._describe(record.steps))
+        if not checkpoint:
+            self.processes.on_first(training.best.forget)
         time_limit = TimeLimit(record.plan.minutes, training.most_steps) if record.plan.minutes else None
         return training.train(record.steps, checkpoint, time_limit)
 
     def estimate(self) -> Estimate:
         with self.claimed():
             record = self.set_up()
-            training, plan = self._open(record, self.processes.on_first(self.folder.latest_checkpoint)), record.plan
+            training = self._open(record, self.processes.on_first(self.folder.latest_checkpoint))
             timing = training.time_step()
             steps = record.steps or training.count_steps(timing)
+            plan = record.plan if record.steps else training.regularised_for(steps)
             return Estimate(
                 **self._describe(steps),
                 arguments=plan.arguments | {"warmup_steps": training.warmup_steps(steps)},
-                dropout=plan.dropout,
                 mask_share=plan.mask_share,
                 memory_gb=round(timing.memory_bytes / 1e9, 2),
                 seconds_per_step=round(timing.step_seconds, 3),
@@ -97,12 +103,14 @@ class PretrainingRun(Run[Plan, Pretrained]):
 
     def save(self, record: Record, history: History, staging: Path) -> dict[str, Any]:
         training, last = self.training, evaluations(history)[-1]
+        earlier = training.go_back_if_worse(last["eval_masked_loss"], last["step"])
         results: dict[str, Any] = {
             **self._before(record.plan, history),
-            "masked_loss": round(last["eval_masked_loss"], 4),
+            "masked_loss": round(earlier.loss if earlier else last["eval_masked_loss"], 4),
             "unigram_loss": round(last["eval_unigram_loss"], 4),
             "bits_per_character": training.held_out.bits_per_character(training.model, training.data.tokenizer),
             "steps": last["step"],
+            **({"kept_step": earlier.step} if earlier else {}),
             "tokens_per_second": round(last["tokens_per_second"]),
         }
         described = {**self._describe(last["step"]), "warmup_steps": training.warmup_steps(last["step"])}
@@ -164,7 +172,8 @@ class PretrainingRun(Run[Plan, Pretrained]):
             if learned:
                 tokenizer = learned
             elif tokenizer is None:
-                tokenizer, _ = learn_tokenizer(text, plan.vocab_size)
+                most_tokens = FROM_SCRATCH[plan.recipe][str(plan.size)].vocab_size
+                tokenizer, _ = learn_tokenizer(text, plan.vocab_size, most_tokens)
             elif plan.fit_vocabulary:
                 tokenizer = fitted_tokenizer(tokenizer, text, scratch)
             else:
@@ -207,6 +216,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "accumulation": split.accumulation,
             "tokens": round(steps * training.tokens_per_step),
             "passes": round(steps * training.passes_per_step, 3),
+            "dropout": plan.dropout,
             "device": self.device.type,
             "precision": self.precision,
         }

@@ -18,6 +18,7 @@ from modeling_roberta_repro.masking import Masker
 from modeling_roberta_repro.native import int16_products
 from tokenization.tokenizer_files import load_tokenizer
 
+from ..checkpoints.loading import set_dropout
 from ..corpus.prepared import Prepared
 from ..hardware import loader_processes, memory_in_use, wait_for
 from ..runs.batches import BatchSplit, split_batch
@@ -25,11 +26,13 @@ from ..runs.clock import MOST_STEPS
 from ..runs.processes import Processes
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, Training
+from .best_weights import BestWeights, Scored
+from .bpe_dropout import BpeDropout
 from .data import HeldOut, MaskedBlocks, RowPadder
 from .long_ending import LongEnding
 from .model import starting_model, trained_length
 from .new_rows import NewRowsFirst, names_of_word_tables
-from .plan import Plan
+from .plan import Plan, regularised
 from .recipes import held_rate
 from .report import PretrainingProgress
 
@@ -55,6 +58,8 @@ class Pretraining(Training):
         data.tokenizer.model_max_length = trained_length(plan)
         masker = Masker(data.tokenizer, plan.mask_share, plan.masking)
         self.items = self.blocks = MaskedBlocks(data.blocks["train"], masker, plan.seed)
+        self._split_tokens_as_planned()
+        self.best = BestWeights(run.folder)
         self.word_tables = names_of_word_tables(self.model)
         if plan.long_share:
             self.items = LongEnding(self.blocks, plan.max_length, plan.batch_size, plan.long_share)
@@ -111,6 +116,22 @@ class Pretraining(Training):
         steps = max(1, round(60 * plan.minutes / (timing or self.time_step()).step_seconds))
         return min(steps, self.most_steps)
 
+    def regularised_for(self, steps: int) -> Plan:
+        """Set the regularisation for a run of so many steps. Returns the plan with it."""
+        self.plan = regularised(
+            self.plan, steps * self.passes_per_step, int(self.data.token_counts.sum()), self.run.fields
+        )
+        self._split_tokens_as_planned()
+        set_dropout(self.model, self.plan.dropout)
+        return self.plan
+
+    def go_back_if_worse(self, last_loss: float, steps: int) -> Scored | None:
+        """Give the model the weights of its best step, if that was clearly better than the last."""
+        earlier = self.best.restore_if_better(self.model, last_loss)
+        if earlier and self.plan.long_share and earlier.step <= (1 - self.plan.long_share) * steps:
+            self.data.tokenizer.model_max_length = self.plan.max_length  # It had not reached the long blocks.
+        return earlier
+
     def warmup_steps(self, steps: int) -> int:
         warmup = self.plan.arguments["warmup_steps"]
         return round(warmup * steps if warmup < 1 else warmup)
@@ -120,7 +141,10 @@ class Pretraining(Training):
         metrics = {"eval_loss": loss, "eval_masked_loss": loss, "eval_unigram_loss": self.held_out.unigram_loss}
         if trainer.seconds:
             metrics["tokens_per_second"] = self.processes.sum([int(trainer.tokens)])[0] / trainer.seconds
-        return trainer.report(metrics)
+        reported = trainer.report(metrics)  # It stops a run whose loss is not finite.
+        if trainer.state.global_step < trainer.state.max_steps:
+            self.processes.on_first(lambda: self.best.offer(self.model, Scored(trainer.state.global_step, loss)))
+        return reported
 
     def arguments(self, steps: int, given: dict[str, Any], stored: TrainerState | None) -> dict[str, Any]:
         # Scoring a token costs a third of training on it, so this keeps evaluation near 1% of the time.
@@ -143,6 +167,10 @@ class Pretraining(Training):
             fields |= held_rate(steps, self.warmup_steps(steps), self.plan.decay_share)
         fields["eval_on_start"] &= stored is None
         return fields
+
+    def _split_tokens_as_planned(self) -> None:
+        if self.plan.bpe_dropout:
+            self.blocks.split_tokens = BpeDropout(self.data.tokenizer, self.plan.bpe_dropout, self.plan.max_length)
 
 
 def time_step(
