@@ -29,7 +29,6 @@ class Trial:
     read: Callable[[Path], sets.Split]
     model: str
     rows_a_class: int | None = None  # Each seed draws its own. None takes all.
-    most_seeds: int = 3
     flags: dict[str, Any] = field(default_factory=dict)
     has_setfit: bool = False
 
@@ -49,9 +48,6 @@ TABLE = {
     "uneven-sst2-weighted": Trial(sets.rare_positives, MINILM, flags={"class_weights": "balanced"}),
     "speeches-cut": Trial(sets.speeches, MINILM, flags={"epochs": 2, "windows": False}),
     "speeches-windows": Trial(sets.speeches, MINILM, flags={"epochs": 2, "windows": True}),
-    "cola-base": Trial(sets.cola, BASE, most_seeds=1),
-    "mrpc-base": Trial(sets.mrpc, BASE, most_seeds=1),
-    "stsb-base": Trial(sets.stsb, BASE, most_seeds=1),
 }
 CURVES = {
     "BANKING77, MiniLM-L6": ("curve-banking", sets.banking77, MINILM),
@@ -68,7 +64,7 @@ def run(name: str, method: str, seed: int, options: argparse.Namespace) -> None:
     trial, file = TRIALS[name], options.out / f"{name}, {method}, {seed}.json"
     is_repeat = seed > 0 and method != "finetune" and not trial.rows_a_class
     lacks_setfit = method == "SetFit" and not (trial.has_setfit and options.setfit)
-    if file.exists() or seed >= trial.most_seeds or is_repeat or lacks_setfit:
+    if file.exists() or is_repeat or lacks_setfit:
         return
     split = trial.read(options.data)
     split = split if trial.rows_a_class is None else split.drawn(trial.rows_a_class, seed)

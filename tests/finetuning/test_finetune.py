@@ -3,6 +3,7 @@ import re
 import shutil
 import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ from safetensors.torch import load_file
 from support import task_files
 from support.processes import WITHOUT_US, run_python
 from support.task_files import classify_rows, json_lines, regress_rows, write_rows
-from transformers import pipeline
+from transformers import TrainerState, pipeline
 
 from trainer_scripts import finetune
+from trainer_scripts.finetuning import forecast
 from trainer_scripts.finetuning import trainer as finetuning
-from trainer_scripts.finetuning.recipes import RECIPES, relative_speed
+from trainer_scripts.finetuning.forecast import Forecast
+from trainer_scripts.finetuning.recipes import RECIPES
 from trainer_scripts.inference.engine import task_logits
 from trainer_scripts.runs.safeguards import Safeguards
 
@@ -197,11 +200,31 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
     tune("taken").refused("already holds files")
 
 
-def test_a_faster_device_affords_more_epochs_and_few_rows_get_enough_steps():
-    recipe = RECIPES["base"]
-    speeds = [1, 2, relative_speed(torch.device("cuda"), "bf16", 1)]
-    assert [recipe.epochs(200_000, 230, speed, is_gentle=False) for speed in speeds] == [2, 4, 10]
-    assert [recipe.epochs(300 * steps, steps, 1, is_gentle=False) for steps in (2, 10, 50)] == [30, 25, 10]
+@pytest.mark.parametrize(
+    ("epoch_steps", "epochs"), [(2, 30), (10, 25), (50, 10), (535, 10), (1000, 6), (4210, 3), (25_000, 3)]
+)
+def test_the_epochs_follow_from_the_rows_alone(epoch_steps, epochs):
+    assert {recipe.epochs(epoch_steps, is_gentle=False) for recipe in RECIPES.values()} == {epochs}
+
+
+@pytest.mark.parametrize(
+    ("epochs", "seconds", "said"),
+    [
+        (10, 1.2, ["about 20.0 minutes. `epochs` 3 would take 6.0 minutes"]),
+        (2, 1.2, ["about 20.0 minutes."]),
+        (10, 0.1, []),
+    ],
+)
+def test_a_long_run_says_once_how_long_it_takes(epochs, seconds, said, monkeypatch):
+    progress, state = Forecast(False, epoch_steps=1000 // epochs), TrainerState(max_steps=1000)
+    monkeypatch.setattr(forecast, "monotonic", lambda: 500 + seconds * state.global_step)
+    monkeypatch.setattr(forecast, "log", Mock())
+    progress.on_train_begin(None, state, None)
+    for state.global_step in range(1, 1001):
+        progress.on_step_end(None, state, None)
+    messages = [call.args[0] for call in forecast.log.info.call_args_list]
+    assert len(messages) == len(said) and all(part in message for part, message in zip(said, messages, strict=True))
+    assert ("`epochs`" in str(messages)) == ("`epochs`" in str(said))
 
 
 @pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])

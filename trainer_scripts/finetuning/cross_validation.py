@@ -23,8 +23,7 @@ from .trainer import Finetuning
 log = logging.getLogger(__name__)
 
 FOLDS = 5
-# Folds are run until so many rows are scored, or until they have taken this share of the recipe's budget.
-ENOUGH_ROWS, BUDGET_SHARE = 200, 1 / 6
+ENOUGH_ROWS = 200  # Folds are run until so many rows are scored, or until they have used the recipe's `fold_tokens`.
 
 Fold = list[Example]
 
@@ -40,7 +39,7 @@ def affordable_folds(data: FinetuningData, plan: FinetuningPlan, recipe: Finetun
         fold = [example for example, own in zip(data.cross_validated, numbers, strict=True) if own == number]
         if len(fold) < len(data.trained) or data.names:
             folds.append(fold)
-        can_afford_another = not folds or (len(folds) + 1) * cost <= BUDGET_SHARE * recipe.token_budget
+        can_afford_another = not folds or (len(folds) + 1) * cost <= recipe.fold_tokens
         if sum(map(len, folds)) >= ENOUGH_ROWS or not can_afford_another:
             break
     return folds

@@ -24,7 +24,7 @@ from ..tasks.shared.task import Task
 from .data import FinetuningData
 from .method import Method
 from .origin import Origin
-from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, TOP_RATE_FACTOR, recipe_for, relative_speed
+from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, recipe_for
 
 # These decide the weights. A run's record stores them under these names.
 RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
@@ -127,8 +127,7 @@ def make_plan(
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     epoch_steps = math.ceil(len(data.encoded.rows) / batch_size)
-    speed = relative_speed(run.device, run.precision, processes)
-    epochs = recipe.epochs(data.encoded.tokens, epoch_steps, speed, starts_near)
+    epochs = recipe.epochs(epoch_steps, starts_near)
     is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
     tilts = recipe.tilts_rates and is_rate_ours and (starts_near or recipe.are_few(len(data.trained), len(task.labels)))
     if starts_near:
@@ -136,7 +135,7 @@ def make_plan(
     elif settings.lora:
         rate = recipe.lora_learning_rate
     else:
-        rate = recipe.learning_rate * max(task.rate_factor, TOP_RATE_FACTOR if tilts else 1)
+        rate = recipe.learning_rate * max(task.rate_factor, recipe.top_rate_factor if tilts else 1)
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",

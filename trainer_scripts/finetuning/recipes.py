@@ -3,16 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from ..checkpoints.config import Config
 from ..checkpoints.loading import nearest_size
 
 FEW_ROWS_A_CLASS = 50
 # On few rows, a new head learns far too slowly at the encoder's rate. So under a recipe that `tilts_rates`, the head
 # gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
-HEAD_RATE_FACTOR, TOP_RATE_FACTOR, LAYER_DECAY = 20.0, 5 / 3, 0.9
-ACCELERATOR_SPEED = 50  # As a multiple of two cores'. It is enough for ten epochs of 100,000 sentences at base size.
+HEAD_RATE_FACTOR, LAYER_DECAY = 20.0, 0.9
 
 
 @dataclass(frozen=True)
@@ -22,15 +19,18 @@ class FinetuningRecipe:
     learning_rate: float
     lora_learning_rate: float
     gentle_learning_rate: float
-    token_budget: int  # What two cores train on in about half an hour.
+    fold_tokens: int  # What cross-validation may train on. It is about five minutes of two cores.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
     tilts_rates: bool = False
+    top_rate_factor: float = 5 / 3
     gains_from_templates: bool = False  # A smaller masked-LM model knows too little, and does better without.
     # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
     word_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
-    fewest_epochs: int = 2
     usual_epochs: int = 10
+    # A large data set gets fewer epochs than usual, so that they stay within this many steps.
+    most_steps: int = 6250
+    fewest_epochs: int = 3
     # A small data set gets more epochs than usual, until they come to this many steps (Mosbach et al., 2021).
     enough_steps: int = 250
     most_epochs: int = 30
@@ -52,54 +52,53 @@ class FinetuningRecipe:
     def gentle_rate(self, steps: int) -> float:
         return self.gentle_learning_rate * min(1.0, steps / (2 * self.gentle_steps[0]))
 
-    def epochs(self, tokens: int, epoch_steps: int, speed: float, is_gentle: bool) -> int:
-        """As many as help, within the budget of a device that has `speed` times that of two cores."""
+    def epochs(self, epoch_steps: int, is_gentle: bool) -> int:
+        """It follows from the rows alone, so a slower machine gets no worse a model."""
         if is_gentle:
             fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.gentle_steps)
-            wanted = max(fewest, self.gentle_epochs[0], min(enough, self.gentle_epochs[1]))
-        else:
-            wanted = max(self.usual_epochs, min(math.ceil(self.enough_steps / epoch_steps), self.most_epochs))
-        affordable = int(speed * self.token_budget / (tokens + self.step_tokens * epoch_steps))
-        return max(min(wanted, affordable), self.fewest_epochs)
+            return max(fewest, self.gentle_epochs[0], min(enough, self.gentle_epochs[1]))
+        wanted = max(self.usual_epochs, min(math.ceil(self.enough_steps / epoch_steps), self.most_epochs))
+        return max(min(wanted, self.most_steps // epoch_steps), self.fewest_epochs)
 
 
-# By the size of the model's layers. Base takes the highest of the paper's three rates, since its runs are short.
+# By the size of the model's layers. Base takes the middle one of the paper's three rates.
 RECIPES = {
     "tiny": FinetuningRecipe(
         learning_rate=5e-4,
         lora_learning_rate=2e-3,
         gentle_learning_rate=5e-4,
-        token_budget=10_000_000,
+        fold_tokens=1_670_000,
         word_rate_factor=10,
     ),
     "small": FinetuningRecipe(
         learning_rate=2e-4,
         lora_learning_rate=1e-3,
         gentle_learning_rate=1e-4,
-        token_budget=4_000_000,
+        fold_tokens=667_000,
         word_rate_factor=10,
     ),
     "medium": FinetuningRecipe(
         learning_rate=1e-4,
         lora_learning_rate=7e-4,
         gentle_learning_rate=1e-4,
-        token_budget=1_500_000,
+        fold_tokens=250_000,
         word_rate_factor=10,
     ),
     "base": FinetuningRecipe(
-        learning_rate=3e-5,
+        learning_rate=2e-5,
         lora_learning_rate=5e-4,
         gentle_learning_rate=7e-5,
-        token_budget=540_000,
+        fold_tokens=90_000,
         few_rows=2000,
         tilts_rates=True,
+        top_rate_factor=2.5,
         gains_from_templates=True,
     ),
     "large": FinetuningRecipe(
         learning_rate=1e-5,
         lora_learning_rate=2e-4,
         gentle_learning_rate=3e-5,
-        token_budget=150_000,
+        fold_tokens=25_000,
         few_rows=2000,
         tilts_rates=True,
         gains_from_templates=True,
@@ -109,10 +108,3 @@ RECIPES = {
 
 def recipe_for(config: Config) -> FinetuningRecipe:
     return RECIPES[nearest_size(config)]
-
-
-def relative_speed(device: torch.device, precision: str, processes: int) -> float:
-    """About how fast a run trains, as a multiple of two cores in fp32. A slower machine gets no worse a model."""
-    if device.type != "cpu":
-        return ACCELERATOR_SPEED * processes
-    return max(1.0, processes * torch.get_num_threads() / 2 * (2 if precision == "bf16" else 1))

@@ -62,18 +62,18 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
     The settings are the paper's: batches of 16, 6% warm-up, linear decay and weight decay 0.1 (0.01 for qa). But
     gradients are clipped at 1, and these differ:
 
-    - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 2, where it would last over about
-      half an hour. That is judged from the cores and the precision, or from there being a GPU.
+    - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 3, to stay within 6,250 steps.
+      That is the same on every machine.
     - At base and large size, on up to 2,000 rows or 50 a class, a new head would learn too slowly. So the top layer
-      gets 5/3 of the rate, each layer below it 0.9 of the one above, and the head 20 times the top layer's. A
-      `learning_rate` of your own holds for all alike.
+      gets 5e-5 (1.7e-5 at large size), each layer below it 0.9 of the one above, and the head 20 times the top
+      layer's. A `learning_rate` of your own holds for all alike.
     - The word vectors of a RoBERTa from the fast recipe of `pretrain`, up to size medium, get ten times the rate.
     - Only the embedding rows that the texts use are trained. The others decay once, at the end, to the same weights.
 
     A few-shot run fits its head to the frozen model. An embedder's class starts at the centre of its rows and its
     name, which counts as two rows. A masked-LM model is read at the mask of a template, through its own scores for the
     labels' words. Either is mixed with a ridge regression, as does best under cross-validation. Then the layers alone
-    are trained, for 3 to 5 epochs and, if time allows, 32 steps or more. From base size up, the rate falls by layer.
+    are trained, for 3 to 5 epochs, and for 32 steps or more. From base size up, the rate falls by layer.
 
     For classify, a row with a blank label is unlabelled. While an embedder has under two labels a class, k-means
     from the classes' names and rows guesses labels for ten such rows a class, if the classes prove to be what sets the

@@ -14,11 +14,13 @@ from ..inference.evaluation import run_examples, scores_of
 from ..inference.torch_engine import TorchEngine
 from ..runs.batches import BatchSplit, Epochs, let_forward_take_sequences, rows_that_fit, split_evenly
 from ..runs.folder import step_of
+from ..runs.progress import Progress
 from ..runs.run import Run
 from ..runs.trainer import GuardedTrainer, History, Training
 from ..tasks.shared.examples import Example
 from ..tasks.shared.metrics import TASK_SCORES, Scores, lower_is_better
 from ..tasks.shared.task import Answered
+from .forecast import Forecast
 from .loss import BalancedLoss, TaskLoss, collate
 from .method import Method, Start
 from .model import restored, train_layers_alone, with_adapters
@@ -55,6 +57,9 @@ class Finetuning(Training):
             self.scored_each_epoch = []
         self.latest: tuple[int, list[Answered]] = 0, []  # The last step that was scored, and the model's answers.
         self._check_has_score(plan.chosen_by)
+
+    def progress(self, show_bar: bool) -> Progress:
+        return Progress(show_bar) if self.is_trial else Forecast(show_bar, self.epoch_steps)
 
     def best_step(self, history: History) -> int | None:
         """The step with the best score, if an epoch is chosen. Of equal scores, the later wins."""
