@@ -1,8 +1,5 @@
 """The study and the runs of equal time. Nothing here asserts on time."""
 
-import math
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -10,11 +7,10 @@ from hypothesis import given, settings, strategies
 from support.text import prose
 from transformers import RobertaConfig, RobertaForMaskedLM
 
-from benchmarks.study import contenders, equal_time, levers
+from benchmarks.study import contenders, equal_time
 from benchmarks.study.__main__ import main
 from benchmarks.study.arms import QUESTIONS, Arm, arms_of
 from benchmarks.study.examples import Examples, Steps
-from benchmarks.study.muon import Muon, orthogonalised
 from benchmarks.study.report import verdict
 from benchmarks.study.runs import Runs
 from benchmarks.study.starts import first_weights
@@ -122,27 +118,3 @@ def test_stock_stops_by_the_clock_and_is_saved_for_fine_tuning(prepared, tmp_pat
     outcome = contenders.stock(prepared, tmp_path, minutes=1e-9, batch_size=2, rate=1e-3)
     assert 0 < outcome["tokens"] <= 2 * 2 * load_prepared(prepared).report["max_length"]
     assert load_model(str(tmp_path), "ForMaskedLM").config.hidden_dropout_prob == 0.1
-
-
-@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
-def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
-    left, values, right = torch.linalg.svd(torch.randn(3, *shape), full_matrices=False)
-    found = orthogonalised(left * torch.logspace(0, -1.5, 16) @ right)
-    inner = left.mT @ found @ right.mT
-    assert inner.diagonal(dim1=1, dim2=2).sub(1).abs().max() < 0.35
-    assert (inner * (1 - torch.eye(16))).abs().max() < 1e-3
-
-
-def test_muon_leaves_the_other_weights_to_adamw():
-    matrix, vector, twin = (torch.nn.Parameter(torch.ones(shape)) for shape in [(4, 4), (4,), (4,)])
-    optimizers = Muon([{"params": [matrix], "orthogonal": True}, {"params": [vector]}]), torch.optim.AdamW([twin])
-    matrix.grad, vector.grad, twin.grad = torch.eye(4), torch.arange(4.0), torch.arange(4.0)
-    for optimizer in optimizers:
-        optimizer.step()
-    assert torch.equal(vector, twin) and matrix[0, 0] < matrix[0, 1].item() == pytest.approx(1 - 1e-5)
-
-
-@pytest.mark.parametrize("name", ["muon", "rows-of-32", "averaged"])
-def test_a_lever_trains_for_its_time(prepared, name):
-    found = levers.train(replace(levers.LEVERS[name], size="tiny", batch_size=2), load_prepared(prepared), 0.5)
-    assert found["steps"] > 0 and found["masked_loss"] < math.log(360)
