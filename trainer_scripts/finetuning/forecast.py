@@ -39,6 +39,6 @@ class Forecast(Progress):
         if fewest * self.epoch_steps < steps:
             message += (
                 f" `epochs` {fewest} would take {duration(fewest * self.epoch_steps * step_seconds)}. "
-                "That costs an easy task about a point, and can cost a small, hard one five or more."
+                "That costs an easy task little, and can cost a small, hard one several points."
             )
         log.info(message)
