@@ -97,3 +97,12 @@ def test_the_saved_model_is_never_clearly_worse_than_an_earlier_one(
     assert ("rose after step 4" in outcome.err) == (kept == 4)
     saved, wanted = (load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / f"checkpoint-{kept}"))
     assert saved and all(torch.equal(weight, wanted[name]) for name, weight in saved.items())
+
+
+def test_a_run_that_only_harms_its_model_says_that_it_kept_the_first_weights(cli, base, corpus, tmp_path, monkeypatch):
+    scripted = iter([2.0, 2.5, 3.0])
+    monkeypatch.setattr(HeldOut, "masked_loss", lambda *_: next(scripted))
+    outcome = cli("pretrain", corpus, "--from", base, "--out", tmp_path, "--steps", 4, "--eval_steps", 2, "--json")
+    assert json.loads(outcome.out)["kept_step"] == 0 and "rose after step 0" in outcome.err
+    saved, wanted = (load_file(folder / "model.safetensors") for folder in (tmp_path, base))
+    assert saved and all(torch.equal(weight, wanted[name]) for name, weight in saved.items())

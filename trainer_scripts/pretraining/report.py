@@ -65,6 +65,11 @@ class Pretrained(Result):
                 f"word frequencies alone give {self.unigram_loss:.2f}. Give it more text or, if it made only a few "
                 "passes over the text, more `minutes`."
             )
+        if self.kept_step is not None:
+            found.append(
+                f"masked_loss rose after step {self.kept_step:,}, so the model has that step's weights. "
+                "More steps will not help: give it more text, or a lower `learning_rate`."
+            )
         for measure, before, after in [
             ("masked_loss", self.masked_loss_before, self.masked_loss),
             ("bits_per_character", self.bits_per_character_before, self.bits_per_character),
@@ -74,11 +79,6 @@ class Pretrained(Result):
                     f"the model is no better than it began: {measure} went from {before:.3f} to {after:.3f}. "
                     "Keep the model that it started from, or try more `minutes` or a lower `learning_rate`."
                 )
-        if self.kept_step:
-            found.append(
-                f"masked_loss rose after step {self.kept_step:,}, so the model has that step's weights. "
-                "More steps will not help: give it more text, or a lower `learning_rate`."
-            )
         if not self.held_out_is_unseen:
             found.append(
                 "the model that it started from has trained on all of this text, so the scores flatter it. "
