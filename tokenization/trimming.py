@@ -34,7 +34,7 @@ def needed_ids(tokenizer: PreTrainedTokenizerBase, used: Iterable[int]) -> list[
     waiting = [piece for piece, number in vocabulary.items() if number in ids or _is_basic(piece.removeprefix(prefix))]
     parts, kept = defaultdict[str, list[str]](list), set[str]()
     for pair in model.get("merges", []):
-        parts[_merged(pair, model)] += pair
+        parts[merged_token(pair, model)] += pair
     while waiting:
         kept.add(piece := waiting.pop())
         waiting += parts.pop(piece, [])
@@ -51,7 +51,7 @@ def trimmed(tokenizer: PreTrainedTokenizerBase, kept: list[int], scratch: Path) 
     else:
         model["vocab"] = {piece: new_ids[number] for piece, number in model["vocab"].items() if number in new_ids}
     if model["type"] == "BPE":
-        model["merges"] = [pair for pair in model["merges"] if _merged(pair, model) in model["vocab"]]
+        model["merges"] = [pair for pair in model["merges"] if merged_token(pair, model) in model["vocab"]]
     for token in spec["added_tokens"]:
         token["id"] = new_ids[token["id"]]
     _renumber(spec["post_processor"] or {}, new_ids)
@@ -83,7 +83,7 @@ def _is_basic(piece: str) -> bool:
     return len(piece) == 1 or (len(piece) == 6 and piece.startswith("<0x")) or set(piece) <= BYTE_LEVEL_SPACES
 
 
-def _merged(pair: list[str], model: dict[str, Any]) -> str:
+def merged_token(pair: list[str], model: dict[str, Any]) -> str:
     return pair[0] + pair[1].removeprefix(model.get("continuing_subword_prefix") or "")
 
 

@@ -3,12 +3,11 @@
 Blocks are stored as ids, so merges are undone here, where the paper skips them while it encodes.
 """
 
-import json
-
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from modeling_roberta_repro.masking import Ids
+from tokenization.trimming import merged_token, specification
 
 NO_PART = -1
 
@@ -19,10 +18,9 @@ class BpeDropout:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, share: float, most_tokens: int) -> None:
         self.share, self.most_tokens = share, most_tokens
         self.parts = np.full((len(tokenizer), 2), NO_PART)
-        model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-        for left, right in model.get("merges", []):
-            if (merged := model["vocab"].get(left + right)) is not None:
-                self.parts[merged] = model["vocab"][left], model["vocab"][right]
+        model = specification(tokenizer)["model"]
+        for pair in model.get("merges", []):
+            self.parts[model["vocab"][merged_token(pair, model)]] = [model["vocab"][part] for part in pair]
 
     def __call__(self, ids: Ids, chance: np.random.Generator) -> Ids:
         """Each token falls into the two that made it with the chance `share`, as far as the block has room."""
