@@ -64,6 +64,14 @@ def test_the_temperature_undoes_overconfidence():
     ) == pytest.approx(3, rel=0.05)
 
 
+def test_the_cross_fitted_error_is_near_that_at_the_true_temperature():
+    torch.manual_seed(0)
+    true = torch.distributions.Categorical(logits=(logits := 2 * torch.randn(5000, 4))).sample()
+    at_true_temperature = float(multiclass_calibration_error(logits.softmax(1), true, 4))
+    found = cross_fitted_error(lambda temperature: class_confidences(3 * logits.numpy() / temperature, true))
+    assert found == pytest.approx(at_true_temperature, abs=0.01)
+
+
 def test_calibrating_changes_the_saved_probabilities_and_no_label(base, tmp_path):
     chance = random.Random(0)
     rows = [row | {"text": f"{row['text']} {n}"} for n, row in enumerate(classify_rows(1000, seed=3))]
