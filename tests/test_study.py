@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies
 from support.text import prose
 from transformers import RobertaConfig, RobertaForMaskedLM
 
 from benchmarks.study import contenders, equal_time
 from benchmarks.study.__main__ import main
 from benchmarks.study.arms import QUESTIONS, Arm, arms_of
-from benchmarks.study.examples import Examples, Steps
+from benchmarks.study.examples import Examples
 from benchmarks.study.report import verdict
 from benchmarks.study.runs import Runs
 from benchmarks.study.starts import first_weights
@@ -46,7 +45,7 @@ def test_a_pair_is_labelled_next_exactly_when_its_parts_belong_together(tokenize
 
 def test_arms_train_on_equal_tokens_and_a_seed_repeats(prepared):
     runs = Runs("tiny", dict.fromkeys(["full", "doc"], load_prepared(prepared)))
-    arms = [Arm(), Arm(), Arm(inputs="pairs"), Arm(grows="batch"), Arm(grows="length"), Arm(holds_rate=True)]
+    arms = [Arm(), Arm(), Arm(inputs="pairs"), Arm(holds_rate=True)]
     tokens, _, (first, again, *others) = zip(*(runs.run(arm, 0, 4000)[-1] for arm in arms), strict=True)
     assert set(tokens) == {4000} and first == again and first not in others
 
@@ -55,23 +54,6 @@ def test_a_difference_within_the_seeds_range_is_called_so():
     assert verdict([5.0, 5.2], [4.9, 5.0]) == "+0.150, within the spread"
     assert verdict([5.0, 5.02], [4.9, 4.92]) == "+0.100, worse"
     assert verdict([4.0], [5.0]) == "-1.000, one seed"
-
-
-class Numbered:
-    def __init__(self, arm):
-        self.arm = arm
-
-    def __getitem__(self, item):
-        return {"item": item}
-
-
-@settings(max_examples=30, derandomize=True, deadline=None)
-@given(strategies.integers(2, 40), strategies.integers(2, 32), strategies.sampled_from([None, "batch", "length"]))
-def test_a_growing_arm_sees_the_same_examples_in_the_same_order(steps, batch_size, grows):
-    rows = Steps(Numbered(Arm(grows=grows)), steps, batch_size)
-    assert [row["item"] for index in range(len(rows)) if (row := rows[index])] == list(range(steps * batch_size))
-    assert (rows[rows.slots - 1] is None) == (grows == "batch")
-    assert (rows[0]["pieces"], rows[len(rows) - rows.slots]["pieces"]) == (4 if grows == "length" else 1, 1)
 
 
 @pytest.mark.parametrize(("start", "parts"), [("no-counts", {"word_embeddings"}), ("no-neighbours", {"query", "key"})])

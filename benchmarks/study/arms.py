@@ -18,8 +18,6 @@ class Arm:
     dropout: float = 0.0
     rate: float = 1.0  # Times the recipe's.
     holds_rate: bool = False  # At its peak, for the first half of the run.
-    # The batch goes from a half to one and a half times its size. The length is a quarter for the first half.
-    grows: Literal["batch", "length"] | None = None
 
     @property
     def name(self) -> str:
@@ -88,15 +86,7 @@ RECIPE = [
             "held for half the run": replace(FAST, holds_rate=True),
         },
     ),
-    Question(
-        "Batch and length",
-        {
-            "reference": FAST,
-            "batch 8": replace(FAST, batch_size=8),
-            "batch from 8 to 24": replace(FAST, grows="batch"),
-            "quarter length at first": replace(FAST, grows="length"),
-        },
-    ),
+    Question("Batch", {"reference": FAST, "batch 8": replace(FAST, batch_size=8)}),
     Question("Noise", {"reference": FAST, "15% masked": USUAL, "dropout 0.1": replace(FAST, dropout=0.1)}),
 ]
 LONG_RUN = [Question("First weights", {"the usual": replace(FAST, start="usual"), "the fast recipe's": FAST})]

@@ -18,10 +18,10 @@ from trainer_scripts.corpus.prepared import Prepared
 from trainer_scripts.files.folders import new_folder
 from trainer_scripts.pretraining.data import HeldOut, RowPadder
 from trainer_scripts.pretraining.recipes import FROM_SCRATCH, held_rate
-from trainer_scripts.runs.batches import TrainingRow
+from trainer_scripts.runs.batches import TrainingRow, TrainingSteps
 
 from .arms import Arm
-from .examples import Examples, Steps, cut
+from .examples import Examples
 from .next_sentence import WithNextSentence
 from .starts import first_weights
 from .training import Curve, Scorer, train
@@ -44,7 +44,7 @@ class Runs:
         batch_size = max(1, arm.batch_size * self.recipe.max_length // self.data.report["max_length"])
         steps = max(1, round(tokens / block_tokens / batch_size))
         model = first_weights(self.size, self.data, arm, seed)
-        rows = Steps(Examples(blocks, self.data.tokenizer, arm, seed), steps, batch_size)
+        rows = TrainingSteps(Examples(blocks, self.data.tokenizer, arm, seed), batch_size, batch_size, steps, 0)
         scored = {math.ceil(steps * (point + 1) / CURVE_POINTS) for point in range(CURVE_POINTS)}
         curve = train(
             WithNextSentence(model) if arm.inputs == "pairs" else model,
@@ -53,7 +53,7 @@ class Runs:
             self.recipe,
             Scorer(model, self.held_out, tokens / steps, lambda step: step in scored),
             **self._schedule(arm, steps),
-            per_device_train_batch_size=rows.slots,
+            per_device_train_batch_size=batch_size,
             seed=seed,
         )
         if model_folder:
@@ -69,9 +69,8 @@ class Runs:
         held = held_rate(steps, math.ceil(steps * self.recipe.warmup_share), 0.5) if arm.holds_rate else {}
         return {"learning_rate": rate, "max_steps": steps, **held}
 
-    def _collate(self, slots: Sequence[TrainingRow | None]) -> dict[str, Tensor]:
-        rows = [row for row in slots if row is not None]
-        batch = self.pad([piece for row in rows for piece in cut(row, row["pieces"])])
+    def _collate(self, rows: Sequence[TrainingRow]) -> dict[str, Tensor]:
+        batch = self.pad(rows)
         if rows[0]["is_next"] is not None:
             batch["is_next"] = torch.tensor([int(row["is_next"]) for row in rows])
         return batch
