@@ -1,6 +1,6 @@
 """`pretrain`'s vocabulary and dropout on little text, beside others that are chosen by hand.
 
-Each run has size small and makes 30 passes. The same command goes on where it stopped.
+Each run has size small. The same command goes on where it stopped.
 """
 
 import argparse
@@ -17,9 +17,8 @@ from trainer_scripts import MaskedLM, finetune, pretrain
 from trainer_scripts.cli.process import keep_freed_memory
 from trainer_scripts.pretraining import plan, recipes
 
+from .arguments import at_least
 from .study.folder import run_resumably
-
-PASSES = 30
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def blocks(conllu: Path) -> list[str]:
 def yoruba(data: Path, scratch: Path) -> Language:
     lines = (data / "corpora/yoruba_news.txt").read_text(encoding="utf-8").splitlines()
     entities = data / "tagging/masakhaner_yor"
-    return Language(lines[:3000], lines[3000:3400], (entities / "train.conll", entities / "test.conll"))
+    return Language(lines[:3000] + lines[3400:], lines[3000:3400], (entities / "train.conll", entities / "test.conll"))
 
 
 def hindi(data: Path, scratch: Path) -> Language:
@@ -59,6 +58,7 @@ def portuguese(data: Path, scratch: Path) -> Language:
 TEXTS: dict[str, tuple[Callable[[Path, Path], Language], int]] = {
     "yoruba-300": (yoruba, 300),
     "yoruba-1500": (yoruba, 1500),
+    "yoruba-7000": (yoruba, 7000),
     "hindi-200": (hindi, 200),
     "hindi-800": (hindi, 800),
     "portuguese-250": (portuguese, 250),
@@ -72,11 +72,14 @@ WAYS: dict[str, dict[str, Any]] = {
     "less-dropout": {"dropout": 0.1},
     "more-dropout": {"dropout": 0.3},
     "no-bpe-dropout": {"bpe_dropout": 0.0},
+    "as-for-few-passes": recipes.regularisation(1, 0)._asdict(),
+    "as-for-some-passes": recipes.regularisation(recipes.FEW_PASSES, 0)._asdict(),
+    "as-for-many-passes": recipes.regularisation(recipes.MANY_PASSES, 0)._asdict(),
     "as-for-much-text": {"uses": bpe.FEWEST_USES, **recipes.regularisation(1, 10**9)._asdict()},
 }
 
 
-def pretrained(lines: list[str], scored: list[str], out: Path, way: dict[str, Any]) -> dict[str, Any]:
+def pretrained(lines: list[str], scored: list[str], out: Path, way: dict[str, Any], epochs: int) -> dict[str, Any]:
     def chosen(passes: float, tokens: int) -> recipes.Regularisation:
         return recipes.regularisation(passes, tokens)._replace(**{x: way[x] for x in way.keys() - {"uses"}})
 
@@ -84,7 +87,7 @@ def pretrained(lines: list[str], scored: list[str], out: Path, way: dict[str, An
         mock.patch.object(bpe, "ENOUGH_USES", way.get("uses", bpe.ENOUGH_USES)),
         mock.patch.object(plan, "regularisation", chosen),
     ):
-        result = pretrain(out.parent / f"{len(lines)}.txt", out=out, num_train_epochs=PASSES)
+        result = pretrain(out.parent / f"{len(lines)}.txt", out=out, num_train_epochs=epochs)
     found = MaskedLM(out, precision="int16").evaluate(scored)
     return {
         "tokens": json.loads((out / "config.json").read_bytes())["vocab_size"],
@@ -102,14 +105,16 @@ def tagging_score(model: Path, language: Language, out: Path) -> float:
 
 
 def run(name: str, way: str, options: argparse.Namespace) -> dict[str, Any]:
-    (read, count), folder = TEXTS[name], options.out / name
+    (read, count), folder = TEXTS[name], options.out / f"{name}, {options.passes} passes"
     folder.mkdir(parents=True, exist_ok=True)
     file = folder / f"{way}.json"
     outcome = json.loads(file.read_text()) if file.exists() else {}
     with tempfile.TemporaryDirectory() as scratch:
         language = read(options.data, Path(scratch))
         (folder / f"{count}.txt").write_text("\n".join(language.lines[:count]), encoding="utf-8")
-        outcome = outcome or pretrained(language.lines[:count], language.scored, folder / way, WAYS[way])
+        outcome = outcome or pretrained(
+            language.lines[:count], language.scored, folder / way, WAYS[way], options.passes
+        )
         if options.tagger and "tagger" not in outcome:
             outcome["tagger"] = tagging_score(folder / way, language, Path(scratch, "tagger"))
     file.write_text(json.dumps(outcome))
@@ -121,6 +126,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with the files that this script names")
     parser.add_argument("--only", nargs="+", choices=TEXTS, default=TEXTS)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--passes", type=at_least(1), default=30)
     parser.add_argument("--tagger", action="store_true", help="also fine-tune each model to tag words")
     parser.add_argument("--out", type=Path, default=Path("build/bench-small-corpora"))
     options = parser.parse_args()
