@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -239,6 +240,26 @@ def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base,
     moved = [float((after[f"{name}.weight"] - before[f"{name}.weight"]).abs().max()) for name in names]
     # Adam's first step is the rate. This model was pretrained here, so its word vectors get ten times their share.
     assert moved == pytest.approx([1e-3] * 4 if given else [2e-2, 1e-3, 9e-4, 8.1e-3], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("task", "rows_a_class", "is_new", "factor"),
+    [("classify", 20, True, 3), ("classify", 21, True, 1), ("classify", 20, False, 1), ("tag", 2, True, 5 / 3)],
+)
+def test_scarce_rows_raise_the_rate_of_a_new_classifier_alone(
+    base, tmp_path, monkeypatch, task, rows_a_class, is_new, factor
+):
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], scarce_rate_factor=3, learning_rate=3e-4))
+    rows = [{"text": f"Row {n} is {label}.", "label": label} for label in ("red", "blue") for n in range(rows_a_class)]
+    scored = [{"text": "Another.", "label": "red"}]
+    if task == "tag":
+        *rows, last = [{"text": row["text"], "entities": [[0, 3, row["label"]]]} for row in rows]
+        scored = [last]
+    settings = {"task": task, "train": rows, "eval": scored, "max_steps": 1}
+    start = base if is_new else finetune(base, out=tmp_path / "first", **settings).out
+    finetune(start, out=tmp_path / "out", **settings)
+    plan = json.loads((tmp_path / "out/_work/finetune.json").read_bytes())["plan"]
+    assert plan["arguments"]["learning_rate"] == pytest.approx(3e-4 * factor)
 
 
 def test_word_vectors_of_the_usual_length_keep_the_runs_rate(cli, prepared, tmp_path):

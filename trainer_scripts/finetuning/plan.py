@@ -24,7 +24,7 @@ from ..tasks.shared.task import Task
 from .data import FinetuningData
 from .method import Method
 from .origin import Origin
-from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, recipe_for
+from .recipes import HEAD_RATE_FACTOR, LAYER_DECAY, SCARCE_ROWS_A_CLASS, recipe_for
 
 # These decide the weights. A run's record stores them under these names.
 RECORDED_SETTINGS: tuple[str, ...] = ("task", "epochs", "batch_size", "max_length", "lora", "seed", "save_as")
@@ -130,10 +130,13 @@ def make_plan(
     epochs = recipe.epochs(epoch_steps, starts_near)
     is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
     tilts = recipe.tilts_rates and is_rate_ours and (starts_near or recipe.are_few(len(data.trained), len(task.labels)))
+    are_scarce = task.classifies_texts and len(data.trained) <= SCARCE_ROWS_A_CLASS * len(task.labels)
     if starts_near:
         rate = recipe.gentle_rate(epoch_steps * epochs)
     elif settings.lora:
         rate = recipe.lora_learning_rate
+    elif is_rate_ours and has_long_words and are_scarce and not tilts:
+        rate = recipe.learning_rate * recipe.scarce_rate_factor
     else:
         rate = recipe.learning_rate * max(task.rate_factor, recipe.top_rate_factor if tilts else 1)
     defaults = {

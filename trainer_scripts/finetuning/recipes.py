@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..checkpoints.config import Config
 from ..checkpoints.loading import nearest_size
 
-FEW_ROWS_A_CLASS = 50
+FEW_ROWS_A_CLASS, SCARCE_ROWS_A_CLASS = 50, 20
 # On few rows, a new head learns far too slowly at the encoder's rate. So under a recipe that `tilts_rates`, the head
 # gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
 HEAD_RATE_FACTOR, LAYER_DECAY = 20.0, 0.9
@@ -26,6 +26,8 @@ class FinetuningRecipe:
     gains_from_templates: bool = False  # A smaller masked-LM model knows too little, and does better without.
     # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
     word_rate_factor: float = 1.0
+    # For a classifier of texts from such a model, which scarce rows leave undertrained. A tagger would lose by it.
+    scarce_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
     usual_epochs: int = 10
     # A large data set gets fewer epochs than usual, so that they stay within this many steps.
@@ -76,6 +78,7 @@ RECIPES = {
         gentle_learning_rate=1e-4,
         fold_tokens=667_000,
         word_rate_factor=10,
+        scarce_rate_factor=3,
     ),
     "medium": FinetuningRecipe(
         learning_rate=1e-4,

@@ -68,6 +68,7 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
       gets 5e-5 (1.7e-5 at large size), each layer below it 0.9 of the one above, and the head 20 times the top
       layer's. A `learning_rate` of your own holds for all alike.
     - The word vectors of a RoBERTa from the fast recipe of `pretrain`, up to size medium, get ten times the rate.
+      At size small, with up to 20 rows a class, such a classifier also gets three times the rate as a whole.
     - Only the embedding rows that the texts use are trained. The others decay once, at the end, to the same weights.
 
     A few-shot run fits its head to the frozen model. An embedder's class starts at the centre of its rows and its
