@@ -68,6 +68,7 @@ TEXTS: dict[str, tuple[Callable[[Path, Path], Language], int]] = {
 WAYS: dict[str, dict[str, Any]] = {
     "default": {},
     "more-tokens": {"uses": bpe.ENOUGH_USES // 2},
+    "most-tokens": {"uses": bpe.FEWEST_USES},
     "fewer-tokens": {"uses": bpe.ENOUGH_USES * 2},
     "less-dropout": {"dropout": 0.1},
     "more-dropout": {"dropout": 0.3},
