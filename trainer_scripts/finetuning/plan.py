@@ -135,10 +135,9 @@ def make_plan(
         rate = recipe.gentle_rate(epoch_steps * epochs)
     elif settings.lora:
         rate = recipe.lora_learning_rate
-    elif is_rate_ours and has_long_words and are_scarce and not tilts:
-        rate = recipe.learning_rate * recipe.scarce_rate_factor
     else:
-        rate = recipe.learning_rate * max(task.rate_factor, recipe.top_rate_factor if tilts else 1)
+        scarce_factor = recipe.scarce_rate_factor if is_rate_ours and has_long_words and are_scarce else 1
+        rate = recipe.learning_rate * max(task.rate_factor, recipe.top_rate_factor if tilts else 1, scarce_factor)
     defaults = {
         "learning_rate": float(f"{rate:.2g}"),
         "lr_scheduler_type": "linear",
