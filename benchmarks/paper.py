@@ -95,7 +95,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": PAPER | {"precision": "fp32"},
     "stock": PAPER,
-    "rate-3e-5": {"learning_rate": 3e-5},
+    "one-rate": {"epochs": 10, "learning_rate": 2e-5},
     "3-epochs": {"epochs": 3},
     "tenth-held-out": {"eval": None},
     "no-clipping": {"max_grad_norm": 0.0},

@@ -300,7 +300,7 @@ class FinetuneSettings(ClassNames, WindowSettings, LabelColumns, TrainingSetting
         None,
     )
     epochs: Count | None = setting(
-        "Passes over the training rows. Default: by the size of the data, the model and the device.", None
+        "Passes over the training rows. Default: by the size of the data and of the model.", None
     )
     max_length: Annotated[int, whole_number(16)] | None = setting(
         "The most tokens in an input. Default: the model's limit.", None

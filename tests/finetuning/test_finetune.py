@@ -201,11 +201,27 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
     tune("taken").refused("already holds files")
 
 
+def test_the_epochs_follow_from_the_rows_and_the_size_alone():
+    epoch_steps = [2, 10, 50, 125, 156, 230, 535, 1000, 2000, 4210, 25_000]
+    usual, at_base_size = [30, 25, 10, 10, 10, 10, 10, 7, 4, 3, 3], [30, 25, 10, 10, 9, 6, 6, 6, 4, 3, 3]
+    for size, recipe in RECIPES.items():
+        epochs = [recipe.epochs(steps, is_gentle=False) for steps in range(1, 25_001)]
+        assert [epochs[steps - 1] for steps in epoch_steps] == (at_base_size if size == "base" else usual)
+        assert epochs == sorted(epochs, reverse=True)
+
+
 @pytest.mark.parametrize(
-    ("epoch_steps", "epochs"), [(2, 30), (10, 25), (50, 10), (535, 10), (1000, 6), (4210, 3), (25_000, 3)]
+    ("rows", "classes", "is_gentle", "sizes"),
+    [
+        (2000, 2, False, {"base", "large"}),
+        (10_000, 2, False, {"base"}),
+        (10_001, 2, False, set()),
+        (15_000, 300, False, {"base", "large"}),
+        (50_000, 2, True, {"base", "large"}),
+    ],
 )
-def test_the_epochs_follow_from_the_rows_alone(epoch_steps, epochs):
-    assert {recipe.epochs(epoch_steps, is_gentle=False) for recipe in RECIPES.values()} == {epochs}
+def test_the_rates_of_the_larger_sizes_are_tilted_unless_the_rows_are_many(rows, classes, is_gentle, sizes):
+    assert {size for size, recipe in RECIPES.items() if recipe.tilts(rows, classes, is_gentle)} == sizes
 
 
 @pytest.mark.parametrize(
@@ -230,7 +246,7 @@ def test_a_long_run_says_once_how_long_it_takes(epochs, seconds, said, monkeypat
 
 @pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])
 def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base, tmp_path, monkeypatch, given):
-    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], few_rows=2000, tilts_rates=True, learning_rate=6e-4))
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], tilted_rows=2000, learning_rate=6e-4))
     settings = {"max_steps": 1, "warmup_steps": 0, "weight_decay": 0.0, "adam_epsilon": 1e-12, **given}
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "a", **settings | {"learning_rate": 0.0})
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "b", **settings)

@@ -129,7 +129,7 @@ def make_plan(
     epoch_steps = math.ceil(len(data.encoded.rows) / batch_size)
     epochs = recipe.epochs(epoch_steps, starts_near)
     is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
-    tilts = recipe.tilts_rates and is_rate_ours and (starts_near or recipe.are_few(len(data.trained), len(task.labels)))
+    tilts = is_rate_ours and recipe.tilts(len(data.trained), len(task.labels), starts_near)
     are_scarce = task.classifies_texts and len(data.trained) <= SCARCE_ROWS_A_CLASS * len(task.labels)
     if starts_near:
         rate = recipe.gentle_rate(epoch_steps * epochs)

@@ -7,21 +7,21 @@ from ..checkpoints.config import Config
 from ..checkpoints.loading import nearest_size
 
 FEW_ROWS_A_CLASS, SCARCE_ROWS_A_CLASS = 50, 20
-# On few rows, a new head learns far too slowly at the encoder's rate. So under a recipe that `tilts_rates`, the head
+# On few rows, a new head learns far too slowly at the encoder's rate. So where a recipe `tilts` the rates, the head
 # gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
 HEAD_RATE_FACTOR, LAYER_DECAY = 20.0, 0.9
 
 
 @dataclass(frozen=True)
 class FinetuningRecipe:
-    """Liu et al. (2019), table 10, but for the clipping and the number of epochs."""
+    """Liu et al. (2019), table 10, but for the clipping, the number of epochs and the tilted rates."""
 
     learning_rate: float
     lora_learning_rate: float
     gentle_learning_rate: float
     fold_tokens: int  # What cross-validation may train on. It is about five minutes of two cores.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
-    tilts_rates: bool = False
+    tilted_rows: int = 0  # The rates are tilted on up to so many rows, and on few. With 0, they never are.
     top_rate_factor: float = 5 / 3
     gains_from_templates: bool = False  # A smaller masked-LM model knows too little, and does better without.
     # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
@@ -29,13 +29,10 @@ class FinetuningRecipe:
     # For a classifier of texts from such a model, which scarce rows leave undertrained. A tagger would lose by it.
     scarce_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
-    usual_epochs: int = 10
-    # A large data set gets fewer epochs than usual, so that they stay within this many steps.
-    most_steps: int = 6250
+    # Each is a number of epochs, and the steps that are enough to end sooner. A run takes the longest. So a small
+    # data set gets more epochs than the paper's ten (Mosbach et al., 2021), and a large one fewer.
+    lengths: tuple[tuple[int, int], ...] = ((30, 250), (10, 6250))
     fewest_epochs: int = 3
-    # A small data set gets more epochs than usual, until they come to this many steps (Mosbach et al., 2021).
-    enough_steps: int = 250
-    most_epochs: int = 30
     batch_size: int = 16
     warmup_share: float = 0.06
     max_grad_norm: float = 1.0
@@ -51,6 +48,9 @@ class FinetuningRecipe:
     def are_few(self, rows: int, classes: int) -> bool:
         return rows <= max(FEW_ROWS_A_CLASS * classes, self.few_rows)
 
+    def tilts(self, rows: int, classes: int, is_gentle: bool) -> bool:
+        return self.tilted_rows > 0 and (is_gentle or rows <= self.tilted_rows or self.are_few(rows, classes))
+
     def gentle_rate(self, steps: int) -> float:
         return self.gentle_learning_rate * min(1.0, steps / (2 * self.gentle_steps[0]))
 
@@ -59,8 +59,7 @@ class FinetuningRecipe:
         if is_gentle:
             fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.gentle_steps)
             return max(fewest, self.gentle_epochs[0], min(enough, self.gentle_epochs[1]))
-        wanted = max(self.usual_epochs, min(math.ceil(self.enough_steps / epoch_steps), self.most_epochs))
-        return max(min(wanted, self.most_steps // epoch_steps), self.fewest_epochs)
+        return max(self.fewest_epochs, *(min(most, math.ceil(steps / epoch_steps)) for most, steps in self.lengths))
 
 
 # By the size of the model's layers. Base takes the middle one of the paper's three rates.
@@ -93,8 +92,9 @@ RECIPES = {
         gentle_learning_rate=7e-5,
         fold_tokens=90_000,
         few_rows=2000,
-        tilts_rates=True,
+        tilted_rows=10_000,
         top_rate_factor=2.5,
+        lengths=((30, 250), (10, 1250), (6, 6250)),
         gains_from_templates=True,
     ),
     "large": FinetuningRecipe(
@@ -103,7 +103,7 @@ RECIPES = {
         gentle_learning_rate=3e-5,
         fold_tokens=25_000,
         few_rows=2000,
-        tilts_rates=True,
+        tilted_rows=2000,
         gains_from_templates=True,
     ),
 }

@@ -62,11 +62,11 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
     The settings are the paper's: batches of 16, 6% warm-up, linear decay and weight decay 0.1 (0.01 for qa). But
     gradients are clipped at 1, and these differ:
 
-    - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 3, to stay within 6,250 steps.
-      That is the same on every machine.
-    - At base and large size, on up to 2,000 rows or 50 a class, a new head would learn too slowly. So the top layer
-      gets 5e-5 (1.7e-5 at large size), each layer below it 0.9 of the one above, and the head 20 times the top
-      layer's. A `learning_rate` of your own holds for all alike.
+    - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 3, if those reach 6,250 steps.
+      At base size, 6 to 9 are enough if they reach 1,250 steps. That is the same on every machine.
+    - At base size, on up to 10,000 rows or 50 a class, the rates are tilted. The top layer gets 5e-5, each layer below
+      it 0.9 of the one above, and a new head 20 times the top layer's. At large size, that holds up to 2,000 rows or
+      50 a class, from 1.7e-5. A `learning_rate` of your own holds for all alike.
     - The word vectors of a RoBERTa from the fast recipe of `pretrain`, up to size medium, get ten times the rate.
       At size small, with up to 20 rows a class, such a classifier also gets three times the rate as a whole.
     - Only the embedding rows that the texts use are trained. The others decay once, at the end, to the same weights.
