@@ -101,11 +101,12 @@ WAYS: dict[str, dict[str, Any]] = {
     "no-clipping": {"max_grad_norm": 0.0},
     "fp32": {"precision": "fp32"},
 }
+FURTHER = "tenth-held-out and then an epoch on all rows"
 
 
-def ours(chosen: Set, rows: Rows, folder: Path, seed: int, flags: dict[str, Any]) -> float:
+def ours(chosen: Set, rows: Rows, model: str | Path, folder: Path, seed: int, flags: dict[str, Any]) -> float:
     given = {"train": rows[0], "eval": rows[1], **flags}
-    evaluation = finetune(MODEL, task=chosen.task, out=folder, seed=seed, **given).evaluation
+    evaluation = finetune(model, task=chosen.task, out=folder, seed=seed, **given).evaluation
     if given["eval"] is None:
         evaluation = Predictor(folder).evaluate(rows[1])
     assert evaluation
@@ -127,8 +128,14 @@ def run(name: str, way: str, seed: int, options: argparse.Namespace) -> None:
     folder, file = options.out / f"{name}, {way}, {seed}", options.out / f"{name}, {way}, {seed}.json"
     if file.exists() or (way == "stock" and name != "CoLA"):
         return
-    rows = SETS[name].read(options.data)
-    score = stock_on_cola(rows, folder, seed) if way == "stock" else ours(SETS[name], rows, folder, seed, WAYS[way])
+    chosen, rows = SETS[name], SETS[name].read(options.data)
+    if way == "stock":
+        score = stock_on_cola(rows, folder, seed)
+    else:
+        score = ours(chosen, rows, MODEL, folder / "first", seed, WAYS[way])
+    if way == "tenth-held-out":
+        further = ours(chosen, rows, folder / "first", folder / "further", seed, {"epochs": 1})
+        file.with_stem(f"{name}, {FURTHER}, {seed}").write_text(json.dumps(further))
     file.write_text(json.dumps(score))
     shutil.rmtree(folder)
     print(f"{file.stem}: {score:.4f}", flush=True)
@@ -149,7 +156,7 @@ def main() -> None:
             for way in options.ways:
                 run(name, way, seed, options)
     for name in SETS:
-        for way in WAYS:
+        for way in (*WAYS, FURTHER):
             if scores := [json.loads(file.read_text()) for file in options.out.glob(f"{name}, {way}, *.json")]:
                 print(f"{name}, {way}: {SETS[name].score} {fmean(scores):.3f}, mean of {len(scores)}")
 
