@@ -26,8 +26,9 @@ test-emulated: .venv/has-dev
 	KERNEL_BUILDS=build/emulated $(KERNEL_TESTS)
 
 # Python itself is not built for the sanitizer, which so has to be loaded first, and would report its leaks.
+# One test asks for more memory than there is, at which the sanitizer would abort.
 test-sanitized: $(X86_BUILDS:%=build/sanitized/%.so) .venv/has-dev
-	KERNEL_BUILDS=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	KERNEL_BUILDS=build/sanitized ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(KERNEL_TESTS)
 
 wheels: $(SYSTEMS:%=wheel-%)
