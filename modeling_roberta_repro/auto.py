@@ -61,11 +61,11 @@ class RobertaOverride:
         self._replaced: list[tuple[dict[type, Any], type, Any]] = []
         for name in AUTO_CLASSES:
             auto_class = getattr(transformers, name)
-            # Transformers has no public way to take a registration back.
+            # Transformers has no public way to take a registration back, and 5.17 ignores one for its own configs.
             registered = auto_class._model_mapping._extra_content
             for config in STOCK_CONFIGS.values():
                 self._replaced.append((registered, config, registered.get(config)))
-                auto_class.register(config, CLASSES[config, name], exist_ok=True)
+                registered[config] = CLASSES[config, name]
 
     def undo(self) -> None:
         """Put back whatever served these checkpoints before."""
