@@ -60,6 +60,8 @@ model, ids = RobertaReproModel(config).freeze_for_inference(), torch.full((2, 40
 def total(_):
     return model(ids)[0].abs().sum().item()
 check_forks(total)
-print(len(set(re.findall(r"\\S*lib[gi]?omp\\S*", open("/proc/self/maps").read()))))
+runtimes = set(re.findall(r"\\S*lib[gi]?omp\\S*", open("/proc/self/maps").read()))
+# Transformers 5.17 imports scikit-learn, which brings its own.
+print(sum("scikit_learn" not in path for path in runtimes))
 """
     assert run_python(PRODUCT + code, cwd=tmp_path).stdout == "1\n"
