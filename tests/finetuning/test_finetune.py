@@ -16,7 +16,7 @@ from support.task_files import classify_rows, json_lines, regress_rows, write_ro
 from transformers import TrainerState, pipeline
 
 from trainer_scripts import finetune
-from trainer_scripts.finetuning import forecast
+from trainer_scripts.finetuning import forecast, recipes
 from trainer_scripts.finetuning import trainer as finetuning
 from trainer_scripts.finetuning.forecast import Forecast
 from trainer_scripts.finetuning.recipes import RECIPES
@@ -201,13 +201,23 @@ def test_bad_requests_are_refused_before_training(cli, tune, base, tmp_path):
     tune("taken").refused("already holds files")
 
 
-def test_the_epochs_follow_from_the_rows_and_the_size_alone():
-    epoch_steps = [2, 10, 50, 125, 156, 230, 535, 1000, 2000, 4210, 25_000]
-    usual, at_base_size = [30, 25, 10, 10, 10, 10, 10, 7, 4, 3, 3], [30, 25, 10, 10, 9, 6, 6, 6, 4, 3, 3]
-    for size, recipe in RECIPES.items():
-        epochs = [recipe.epochs(steps, is_gentle=False) for steps in range(1, 25_001)]
-        assert [epochs[steps - 1] for steps in epoch_steps] == (at_base_size if size == "base" else usual)
+@pytest.mark.parametrize(
+    ("is_tilted", "expected"),
+    [(False, [30, 25, 10, 10, 10, 10, 10, 7, 4, 3, 3]), (True, [30, 25, 10, 10, 9, 6, 6, 6, 4, 3, 3])],
+)
+def test_the_epochs_follow_from_the_rows_and_the_rates_alone(is_tilted, expected):
+    for recipe in RECIPES.values():
+        epochs = [recipe.epochs(steps, False, is_tilted) for steps in range(1, 25_001)]
+        assert [epochs[steps - 1] for steps in (2, 10, 50, 125, 156, 230, 535, 1000, 2000, 4210, 25_000)] == expected
         assert epochs == sorted(epochs, reverse=True)
+
+
+@pytest.mark.parametrize(("given", "epochs"), [({}, 4), ({"learning_rate": 1e-3}, 5), ({"lora": True}, 5)])
+def test_only_a_run_with_tilted_rates_is_the_shorter_one(base, tmp_path, monkeypatch, given, epochs):
+    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], gains_from_tilting=True, tilted_rows=2000))
+    monkeypatch.setattr(recipes, "TILTED_LENGTHS", [(4, 1000)])
+    monkeypatch.setattr(recipes, "LENGTHS", [(5, 1000)])
+    assert finetune(base, task="regress", train=regress_rows()[:20], out=tmp_path, **given).epochs == epochs
 
 
 @pytest.mark.parametrize(
@@ -246,7 +256,8 @@ def test_a_long_run_says_once_how_long_it_takes(epochs, seconds, said, monkeypat
 
 @pytest.mark.parametrize("given", [{}, {"learning_rate": 1e-3}])
 def test_on_few_rows_the_rates_fall_from_the_head_down_unless_one_is_given(base, tmp_path, monkeypatch, given):
-    monkeypatch.setitem(RECIPES, "tiny", replace(RECIPES["tiny"], tilted_rows=2000, learning_rate=6e-4))
+    recipe = replace(RECIPES["tiny"], gains_from_tilting=True, tilted_rows=2000, learning_rate=6e-4)
+    monkeypatch.setitem(RECIPES, "tiny", recipe)
     settings = {"max_steps": 1, "warmup_steps": 0, "weight_decay": 0.0, "adam_epsilon": 1e-12, **given}
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "a", **settings | {"learning_rate": 0.0})
     finetune(base, task="regress", train=regress_rows(), out=tmp_path / "b", **settings)

@@ -127,9 +127,9 @@ def make_plan(
         )
     batch_size = given_batch_size(settings.batch_size, fields, processes) or recipe.batch_size
     epoch_steps = math.ceil(len(data.encoded.rows) / batch_size)
-    epochs = recipe.epochs(epoch_steps, starts_near)
     is_rate_ours = not (settings.lora or origin.keeps_head or "learning_rate" in given)
     tilts = is_rate_ours and recipe.tilts(len(data.trained), len(task.labels), starts_near)
+    epochs = recipe.epochs(epoch_steps, starts_near, tilts)
     are_scarce = task.classifies_texts and len(data.trained) <= SCARCE_ROWS_A_CLASS * len(task.labels)
     if starts_near:
         rate = recipe.gentle_rate(epoch_steps * epochs)

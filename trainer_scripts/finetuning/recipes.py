@@ -10,6 +10,10 @@ FEW_ROWS_A_CLASS, SCARCE_ROWS_A_CLASS = 50, 20
 # On few rows, a new head learns far too slowly at the encoder's rate. So where a recipe `tilts` the rates, the head
 # gets a multiple of the top layer's rate, which is raised, and each layer below gets a share of the one above it.
 HEAD_RATE_FACTOR, LAYER_DECAY = 20.0, 0.9
+# Each is a number of epochs, and the steps that are enough to end sooner. A run takes the longest. So a small data set
+# gets more epochs than the paper's ten (Mosbach et al., 2021), and a large one fewer. Tilted rates learn sooner.
+LENGTHS = ((30, 250), (10, 6250))
+TILTED_LENGTHS = ((30, 250), (10, 1250), (6, 6250))
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,8 @@ class FinetuningRecipe:
     gentle_learning_rate: float
     fold_tokens: int  # What cross-validation may train on. It is about five minutes of two cores.
     few_rows: int = 0  # So many rows count as few, however few the classes are.
-    tilted_rows: int = 0  # The rates are tilted on up to so many rows, and on few. With 0, they never are.
+    gains_from_tilting: bool = False  # It does on few rows, and in a gentle run.
+    tilted_rows: int = 0  # It also does on up to so many rows that are not few.
     top_rate_factor: float = 5 / 3
     gains_from_templates: bool = False  # A smaller masked-LM model knows too little, and does better without.
     # For a RoBERTa that the fast recipe pretrained. Its word vectors are long, and would hardly move at the run's rate.
@@ -29,9 +34,6 @@ class FinetuningRecipe:
     # For a classifier of texts from such a model, which scarce rows leave undertrained. A tagger would lose by it.
     scarce_rate_factor: float = 1.0
     step_tokens: int = 70  # What the optimizer's step costs, in tokens.
-    # Each is a number of epochs, and the steps that are enough to end sooner. A run takes the longest. So a small
-    # data set gets more epochs than the paper's ten (Mosbach et al., 2021), and a large one fewer.
-    lengths: tuple[tuple[int, int], ...] = ((30, 250), (10, 6250))
     fewest_epochs: int = 3
     batch_size: int = 16
     warmup_share: float = 0.06
@@ -49,17 +51,18 @@ class FinetuningRecipe:
         return rows <= max(FEW_ROWS_A_CLASS * classes, self.few_rows)
 
     def tilts(self, rows: int, classes: int, is_gentle: bool) -> bool:
-        return self.tilted_rows > 0 and (is_gentle or rows <= self.tilted_rows or self.are_few(rows, classes))
+        return self.gains_from_tilting and (is_gentle or rows <= self.tilted_rows or self.are_few(rows, classes))
 
     def gentle_rate(self, steps: int) -> float:
         return self.gentle_learning_rate * min(1.0, steps / (2 * self.gentle_steps[0]))
 
-    def epochs(self, epoch_steps: int, is_gentle: bool) -> int:
+    def epochs(self, epoch_steps: int, is_gentle: bool, is_tilted: bool) -> int:
         """It follows from the rows alone, so a slower machine gets no worse a model."""
         if is_gentle:
             fewest, enough = (math.ceil(steps / epoch_steps) for steps in self.gentle_steps)
             return max(fewest, self.gentle_epochs[0], min(enough, self.gentle_epochs[1]))
-        return max(self.fewest_epochs, *(min(most, math.ceil(steps / epoch_steps)) for most, steps in self.lengths))
+        lengths = TILTED_LENGTHS if is_tilted else LENGTHS
+        return max(self.fewest_epochs, *(min(most, math.ceil(steps / epoch_steps)) for most, steps in lengths))
 
 
 # By the size of the model's layers. Base takes the middle one of the paper's three rates.
@@ -92,9 +95,9 @@ RECIPES = {
         gentle_learning_rate=7e-5,
         fold_tokens=90_000,
         few_rows=2000,
+        gains_from_tilting=True,
         tilted_rows=10_000,
         top_rate_factor=2.5,
-        lengths=((30, 250), (10, 1250), (6, 6250)),
         gains_from_templates=True,
     ),
     "large": FinetuningRecipe(
@@ -103,7 +106,7 @@ RECIPES = {
         gentle_learning_rate=3e-5,
         fold_tokens=25_000,
         few_rows=2000,
-        tilted_rows=2000,
+        gains_from_tilting=True,
         gains_from_templates=True,
     ),
 }

@@ -63,7 +63,7 @@ def finetune(settings: FinetuneSettings) -> Finetuned:
     gradients are clipped at 1, and these differ:
 
     - A run takes 10 epochs, or up to 30 to reach 250 steps. It takes fewer, down to 3, if those reach 6,250 steps.
-      At base size, 6 to 9 are enough if they reach 1,250 steps. That is the same on every machine.
+      With tilted rates, 6 to 9 are enough if they reach 1,250 steps. That is the same on every machine.
     - At base size, on up to 10,000 rows or 50 a class, the rates are tilted. The top layer gets 5e-5, each layer below
       it 0.9 of the one above, and a new head 20 times the top layer's. At large size, that holds up to 2,000 rows or
       50 a class, from 1.7e-5. A `learning_rate` of your own holds for all alike.
