@@ -14,6 +14,7 @@ from tokenization.tokenizer_files import save_tokenizer
 from trainer_scripts import MaskedLM, Predictor, finetune, pretrain
 from trainer_scripts.checkpoints.loading import load_model
 from trainer_scripts.cli.process import keep_freed_memory
+from trainer_scripts.corpus.split import TrainingText
 from trainer_scripts.corpus.text import CorpusOptions, read_corpus
 from trainer_scripts.pretraining.recipes import FAST_SMALL
 
@@ -40,7 +41,8 @@ def pretrained(way: str, folder: StudyFolder, options: argparse.Namespace) -> di
         with tempfile.TemporaryDirectory() as scratch:
             text = read_corpus(folder.corpus, CorpusOptions(), Path(scratch))
             flags["tokenizer"] = folder.path / "marks-cut"
-            save_tokenizer(train_tokenizer(text, FAST_SMALL.vocab_size, keeping_marks=False), flags["tokenizer"])
+            tokenizer = train_tokenizer(TrainingText(text), FAST_SMALL.vocab_size, keeping_marks=False)
+            save_tokenizer(tokenizer, flags["tokenizer"])
     result = pretrain(*options.corpus, out=out, minutes=options.minutes, **flags)
     return {"model": str(out), "minutes": options.minutes, "masked_loss": result.masked_loss}
 

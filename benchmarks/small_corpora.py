@@ -91,7 +91,7 @@ def pretrained(lines: list[str], scored: list[str], out: Path, way: dict[str, An
         result = pretrain(out.parent / f"{len(lines)}.txt", out=out, num_train_epochs=epochs)
     found = MaskedLM(out, precision="int16").evaluate(scored)
     return {
-        "tokens": json.loads((out / "config.json").read_bytes())["vocab_size"],
+        "vocabulary": json.loads((out / "config.json").read_bytes())["vocab_size"],
         "bits": found.bits_per_character,
         "of them for lengths": found.length_bits,
         "below the unigram loss": round(result.unigram_loss - result.masked_loss, 2),

@@ -11,6 +11,7 @@ from tokenization.errors import InputError
 from tokenization.packing import Packing
 from trainer_scripts.corpus.prepared import Prepared, is_prepared, load_prepared, write_prepared
 from trainer_scripts.corpus.sources import PREPARED_RECORD, find_corpus
+from trainer_scripts.corpus.split import TrainingText
 from trainer_scripts.corpus.text import CorpusOptions, read_corpus
 from trainer_scripts.files.folders import new_folder, read_record, scratch_beside, write_record
 
@@ -41,7 +42,7 @@ class StudyFolder:
         if missing := [packing for packing in packings if not is_prepared(self.path / packing)]:
             with scratch_beside(self.path / "text") as scratch:
                 text = read_corpus(self.corpus, CorpusOptions(), scratch)
-                tokenizer = train_tokenizer(text, vocab_size)
+                tokenizer = train_tokenizer(TrainingText(text), vocab_size)
                 for packing in missing:
                     with new_folder(self.path / packing, PREPARED_RECORD) as staging, scratch_beside(staging) as own:
                         write_prepared(text, tokenizer, max_length, packing, staging, own)

@@ -59,6 +59,25 @@ def test_training_sees_a_bounded_sample_of_bounded_words(cli, tmp_path, monkeypa
     assert max(map(len, AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab())) <= bpe.LONGEST_WORD
 
 
+@pytest.mark.parametrize("route", ["train", "extend", "pretrain"])
+def test_a_word_of_the_held_out_text_alone_does_not_become_a_token(cli, tokenizer_folder, tmp_path, route):
+    file, out = tmp_path / "a.txt", tmp_path / "out"
+    file.write_text(PORTUGUESE * 3 + "Foi a Zwykxqj.\n" * 12, encoding="utf-8")
+    if route == "pretrain":
+        assert cli("pretrain", file, "--out", out, "--size", "tiny", "--steps", 1, "--max-length", 32).code == 0
+    else:
+        assert cli("tokenizer", file, "--out", out, *["--extend", tokenizer_folder] * (route == "extend")).code == 0
+    vocab = load_tokenizer(str(out)).get_vocab()
+    assert "Ġdepressa" in vocab and not [token for token in vocab if "Zwyk" in token]
+
+
+@pytest.mark.parametrize("text", ["a", "ab", "a b\n"])
+def test_a_text_of_a_few_characters_gives_the_bytes(cli, tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    outcome = cli("tokenizer", tmp_path / "a.txt", "--out", tmp_path / "out", "--json")
+    assert outcome.json["vocab_size"] == bpe.SMALLEST_VOCAB_SIZE
+
+
 def test_impossible_sizes_are_refused(cli, tokenizer_folder, tmp_path):
     cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 100).refused("261 or more")
     cli("tokenizer", "a.txt", "--out", tmp_path, "--vocab-size", 300, "--extend", tokenizer_folder).refused("total")

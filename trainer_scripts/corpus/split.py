@@ -29,7 +29,10 @@ class Shard:
 
 
 class TrainingText:
-    """A corpus without its held-out text, to within a block."""
+    """A corpus without its held-out text, to within a block.
+
+    A vocabulary is learned from this, since tokens from the held-out text would tell a model which words to expect.
+    """
 
     def __init__(self, text: CorpusText) -> None:
         self.text, self.spans = text, list[Span]()

@@ -109,12 +109,15 @@ def learn_tokenizer(
     text: CorpusText, given_size: int | None, most_tokens: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
     """Unless a size is given, a new vocabulary has up to `most_tokens`, but only those that the text uses enough."""
-    size = given_size or most_tokens
-    log.info(f"Learning a vocabulary of up to {size:,} from {len(text):,} characters.")
+    size, seen = given_size or most_tokens, TrainingText(text)
+    log.info(
+        f"Learning a vocabulary of up to {size:,} from {len(seen):,} characters. "
+        f"The other {len(text) - len(seen):,} are held out."
+    )
     if base:
-        tokenizer = bpe.extend_tokenizer(base, text, size)
+        tokenizer = bpe.extend_tokenizer(base, seen, size)
     else:
-        tokenizer = bpe.train_tokenizer(text, size, fewest_uses=bpe.FEWEST_USES if given_size else bpe.ENOUGH_USES)
+        tokenizer = bpe.train_tokenizer(seen, size, fewest_uses=bpe.FEWEST_USES if given_size else bpe.ENOUGH_USES)
     fit = bpe.describe_fit(tokenizer, text)
     for warning in fit["warnings"]:
         log.warning(warning)
@@ -123,7 +126,6 @@ def learn_tokenizer(
 
 def fitted_tokenizer(base: PreTrainedTokenizerBase, text: CorpusText, scratch: Path) -> PreTrainedTokenizerBase:
     log.info(f"Fitting the vocabulary to {len(text):,} characters.")
-    # Keeping just the tokens that the held-out text uses would tell the model which words to expect there.
     fitted = fit_tokenizer(base, TrainingText(text), scratch)
     new = len(fitted.get_vocab().keys() - base.get_vocab().keys())
     before, after = (bpe.describe_fit(tokenizer, text)["tokens_per_word"] for tokenizer in (base, fitted))
