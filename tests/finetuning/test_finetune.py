@@ -218,6 +218,7 @@ def test_only_a_run_with_tilted_rates_is_the_shorter_one(base, tmp_path, monkeyp
     monkeypatch.setattr(recipes, "TILTED_LENGTHS", [(4, 1000)])
     monkeypatch.setattr(recipes, "LENGTHS", [(5, 1000)])
     assert finetune(base, task="regress", train=regress_rows()[:20], out=tmp_path, **given).epochs == epochs
+    assert ("layer_decay" in ModelCard.load(tmp_path / "README.md").text.replace("\\", "")) == (not given)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +238,7 @@ def test_the_rates_of_the_larger_sizes_are_tilted_unless_the_rows_are_many(rows,
 @pytest.mark.parametrize(
     ("epochs", "seconds", "said"),
     [
-        (10, 1.2, ["about 20.0 minutes. `epochs` 3 would take 6.0 minutes"]),
+        (10, 1.2, ["about 20.0 minutes. A new run with `epochs` 3 would take 6.0 minutes"]),
         (2, 1.2, ["about 20.0 minutes."]),
         (10, 0.1, []),
     ],

@@ -16,6 +16,7 @@ from tokenization.bpe import ENOUGH_USES
 from trainer_scripts.pretraining.bpe_dropout import BpeDropout
 from trainer_scripts.pretraining.data import HeldOut
 from trainer_scripts.pretraining.recipes import regularisation
+from trainer_scripts.pretraining.report import Pretrained
 from trainer_scripts.pretraining.trainer import Pretraining
 
 
@@ -68,7 +69,8 @@ def test_a_run_trains_with_the_dropout_and_decay_of_its_passes(cli, tmp_path, mo
         return evaluate(self, trainer)
 
     monkeypatch.setattr(Pretraining, "evaluate", recording)
-    assert cli("pretrain", text, "--out", tmp_path / "out", *QUICK, "--num_train_epochs", passes, *flags).code == 0
+    said = cli("pretrain", text, "--out", tmp_path / "out", *QUICK, "--num_train_epochs", passes, *flags).err
+    assert [float(line.split()[1]) for line in said.splitlines() if line.startswith("bpe_dropout")] == [expected[1]]
     plan = stored_plan(tmp_path / "out")
     assert list(used) == [expected] == [(plan["dropout"], plan["bpe_dropout"], plan["arguments"]["weight_decay"])]
     assert json.loads((tmp_path / "out/config.json").read_text())["hidden_dropout_prob"] == 0.1
@@ -97,6 +99,13 @@ def test_the_saved_model_is_never_clearly_worse_than_an_earlier_one(
     assert ("rose after step 4" in outcome.err) == (kept == 4)
     saved, wanted = (load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / f"checkpoint-{kept}"))
     assert saved and all(torch.equal(weight, wanted[name]) for name, weight in saved.items())
+
+
+@pytest.mark.parametrize("kept_step", [None, 50])
+def test_a_run_that_got_worse_is_not_told_to_take_longer(kept_step):
+    scores = {"masked_loss": 6.5, "unigram_loss": 6.6, "steps": 900, "tokens_per_second": 1}
+    doubts = " ".join(Pretrained(**scores, kept_step=kept_step, loss_curve="", out="").doubts())
+    assert "little or nothing" in doubts and ("`minutes`" in doubts) == (kept_step is None)
 
 
 def test_a_run_that_only_harms_its_model_says_that_it_kept_the_first_weights(cli, base, corpus, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ class Forecast(Progress):
         fewest = FinetuningRecipe.fewest_epochs
         if fewest * self.epoch_steps < steps:
             message += (
-                f" `epochs` {fewest} would take {duration(fewest * self.epoch_steps * step_seconds)}. "
+                f" A new run with `epochs` {fewest} would take {duration(fewest * self.epoch_steps * step_seconds)}. "
                 "That costs an easy task little, and can cost a small, hard one several points."
             )
         log.info(message)

@@ -252,6 +252,7 @@ class FinetuningRun(Run[FinetuningPlan, Finetuned]):
             "steps": training.steps,
             "batch_size": plan.batch_size,
             "learning_rate": plan.arguments["learning_rate"],
+            "layer_decay": plan.layer_decay if plan.layer_decay < 1 else None,
             "lora_rank": plan.lora_rank,
             "best_epoch_by": plan.chosen_by if plan.chooses_epoch else None,
             "precision": self.precision,

@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 # Knowing frequencies and noticing a rare word's repeats is worth about this much without real use of context.
 STALL_GAP, STALL_GAIN, STALL_STEPS = 0.3, 0.05, 200
 STALL_ADVICE = (
-    "masked_loss has stalled at the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
+    "masked_loss has stalled at or above the unigram level ({masked:.2f} against {unigram:.2f}), so the model is "
     "not using context yet. Try {other_recipe}a lower `learning_rate`, a longer `warmup_steps` "
-    "or a larger `batch_size`, and check that the corpus is running text."
+    "or a larger `batch_size`, and check that the corpus is running text, and not too short."
 )
 
 MEASURES = """`masked_loss` is the cross-entropy at `<mask>` positions of held-out text, in nats. `unigram_loss` is what
@@ -60,10 +60,10 @@ class Pretrained(Result):
         """The reasons not to rely on the model."""
         found = []
         if self.masked_loss > self.unigram_loss - STALL_GAP:
+            or_time = "" if self.kept_step is not None else " or, if it made only a few passes, more `minutes`"
             found.append(
                 f"the model has learned little or nothing from context: masked_loss is {self.masked_loss:.2f}, and "
-                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more text or, if it made only a few "
-                "passes over the text, more `minutes`."
+                f"word frequencies alone give {self.unigram_loss:.2f}. Give it more text{or_time}."
             )
         if self.kept_step is not None:
             found.append(
@@ -108,6 +108,7 @@ class Estimate(Result):
     precision: str
     arguments: dict[str, Any] = field(metadata=FLAT)
     dropout: float
+    bpe_dropout: float
     mask_share: float
     memory_gb: float
     seconds_per_step: float

@@ -217,6 +217,7 @@ class PretrainingRun(Run[Plan, Pretrained]):
             "tokens": round(steps * training.tokens_per_step),
             "passes": round(steps * training.passes_per_step, 3),
             "dropout": plan.dropout,
+            "bpe_dropout": plan.bpe_dropout,
             "device": self.device.type,
             "precision": self.precision,
         }
