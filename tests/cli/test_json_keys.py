@@ -20,7 +20,7 @@ COMMANDS = {
     "pretrain BLOCKS --from MODEL --steps 1 --out out": f"masked_loss_before {LOSSES}",
     "pretrain BLOCKS --size tiny --dry-run --out out": (
         f"{PLAN} passes device precision learning_rate max_grad_norm adam_beta1 adam_beta2 adam_epsilon weight_decay "
-        "warmup_steps lr_scheduler_type dropout mask_share memory_gb seconds_per_step expected_seconds "
+        "warmup_steps lr_scheduler_type dropout bpe_dropout mask_share memory_gb seconds_per_step expected_seconds "
         "expected_duration"
     ),
     "embed MODEL LINES --out out.npy": "examples dimensions truncated out",

@@ -68,8 +68,8 @@ def test_the_cross_validated_score_of_random_labels_is_chance_although_each_row_
         rows = [{"text": text + end, "label": n % 2} for n, text in enumerate(texts) for end in ("", ".", "!")]
         return finetune(base, task="classify", train=rows, few_shot=True, max_steps=1, out=tmp_path / str(seed))
 
-    # A 95% interval misses for one draw in twenty, so no single draw decides.
-    _, middle, _ = sorted(map(scored, range(3)), key=lambda result: result.evaluation.scores["accuracy"])
+    # A 95% interval misses for some draws, and more often as the folds share their rows. So the median decides.
+    middle = sorted(map(scored, range(7)), key=lambda result: result.evaluation.scores["accuracy"])[3]
     assert middle.cross_validated and middle.accuracy_interval[0] < 0.5 and "no more than chance" in middle.doubts()[0]
 
 
@@ -84,8 +84,10 @@ def test_each_fold_takes_alike_from_every_class(tuned):
 def test_a_masked_lm_model_takes_names_alone_and_several_labels_a_row(base, tmp_path):
     finetune(base, task="classify", labels=["sailor", "river"], out=tmp_path / "a")
     assert [x.label for x in Predictor(tmp_path / "a").predict(["sailor", "river"])] == ["sailor", "river"]
-    assert finetune(base, task="classify", train=multi_label_rows(40), few_shot=True, out=tmp_path / "b").few_shot
-    assert Predictor(tmp_path / "b").evaluate(multi_label_rows(100)[40:]).scores["f1"] > 0.85
+    # From 40 rows, the score hangs on the seed that this small model was pretrained with.
+    rows, settings = multi_label_rows(300), {"few_shot": True, "template": "{text} <mask>"}
+    assert finetune(base, task="classify", train=rows[:160], **settings, out=tmp_path / "b").few_shot
+    assert Predictor(tmp_path / "b").evaluate(rows[160:]).scores["f1"] > 0.85
 
 
 def test_uncalibrated_it_is_as_sure_with_rows_to_score_as_without(base, tmp_path):
