@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,13 @@ def test_at_first_only_the_new_rows_learn(cli, flags, base, tmp_path, monkeypatc
             assert torch.equal((before != after).reshape(len(new), -1).any(1), is_new), name
         else:
             assert torch.equal(before, after), name
+
+
+def test_the_log_counts_the_characters_that_the_vocabulary_is_fitted_to(cli, flags, tmp_path):
+    log = cli(*flags, "--dry-run", "--out", tmp_path / "out").err
+    counts = re.search(r"Fitting the vocabulary to (\S+) characters. The other (\S+) are held out", log).groups()
+    seen, held_out = (int(count.replace(",", "")) for count in counts)
+    assert 0 < held_out <= 0.05 * (seen + held_out)
 
 
 def test_a_resumed_run_ends_with_the_same_weights(cli, flags, tmp_path):

@@ -105,15 +105,19 @@ def opened(
         yield text, scratch
 
 
+def text_for_vocabulary(text: CorpusText, doing: str) -> TrainingText:
+    """Leave the held-out text out, and say how much that is."""
+    seen = TrainingText(text)
+    log.info(f"{doing} {len(seen):,} characters. The other {len(text) - len(seen):,} are held out.")
+    return seen
+
+
 def learn_tokenizer(
     text: CorpusText, given_size: int | None, most_tokens: int, base: PreTrainedTokenizerBase | None = None
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
     """Unless a size is given, a new vocabulary has up to `most_tokens`, but only those that the text uses enough."""
-    size, seen = given_size or most_tokens, TrainingText(text)
-    log.info(
-        f"Learning a vocabulary of up to {size:,} from {len(seen):,} characters. "
-        f"The other {len(text) - len(seen):,} are held out."
-    )
+    size = given_size or most_tokens
+    seen = text_for_vocabulary(text, f"Learning a vocabulary of up to {size:,} from")
     if base:
         tokenizer = bpe.extend_tokenizer(base, seen, size)
     else:
@@ -125,8 +129,7 @@ def learn_tokenizer(
 
 
 def fitted_tokenizer(base: PreTrainedTokenizerBase, text: CorpusText, scratch: Path) -> PreTrainedTokenizerBase:
-    log.info(f"Fitting the vocabulary to {len(text):,} characters.")
-    fitted = fit_tokenizer(base, TrainingText(text), scratch)
+    fitted = fit_tokenizer(base, text_for_vocabulary(text, "Fitting the vocabulary to"), scratch)
     new = len(fitted.get_vocab().keys() - base.get_vocab().keys())
     before, after = (bpe.describe_fit(tokenizer, text)["tokens_per_word"] for tokenizer in (base, fitted))
     log.info(
