@@ -291,8 +291,8 @@ class FinetuneSettings(ClassNames, WindowSettings, LabelColumns, TrainingSetting
         None,
     )
     eval: RowSource = setting(
-        "Labelled rows to score the model on. Default: a tenth of `train` is held out, or few rows are cross- "
-        "validated.",
+        "Labelled rows to score the model on. Default: a tenth of `train` is held out, or few rows are "
+        "cross-validated.",
         None,
     )
     labels: Annotated[Sequence[str], Kind("NAME", _strings, several="words")] | None = setting(
