@@ -96,7 +96,6 @@ WAYS: dict[str, dict[str, Any]] = {
     "paper": PAPER | {"precision": "fp32"},
     "stock": PAPER,
     "one-rate": {"learning_rate": 2e-5},  # For all layers, and so for ten epochs.
-    "one-rate-6-epochs": {"learning_rate": 2e-5, "epochs": 6},
     "3-epochs": {"epochs": 3},
     "tenth-held-out": {"eval": None},
     "no-clipping": {"max_grad_norm": 0.0},
