@@ -39,6 +39,6 @@ class Forecast(Progress):
         if fewest * self.epoch_steps < steps:
             message += (
                 f" A new run with `epochs` {fewest} would take {duration(fewest * self.epoch_steps * step_seconds)}. "
-                "That costs an easy task little, and can cost a small, hard one several points."
+                "With roberta-base, that scored as well on two tasks of 3,700 and 8,500 rows. With fewer, it may not."
             )
         log.info(message)
